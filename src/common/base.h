@@ -1,0 +1,71 @@
+// Plain types that host code and kernels share. Kernels compile without the standard library, which saves NVRTC
+// half a second a kernel, so this file and everything that a kernel includes stays free of it.
+#pragma once
+
+#include "samebits/dtype.h"
+
+// NVRTC runs with -default-device, and constexpr functions serve both sides, so shared code needs no annotation.
+
+namespace samebits {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long;
+using i64 = long;
+static_assert(sizeof(i64) == 8);
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+/// An optional vector whose element type is known only at run time.
+struct Vector {
+  const void* data = nullptr;
+  i64 stride = 0;  // in elements
+  DType dtype = DType::f32;
+
+  constexpr explicit operator bool() const { return data != nullptr; }
+
+  /// Entry `i` of an int32 or int64 vector, or `absent` if there is no vector.
+  [[nodiscard]] constexpr i64 index_or(i64 i, i64 absent) const {
+    if (data == nullptr) return absent;
+    return dtype == DType::i64 ? static_cast<const i64*>(data)[i * stride] : static_cast<const int*>(data)[i * stride];
+  }
+};
+
+/// A four-dimensional view, which is what an operator's checks reduce a tensor to.
+struct View4 {
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  i64 shape[4] = {};
+  i64 stride[4] = {};  // in elements; 0 along a broadcast axis
+};
+
+/// The driver's opaque description of a tensor for the TMA unit.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+}  // namespace samebits

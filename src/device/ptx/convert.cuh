@@ -1,0 +1,60 @@
+// Conversions between FP32 and the narrow formats. All round to nearest even.
+#pragma once
+
+#include "common/base.h"
+#include "device/ptx/grid.cuh"
+
+namespace samebits::ptx {
+
+/// Two values in a 16-bit or FP8 type, `low` in the low bits. FP8 saturates; the 16-bit types overflow to infinity.
+template <DType Type>
+SB_INLINE u32 pack_pair(float low, float high) {
+  if constexpr (is_16_bit(Type)) {
+    u32 pair = 0;
+    if constexpr (Type == DType::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    if constexpr (Type == DType::f16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  } else {
+    static_assert(is_fp8(Type));
+    u16 pair = 0;
+    if constexpr (Type == DType::e4m3) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+  }
+}
+
+/// Four values in an FP8 type, `a` in the low byte.
+template <DType Type>
+SB_INLINE u32 pack_quad(float a, float b, float c, float d) {
+  u32 quad = 0;
+  asm("mov.b32 %0, {%1, %2};"
+      : "=r"(quad)
+      : "h"(static_cast<u16>(pack_pair<Type>(a, b))), "h"(static_cast<u16>(pack_pair<Type>(c, d))));
+  return quad;
+}
+
+/// The value of the element in the low bits of `bits`. It is exact.
+template <DType Type>
+SB_INLINE float widen(u32 bits) {
+  if constexpr (Type == DType::f32) {
+    return __uint_as_float(bits);
+  } else if constexpr (Type == DType::bf16) {
+    return __uint_as_float(bits << 16);
+  } else if constexpr (Type == DType::f16) {
+    float value = 0;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
+    return value;
+  } else if constexpr (Type == DType::e5m2) {
+    return widen<DType::f16>(bits << 8);
+  } else {
+    static_assert(Type == DType::e4m3);
+    u32 halves = 0;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
+    return widen<DType::f16>(halves);
+  }
+}
+
+}  // namespace samebits::ptx

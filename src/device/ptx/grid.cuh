@@ -1,0 +1,43 @@
+// Grids, clusters, warps and registers.
+#pragma once
+
+#include "common/base.h"
+
+#define SB_INLINE __device__ __forceinline__
+
+namespace samebits::ptx {
+
+/// Waits until the stream's previous kernel has ended and its writes are visible.
+SB_INLINE void wait_for_prior_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+/// Lets the stream's next kernel start its set-up as soon as an SM has room for it.
+SB_INLINE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+SB_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+SB_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+/// True in one lane of a converged warp, the same lane every time.
+SB_INLINE bool elect_one() {
+  u32 elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Waits at a named barrier until `threads` have synced or arrived there.
+SB_INLINE void barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+SB_INLINE void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+template <int Registers>
+SB_INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+SB_INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace samebits::ptx

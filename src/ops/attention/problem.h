@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+
+#include "common/base.h"
+#include "ops/attention/spec.h"
+#include "samebits/attention.h"
+
+namespace samebits::ops::attention {
+
+/// A checked call. B·S·H and B·Skv·Hkv are each under 2^31.
+struct Problem {
+  Device device;
+  View4 q;    // [B, S, H, D], any strides
+  View4 k;    // [B, Skv, Hkv, D], any strides
+  View4 v;    // [B, Skv, Hkv, Dv], any strides
+  View4 out;  // [B, S, H, Dv], stride 1 along Dv
+  View4 lse;  // [B, S, H, 1], any strides
+  bool has_lse = false;
+  Sequences sequences;
+  Vector sinks;
+  float scale = 1.0F;
+  const float* q_scale = nullptr;
+  const float* k_scale = nullptr;
+  const float* v_scale = nullptr;
+  float out_scale = 1.0F;
+  const float* out_scale_on_device = nullptr;  // replaces `out_scale`
+  float* amax = nullptr;
+
+  [[nodiscard]] int batch() const { return static_cast<int>(q.shape[0]); }
+  [[nodiscard]] int heads() const { return static_cast<int>(q.shape[2]); }
+  [[nodiscard]] int kv_heads() const { return static_cast<int>(k.shape[2]); }
+};
+
+/// Checks devices, types, shapes and strides, and looks at no pointer.
+Problem describe(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
+                 const AttentionOptions& options);
+
+void run_cpu(const Problem& problem);
+
+std::size_t gpu_workspace_bytes(const Problem& problem);
+std::vector<Kernel> gpu_kernels(const Problem& problem);
+/// The workspace is large enough. The output may be empty: `amax` is still reset.
+void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execution& execution);
+
+}  // namespace samebits::ops::attention

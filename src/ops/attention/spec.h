@@ -1,0 +1,99 @@
+// What every attention path must agree on, on the GPU and the CPU: which keys a query sees, and how keys are grouped.
+// docs/numerics.md gives the whole order of arithmetic.
+#pragma once
+
+#include "common/base.h"
+
+namespace samebits::ops::attention {
+
+// Keys are grouped by absolute position. A segment's softmax starts from scratch and takes its tiles last to first;
+// the segments are then folded last to first. So a segment can be computed anywhere, as decoding needs.
+inline constexpr int key_tile = 128;
+inline constexpr int tiles_per_segment = 8;
+inline constexpr int key_segment = key_tile * tiles_per_segment;
+
+/// FP8 probabilities are scaled by 2^8 before they are rounded to E4M3, whose largest value is 448.
+inline constexpr float fp8_probability_log2 = 8.0F;
+
+/// The running maximum starts here and not at −inf, so that a tile with no visible key needs no special case.
+inline constexpr float no_maximum = -0x1p127F;
+
+inline constexpr int max_head_dim = 128;
+inline constexpr int max_length = 1 << 28;
+/// A side of the window that hides nothing. Sums of it and two lengths fit an int.
+inline constexpr int open_side = 2 * max_length;
+
+/// A half-open range.
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] constexpr bool empty() const { return end <= begin; }
+  [[nodiscard]] constexpr bool contains(int i) const { return begin <= i && i < end; }
+  [[nodiscard]] constexpr bool contains(Range other) const { return begin <= other.begin && other.end <= end; }
+};
+
+constexpr Range intersect(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+
+/// The positions of one key tile.
+constexpr Range keys_of_tile(int tile) { return {tile * key_tile, (tile + 1) * key_tile}; }
+
+/// The tiles that hold any of these positions.
+constexpr Range tiles_of_keys(Range keys) {
+  return keys.empty() ? Range{} : Range{keys.begin / key_tile, ceil_div(keys.end, key_tile)};
+}
+
+/// One sequence of a batch. Queries are named by their row in `q`. Keys are named by their position, less the whole
+/// segments before the first key, which don't matter to the grouping.
+struct Sequence {
+  Range queries;      // the real rows
+  Range keys;         // the real positions
+  int key_row = 0;    // the key at position p is in row p + key_row of `k` and `v`
+  Range window = {};  // query r sees positions r + window.begin up to r + window.end, where they are real
+
+  /// The keys that the real query in `row` sees.
+  [[nodiscard]] constexpr Range visible(int row) const {
+    return intersect(keys, {row + window.begin, row + window.end});
+  }
+
+  /// The keys that at least one real query among `rows` sees.
+  [[nodiscard]] constexpr Range visible_to_any(Range rows) const {
+    const Range real = intersect(rows, queries);
+    return real.empty() ? Range{} : Range{visible(real.begin).begin, visible(real.end - 1).end};
+  }
+
+  /// The keys that every real query among `rows` sees.
+  [[nodiscard]] constexpr Range visible_to_all(Range rows) const {
+    const Range real = intersect(rows, queries);
+    return real.empty() ? Range{} : Range{visible(real.end - 1).begin, visible(real.begin).end};
+  }
+};
+
+/// The lengths and the mask of a whole batch.
+struct Sequences {
+  int q_rows = 0;  // the tensors' extents
+  int kv_rows = 0;
+  int left = open_side;  // the window; a causal mask is right = 0
+  int right = open_side;
+  bool bottom_right = true;
+  Vector q_starts, q_lens, kv_starts, kv_lens, kv_positions;
+
+  /// Reads the index arrays. Whatever they hold, the result lies inside the tensors.
+  [[nodiscard]] constexpr Sequence operator[](int batch) const {
+    const Range q = real_rows(q_starts, q_lens, batch, q_rows);
+    const Range kv = real_rows(kv_starts, kv_lens, batch, kv_rows);
+    const int first = static_cast<int>(kv_positions.index_or(batch, 0) & (key_segment - 1));
+    const Range keys = {first, first + kv.end - kv.begin};
+    const int diagonal = bottom_right ? keys.end - q.end : keys.begin - q.begin;
+    return {q, keys, kv.begin - first, {diagonal - left, diagonal + right + 1}};
+  }
+
+ private:
+  static constexpr Range real_rows(const Vector& starts, const Vector& lens, int batch, int rows) {
+    const i64 begin = clamped<i64>(starts.index_or(batch, 0), 0, rows);
+    const i64 length = clamped<i64>(lens.index_or(batch, rows), 0, rows - begin);
+    return {static_cast<int>(begin), static_cast<int>(begin + length)};
+  }
+};
+
+}  // namespace samebits::ops::attention

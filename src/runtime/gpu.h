@@ -1,0 +1,89 @@
+// What an operator needs to run on a GPU. Everything here is thread-safe, and legal during graph capture.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+#include "common/base.h"
+#include "samebits/execution.h"
+#include "samebits/kernels.h"
+
+namespace samebits::runtime {
+
+/// What planners know of a GPU. Tests make these up.
+struct GpuTraits {
+  int sms = 0;
+  i64 l2_bytes = 0;
+
+  /// The same GPU, held to `Execution::max_sms`.
+  [[nodiscard]] GpuTraits limited_to(int max_sms) const {
+    return {.sms = max_sms > 0 ? lesser(sms, max_sms) : sms, .l2_bytes = l2_bytes};
+  }
+};
+
+/// A loaded kernel. It lives as long as the process.
+using Function = struct LoadedFunction*;
+
+struct LaunchShape {
+  int blocks = 1;  // a multiple of `cluster`
+  int threads = 1;
+  int cluster = 1;
+  int shared_bytes = 0;
+};
+
+/// Makes a GPU's context current on this thread while it lives. Throws `Kind::unsupported` if there is no driver, or
+/// if the library has no kernels for that GPU.
+class Gpu {
+ public:
+  Gpu(int index, Stream stream);
+  ~Gpu();
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+
+  [[nodiscard]] const GpuTraits& traits() const;
+
+  /// The kernel for `config`, compiled and loaded on first use. `kernel_of(config)` must name it.
+  template <class Config>
+  [[nodiscard]] Function function(const Config& config) const {
+    static_assert(std::has_unique_object_representations_v<Config>, "a Config's bytes are its key: allow no padding");
+    return find({reinterpret_cast<const char*>(&config), sizeof config},
+                [](const void* erased) { return kernel_of(*static_cast<const Config*>(erased)); });
+  }
+
+  /// Launches a kernel whose one argument is `*params`. It may start while the stream's previous kernel drains, so
+  /// every kernel calls `ptx::wait_for_prior_grid()` before it touches global memory.
+  void launch(Function function, const LaunchShape& shape, const void* params) const;
+
+  /// Sets one 32-bit word to 0, in stream order.
+  void zero_word(void* address) const;
+
+  /// Describes `view` to the TMA unit. Boxes of `box` elements land in shared memory in rows of `box[3]` elements,
+  /// swizzled over that width: 32, 64 or 128 bytes. What lies outside the view reads as zero and is never written.
+  /// The view is not empty, and `tma_can_address(view)` holds.
+  [[nodiscard]] TensorMap tensor_map(const View4& view, const std::array<int, 4>& box) const;
+
+ private:
+  using Namer = Kernel (*)(const void* config);
+  [[nodiscard]] Function find(std::string_view config_bytes, Namer namer) const;
+
+  struct State;
+  State* state_;
+  Stream stream_;
+  bool pushed_context_ = false;
+};
+
+/// Whether the last axis is dense, and every row starts on a multiple of 16 bytes. Axes of extent 1 may have any stride.
+inline bool tma_can_address(const View4& view) {
+  constexpr i64 stride_limit = i64{1} << 40;
+  bool ok = reinterpret_cast<u64>(view.data) % 16 == 0 && (view.stride[3] == 1 || view.shape[3] <= 1);
+  for (int axis = 0; axis < 3; ++axis) {
+    if (view.shape[axis] <= 1) continue;
+    const i64 bytes = view.stride[axis] * size_of(view.dtype);
+    ok = ok && bytes >= 0 && bytes % 16 == 0 && bytes < stride_limit;
+  }
+  return ok;
+}
+
+}  // namespace samebits::runtime
