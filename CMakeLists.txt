@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.25)
+project(samebits VERSION 0.1.0 LANGUAGES CXX)
+
+option(SAMEBITS_BUILD_TESTS "Build the C++ tests and benchmarks" OFF)
+option(SAMEBITS_BUILD_PYTHON "Build the Python extension, and install it in place of the C++ package" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# A multiply and an add that the compiler fused would change a result's bits.
+add_compile_options(-ffp-contract=off -Wall -Wextra)
+
+include(GNUInstallDirs)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_sources ${sources})
+  list(FILTER avx2_sources INCLUDE REGEX "_avx2\\.cpp$")
+  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+else()
+  list(FILTER sources EXCLUDE REGEX "_avx2\\.cpp$")
+endif()
+
+# What kernels may include. The library carries these files as text, for NVRTC.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
+     src/*.cuh src/device/*.h src/ops/config.h src/ops/schedule.h src/ops/spec.h)
+list(APPEND kernel_sources include/samebits/dtype.h src/common/base.h)
+set(embedded "${PROJECT_BINARY_DIR}/embedded_sources.cpp")
+add_custom_command(
+  OUTPUT "${embedded}"
+  COMMAND "${CMAKE_COMMAND}" "-DFILES=${kernel_sources}" "-DOUTPUT=${embedded}" -P cmake/embed.cmake
+  DEPENDS ${kernel_sources} cmake/embed.cmake
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  COMMENT "Embedding the kernel sources"
+  VERBATIM)
+
+add_library(samebits STATIC ${sources} "${embedded}")
+add_library(samebits::samebits ALIAS samebits)
+target_compile_features(samebits PUBLIC cxx_std_20)
+target_compile_definitions(samebits PRIVATE SAMEBITS_VERSION="${PROJECT_VERSION}")
+target_include_directories(
+  samebits
+  PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
+  PRIVATE src)
+target_link_libraries(samebits PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+
+if(SAMEBITS_BUILD_PYTHON)
+  add_subdirectory(python)
+else()
+  include(cmake/install.cmake)
+endif()
+
+if(SAMEBITS_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

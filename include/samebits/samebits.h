@@ -1,0 +1,14 @@
+// The whole public API.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "samebits/attention.h"
+#include "samebits/dtype.h"
+#include "samebits/error.h"
+#include "samebits/execution.h"
+#include "samebits/gemm.h"
+#include "samebits/kernels.h"
+#include "samebits/quantize.h"
+#include "samebits/runtime.h"
+#include "samebits/tensor.h"
+// IWYU pragma: end_exports
