@@ -1,0 +1,87 @@
+// The argument checks that operators share. A check that passes allocates nothing and builds no string.
+//
+// An operator checks in two steps. `describe` calls `tensor` or `operand` on every argument, and looks at no pointer.
+// The call itself then lists its memory in a `Footprint`.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+#include <optional>
+
+#include "common/base.h"
+#include "samebits/execution.h"
+#include "samebits/tensor.h"
+
+namespace samebits::check {
+
+/// A tensor has fewer elements than this, and its strides span fewer bytes, so no sum of a few offsets overflows.
+inline constexpr i64 max_size = i64{1} << 56;
+
+/// A tensor under the name that messages give it. It refers to the view, which must outlive it.
+struct Named {
+  const char* name;
+  const void* data;
+  DType dtype;
+  const Dims* shape;
+  const Dims* strides;
+  Device device;
+
+  Named() = default;
+  template <class Void>
+  Named(const char* name, const BasicTensorView<Void>& view)
+      : name(name),
+        data(view.data),
+        dtype(view.dtype),
+        shape(&view.shape),
+        strides(&view.strides),
+        device(view.device) {}
+};
+
+using DTypes = std::initializer_list<DType>;
+
+/// The view is well formed, has one of `types`, and is on `device`, which is that of the call's first tensor.
+void tensor(const Named& view, DTypes types, Device device);
+
+/// `tensor` for 16-bit or FP8 data, and the format and scale go with it. Returns the scale, or null for a plain one.
+const float* operand(const char* name, const Operand& operand, Device device);
+
+/// `tensor` for one FP32, in a view of any rank.
+void scalar(const Named& view, Device device);
+
+/// `tensor` for an optional `[length]`.
+Vector vector(const char* name, const std::optional<TensorView>& view, i64 length, DTypes types, Device device);
+
+void shape(const Named& view, const Dims& expected);
+
+/// The last axis has stride 1, unless no two elements lie along it. The view has an axis.
+void dense_rows(const Named& view);
+
+/// The memory that one call touches. Every view has passed `tensor`, and outlives this object.
+///
+/// Each must have a pointer that is aligned to its elements, unless it is empty. What is written may overlap neither
+/// itself nor anything else, so list all that is read first. Views that interleave without sharing a byte are fine.
+class Footprint {
+ public:
+  void reads(const Named& view);
+  void reads(const char* name, const std::optional<TensorView>& view);
+  void reads(const char* name, const char* scale_name, const Operand& operand);
+  void writes(const Named& view);
+  /// Comes last. Checks `max_sms` and the first `workspace_bytes` of the workspace.
+  void runs_with(const Execution& execution, std::size_t workspace_bytes) const;
+
+ private:
+  struct Entry {
+    Named view;
+    u64 begin;  // the addresses that enclose it
+    u64 end;
+  };
+
+  static Entry locate(const Named& view);
+  void refuse_overlap(const Entry& written) const;
+
+  std::array<Entry, 24> entries_;
+  std::size_t count_ = 0;
+};
+
+}  // namespace samebits::check
