@@ -1,0 +1,141 @@
+#include "runtime/gpu.h"
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "common/fail.h"
+#include "runtime/binary.h"
+#include "runtime/driver.h"
+#include "runtime/function_table.h"
+#include "runtime/nvrtc.h"
+
+namespace samebits::runtime {
+namespace {
+
+using cu::driver;
+
+constexpr std::string_view arch = "sm_90a";
+
+/// While it lives, this thread may make calls that a graph capture would otherwise take as an error.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver().exchange_capture_mode.unchecked(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cu::CaptureMode mode_ = cu::CaptureMode::relaxed;
+};
+
+/// Loads a kernel into the current context, and lets it use all the shared memory that a block can have.
+cu::Function load(const Kernel& kernel, int max_shared_bytes) {
+  const Binary binary = binary_of(kernel, arch);
+  const RelaxedCapture relaxed;
+  cu::Module module = nullptr;
+  if (const int code = driver().load_module.unchecked(&module, binary.compiled.cubin.data()); code != 0) {
+    const std::string what = concat("loading ", kernel.name, " from NVRTC ", nvrtc::compiler().version,
+                                    " into a driver for CUDA ", cu::version());
+    cu::fail_call(what.c_str(), code);
+  }
+  cu::Function function = nullptr;
+  driver().module_function(&function, module, binary.symbol.c_str());
+  int static_bytes = 0;
+  driver().get_function_attribute(&static_bytes, cu::FunctionAttribute::static_shared_bytes, function);
+  driver().set_function_attribute(function, cu::FunctionAttribute::max_dynamic_shared_bytes,
+                                  max_shared_bytes - static_bytes);
+  return function;
+}
+
+}  // namespace
+
+/// What the process knows of one GPU. It is never destroyed, because the driver may shut down first.
+struct Gpu::State {
+  int index;
+  GpuTraits traits;
+  int max_shared_bytes = 0;
+  cu::Context context = nullptr;
+  FunctionTable functions;
+
+  explicit State(int index) : index(index) {
+    const GpuInfo info = cu::describe(index);
+    if (!info.supported) {
+      fail(Error::Kind::unsupported, Device::cuda(index), " is ", info.name, ", of compute capability ", info.major,
+           '.', info.minor, ", but samebits has kernels only for 9.0 (H100, H200)");
+    }
+    const cu::Device device = cu::device_at(index);
+    traits = {.sms = info.sms, .l2_bytes = cu::attribute(device, cu::DeviceAttribute::l2_bytes)};
+    max_shared_bytes = cu::attribute(device, cu::DeviceAttribute::max_shared_bytes);
+    driver().retain_primary_context(&context, device);
+  }
+
+  static State* of(int index) {
+    static auto& states = *new std::vector<std::atomic<State*>>(cu::device_count());
+    static std::mutex creating;
+    if (index < 0 || index >= std::ssize(states)) {
+      fail(Error::Kind::value, "the device is ", Device::cuda(index), ", but the number of GPUs is ", states.size());
+    }
+    if (State* state = states[index]) return state;
+    const std::scoped_lock lock(creating);
+    if (states[index] == nullptr) states[index] = new State(index);
+    return states[index];
+  }
+};
+
+Gpu::Gpu(int index, Stream stream) : state_(State::of(index)), stream_(stream) {
+  cu::Context current = nullptr;
+  driver().current_context(&current);
+  pushed_context_ = current != state_->context;
+  if (pushed_context_) driver().push_context(state_->context);
+}
+
+Gpu::~Gpu() {
+  cu::Context popped = nullptr;
+  if (pushed_context_) driver().pop_context.unchecked(&popped);
+}
+
+const GpuTraits& Gpu::traits() const { return state_->traits; }
+
+Function Gpu::find(std::string_view config_bytes, Namer namer) const {
+  // Each Config type has a namer of its own, so two operators' Configs may have equal bytes.
+  LoadedFunction& function = state_->functions.at(reinterpret_cast<u64>(namer), config_bytes);
+  if (function.handle != nullptr) return &function;
+
+  const std::scoped_lock lock(function.loading);
+  if (function.handle == nullptr) {
+    const Kernel kernel = namer(config_bytes.data());
+    function.name = kernel.name;
+    function.handle = load(kernel, state_->max_shared_bytes);
+  }
+  return &function;
+}
+
+void Gpu::launch(Function function, const LaunchShape& shape, const void* params) const {
+  using Id = cu::LaunchAttribute::Id;
+  const cu::LaunchAttribute attributes[] = {{Id::programmatic_serialization, {1}},
+                                            {Id::cluster_shape, {static_cast<u32>(shape.cluster), 1, 1}}};
+  const cu::LaunchConfig config = {.grid = {static_cast<u32>(shape.blocks), 1, 1},
+                                   .block = {static_cast<u32>(shape.threads), 1, 1},
+                                   .shared_bytes = static_cast<u32>(shape.shared_bytes),
+                                   .stream = stream_,
+                                   .attributes = attributes,
+                                   .attribute_count = shape.cluster > 1 ? 2U : 1U};
+  void* arguments[] = {const_cast<void*>(params)};
+  const int code = driver().launch.unchecked(&config, function->handle, arguments, nullptr);
+  if (code == 0) return;
+
+  // The driver refuses a foreign stream itself, so a warm call needn't pay to ask.
+  cu::Context owner = nullptr;
+  if (driver().stream_context.unchecked(stream_, &owner) == 0 && owner != state_->context) {
+    fail(Error::Kind::value, "stream ", static_cast<const void*>(stream_),
+         " belongs to another GPU or context, but must belong to the primary context of ", Device::cuda(state_->index));
+  }
+  const std::string what = concat("launching ", function->name, " as ", shape.blocks, " blocks of ", shape.threads,
+                                  " threads and ", shape.shared_bytes, " shared bytes, in clusters of ", shape.cluster);
+  cu::fail_call(what.c_str(), code);
+}
+
+void Gpu::zero_word(void* address) const { driver().set_words(reinterpret_cast<u64>(address), 0, 1, stream_); }
+
+}  // namespace samebits::runtime
