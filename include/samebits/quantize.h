@@ -34,7 +34,7 @@ void quantize(const TensorView& x, const MutableTensorView& data, const MutableT
 /// For `fp8_tensor`: E4M3 in the shape of `x`, and an FP32 of rank 0.
 QuantizeOutput quantize_output(const TensorView& x, const QuantizeOptions& options = {});
 
-/// Bytes of workspace that the call needs: a few kilobytes to measure the scale, and 0 if it is given.
+/// Bytes of workspace that the call needs: 1 KiB to measure the scale on a GPU, and 0 if it is given.
 std::size_t quantize_workspace_bytes(const TensorView& x, const MutableTensorView& data,
                                      const QuantizeOptions& options = {});
 
