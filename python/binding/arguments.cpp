@@ -1,0 +1,106 @@
+#include "arguments.h"
+
+#include <utility>
+
+namespace samebits::python {
+namespace {
+
+const Imported real_type("numbers", "Real");
+const Imported integral_type("numbers", "Integral");
+const Imported dtype_name("samebits._frameworks", "dtype_name");
+
+}  // namespace
+
+nb::handle Imported::operator*() const {
+  if (value_ == nullptr) value_ = nb::getattr(nb::module_::import_(module_), attribute_).release().ptr();
+  return value_;
+}
+
+void wrong_type(Name name, nb::handle value, std::string_view expected) {
+  fail(Error::Kind::type, name, " is of type ", nb::inst_name(value).c_str(), "; it must be ", expected);
+}
+
+void unsupported_dtype(Name name, nb::handle dtype) {
+  std::string names;
+  for (const ElementType& type : element_types) names += concat(names.empty() ? "" : ", ", type.name);
+  fail(Error::Kind::type, name, " is ", nb::str(dtype).c_str(), "; samebits knows only ", names);
+}
+
+bool is_number(nb::handle value) {
+  if (PyBool_Check(value.ptr())) return false;
+  return PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()) || nb::isinstance(value, *real_type);
+}
+
+bool to_flag(Name name, nb::handle value) {
+  if (!PyBool_Check(value.ptr())) wrong_type(name, value, "True or False");
+  return value.is(Py_True);
+}
+
+float to_float(Name name, nb::handle value) {
+  if (!is_number(value)) wrong_type(name, value, "a number");
+  double number = 0;
+  if (!nb::try_cast(value, number)) fail(Error::Kind::value, name, " is too large; it must fit a float");
+  return static_cast<float>(number);
+}
+
+std::int64_t to_int64(Name name, nb::handle value) {
+  const bool integral = PyLong_Check(value.ptr()) || nb::isinstance(value, *integral_type);
+  if (!integral || PyBool_Check(value.ptr())) wrong_type(name, value, "an integer");
+  std::int64_t number = 0;
+  if (!nb::try_cast(value, number)) {
+    fail(Error::Kind::value, name, " is ", nb::str(value).c_str(), "; it must fit 64 bits");
+  }
+  return number;
+}
+
+int to_int(Name name, nb::handle value) {
+  const std::int64_t number = to_int64(name, value);
+  if (!std::in_range<int>(number)) fail(Error::Kind::value, name, " is ", number, "; it must fit 32 bits");
+  return static_cast<int>(number);
+}
+
+std::string_view to_text(Name name, nb::handle value) {
+  if (!PyUnicode_Check(value.ptr())) wrong_type(name, value, "a string");
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  return {text, static_cast<std::size_t>(size)};
+}
+
+DType to_dtype(Name name, nb::handle value) {
+  if (PyType_GetSlot(Py_TYPE(value.ptr()), Py_tp_hash) == reinterpret_cast<void*>(PyObject_HashNotImplemented)) {
+    wrong_type(name, value, "a dtype or its name");
+  }
+  const nb::object spelling = (*dtype_name)(value);
+  const std::string_view text = to_text(name, spelling);
+  for (const ElementType& type : element_types) {
+    if (text == type.name) return type.dtype;
+  }
+  unsupported_dtype(name, value);
+}
+
+DType to_element(nb::handle value) {
+  return to_choice<DType>("element", value, {{"e4m3", DType::e4m3}, {"e5m2", DType::e5m2}});
+}
+
+Format to_format(Name name, nb::handle value) {
+  return to_choice<Format>(name, value, {{"fp8_tensor", Format::fp8_tensor}});
+}
+
+Dims to_dims(Name name, nb::handle value) {
+  if (PySequence_Check(value.ptr()) == 0) wrong_type(name, value, "a sequence of integers");
+  Dims dims;
+  for (const nb::handle extent : value) dims.push_back(to_int64(name, extent));
+  return dims;
+}
+
+nb::tuple to_tuple(const Dims& dims) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(dims.rank()));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < dims.rank(); ++axis) {
+    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+  }
+  return tuple;
+}
+
+}  // namespace samebits::python

@@ -1,0 +1,63 @@
+// One operator call: borrows its arrays, allocates its results, and runs it where its first array lives.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <variant>
+
+#include "framework.h"
+
+namespace samebits::python {
+
+struct Output {
+  nb::object array;
+  MutableTensorView view;
+};
+
+/// Views stay valid while the call lives. Read an input before asking for an output.
+class Call {
+ public:
+  TensorView input(Name name, nb::handle array) { return borrow(name, array, Access::read); }
+  std::optional<TensorView> optional_input(Name name, nb::handle array);
+  std::variant<float, TensorView> number_or_input(Name name, nb::handle value);
+  /// A plain array or a `Quantized`.
+  Operand operand(const char* name, nb::handle value);
+
+  Output allocate(const OutputSpec& spec);
+  /// The caller's `out`, or else a new array of `spec`, with `out_dtype` in place of its type.
+  Output output(nb::handle out, nb::handle out_dtype, const OutputSpec& spec);
+
+  /// Calls `launch(execution)` without the GIL: it may compute on the CPU, compile, or wait for a full queue.
+  template <class WorkspaceBytes, class Launch>
+  void run(const WorkspaceBytes& workspace_bytes, const Launch& launch, int max_sms = 0) {
+    Execution execution = {.max_sms = max_sms};
+    bool must_wait = false;
+    if (device_.is_cuda()) {
+      const std::optional<Stream> stream = framework_->stream(first_, device_);
+      must_wait = !stream;
+      execution.stream = stream.value_or(nullptr);
+      execution.workspace = workspace(workspace_bytes());
+    }
+    {
+      const nb::gil_scoped_release unlocked;
+      launch(execution);
+      if (must_wait) wait(execution.stream);
+    }
+    if (written_.is_valid()) framework_->mark_written(written_);
+  }
+
+ private:
+  MutableTensorView borrow(Name name, nb::handle array, Access access);
+  Workspace workspace(std::size_t bytes);
+  void wait(Stream stream) const;
+
+  const Framework* framework_ = nullptr;
+  nb::object first_;
+  Device device_;
+  nb::handle written_;
+  std::array<nb::object, 24> owners_;  // more than any operator has arrays
+  std::size_t borrowed_ = 0;
+};
+
+}  // namespace samebits::python

@@ -1,0 +1,43 @@
+// samebits._core: the extension, and how the library's one exception becomes Python's.
+#include "module.h"
+
+#include <exception>
+
+#include "samebits/error.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+PyObject* exception_for(samebits::Error::Kind kind, PyObject* unsupported) {
+  switch (kind) {
+    case samebits::Error::Kind::value: return PyExc_ValueError;
+    case samebits::Error::Kind::type: return PyExc_TypeError;
+    case samebits::Error::Kind::unsupported: return unsupported;
+    case samebits::Error::Kind::runtime: break;
+  }
+  return PyExc_RuntimeError;
+}
+
+void translate(const std::exception_ptr& thrown, void* unsupported) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const samebits::Error& error) {
+    // A path or a compiler's log need not be UTF-8; this replaces what isn't.
+    PyErr_Format(exception_for(error.kind(), static_cast<PyObject*>(unsupported)), "%s", error.what());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  PyObject* unsupported = PyErr_NewExceptionWithDoc(
+      "samebits.UnsupportedError", "This machine or this version can't run the call.",
+      nb::make_tuple(nb::handle(PyExc_ValueError), nb::handle(PyExc_RuntimeError)).ptr(), nullptr);
+  if (unsupported == nullptr) throw nb::python_error();
+  module.attr("UnsupportedError") = nb::handle(unsupported);
+  nb::register_exception_translator(translate, unsupported);
+
+  samebits::python::define_operators(module);
+  samebits::python::define_runtime(module);
+}

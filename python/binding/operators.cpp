@@ -1,0 +1,134 @@
+// Each operator: read the arguments, allocate the results, run. samebits/_operators.py documents them.
+#include <variant>
+
+#include "call.h"
+#include "module.h"
+#include "samebits/attention.h"
+#include "samebits/gemm.h"
+#include "samebits/quantize.h"
+
+namespace samebits::python {
+namespace {
+
+using nb::handle;
+
+const Imported tuning_type("samebits._operators", "Tuning");
+
+/// A field of a `Tuning`, or 0 if there is none.
+int tuned(handle tuning, const char* field) {
+  if (tuning.is_none()) return 0;
+  if (!nb::isinstance(tuning, *tuning_type)) wrong_type("tuning", tuning, "a samebits.Tuning");
+  return to_int({"tuning", field}, tuning.attr(field));
+}
+
+Window to_window(handle value) {
+  if (value.is_none()) return {};
+  if (!PyTuple_Check(value.ptr()) && !PyList_Check(value.ptr())) wrong_type("window", value, "a pair (left, right)");
+  if (nb::len(value) != 2) {
+    fail(Error::Kind::value, "window is ", nb::repr(value).c_str(), "; it must be a pair (left, right)");
+  }
+  return {.left = unless_none(to_int64, "window[0]", value[0]), .right = unless_none(to_int64, "window[1]", value[1])};
+}
+
+nb::object run_gemm(handle a_array, handle b_array, handle alpha, handle bias, handle out_dtype, handle out_array,
+                    handle tuning) {
+  Call call;
+  const Operand a = call.operand("a", a_array);
+  const Operand b = call.operand("b", b_array);
+  const GemmOptions options = {
+      .alpha = to_float("alpha", alpha),
+      .bias = call.optional_input("bias", bias),
+      .tuning = {.block_m = tuned(tuning, "block_m"),
+                 .block_n = tuned(tuning, "block_n"),
+                 .cluster_m = tuned(tuning, "cluster_m"),
+                 .cluster_n = tuned(tuning, "cluster_n")},
+  };
+  const Output out = call.output(out_array, out_dtype, gemm_output(a, b));
+  call.run([&] { return gemm_workspace_bytes(a, b, out.view, options); },
+           [&](const Execution& execution) { gemm(a, b, out.view, options, execution); }, tuned(tuning, "max_sms"));
+  return out.array;
+}
+
+nb::object run_attention(handle q_array, handle k_array, handle v_array, handle causal, handle window, handle align,
+                         handle scale, handle sinks, handle q_lens, handle kv_lens, handle q_starts, handle kv_starts,
+                         handle kv_positions, handle max_q_len, handle out_dtype, handle out_scale, handle return_lse,
+                         handle return_amax, handle out_array, handle tuning) {
+  Call call;
+  const Operand q = call.operand("q", q_array);
+  const Operand k = call.operand("k", k_array);
+  const Operand v = call.operand("v", v_array);
+  AttentionOptions options = {
+      .causal = to_flag("causal", causal),
+      .window = to_window(window),
+      .align = to_choice<Align>("align", align, {{"bottom_right", Align::bottom_right}, {"top_left", Align::top_left}}),
+      .scale = unless_none(to_float, "scale", scale),
+      .sinks = call.optional_input("sinks", sinks),
+      .q_lens = call.optional_input("q_lens", q_lens),
+      .kv_lens = call.optional_input("kv_lens", kv_lens),
+      .q_starts = call.optional_input("q_starts", q_starts),
+      .kv_starts = call.optional_input("kv_starts", kv_starts),
+      .kv_positions = call.optional_input("kv_positions", kv_positions),
+  };
+  if (!out_scale.is_none()) options.out_scale = call.number_or_input("out_scale", out_scale);
+  options.tuning.cluster = tuned(tuning, "cluster");
+  options.tuning.variant = tuned(tuning, "variant");
+  if (const auto hint = unless_none(to_int64, "max_q_len", max_q_len).value_or(0); hint < 0) {
+    fail(Error::Kind::value, "max_q_len is ", hint, "; it must not be negative");
+  }
+
+  const OutputSpec spec = attention_output(q, k, v);
+  const Output out = call.output(out_array, out_dtype, spec);
+  nb::object lse;
+  nb::object amax;
+  if (to_flag("return_lse", return_lse)) {
+    const Output output = call.allocate({{spec.shape[0], spec.shape[1], spec.shape[2]}, DType::f32});
+    lse = output.array;
+    options.lse = output.view;
+  }
+  if (to_flag("return_amax", return_amax)) {
+    const Output output = call.allocate({{}, DType::f32});
+    amax = output.array;
+    options.amax = output.view;
+  }
+  call.run([&] { return attention_workspace_bytes(q, k, v, out.view, options); },
+           [&](const Execution& execution) { attention(q, k, v, out.view, options, execution); },
+           tuned(tuning, "max_sms"));
+
+  if (options.lse && options.amax) return nb::make_tuple(out.array, lse, amax);
+  if (options.lse || options.amax) return nb::make_tuple(out.array, options.lse ? lse : amax);
+  return out.array;
+}
+
+nb::object run_quantize(handle x_array, handle format, handle axis, handle given_scale, handle element) {
+  Call call;
+  const TensorView x = call.input("x", x_array);
+  QuantizeOptions options = {.format = to_format("format", format), .axis = to_int("axis", axis)};
+  if (!given_scale.is_none()) {
+    std::visit([&](const auto& scale) { options.scale = scale; }, call.number_or_input("scale", given_scale));
+  }
+  const QuantizeOutput spec = quantize_output(x, options);
+  const Output data = call.allocate({spec.data.shape, to_element(element)});
+  const Output scale = call.allocate(spec.scale);
+  call.run([&] { return quantize_workspace_bytes(x, data.view, options); },
+           [&](const Execution& execution) { quantize(x, data.view, scale.view, options, execution); });
+  return nb::make_tuple(data.array, scale.array);
+}
+
+nb::object run_dequantize(handle quantized) {
+  Call call;
+  const Operand x = call.operand("x", quantized);
+  const Output out = call.allocate({x.data.shape, DType::f32});
+  call.run([] { return std::size_t{0}; }, [&](const Execution& execution) { dequantize(x, out.view, execution); });
+  return out.array;
+}
+
+}  // namespace
+
+void define_operators(nb::module_& module) {
+  define(module, "gemm", run_gemm);
+  define(module, "attention", run_attention);
+  define(module, "quantize", run_quantize);
+  define(module, "dequantize", run_dequantize);
+}
+
+}  // namespace samebits::python

@@ -1,0 +1,137 @@
+// Queries and compiles, as plain tuples. samebits/runtime.py names their fields.
+#include "samebits/runtime.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "arguments.h"
+#include "module.h"
+#include "samebits/attention.h"
+#include "samebits/gemm.h"
+#include "samebits/quantize.h"
+
+namespace samebits::python {
+namespace {
+
+using nb::handle;
+
+/// Decodes as Python decodes a path, since some of these strings are paths or quote one.
+nb::object to_str(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+}
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release unlocked;
+  return work();
+}
+
+nb::list to_list(const std::vector<Kernel>& kernels) {
+  nb::list list;
+  for (const Kernel& kernel : kernels) {
+    list.append(nb::make_tuple(to_str(kernel.name), to_str(kernel.header), to_str(kernel.expression)));
+  }
+  return list;
+}
+
+nb::tuple describe_driver() {
+  const DriverInfo driver = without_gil(driver_info);
+  nb::list gpus;
+  for (const GpuInfo& gpu : driver.gpus) {
+    gpus.append(
+        nb::make_tuple(gpu.index, to_str(gpu.name), gpu.major, gpu.minor, gpu.sms, gpu.memory_bytes, gpu.supported));
+  }
+  return nb::make_tuple(to_str(driver.version), gpus, to_str(driver.error));
+}
+
+nb::tuple describe_nvrtc() {
+  const NvrtcInfo nvrtc = without_gil(nvrtc_info);
+  return nb::make_tuple(to_str(nvrtc.version), to_str(nvrtc.path), to_str(nvrtc.error));
+}
+
+nb::tuple describe_cpu() {
+  const CpuInfo cpu = cpu_info();
+  return nb::make_tuple(cpu.threads, to_str(cpu.instruction_set));
+}
+
+void hint_nvrtc(handle folder) {
+  const auto path = nb::steal<nb::bytes>(PyUnicode_EncodeFSDefault(folder.ptr()));
+  if (!path.is_valid()) throw nb::python_error();
+  set_nvrtc_hint({path.c_str(), path.size()});
+}
+
+nb::tuple compile_kernel(handle name, handle header, handle expression, handle arch) {
+  const Kernel kernel = {.name = std::string(to_text({"kernel", "name"}, name)),
+                         .header = std::string(to_text({"kernel", "header"}, header)),
+                         .expression = std::string(to_text({"kernel", "expression"}, expression))};
+  const std::string_view target = to_text("arch", arch);
+  const CompiledKernel compiled = without_gil([&] { return compile(kernel, target); });
+  return nb::make_tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), to_str(compiled.log), compiled.cached);
+}
+
+nb::list list_representatives(handle arch) { return to_list(representative_kernels(to_text("arch", arch))); }
+
+/// A dense tensor on a GPU, with no memory. The plans below return its kernels and its workspace's size.
+MutableTensorView imagined(const Dims& shape, DType dtype) { return {nullptr, dtype, shape, Device::cuda()}; }
+
+MutableTensorView imagined_output(const OutputSpec& spec, handle out_dtype) {
+  return imagined(spec.shape, unless_none(to_dtype, "out_dtype", out_dtype).value_or(spec.dtype));
+}
+
+Operand imagined_operand(Name shape_name, handle shape, Name dtype_name, handle dtype) {
+  const TensorView data = imagined(to_dims(shape_name, shape), to_dtype(dtype_name, dtype));
+  return is_fp8(data.dtype) ? Operand(data, imagined({}, DType::f32), Format::fp8_tensor) : Operand(data);
+}
+
+nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype, handle out_dtype,
+                    handle b_transposed) {
+  const Operand a = imagined_operand("a_shape", a_shape, "dtype", dtype);
+  Operand b = imagined_operand("b_shape", b_shape, "b_dtype", b_dtype);
+  const MutableTensorView out = imagined_output(gemm_output(a, b), out_dtype);
+  if (to_flag("b_transposed", b_transposed)) {
+    b.data.strides[-2] = 1;
+    b.data.strides[-1] = b.data.shape[-2];
+  }
+  return nb::make_tuple(to_list(gemm_kernels(a, b, out)), gemm_workspace_bytes(a, b, out));
+}
+
+nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle dtype, handle k_dtype, handle v_dtype,
+                         handle out_dtype, handle return_lse) {
+  const Operand q = imagined_operand("q_shape", q_shape, "dtype", dtype);
+  const Operand k = imagined_operand("k_shape", k_shape, "k_dtype", k_dtype);
+  const Operand v = imagined_operand("v_shape", v_shape, "v_dtype", v_dtype);
+  const MutableTensorView out = imagined_output(attention_output(q, k, v), out_dtype);
+  AttentionOptions options;
+  if (to_flag("return_lse", return_lse)) options.lse = imagined({out.shape[0], out.shape[1], out.shape[2]}, DType::f32);
+  return nb::make_tuple(to_list(attention_kernels(q, k, v, out, options)),
+                        attention_workspace_bytes(q, k, v, out, options));
+}
+
+nb::tuple plan_quantize(handle shape, handle dtype, handle element, handle measure) {
+  const TensorView x = imagined(to_dims("shape", shape), to_dtype("dtype", dtype));
+  const MutableTensorView data = imagined(x.shape, to_element(element));
+  QuantizeOptions options;
+  if (!to_flag("measure", measure)) options.scale = 1.0F;
+  return nb::make_tuple(to_list(quantize_kernels(x, data, options)), quantize_workspace_bytes(x, data, options));
+}
+
+}  // namespace
+
+void define_runtime(nb::module_& module) {
+  module.attr("version") = to_str(version());
+  module.attr("numerics_version") = numerics_version;
+  module.def("cache_folder", [] { return to_str(cache_folder()); });
+  define(module, "driver_info", describe_driver);
+  define(module, "nvrtc_info", describe_nvrtc);
+  define(module, "cpu_info", describe_cpu);
+  define(module, "set_nvrtc_hint", hint_nvrtc);
+  define(module, "compile", compile_kernel);
+  define(module, "compile_count", compile_count);
+  define(module, "representative_kernels", list_representatives);
+  define(module, "plan_gemm", plan_gemm);
+  define(module, "plan_attention", plan_attention);
+  define(module, "plan_quantize", plan_quantize);
+}
+
+}  // namespace samebits::python

@@ -1,0 +1,87 @@
+// PyTorch, through DLPack's C exchange API. No PyTorch header is needed, so one build serves every version.
+#include <array>
+
+#include "framework.h"
+
+namespace samebits::python {
+namespace {
+
+const Imported tensor_type("torch", "Tensor");
+const Imported empty_strided("torch", "empty_strided");
+const Imported is_grad_enabled("torch", "is_grad_enabled");
+const Imported increment_version("torch.autograd.graph", "increment_version");
+
+class Torch final : public Framework {
+ public:
+  explicit Torch(nb::handle module) {
+    const nb::object capsule = nb::getattr(*tensor_type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+      api_ = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    }
+    if (api_ == nullptr || api_->version.major != dlpack::major_version || api_->view == nullptr) {
+      fail(Error::Kind::unsupported, "PyTorch ", nb::str(module.attr("__version__")).c_str(),
+           " lacks version 1 of DLPack's C exchange API; use PyTorch 2.11 or newer");
+    }
+    for (const ElementType& type : element_types) {
+      dtypes_[static_cast<int>(type.dtype)] = nb::getattr(module, type.name).release();
+    }
+  }
+
+  [[nodiscard]] Borrowed borrow(Name name, nb::handle array, Access access) const override {
+    if (access != Access::fill) check_flags(name, array);
+    dlpack::Tensor tensor{};
+    if (api_->view(array.ptr(), &tensor) != 0) unreadable(name, nb::python_error());
+    return {to_view(name, array, tensor), nb::borrow(array)};
+  }
+
+  // The exchange API has an allocator too, but its tensors wrap foreign memory: `record_stream` ignores them, they
+  // can't be resized, and running out raises another exception.
+  [[nodiscard]] nb::object empty(nb::handle like, const OutputSpec& spec) const override {
+    return (*empty_strided)(to_tuple(spec.shape), to_tuple(contiguous_strides(spec.shape)),
+                            nb::arg("dtype") = dtypes_[static_cast<int>(spec.dtype)],
+                            nb::arg("device") = like.attr(device_));
+  }
+
+  [[nodiscard]] std::optional<Stream> stream(nb::handle /*like*/, Device device) const override {
+    void* stream = nullptr;
+    if (api_->current_stream(dlpack::device::cuda, device.index, &stream) != 0) throw nb::python_error();
+    return static_cast<Stream>(stream);
+  }
+
+  // Autograd then refuses a backward pass that saved the old contents.
+  void mark_written(nb::handle array) const override { (*increment_version)(array); }
+
+ private:
+  /// The exchange API hands out memory whatever these flags say.
+  void check_flags(Name name, nb::handle array) const {
+    if (nb::getattr(array, requires_grad_).is(Py_True) && (*is_grad_enabled)().is(Py_True)) {
+      fail(Error::Kind::value, name, " requires grad, and samebits computes no gradients; use torch.no_grad()");
+    }
+    if (array.attr(is_neg_)().is(Py_True)) {
+      fail(Error::Kind::value, name, " is negated lazily, so its memory has the other sign; use resolve_neg()");
+    }
+  }
+
+  const dlpack::ExchangeApi* api_ = nullptr;
+  std::array<nb::handle, element_types.size()> dtypes_;
+  nb::handle device_ = interned("device");
+  nb::handle is_neg_ = interned("is_neg");
+  nb::handle requires_grad_ = interned("requires_grad");
+};
+
+}  // namespace
+
+const Framework* torch_framework(nb::handle value) {
+  static const Torch* torch = nullptr;
+  const auto is_tensor = [&] {
+    return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>((*tensor_type).ptr()));
+  };
+  if (torch != nullptr) return is_tensor() ? torch : nullptr;
+
+  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  if (!module.is_valid() || !nb::hasattr(module, "Tensor") || !is_tensor()) return nullptr;
+  torch = new Torch(module);
+  return torch;
+}
+
+}  // namespace samebits::python

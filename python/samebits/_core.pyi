@@ -1,0 +1,66 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+_Kernel: TypeAlias = tuple[str, str, str]
+_Plan: TypeAlias = tuple[list[_Kernel], int]
+
+version: str
+numerics_version: int
+
+class UnsupportedError(ValueError, RuntimeError): ...
+
+def gemm(a: Any, b: Any, alpha: float, bias: Any, out_dtype: Any, out: Any, tuning: Any, /) -> Any: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool,
+    window: tuple[int | None, int | None] | None,
+    align: str,
+    scale: float | None,
+    sinks: Any,
+    q_lens: Any,
+    kv_lens: Any,
+    q_starts: Any,
+    kv_starts: Any,
+    kv_positions: Any,
+    max_q_len: int | None,
+    out_dtype: Any,
+    out_scale: Any,
+    return_lse: bool,
+    return_amax: bool,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
+def quantize(x: Any, format: str, axis: int, scale: Any, element: str, /) -> tuple[Any, Any]: ...
+def dequantize(x: Any, /) -> Any: ...
+def driver_info() -> tuple[str, list[tuple[int, str, int, int, int, int, bool]], str]: ...
+def nvrtc_info() -> tuple[str, str, str]: ...
+def cpu_info() -> tuple[int, str]: ...
+def cache_folder() -> str: ...
+def set_nvrtc_hint(folder: str, /) -> None: ...
+def compile(name: str, header: str, expression: str, arch: str, /) -> tuple[bytes, str, bool]: ...
+def compile_count() -> int: ...
+def representative_kernels(arch: str, /) -> list[_Kernel]: ...
+def plan_gemm(
+    a_shape: Sequence[int],
+    b_shape: Sequence[int],
+    dtype: str,
+    b_dtype: str,
+    out_dtype: str | None,
+    b_transposed: bool,
+    /,
+) -> _Plan: ...
+def plan_attention(
+    q_shape: Sequence[int],
+    k_shape: Sequence[int],
+    v_shape: Sequence[int],
+    dtype: str,
+    k_dtype: str,
+    v_dtype: str,
+    out_dtype: str | None,
+    return_lse: bool,
+    /,
+) -> _Plan: ...
+def plan_quantize(shape: Sequence[int], dtype: str, element: str, measure: bool, /) -> _Plan: ...

@@ -1,0 +1,115 @@
+"""The operators' signatures and manuals. The extension does all the work, checks included."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from samebits import _core
+from samebits._frameworks import Array, DType
+from samebits._quantized import Quantized
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tuning:
+    """Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.
+
+    Attributes:
+        max_sms: Use at most this many SMs.
+        block_m: With `block_n`, the output tile of one SM in `gemm`.
+        cluster_m: With `cluster_n`, the tiles along M and N that share their loads in `gemm`.
+        cluster: 1 or 2 SMs share their loads of K and V in `attention`.
+    """
+
+    max_sms: int = 0
+    block_m: int = 0
+    block_n: int = 0
+    cluster_m: int = 0
+    cluster_n: int = 0
+    cluster: int = 0
+    variant: int = 0
+
+
+def gemm(
+    a: Array | Quantized,
+    b: Array | Quantized,
+    *,
+    alpha: float = 1.0,
+    bias: Array | None = None,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+) -> Array:
+    """Computes `alpha * a @ b.mT + bias`.
+
+    An element's bits depend only on its row of `a`, its row of `b`, the scales, `alpha` and its bias. The CPU returns
+    the H100's bits.
+
+    Args:
+        a: `[..., M, K]`. Both operands are BF16, both FP16, or both FP8 (E4M3 and E5M2 mix).
+        b: `[..., N, K]`, as `nn.Linear` stores it. The leading dimensions broadcast.
+        alpha: Multiplies the product.
+        bias: `[N]`, in BF16, FP16 or FP32.
+        out_dtype: BF16, FP16 or FP32. By default BF16 for FP8 operands, else their type.
+        out: Receives the result, `[..., M, N]`. Its last axis has stride 1, and it overlaps no input.
+        tuning: Overrides the planner.
+    """
+    return _core.gemm(a, b, alpha, bias, out_dtype, out, tuning)
+
+
+def attention(
+    q: Array | Quantized,
+    k: Array | Quantized,
+    v: Array | Quantized,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: Literal["bottom_right", "top_left"] = "bottom_right",
+    scale: float | None = None,
+    sinks: Array | None = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    q_starts: Array | None = None,
+    kv_starts: Array | None = None,
+    kv_positions: Array | None = None,
+    max_q_len: int | None = None,
+    out_dtype: DType | None = None,
+    out_scale: float | Array | None = None,
+    return_lse: bool = False,
+    return_amax: bool = False,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+) -> Any:
+    """Computes `softmax(scale * q @ k.mT) @ v` for each head.
+
+    A row's bits depend only on its query, the keys and values that it sees, and their absolute positions. A padded
+    row, and a row that sees no key, gives 0. Index arrays are `[B]`, in int32 or int64, on the operands' device;
+    values outside the tensors are clamped.
+
+    Args:
+        q: `[B, S, H, D]`. The operands are all BF16, all FP16, or all FP8.
+        k: `[B, Skv, Hkv, D]`. Query head h reads KV head `h // (H // Hkv)`.
+        v: `[B, Skv, Hkv, Dv]`.
+        causal: Hides the keys right of the diagonal.
+        window: How many keys a query sees left and right of its diagonal. `None` leaves a side open.
+        align: Whether the diagonal joins the last query and the last key, or the first ones.
+        scale: Multiplies the logits. `D ** -0.5` by default.
+        sinks: `[H]`: one more logit for each head, with no value row.
+        q_lens: Each sequence's real queries, counted from its start. All by default.
+        kv_lens: The same for keys.
+        q_starts: The row of each sequence's first real query (left padding). 0 by default.
+        kv_starts: The same for keys.
+        kv_positions: The first real key's absolute position, where a window's cache was trimmed. 0 by default.
+        max_q_len: A hint for planning that never changes bits.
+        out_dtype: FP8, 16-bit or FP32. By default BF16 for FP8 operands, else their type.
+        out_scale: Multiplies the output: a number, or one FP32 on the device.
+        return_lse: Also return the natural log of each row's sum of exponentials, as FP32 `[B, S, H]`.
+        return_amax: Also return the largest |out| before `out_scale`, as an FP32 of rank 0.
+        out: Receives the result, `[B, S, H, Dv]`. Its last axis has stride 1, and it overlaps no input.
+        tuning: Overrides the planner.
+
+    Returns:
+        `out`, or a tuple of it and then `lse` and `amax`, as asked.
+    """
+    return _core.attention(
+        q, k, v, causal, window, align, scale, sinks, q_lens, kv_lens, q_starts, kv_starts, kv_positions, max_q_len,
+        out_dtype, out_scale, return_lse, return_amax, out, tuning,
+    )  # fmt: skip

@@ -1,0 +1,170 @@
+"""What the library finds on this machine, and compiling kernels ahead of time. Nothing here needs a GPU.
+
+The queries take shapes and type names, such as "bfloat16" or "float8_e4m3fn", and assume dense, aligned arrays.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from samebits import _core
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    """One GPU. `major` and `minor` are its compute capability; it is `supported` if the library has kernels for it."""
+
+    index: int
+    name: str
+    major: int
+    minor: int
+    sms: int
+    memory_bytes: int
+    supported: bool
+
+
+@dataclass(frozen=True)
+class DriverInfo:
+    """The CUDA driver. Without a usable one, `version` is empty and `error` says why."""
+
+    version: str
+    gpus: tuple[GpuInfo, ...]
+    error: str
+
+
+@dataclass(frozen=True)
+class NvrtcInfo:
+    """The run-time compiler. Without a usable one, `version` is empty and `error` says why."""
+
+    version: str
+    path: str
+    error: str
+
+
+@dataclass(frozen=True)
+class CpuInfo:
+    """The CPU back end. `instruction_set` is "avx2" or "portable"."""
+
+    threads: int
+    instruction_set: str
+
+
+@dataclass(frozen=True)
+class Info:
+    """The library and the machine. `cache_folder` is empty if the environment names no place for compiled kernels."""
+
+    version: str
+    numerics_version: int
+    driver: DriverInfo
+    nvrtc: NvrtcInfo
+    cpu: CpuInfo
+    cache_folder: str
+
+
+class Kernel(NamedTuple):
+    """One instantiation of a kernel template. `name` is unique, and safe as a file name."""
+
+    name: str
+    header: str
+    expression: str
+
+
+class CompiledKernel(NamedTuple):
+    """Machine code, the compiler's report on it, and whether it came from the disk cache."""
+
+    cubin: bytes
+    log: str
+    cached: bool
+
+
+def info() -> Info:
+    """Describes the machine. What is missing is reported, not raised, and no CUDA context is created."""
+    driver_version, gpus, driver_error = _core.driver_info()
+    return Info(
+        version=_core.version,
+        numerics_version=_core.numerics_version,
+        driver=DriverInfo(driver_version, tuple(GpuInfo(*gpu) for gpu in gpus), driver_error),
+        nvrtc=NvrtcInfo(*_core.nvrtc_info()),
+        cpu=CpuInfo(*_core.cpu_info()),
+        cache_folder=_core.cache_folder(),
+    )
+
+
+def compile(kernel: Kernel, arch: str) -> CompiledKernel:
+    """Compiles for an architecture such as "sm_90a" into the disk cache, unless the kernel is there. Frees the GIL."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel is of type {type(kernel).__name__}; it must be a Kernel")
+    return CompiledKernel(*_core.compile(*kernel, arch))
+
+
+def compile_count() -> int:
+    """How many kernels this process has compiled. Those read from the disk cache don't count."""
+    return _core.compile_count()
+
+
+def representative_kernels(arch: str) -> list[Kernel]:
+    """A set that covers every kernel template, and each of its options at least once."""
+    return _kernels(_core.representative_kernels(arch))
+
+
+def gemm_kernels(
+    a_shape: Sequence[int],
+    b_shape: Sequence[int],
+    dtype: str,
+    *,
+    b_dtype: str | None = None,
+    out_dtype: str | None = None,
+    b_transposed: bool = False,
+) -> list[Kernel]:
+    """Every kernel that `gemm` may run for these operands, at any M.
+
+    `b_dtype` defaults to `dtype`. `b_transposed` says that `b [..., N, K]` is a view of a dense `[..., K, N]` array.
+    """
+    return _kernels(_core.plan_gemm(a_shape, b_shape, dtype, b_dtype or dtype, out_dtype, b_transposed)[0])
+
+
+def gemm_workspace_bytes(
+    a_shape: Sequence[int], b_shape: Sequence[int], dtype: str, *, b_transposed: bool = False
+) -> int:
+    """The scratch memory that `gemm` takes from the framework on a GPU."""
+    return _core.plan_gemm(a_shape, b_shape, dtype, dtype, None, b_transposed)[1]
+
+
+def attention_kernels(
+    q_shape: Sequence[int],
+    k_shape: Sequence[int],
+    v_shape: Sequence[int],
+    dtype: str,
+    *,
+    k_dtype: str | None = None,
+    v_dtype: str | None = None,
+    out_dtype: str | None = None,
+    return_lse: bool = False,
+) -> list[Kernel]:
+    """Every kernel that `attention` may run for these operands, at any batch size, length and mask.
+
+    `k_dtype` and `v_dtype` default to `dtype`.
+    """
+    dtypes = dtype, k_dtype or dtype, v_dtype or dtype
+    return _kernels(_core.plan_attention(q_shape, k_shape, v_shape, *dtypes, out_dtype, return_lse)[0])
+
+
+def attention_workspace_bytes(
+    q_shape: Sequence[int], k_shape: Sequence[int], v_shape: Sequence[int], dtype: str
+) -> int:
+    """The scratch memory that `attention` takes from the framework on a GPU."""
+    return _core.plan_attention(q_shape, k_shape, v_shape, dtype, dtype, dtype, None, False)[1]
+
+
+def quantize_kernels(dtype: str, *, element: str = "e4m3", measure: bool = True) -> list[Kernel]:
+    """Every kernel that `quantize` may run on this type, at any shape. `measure` is false if the scale is given."""
+    return _kernels(_core.plan_quantize((1,), dtype, element, measure)[0])
+
+
+def quantize_workspace_bytes(shape: Sequence[int], dtype: str, *, measure: bool = True) -> int:
+    """The scratch memory that `quantize` takes from the framework on a GPU."""
+    return _core.plan_quantize(shape, dtype, "e4m3", measure)[1]
+
+
+def _kernels(fields: list[tuple[str, str, str]]) -> list[Kernel]:
+    return [Kernel(*each) for each in fields]
