@@ -87,7 +87,7 @@ const float* operand(const char* name, const Operand& operand, Device device) {
       }
       if (!operand.scale) fail(value, name, " has no scale; format fp8_tensor needs one");
       check_scalar({name, *operand.scale}, ".scale", device);
-      return static_cast<const float*>(operand.scale->data);
+      return scale_of(operand);
   }
   fail(value, name, " has format ", static_cast<int>(operand.format), "; it must be plain or fp8_tensor");
 }

@@ -43,7 +43,12 @@ using DTypes = std::initializer_list<DType>;
 /// The view is well formed, has one of `types`, and is on `device`, which is that of the call's first tensor.
 void tensor(const Named& view, DTypes types, Device device);
 
-/// `tensor` for 16-bit or FP8 data, and the format and scale go with it. Returns the scale, or null for a plain one.
+/// Null for a plain operand.
+inline const float* scale_of(const Operand& operand) {
+  return operand.scale ? static_cast<const float*>(operand.scale->data) : nullptr;
+}
+
+/// `tensor` for 16-bit or FP8 data, whose format and scale must go with it. Returns `scale_of(operand)`.
 const float* operand(const char* name, const Operand& operand, Device device);
 
 /// `tensor` for one FP32, in a view of any rank.

@@ -1,0 +1,46 @@
+// The CPU's inner step: one query row takes one tile of keys.
+#pragma once
+
+#include "common/base.h"
+#include "ops/attention/spec.h"
+
+namespace samebits::ops::attention {
+
+/// A softmax-weighted sum in progress. Every term is relative to 2^maximum.
+struct Partial {
+  float maximum = no_maximum;
+  float divisor = 0;  // the sum of the weights: as rounded for FP8, and before rounding for 16 bits
+  float mass = 0;     // the sum of the weights before rounding, for the LSE
+  alignas(32) float out[max_head_dim] = {};
+};
+
+/// A tile of K and V in FP32. Value rows are padded with zeros to whole vectors.
+struct KeyTile {
+  alignas(32) float k[max_head_dim][key_tile + 16];  // transposed; the gap spreads a column over the cache's sets
+  alignas(32) float v[key_tile][max_head_dim];
+};
+
+/// What is the same for every step of a call.
+struct StepRules {
+  int head_dim;
+  int value_dim;
+  float sign;   // a logit, in base 2, is sign · (q·k) · scale
+  float scale;  // positive, so that it keeps the order of scores, and keeps −inf
+
+  bool fp8;
+  float least_normal;  // of the type that weights are rounded to
+  float rounder;       // 2^(23 − that type's fraction bits)
+  float largest;       // its largest finite value
+  float overflow;      // what it makes of a larger one
+};
+
+/// `scale` turns q·k into a logit in base 2.
+StepRules step_rules(DType operands, int head_dim, int value_dim, float scale);
+
+/// Adds the keys in `visible`, which counts from the tile's start and is not empty. No other key reaches the result.
+using Step = void(const StepRules& rules, const float* query, const KeyTile& tile, Range visible, Partial& partial);
+
+/// Two builds of cpu_step.h, with the same bits.
+Step step_portable, step_avx2;
+
+}  // namespace samebits::ops::attention
