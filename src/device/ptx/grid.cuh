@@ -13,6 +13,31 @@ SB_INLINE void wait_for_prior_grid() { asm volatile("griddepcontrol.wait;" ::: "
 /// Lets the stream's next kernel start its set-up as soon as an SM has room for it.
 SB_INLINE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+/// The live cluster: 1 and 0 in a launch without clusters.
+SB_INLINE int cluster_size() {
+  int size = 0;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+SB_INLINE int cluster_rank() {
+  int rank = 0;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+SB_INLINE int cluster_index() {
+  int index = 0;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+SB_INLINE int cluster_count() {
+  int count = 0;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
 SB_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 SB_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 

@@ -1,0 +1,60 @@
+// Shapes of things in shared memory, for kernels and for the host code that describes their tensors.
+#pragma once
+
+#include "common/base.h"
+
+namespace samebits::core {
+
+inline constexpr int warp_threads = 32;
+inline constexpr int warpgroup_warps = 4;
+inline constexpr int warpgroup_threads = warpgroup_warps * warp_threads;
+
+/// Rows of a product that one warp, and one warpgroup, holds.
+inline constexpr int warp_rows = 16;
+inline constexpr int warpgroup_rows = warpgroup_warps * warp_rows;
+
+/// Bytes of each row that one tensor-core step consumes.
+inline constexpr int mma_step_bytes = 32;
+
+inline constexpr int sm90_shared_bytes = 227 * 1024;
+
+/// A matrix stored as TMA and wgmma want it: cut into panels of columns, at most 128 bytes wide, one after another.
+/// Within each 8 rows of a panel the 16-byte chunks are swizzled, so that no access pattern has bank conflicts.
+struct TileShape {
+  DType dtype;
+  int rows;
+  int columns;
+
+  [[nodiscard]] constexpr int row_bytes() const { return columns * size_of(dtype); }
+  [[nodiscard]] constexpr int bytes() const { return rows * row_bytes(); }
+  [[nodiscard]] constexpr int panel_row_bytes() const { return lesser(row_bytes(), 128); }
+  [[nodiscard]] constexpr int panel_columns() const { return panel_row_bytes() / size_of(dtype); }
+  [[nodiscard]] constexpr int panel_bytes() const { return rows * panel_row_bytes(); }
+  [[nodiscard]] constexpr int panels() const { return row_bytes() / panel_row_bytes(); }
+
+  /// Where `byte` of `row` lies, from the start of a tile that is aligned to 1024.
+  [[nodiscard]] constexpr u32 offset(u32 row, u32 byte) const {
+    const u32 width = panel_row_bytes();
+    const u32 swizzle = row * width / 128 % (width / 16) * 16;
+    return byte / width * panel_bytes() + row * width + (byte % width ^ swizzle);
+  }
+};
+
+/// Bytes that the barriers of a ring take.
+constexpr int ring_barrier_bytes(int stages) { return 2 * 8 * stages; }
+
+inline constexpr int mailbox_slots = 2;
+
+/// Bytes that a mailbox takes, with its barriers.
+constexpr int mailbox_bytes(int message_bytes) {
+  return mailbox_slots * message_bytes + ring_barrier_bytes(mailbox_slots);
+}
+
+/// Fails to compile, with both numbers in the message, if a layout is over the budget.
+template <int Bytes, int Budget = sm90_shared_bytes>
+constexpr bool fits_shared_memory() {
+  static_assert(Bytes <= Budget, "the shared-memory layout is over the architecture's budget");
+  return true;
+}
+
+}  // namespace samebits::core

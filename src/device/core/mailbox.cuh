@@ -1,0 +1,41 @@
+#pragma once
+
+#include "device/core/ring.cuh"
+#include "device/ptx/shared.cuh"
+
+namespace samebits::core {
+
+/// Passes small messages from the producer warp to every consumer warp of its block, in order.
+template <class Message>
+class Mailbox {
+ public:
+  SB_INLINE explicit Mailbox(u32 memory) : ring_(memory, memory + mailbox_slots * sizeof(Message)) {}
+
+  SB_INLINE void init(int consumer_warps) const { ring_.init(consumer_warps); }
+
+  SB_INLINE void send(const Message& message) {
+    ring_.wait_until_empty();
+    if (ptx::elect_one()) {
+      slot() = message;
+      ptx::mbarrier_arrive(ring_.full_barrier());
+    }
+    ring_.advance();
+  }
+
+  SB_INLINE Message receive() {
+    ring_.wait_until_full();
+    const Message message = slot();
+    __syncwarp();
+    ring_.release_and_advance();
+    return message;
+  }
+
+ private:
+  [[nodiscard]] SB_INLINE Message& slot() const {
+    return *static_cast<Message*>(__cvta_shared_to_generic(ring_.address()));
+  }
+
+  Ring<mailbox_slots, sizeof(Message), false> ring_;
+};
+
+}  // namespace samebits::core

@@ -1,0 +1,50 @@
+// Warp specialization. Warpgroup 0 is the producer, whose first warp issues every load; the others are consumers.
+#pragma once
+
+#include "device/core/layout.h"
+#include "device/ptx/barrier.cuh"
+#include "device/ptx/grid.cuh"
+
+namespace samebits::core {
+
+inline constexpr u32 all_lanes = 0xffffffff;
+
+SB_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_threads); }
+
+/// The shuffle shows the compiler that the value is the same in all lanes, so what follows from it, descriptors above
+/// all, stays in uniform registers.
+SB_INLINE int warp_index() { return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_threads), 0); }
+
+/// Runs `set_up()` in every thread while the previous kernel drains, then `produce()` in one warp and `consume(warp)`
+/// in each consumer warp, numbered from 0. `set_up` initializes barriers, and must not touch global memory.
+template <int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
+SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
+  // A block of three warpgroups starts with 168 registers a thread. One of two has enough without trading.
+  constexpr bool trade_registers = Consumers > 1;
+  constexpr int producer_registers = (Consumers + 1) * 168 - Consumers * ConsumerRegisters;
+  static_assert(Consumers <= 2);
+
+  set_up();
+  ptx::fence_mbarrier_init();
+  __syncthreads();
+  if (ptx::cluster_size() > 1) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
+  ptx::allow_next_grid();
+
+  const int warp = warp_index();
+  if (warp < warpgroup_warps) {
+    if constexpr (trade_registers) ptx::shrink_registers<producer_registers>();
+    if (warp == 0) {
+      ptx::wait_for_prior_grid();
+      produce();
+    }
+  } else {
+    if constexpr (trade_registers) ptx::grow_registers<ConsumerRegisters>();
+    ptx::wait_for_prior_grid();
+    consume(warp - warpgroup_warps);
+  }
+}
+
+}  // namespace samebits::core

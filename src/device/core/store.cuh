@@ -1,0 +1,94 @@
+// Writes a warp's 16 rows of FP32 sums to global memory, rounded to the output's type.
+#pragma once
+
+#include "device/core/layout.h"
+#include "device/core/roles.cuh"
+#include "device/ptx/convert.cuh"
+#include "device/ptx/shared.cuh"
+#include "device/ptx/tma.cuh"
+
+namespace samebits::core {
+
+/// Entry `i` of a BF16, FP16 or FP32 vector.
+SB_INLINE float read_float(const Vector& vector, i64 i) {
+  if (vector.dtype == DType::f32) return static_cast<const float*>(vector.data)[i * vector.stride];
+  const u16 bits = static_cast<const u16*>(vector.data)[i * vector.stride];
+  return vector.dtype == DType::bf16 ? ptx::widen<DType::bf16>(bits) : ptx::widen<DType::f16>(bits);
+}
+
+/// Writes one panel's sums to shared memory.
+template <TileShape Panel>
+SB_INLINE void stage_panel(u32 address, const float* sums) {
+  constexpr DType type = Panel.dtype;
+  const u32 lane = lane_index();
+  if constexpr (is_16_bit(type)) {
+#pragma unroll
+    for (int column = 0; column < Panel.columns; column += 16, sums += 8) {
+      const u32 words[4] = {ptx::pack_pair<type>(sums[0], sums[1]), ptx::pack_pair<type>(sums[2], sums[3]),
+                            ptx::pack_pair<type>(sums[4], sums[5]), ptx::pack_pair<type>(sums[6], sums[7])};
+      ptx::store_matrices(address + Panel.offset(lane % 16, 2 * column + lane / 16 * 16), words);
+    }
+  } else {
+#pragma unroll
+    for (int pair = 0; pair < Panel.columns / 4; ++pair, sums += 2) {
+      const u32 to = address + Panel.offset(lane / 4 + pair % 2 * 8, (pair / 2 * 8 + lane % 4 * 2) * size_of(type));
+      if constexpr (type == DType::f32) {
+        ptx::store_f32x2(to, sums[0], sums[1]);
+      } else {
+        ptx::store_u16(to, ptx::pack_pair<type>(sums[0], sums[1]));
+      }
+    }
+  }
+}
+
+/// Waits until the warp's staging memory is free again. A block must not exit before that.
+template <int PendingPanels = 0>
+SB_INLINE void wait_for_staging() {
+  if (ptx::elect_one()) ptx::wait_for_store_reads<PendingPanels>();
+  __syncwarp();
+}
+
+/// Stores a panel at a time through the warp's own staging memory, so no warp waits for another. The map's box is
+/// one panel, and the TMA unit drops whatever lies outside the tensor.
+template <TileShape Rows, int StagingBytes>
+SB_INLINE void store_by_tma(const float (&sums)[Rows.columns / 2], u32 staging, const TensorMap& map,
+                            ptx::Coordinates origin) {
+  static_assert(Rows.rows == warp_rows);
+  constexpr TileShape panel_shape = {Rows.dtype, warp_rows, Rows.panel_columns()};
+  constexpr int buffers = StagingBytes / Rows.panel_bytes();
+#pragma unroll
+  for (int panel = 0; panel < Rows.panels(); ++panel, origin.axis[3] += panel_shape.columns) {
+    if (panel == 0) wait_for_staging();
+    if (panel >= buffers) wait_for_staging<buffers - 1>();
+    const u32 buffer = staging + panel % buffers * Rows.panel_bytes();
+    stage_panel<panel_shape>(buffer, sums + panel * panel_shape.columns / 2);
+    ptx::fence_async_proxy();
+    __syncwarp();
+    if (ptx::elect_one()) {
+      ptx::tma_store(map, origin, buffer);
+      ptx::commit_stores();
+    }
+  }
+}
+
+/// For an output that the TMA unit can't address: stores the first `columns` of this thread's upper (`half` = 0) or
+/// lower row, an element at a time, starting `offset` elements into `out`.
+template <DType Type, int Count>
+SB_INLINE void store_row(const float (&sums)[Count], int half, void* out, i64 offset, int columns) {
+  const int first = lane_index() % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) {
+    const int column = i / 2 * 8 + i % 2;
+    const float value = sums[i / 2 * 4 + half * 2 + i % 2];
+    if (column >= columns - first) continue;
+    if constexpr (Type == DType::f32) {
+      (static_cast<float*>(out) + offset + first)[column] = value;
+    } else if constexpr (is_16_bit(Type)) {
+      (static_cast<u16*>(out) + offset + first)[column] = static_cast<u16>(ptx::pack_pair<Type>(value, 0));
+    } else {
+      (static_cast<u8*>(out) + offset + first)[column] = static_cast<u8>(ptx::pack_pair<Type>(value, 0));
+    }
+  }
+}
+
+}  // namespace samebits::core

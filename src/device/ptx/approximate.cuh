@@ -1,0 +1,27 @@
+// The special-function unit. Its results repeat on one GPU generation, but no CPU reproduces them, so an operator that
+// promises the same bits on the CPU must not use these.
+#pragma once
+
+#include "device/ptx/grid.cuh"
+
+namespace samebits::ptx {
+
+SB_INLINE float exp2(float x) {
+  float y = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+SB_INLINE float log2(float x) {
+  float y = 0;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+SB_INLINE float reciprocal(float x) {
+  float y = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+}  // namespace samebits::ptx

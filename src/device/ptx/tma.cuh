@@ -1,0 +1,67 @@
+// Asynchronous bulk copies. One thread issues each.
+#pragma once
+
+#include "device/ptx/grid.cuh"
+
+namespace samebits::ptx {
+
+/// A box's first element, in the axis order of the View4 that the tensor map describes.
+struct Coordinates {
+  int axis[4];
+};
+
+SB_INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+SB_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(to), "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "r"(barrier)
+      : "memory");
+}
+
+/// Delivers the box to the same address, and signals the same barrier, in each block of the mask `ranks`.
+SB_INLINE void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(to), "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "r"(barrier),
+        "h"(ranks)
+      : "memory");
+}
+
+SB_INLINE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+SB_INLINE void bulk_load_multicast(u32 to, const void* from, int bytes, u32 barrier, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(ranks)
+      : "memory");
+}
+
+SB_INLINE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               :
+               : "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "r"(from)
+               : "memory");
+}
+
+SB_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until all but this thread's last `Pending` groups of stores have read their shared memory.
+template <int Pending>
+SB_INLINE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+/// Orders this thread's ordinary shared-memory accesses before later ones by the TMA unit or a tensor core.
+SB_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace samebits::ptx

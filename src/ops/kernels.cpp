@@ -1,0 +1,78 @@
+// The representative set: what `samebits precompile --arch` builds, and the machine-code tests read.
+#include "samebits/kernels.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "common/fail.h"
+#include "ops/attention/plan.h"
+#include "ops/gemm/plan.h"
+#include "ops/repack/repack.h"
+#include "samebits/quantize.h"
+
+namespace samebits {
+namespace {
+
+using enum DType;
+
+void add_gemms(std::vector<Kernel>& kernels) {
+  const auto add = [&](DType a, DType b, DType out, ops::gemm::Block block, bool transposed, bool tma_store) {
+    kernels.push_back(kernel_of(ops::gemm::Config{.a = a,
+                                                  .b = b,
+                                                  .out = out,
+                                                  .b_transposed = transposed,
+                                                  .tma_store = tma_store,
+                                                  .variant = 0,
+                                                  .block_m = static_cast<u16>(block.m),
+                                                  .block_n = static_cast<u16>(block.n)}));
+  };
+  for (const auto block : ops::gemm::blocks(false)) {
+    add(bf16, bf16, bf16, block, false, true);
+    add(e4m3, e4m3, bf16, block, false, true);
+  }
+  // The other options, on the tile that has the fewest registers to spare.
+  const auto widest = ops::gemm::blocks(false).front();
+  add(f16, f16, f16, widest, true, true);
+  add(bf16, bf16, f32, widest, false, false);
+  add(e4m3, e5m2, f32, widest, false, true);
+  add(e5m2, e5m2, f16, widest, false, false);
+}
+
+void add_attentions(std::vector<Kernel>& kernels) {
+  const auto add = [&](DType in, DType out, u16 head_dim, bool lse, bool tma_store) {
+    kernels.push_back(kernel_of(ops::attention::Config{
+        .q = in, .k = in, .v = in, .out = out, .lse = lse, .tma_store = tma_store, .head_dim = head_dim, .variant = 0}));
+  };
+  for (const u16 head_dim : {64, 128}) {
+    add(bf16, bf16, head_dim, false, true);
+    add(f16, f32, head_dim, true, true);
+    add(e4m3, bf16, head_dim, false, true);
+    add(e4m3, e4m3, head_dim, true, true);
+    kernels.push_back(kernel_of(ops::attention::TransposeConfig{head_dim}));
+  }
+  add(e5m2, f16, 128, true, false);
+}
+
+void add_copies(std::vector<Kernel>& kernels) {
+  const auto view = [](DType type) { return MutableTensorView(nullptr, type, {1}); };
+  std::ranges::copy(quantize_kernels(view(bf16), view(e4m3)), std::back_inserter(kernels));
+  std::ranges::copy(quantize_kernels(view(f32), view(e5m2)), std::back_inserter(kernels));
+  std::ranges::copy(dequantize_kernels({view(e4m3), view(f32), Format::fp8_tensor}, view(f32)),
+                    std::back_inserter(kernels));
+  for (const DType type : {bf16, e4m3}) {
+    ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 0, 3, 1}}, kernels);
+  }
+}
+
+}  // namespace
+
+std::vector<Kernel> representative_kernels(std::string_view arch) {
+  if (arch != "sm_90a") fail(Error::Kind::value, "arch is \"", arch, "\", but there are kernels only for \"sm_90a\"");
+  std::vector<Kernel> kernels;
+  add_gemms(kernels);
+  add_attentions(kernels);
+  add_copies(kernels);
+  return kernels;
+}
+
+}  // namespace samebits

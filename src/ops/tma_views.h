@@ -1,0 +1,35 @@
+// The host's half of device/core/tile.cuh and store.cuh: tensor maps whose boxes fit those tiles.
+#pragma once
+
+#include <utility>
+
+#include "common/base.h"
+#include "device/core/layout.h"
+#include "runtime/gpu.h"
+
+namespace samebits::ops {
+
+/// The same elements with the last two axes swapped.
+inline View4 transposed(View4 view) {
+  std::swap(view.shape[2], view.shape[3]);
+  std::swap(view.stride[2], view.stride[3]);
+  return view;
+}
+
+/// A store also needs each row to end on a multiple of 16 bytes, or it would reach into the gap behind the row.
+inline bool tma_can_store(const View4& view) {
+  return runtime::tma_can_address(view) && view.shape[3] * size_of(view.dtype) % 16 == 0;
+}
+
+/// The map for tiles whose rows run along axis 2, and which `sharers` blocks load a slice each.
+inline TensorMap matrix_map(const runtime::Gpu& gpu, const View4& view, core::TileShape tile, int sharers = 1) {
+  return gpu.tensor_map(view, {1, 1, tile.rows / sharers, tile.panel_columns()});
+}
+
+/// The map for tiles of `[B, S, H, D]` whose rows run over tokens and, within a token, over `heads` heads.
+inline TensorMap token_map(const runtime::Gpu& gpu, const View4& view, core::TileShape tile, int heads,
+                           int sharers = 1) {
+  return gpu.tensor_map(view, {1, tile.rows / heads / sharers, heads, tile.panel_columns()});
+}
+
+}  // namespace samebits::ops
