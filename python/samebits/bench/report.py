@@ -1,0 +1,150 @@
+"""A run's results, their JSON form, and how they stand against the targets."""
+
+import json
+import statistics
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from samebits.bench.workloads import GROUPS, OURS, WORST_ROW_SHARE, Target
+
+
+def describe(error: Exception) -> str:
+    """A failure, short enough for a line under a table."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+@dataclass
+class Entry:
+    """One contestant on one row: a time, or the reason why it has none."""
+
+    microseconds: float | None = None
+    error: float | None = None  # the worst token's relative error against FP64
+    failure: str | None = None
+    recorded: bool = False  # not measured in this run
+
+
+@dataclass
+class Row:
+    group: str
+    name: str
+    multiply_adds: int
+    entries: dict[str, Entry]
+
+    def microseconds(self, contestant: str) -> float | None:
+        return self.entries.get(contestant, Entry()).microseconds
+
+    def ratio(self, peers: tuple[str, ...]) -> float | None:
+        """The best peer's time over ours. None if any of them failed: the best is then unknown."""
+        ours = self.microseconds(OURS)
+        times = [self.microseconds(peer) for peer in peers if peer in self.entries]
+        if ours is None or not times or None in times:
+            return None
+        return min(filter(None, times)) / ours
+
+
+@dataclass
+class HostCost:
+    """A time on the host. Lower is better, so the floor is an upper limit."""
+
+    name: str
+    unit: str
+    floor: float
+    goal: float
+    value: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class CpuRow:
+    name: str
+    microseconds: float
+    giga_multiply_adds_per_core_second: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Some rows of a group against its targets. A figure is None when one of those rows has no ratio."""
+
+    label: str
+    rows_run: int
+    rows_in_all: int
+    floor: Target
+    mean: float | None
+    worst: tuple[float, str] | None  # the ratio, and its row
+    goal: Target
+    goal_mean: float | None
+
+    @property
+    def meets_floor(self) -> bool | None:
+        if self.mean is None or self.worst is None or self.rows_run < self.rows_in_all:
+            return None
+        return self.mean >= self.floor.ratio and self.worst[0] >= WORST_ROW_SHARE * self.floor.ratio
+
+    @property
+    def meets_goal(self) -> bool | None:
+        if self.goal_mean is None or self.rows_run < self.rows_in_all:
+            return None
+        return self.goal_mean >= self.goal.ratio
+
+
+@dataclass
+class Report:
+    machine: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+    host: list[HostCost] = field(default_factory=list)
+    cpu: list[CpuRow] = field(default_factory=list)
+
+    @property
+    def groups(self) -> dict[str, list[Row]]:
+        by_group = {name: [row for row in self.rows if row.group == name] for name in GROUPS}
+        return {name: rows for name, rows in by_group.items() if rows}
+
+    @property
+    def failed(self) -> bool:
+        """Whether samebits itself gave a wrong result or an error. Slowness is not a failure."""
+        return any(row.entries[OURS].failure for row in self.rows) or any(cost.failure for cost in self.host)
+
+    def summaries(self, group_name: str) -> Iterator[Summary]:
+        group = GROUPS[group_name]
+        for label, workloads in {"all rows": group.rows, **group.subsets}.items():
+            names = {workload.name for workload in workloads}
+            if rows := [row for row in self.groups[group_name] if row.name in names]:
+                to_floor, to_goal = _ratios(rows, group.floor), _ratios(rows, group.goal)
+                yield Summary(
+                    label=label,
+                    rows_run=len(rows),
+                    rows_in_all=len(names),
+                    floor=group.floor,
+                    mean=_mean(to_floor),
+                    worst=min(to_floor, default=None),
+                    goal=group.goal,
+                    goal_mean=_mean(to_goal),
+                )
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        try:
+            saved = json.loads(path.read_text())
+            rows = [
+                Row(**row | {"entries": {name: Entry(**entry) for name, entry in row["entries"].items()}})
+                for row in saved["rows"]
+            ]
+            host, cpu = [HostCost(**cost) for cost in saved["host"]], [CpuRow(**row) for row in saved["cpu"]]
+            return cls(saved["machine"], rows, host, cpu)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is not a report of `samebits bench` ({describe(error)})") from error
+
+
+def _ratios(rows: list[Row], target: Target) -> list[tuple[float, str]]:
+    """Every row's ratio and name, or nothing: a mean that skips the failed rows would flatter."""
+    ratios = [(ratio, row.name) for row in rows if (ratio := row.ratio(target.peers)) is not None]
+    return ratios if len(ratios) == len(rows) else []
+
+
+def _mean(ratios: list[tuple[float, str]]) -> float | None:
+    return statistics.geometric_mean(ratio for ratio, _ in ratios) if ratios else None

@@ -1,0 +1,109 @@
+"""A report as tables."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from samebits.bench.report import Report, Row
+from samebits.bench.workloads import GROUPS, OURS, RECORDED_ON, WORST_ROW_SHARE, Target
+
+_VERDICTS = {True: Text("met", "green"), False: Text("missed", "red"), None: Text("incomplete", "yellow")}
+
+
+def tables(report: Report) -> Iterator[RenderableType]:
+    yield Text(", ".join(f"{name} {value}" for name, value in report.machine.items()) + "\n")
+    for name, rows in report.groups.items():
+        yield _group(name, rows)
+        yield from _failures(rows)
+    if any(entry.recorded for row in report.rows for entry in row.entries.values()):
+        yield Text(f"* Not measured in this run: recorded on an {RECORDED_ON}.\n")
+    if report.rows:
+        yield _targets(report)
+    if report.host:
+        yield _host(report)
+        yield from (Text(f"{cost.name}: {cost.failure}", "red") for cost in report.host if cost.failure)
+    if report.cpu:
+        yield _cpu(report)
+
+
+def _table(title: str, label: str, *headers: str) -> Table:
+    columns = [Column(label, no_wrap=True), *(Column(Text(header), justify="right") for header in headers)]
+    return Table(*columns, title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+
+
+def _number(value: float | None, decimals: int) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def _group(name: str, rows: list[Row]) -> Table:
+    recorded = {peer: entry.recorded for row in rows for peer, entry in row.entries.items() if peer != OURS}
+    headers = [header for peer, old in recorded.items() for header in (f"{peer}{'*' * old} µs", "ratio")]
+    table = _table(f"{GROUPS[name].title} (ratio: the peer's time over ours)", "Shape", "ours µs", "TFLOP/s", *headers)
+    for row in rows:
+        ours = row.microseconds(OURS)
+        cells = [Text(row.name), _time(row, OURS), _number(ours and 2e-6 * row.multiply_adds / ours, 1)]
+        for peer in recorded:
+            cells += [_time(row, peer), _number(row.ratio((peer,)), 3)]
+        table.add_row(*cells)
+    return table
+
+
+def _time(row: Row, contestant: str) -> RenderableType:
+    if contestant in row.entries and row.entries[contestant].failure:
+        return Text("failed", "red")
+    return _number(row.microseconds(contestant), 1)
+
+
+def _failures(rows: list[Row]) -> Iterator[Text]:
+    """Each reason once, with the rows that it hit."""
+    hit: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for contestant, entry in row.entries.items():
+            if entry.failure:
+                hit.setdefault((contestant, entry.failure), []).append(row.name)
+    for (contestant, failure), names in hit.items():
+        where = "every row" if len(names) == len(rows) > 1 else ", ".join(names)
+        yield Text(f"{contestant} failed on {where}: {failure}\n", "red")
+
+
+def _target(target: Target) -> str:
+    return f"{target.ratio:.2f} {target.peers[0] if len(target.peers) == 1 else 'best'}"
+
+
+def _targets(report: Report) -> Table:
+    title = f"Geometric means (a floor also needs every row at {WORST_ROW_SHARE} of it)"
+    table = _table(title, "Rows", "mean", "worst row", "floor", "", "mean", "goal", "")
+    for name in report.groups:
+        for summary in report.summaries(name):
+            partial = f" ({summary.rows_run} of {summary.rows_in_all})" * (summary.rows_run < summary.rows_in_all)
+            table.add_row(
+                f"{name}, {summary.label}{partial}",
+                _number(summary.mean, 3),
+                Text(f"{summary.worst[1]}: {summary.worst[0]:.3f}" if summary.worst else "-"),
+                _target(summary.floor),
+                _VERDICTS[summary.meets_floor],
+                _number(summary.goal_mean, 3),
+                _target(summary.goal),
+                _VERDICTS[summary.meets_goal],
+            )
+    return table
+
+
+def _host(report: Report) -> Table:
+    table = _table("Host cost", "", "time", "floor", "", "goal", "")
+    for cost in report.host:
+        cells = [Text(cost.name), Text("failed" if cost.value is None else f"{cost.value:.2f} {cost.unit}")]
+        for limit in (cost.floor, cost.goal):
+            cells += [Text(f"{limit:g} {cost.unit}"), _VERDICTS[None if cost.value is None else cost.value <= limit]]
+        table.add_row(*cells)
+    return table
+
+
+def _cpu(report: Report) -> Table:
+    table = _table("CPU back end", "Work", "ms", "G multiply-adds a second per core")
+    for row in report.cpu:
+        table.add_row(Text(row.name), f"{row.microseconds / 1000:.1f}", f"{row.giga_multiply_adds_per_core_second:.2f}")
+    return table

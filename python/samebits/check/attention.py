@@ -1,0 +1,120 @@
+"""Attention's trials. Bits are compared in FP32, where rounding can't hide a changed sum."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import samebits as sb
+from samebits.check.backend import Backend
+from samebits.check.trial import (
+    Array,
+    Finding,
+    Operand,
+    Trial,
+    decode,
+    encode,
+    encode_fp8,
+    is_fp8,
+    normal,
+    same_bits,
+    within_limits,
+)
+
+TOKENS = 1200  # more than one segment of keys
+MOST_KEYS = 1 << 20
+
+
+def trials(backend: Backend) -> Iterator[Trial]:
+    for element in ("BF16", "FP16", "E4M3"):
+        yield Trial("attention", "accurate", element, partial(accurate, backend, element))
+    yield Trial("attention", "accurate at 1M keys", "E4M3", partial(accurate_at_most_keys, backend, "E4M3"))
+    for promise, trial in {"repeatable": repeatable, "batch-invariant": batch, "split-invariant": split}.items():
+        for element in ("BF16", "E4M3"):
+            yield Trial("attention", promise, element, partial(trial, backend, element))
+
+
+def _one_head(keys: int, qk_mean: int, v_mean: int) -> tuple[Array, Array, Array]:
+    """32 queries of 128 make the 4096 outputs over which the limits are stated."""
+    q, k, v = (normal(1, rows, 1, 128, seed=seed) for seed, rows in enumerate((32, keys, keys)))
+    return q + qk_mean, k + qk_mean, v + v_mean
+
+
+def _reference(*operands: Operand) -> Array:
+    q, k, v = (decode(x)[0, :, 0] for x in operands)
+    logits = q @ k.T / np.sqrt(q.shape[1])
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    out: Array = weights @ v / weights.sum(axis=1, keepdims=True)
+    return out[None, :, None]
+
+
+def _limit(element: str, v_mean: int) -> float:
+    return (1.5e-2 if v_mean else 3e-2) if is_fp8(element) else 4e-3
+
+
+def accurate(backend: Backend, element: str) -> Finding:
+    def case(keys: int, mean: int, spike: bool) -> tuple[str, Array, Array, float]:
+        q, k, v = _one_head(keys, qk_mean=0 if spike else mean, v_mean=mean)
+        if spike:  # axis 0 serves the first key alone, and gives it a logit of 9 with every query
+            q[..., 0], k[..., 0], k[:, 0] = 8, 0, 0
+            k[:, 0, :, 0] = 9 / 8 * np.sqrt(q.shape[-1])
+        operands = [encode(x, element) for x in (q, k, v)]
+        out = backend.run(sb.attention, *operands, out_dtype="bfloat16")
+        return f"{keys} keys, mean {mean}" + ", a logit of 9" * spike, out, _reference(*operands), _limit(element, mean)
+
+    return within_limits(case(keys, mean, spike) for keys in (256, 8192) for mean in (0, 1) for spike in (False, True))
+
+
+def accurate_at_most_keys(backend: Backend, element: str) -> Finding:
+    """Long FP8 sums of one sign are where tensor cores lose most. Repeating the keys leaves the exact result alone."""
+    block = 4096
+    q, k, v = (encode_fp8(x, element) for x in _one_head(block, qk_mean=0, v_mean=1))
+    repeated = (replace(x, data=np.tile(x.data, (1, MOST_KEYS // block, 1, 1))) for x in (k, v))
+    out = backend.run(sb.attention, q, *repeated, out_dtype="bfloat16")
+    return within_limits([("V of mean 1", out, _reference(q, k, v), _limit(element, v_mean=1))])
+
+
+def _requests(count: int, tokens: int, seed: int) -> list[Array]:
+    return [normal(count, tokens, heads, 64, seed=seed + i) for i, heads in enumerate((2, 1, 1))]
+
+
+def _causal(backend: Backend, element: str, *operands: Array, **options: Any) -> Array:
+    encoded = (encode(x, element) for x in operands)
+    return backend.run(sb.attention, *encoded, causal=True, out_dtype="float32", **options)
+
+
+def repeatable(backend: Backend, element: str) -> Finding:
+    operands = _requests(1, TOKENS, seed=0)
+    first = _causal(backend, element, *operands)
+    others = backend.rerun(sb.attention, *(encode(x, element) for x in operands), causal=True, out_dtype="float32")
+    return same_bits((first, other) for other in others)
+
+
+def batch(backend: Backend, element: str) -> Finding:
+    """One request alone, and padded with NaN on either side of a longer stranger."""
+    request, padding = _requests(1, TOKENS, seed=0), 77
+    operands = _requests(3, TOKENS + padding, seed=3)
+    for x, own in zip(operands, request, strict=True):
+        x[[0, 2]] = np.nan
+        x[0, :TOKENS] = x[2, padding:] = own[0]
+    starts, lens = np.array([0, 0, padding]), np.array([TOKENS, TOKENS + padding, TOKENS])
+    out = _causal(backend, element, *operands, q_starts=starts, kv_starts=starts, q_lens=lens, kv_lens=lens)
+    alone = _causal(backend, element, *request)[0]
+    return same_bits([(alone, out[0, :TOKENS]), (alone, out[2, padding:])])
+
+
+def split(backend: Backend, element: str) -> Finding:
+    """A prefill against its chunks and single tokens: over all keys, and over a cache trimmed to a window."""
+    q, k, v = _requests(1, TOKENS, seed=0)
+
+    def pairs(left: int | None) -> Iterator[tuple[Array, Array]]:
+        whole = _causal(backend, element, q, k, v, window=(left, None))
+        for begin, end in (0, 333), (333, 1100), (1100, 1101), (TOKENS - 1, TOKENS):
+            first = max(0, begin - left) if left else 0
+            chunk = q[:, begin:end], k[:, first:end], v[:, first:end]
+            options = {"window": (left, None), "kv_positions": np.array([first])}
+            yield whole[:, begin:end], _causal(backend, element, *chunk, **options)
+
+    return same_bits([*pairs(None), *pairs(200)])

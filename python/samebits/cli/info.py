@@ -1,0 +1,36 @@
+"""Show the devices, the back ends, the versions and the kernel cache."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from samebits import runtime
+from samebits.cli.terminal import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    info = runtime.info()
+    if args.json:
+        print(json.dumps(asdict(info), indent=2))
+        return 0
+    driver, nvrtc = info.driver, info.nvrtc
+    lines = {
+        "samebits": f"{info.version}, numerics version {info.numerics_version}",
+        "CPU": f"{info.cpu.threads} threads, {info.cpu.instruction_set} back end",
+        **({f"GPU {gpu.index}": _describe(gpu) for gpu in driver.gpus} or {"GPU": "none"}),
+        "Driver": f"CUDA {driver.version}" if driver.version else f"none: {driver.error}",
+        "NVRTC": f"{nvrtc.version}, {nvrtc.path}" if nvrtc.version else f"none: {nvrtc.error}",
+        "Cache": info.cache_folder or "none: set SAMEBITS_CACHE_DIR",
+    }
+    for name, text in lines.items():
+        console().print(f"{name:<10}{text}", soft_wrap=True)
+    return 0
+
+
+def _describe(gpu: runtime.GpuInfo) -> str:
+    backend = f"sm_{gpu.major}{gpu.minor} " + ("back end" if gpu.supported else "is not supported")
+    return f"{gpu.name}, {gpu.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB, {backend}"

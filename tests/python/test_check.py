@@ -1,0 +1,102 @@
+"""`samebits check` passes on the real operators, and each of its trials catches the fault that it is for."""
+
+import itertools
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import samebits as sb
+from samebits import check, runtime
+from samebits.cli import check as command
+from samebits.cli import main
+
+
+def test_the_cpu_passes_without_pytorch():
+    script = "import sys; sys.modules['torch'] = None; from samebits.cli import main; sys.exit(main(['check']))"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"All {len(check.trials(check.Cpu()))} checks passed." in result.stdout
+
+
+@pytest.mark.gpu
+def test_the_gpu_passes(capsys):
+    assert main(["check", "--device", "gpu"]) == 0, capsys.readouterr().out
+    assert "replayable" in capsys.readouterr().out
+
+
+class Other(check.Cpu):
+    """Stands in for a GPU whose last bit is off."""
+
+    name = "GPU 0"
+
+    def run(self, *args, **options):
+        return nudged(super().run(*args, **options))
+
+
+def nudged(out, when=True):
+    out.view(f"u{out.itemsize}")[..., 0] ^= bool(when)
+    return out
+
+
+def plant(monkeypatch, operator, fault):
+    real = getattr(sb, operator)
+    monkeypatch.setattr(sb, operator, lambda *operands, **options: fault(real(*operands, **options), **options))
+
+
+def first_trial(operator, promise):
+    return next(t for t in check.trials(check.Cpu()) if (t.operator, t.promise) == (operator, promise))
+
+
+CALLS = itertools.count()
+
+
+@pytest.mark.parametrize(
+    ("operator", "promise", "fault"),
+    [
+        ("gemm", "accurate", lambda out, **_: out * 1.0003),
+        ("gemm", "accurate", lambda out, **_: np.where(out == out.max(), np.nan, out)),
+        ("gemm", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
+        ("gemm", "batch-invariant", lambda out, **_: nudged(out, len(out) > 128)),
+        ("gemm", "split-invariant", lambda out, **_: nudged(out, out.shape[1] < 64)),
+        ("attention", "accurate", lambda out, **_: out.astype(np.float32) * 1.005),
+        ("attention", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
+        ("attention", "batch-invariant", lambda out, **_: nudged(out, len(out) > 1)),
+        ("attention", "split-invariant", lambda out, **_: nudged(out, out.shape[1] == 1)),
+        ("attention", "split-invariant", lambda out, kv_positions=(0,), **_: nudged(out, kv_positions[0])),
+    ],
+)
+def test_a_planted_fault_is_caught(operator, promise, fault, monkeypatch):
+    plant(monkeypatch, operator, fault)
+    assert not first_trial(operator, promise).run().passed
+
+
+def test_a_gpu_must_have_the_bits_of_the_cpu():
+    assert check.gemm.replayable(check.Cpu(), "BF16").passed
+    assert not check.gemm.replayable(Other(), "BF16").passed
+
+
+def test_a_miss_fails_the_command(monkeypatch, capsys):
+    trials = [first_trial("gemm", promise) for promise in ("accurate", "batch-invariant")]
+    monkeypatch.setattr(check, "trials", lambda backend: trials)
+    plant(monkeypatch, "gemm", lambda out, **_: nudged(out, len(out) > 128))
+    assert main(["check", "--device", "cpu"]) == 1
+    out = capsys.readouterr().out
+    assert "MISSED" in out
+    assert "1 of 2 checks missed." in out
+
+
+@pytest.mark.parametrize(("supported", "reason"), [(True, "needs PyTorch with CUDA"), (False, "no kernels")])
+def test_a_gpu_that_cannot_be_checked_is_named(supported, reason, monkeypatch, capsys):
+    gpu = runtime.GpuInfo(0, "Some GPU", 9, 0, 132, 1 << 36, supported)
+    info = replace(runtime.info(), driver=runtime.DriverInfo("13.0", (gpu,), ""))
+    monkeypatch.setattr(runtime, "info", lambda: info)
+    monkeypatch.setattr(command, "_torch_has_cuda", lambda: False)
+    monkeypatch.setattr(check, "trials", lambda backend: [])
+
+    assert main(["check"]) == 0
+    assert "GPU 0 (Some GPU) was not checked" in capsys.readouterr().out
+    assert main(["check", "--device", "gpu"]) == 1
+    assert reason in capsys.readouterr().err

@@ -1,0 +1,143 @@
+"""`samebits info`, `demo` and `precompile`, and how the command fails."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import BertConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+import samebits as sb
+from samebits import runtime
+from samebits.cli import main
+
+WORDS = ["[/bold]", "[red]", ":smile:", "\x1b[2J", "sky"]
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def python(script, *args, **environment):
+    command = [sys.executable, "-c", script, *map(str, args)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def without(package, *args):
+    """The command, in an environment where `package` can't be imported."""
+    return python(f"import sys; sys.modules[{package!r}] = None; import samebits.__main__", *args)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A tiny model that knows only words which a terminal or its markup would swallow."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="sky"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = LlamaConfig(**SIZES, vocab_size=len(WORDS), bos_token_id=None, eos_token_id=None)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_help_and_info_need_no_pytorch():
+    assert "precompile" in without("torch", "--help").stdout
+    assert f"{sb.__version__}, numerics version {sb.numerics_version}" in without("torch", "info").stdout
+
+
+def test_info_as_json(capsys):
+    assert main(["info", "--json"]) == 0
+    info = json.loads(capsys.readouterr().out)
+    assert (info["version"], info["cache_folder"]) == (sb.__version__, os.environ["SAMEBITS_CACHE_DIR"])
+
+
+@pytest.mark.parametrize(("package", "command", "extra"), [("torch", "demo", "hf"), ("matplotlib", "bench", "bench")])
+def test_a_missing_extra_is_named(package, command, extra):
+    result = without(package, command)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert f"{package} is not installed" in line
+    assert f"samebits[{extra}]" in line
+
+
+def test_demo_prints_text_as_text(model, capsys):
+    assert main(["demo", "--model", model, "--tokens", "5", " ".join(WORDS)]) == 0
+    out = capsys.readouterr().out
+    _, _, prompt, continuation, *_ = out.splitlines()
+    assert prompt == r"[/bold] [red] :smile: \x1b[2J sky"
+    assert len(continuation.split()) == 5
+    assert set(continuation.split()) <= set(prompt.split())
+    assert float(re.search(r"logits: ([\d.]+)%", out)[1]) < 3
+
+
+def test_demo_shows_a_wrong_kernel(model, capsys, monkeypatch):
+    gemm = sb.gemm
+    monkeypatch.setattr(sb, "gemm", lambda *args, **options: gemm(*args, **options, alpha=1.5))
+    assert main(["demo", "--model", model, "--tokens", "2", "sky"]) == 0
+    assert float(re.search(r"logits: ([\d.]+)%", capsys.readouterr().out)[1]) > 30
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["demo", " "], "the prompt is empty"),
+        (["demo", "--tokens", "0"], "at least 1"),
+        (["demo", "--model", "{tmp}/[/no]/such"], "can't load '{tmp}/[/no]/such'"),
+        (["demo", "--model", "{tmp}"], "has no config.json"),
+        (["demo", "--model", "{tmp}/encoder"], "not a causal language model"),
+        (["precompile", "--model", "{tmp}/wide"], "head dimension 256"),
+        (["precompile", "--arch", "sm_12"], "sm_12"),
+        (["precompile", "--out", "{tmp}/wide/config.json"], "File exists"),
+    ],
+)
+def test_an_error_is_one_line(args, message, tmp_path, capsys):
+    BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path / "encoder")
+    LlamaConfig(**SIZES, head_dim=256).save_pretrained(tmp_path / "wide")
+    assert main([arg.format(tmp=tmp_path) for arg in args]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"samebits {args[0]}: ")
+    assert message.format(tmp=tmp_path) in line
+
+
+def test_precompile_writes_a_cubin_and_a_log_for_each_kernel(tmp_path, capsys, monkeypatch):
+    """On the two quickest kernels: the whole set takes minutes on a small machine."""
+    kernels = runtime.quantize_kernels("bfloat16")
+    monkeypatch.setattr(runtime, "representative_kernels", lambda arch: kernels)
+    for _ in range(2):
+        assert main(["precompile", "--arch", "sm_90a", "--out", str(tmp_path / "new")]) == 0
+    assert f"0 compiled, {len(kernels)} from the cache" in capsys.readouterr().out.splitlines()[-1]
+    for kernel in kernels:
+        assert (tmp_path / "new" / f"{kernel.name}.cubin").read_bytes().startswith(b"\x7fELF")
+        assert "registers" in (tmp_path / "new" / f"{kernel.name}.log").read_text()
+
+
+def test_precompile_reads_a_config_alone(tmp_path, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(runtime, "compile", lambda k, arch: asked.add(k) or runtime.CompiledKernel(b"", "", False))
+    LlamaConfig(vocab_size=32001).save_pretrained(tmp_path)
+    assert main(["precompile", "--model", str(tmp_path), "--dtype", "float16"]) == 0
+    heads = 3, 70, 32, 128
+    assert asked == {
+        *runtime.gemm_kernels((7, 4096), (4096, 4096), "float16"),
+        *runtime.gemm_kernels((7, 4096), (32001, 4096), "float16"),
+        *runtime.attention_kernels(heads, heads, heads, "float16"),
+    }
+
+
+GENERATE = """
+import sys, torch, transformers, samebits.hf
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16).cuda()
+for shape in (1, 1), (3, 50), (9, 700):
+    samebits.hf.patch(model).generate(torch.ones(shape, dtype=torch.long, device="cuda"), max_new_tokens=2)
+print(samebits.runtime.compile_count())
+"""
+
+
+@pytest.mark.gpu
+def test_a_precompiled_model_compiles_nothing(model, tmp_path):
+    cache = {"SAMEBITS_CACHE_DIR": str(tmp_path)}
+    assert python("import samebits.__main__", "precompile", "--model", model, **cache).returncode == 0
+    result = python(GENERATE, model, **cache)
+    assert result.stdout.split() == ["0"], result.stderr
