@@ -1,5 +1,6 @@
 // PyTorch, through DLPack's C exchange API. No PyTorch header is needed, so one build serves every version.
 #include <array>
+#include <cstdint>
 
 #include "framework.h"
 
@@ -31,7 +32,9 @@ class Torch final : public Framework {
     if (access != Access::fill) check_flags(name, array);
     dlpack::Tensor tensor{};
     if (api_->view(array.ptr(), &tensor) != 0) unreadable(name, nb::python_error());
-    return {to_view(name, array, tensor), nb::borrow(array)};
+    const MutableTensorView view = to_view(name, array, tensor);
+    check_storage(name, array, view);
+    return {view, nb::borrow(array)};
   }
 
   // The exchange API has an allocator too, but its tensors wrap foreign memory: `record_stream` ignores them, they
@@ -59,6 +62,16 @@ class Torch final : public Framework {
     }
     if (array.attr(is_neg_)().is(Py_True)) {
       fail(Error::Kind::value, name, " is negated lazily, so its memory has the other sign; use resolve_neg()");
+    }
+  }
+
+  /// A fake or freed tensor has its offset for an address. Only low addresses are worth the question.
+  static void check_storage(Name name, nb::handle array, const MutableTensorView& view) {
+    constexpr std::int64_t low = std::int64_t{1} << 40;
+    const auto address = reinterpret_cast<std::int64_t>(view.data);
+    if (address >= low || view.elements() == 0) return;
+    if (address == nb::cast<std::int64_t>(array.attr("storage_offset")()) * size_of(view.dtype)) {
+      fail(Error::Kind::value, name, " has no memory of its own; it must be a plain tensor whose storage is allocated");
     }
   }
 
