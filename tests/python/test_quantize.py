@@ -1,0 +1,98 @@
+"""quantize and Quantized. The oracle is an FP32 division and PyTorch's rounding, on the CPU."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import samebits as sb
+from support import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    LAYOUTS,
+    assert_same_bits,
+    laid_out,
+    name,
+    normal,
+    random_operand,
+    seeds,
+)
+
+ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
+every_element = pytest.mark.parametrize("element", ELEMENTS)
+
+
+def rounded(x, scale, element):
+    limit = torch.finfo(ELEMENTS[element]).max
+    return (x.cpu().double() / scale.double()).float().clamp(-limit, limit).to(ELEMENTS[element])
+
+
+def measured(x, element):
+    return (x.cpu().double().abs().max() / torch.finfo(ELEMENTS[element]).max).float()
+
+
+@seeds(cpu=36, gpu=36, sanitize=6)
+def test_random_features(device, seed):
+    rng = random.Random(seed)
+    dtype, element = [BF16, F16, F32][seed % 3], list(ELEMENTS)[seed % 2]
+    shape = rng.choice([(), (1,), (4099,), (37, 129), (64, 256), (3, 5, 7, 16), (2, 3, 2, 3, 2, 5), (1500, 1031)])
+    layout, given = rng.choice(LAYOUTS), rng.choice([None, None, 0.013, torch.tensor([0.004], device=device)])
+    print(f"{dtype=} {element=} {shape=} {layout=} {given=}")
+    x = laid_out(normal(shape, device, seed).to(dtype), layout)
+
+    result = sb.quantize(x, "fp8_tensor", scale=given, element=element)
+    scale = measured(x, element) if given is None else torch.as_tensor(given).cpu().reshape(())
+    assert (result.format, result.shape) == ("fp8_tensor", shape)
+    assert_same_bits(result.scale, scale, "scale")
+    assert_same_bits(result.data, rounded(x, scale, element), "data")
+    assert_same_bits(result.dequantize(), result.data.cpu().float() * scale, "values")
+
+
+@every_element
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name)
+def test_every_16_bit_value(device, dtype, element):
+    """Ties, subnormals, signed zeros, infinities and NaN among them."""
+    x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+    data = sb.quantize(x, "fp8_tensor", scale=1.0, element=element).data.cpu()
+    is_nan = x.isnan().cpu()
+    assert torch.equal(data.float().isnan(), is_nan)
+    assert_same_bits(data[~is_nan], rounded(x, torch.ones(()), element)[~is_nan])
+
+
+@every_element
+def test_every_fp8_value_dequantizes(device, element):
+    data = torch.arange(256, device=device).to(torch.uint8).view(ELEMENTS[element])
+    values = sb.Quantized(data, torch.tensor(0.3, device=device), "fp8_tensor").dequantize()
+    torch.testing.assert_close(values.cpu(), data.cpu().float() * 0.3, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("entries", "scale"),
+    [
+        ([], 1.0),
+        ([0.0, -0.0], 1.0),
+        ([math.nan, math.inf], 1.0),
+        ([math.nan, -896.0, -math.inf, 3.0], 2.0),
+        ([1e-42], torch.finfo(F32).smallest_normal),
+    ],
+)
+def test_a_measured_scale_is_finite_and_normal(device, entries, scale):
+    assert float(sb.quantize(torch.tensor(entries, device=device), "fp8_tensor").scale) == scale
+
+
+def test_with_a_given_scale_any_slice_has_the_same_bits(device):
+    x = normal((70, 300), device, 1).to(BF16)
+    whole = sb.quantize(x, "fp8_tensor")
+    assert_same_bits(sb.quantize(x[5:9, 3:200], "fp8_tensor", scale=whole.scale).data, whole.data[5:9, 3:200])
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
+def test_a_checkpoints_scale_may_have_any_shape(device, shape):
+    x = random_operand((16, 32), E4M3, device, 1)
+    stored = sb.Quantized(x.data, x.scale.reshape(shape), "fp8_tensor")
+    assert_same_bits(stored.dequantize(), x.dequantize())
+    assert_same_bits(sb.gemm(stored, stored), sb.gemm(x, x))
