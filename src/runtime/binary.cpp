@@ -31,10 +31,10 @@ std::vector<std::string> options_for(std::string_view arch) {
   return options;
 }
 
-/// Everything that the cubin depends on.
+/// Everything that a cache entry depends on.
 std::string cache_key(const Kernel& kernel, const std::vector<std::string>& options) {
-  std::string key = concat("sources ", sources_digest(), "\nnvrtc ", nvrtc::compiler().version, '\n', kernel.header,
-                           '\n', kernel.expression, '\n');
+  std::string key = concat("entry format 1\nsources ", sources_digest(), "\nnvrtc ", nvrtc::compiler().version, '\n',
+                           kernel.header, '\n', kernel.expression, '\n');
   for (const std::string& option : options) key += option + '\n';
   return key;
 }
@@ -64,7 +64,7 @@ class Compilation {
     api_.add_name(program_, kernel_.expression.c_str());
     const int code = api_.compile.unchecked(program_, static_cast<int>(arguments.size()), arguments.data());
     std::string log = fetch(api_.log_size, api_.log);
-    std::erase(log, '\0');
+    std::erase(log, '\0');  // it may end in more than one
     if (code != 0) fail(Error::Kind::runtime, "NVRTC could not compile ", kernel_.expression, ":\n", log);
 
     const char* symbol = nullptr;

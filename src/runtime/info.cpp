@@ -1,5 +1,6 @@
 #include <omp.h>
 
+#include "cpu/machine.h"
 #include "runtime/driver.h"
 #include "runtime/gpu.h"
 #include "runtime/nvrtc.h"
@@ -26,11 +27,7 @@ NvrtcInfo nvrtc_info() try {
 }
 
 CpuInfo cpu_info() {
-  bool avx2 = false;
-#ifdef __x86_64__
-  avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#endif
-  return {.threads = omp_get_max_threads(), .instruction_set = avx2 ? "avx2" : "portable"};
+  return {.threads = omp_get_max_threads(), .instruction_set = cpu::has_avx2() ? "avx2" : "portable"};
 }
 
 void synchronize(Device device, Stream stream) {

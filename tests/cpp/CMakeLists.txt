@@ -16,5 +16,32 @@ foreach(source IN LISTS tests)
   add_executable(${test} "${source}")
   target_include_directories(${test} PRIVATE "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(${test} PRIVATE samebits OpenMP::OpenMP_CXX GTest::gmock GTest::gtest_main)
-  gtest_discover_tests(${test} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+  gtest_discover_tests(${test} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
 endforeach()
+
+find_package(CUDAToolkit 13 QUIET)
+if(CUDAToolkit_FOUND)
+  target_include_directories(abi_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(abi_test PRIVATE CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
+endif()
+
+# It has a folder of its own, where no other program finds it by accident.
+add_library(fake_driver SHARED fake_driver/fake_driver.cpp)
+target_include_directories(fake_driver PRIVATE "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver)
+target_compile_definitions(runtime_test PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
+add_dependencies(runtime_test fake_driver)
+
+# Installs the library, then builds and runs examples/cpp against that copy.
+if(NOT SAMEBITS_BUILD_PYTHON)
+  add_test(
+    NAME Package.BuildsAndRunsTheExample
+    COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp"
+            "-DGENERATOR=${CMAKE_GENERATOR}" "-DMAKE=${CMAKE_MAKE_PROGRAM}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
+            "-DFLAGS=${CMAKE_CXX_FLAGS}" -P "${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake")
+endif()
+
+add_executable(host_cost "${PROJECT_SOURCE_DIR}/bench/host_cost.cpp")
+target_include_directories(host_cost PRIVATE . "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(host_cost PRIVATE samebits)
+set_target_properties(host_cost PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -1,53 +1,79 @@
+#include <algorithm>
 #include <bit>
+#include <vector>
 
 #include "cpu/formats.h"
+#include "cpu/machine.h"
 #include "ops/quantize/problem.h"
 #include "ops/quantize/spec.h"
 
 namespace samebits::ops::quantize {
 namespace {
 
-constexpr int cpu_run_length = 4096;
-constexpr i64 least_threaded_elements = 1 << 16;
+/// Shares a walk's runs among threads, in tasks of up to `task_elements`.
+class Tasks {
+ public:
+  explicit Tasks(const Walk& walk)
+      : walk_(walk), runs_per_task_(greater<i64>(task_elements / walk.inner().extent, 1)) {}
 
-// The types are template arguments so that the conversions fold to a few instructions.
+  [[nodiscard]] i64 count() const { return ceil_div(walk_.runs(task_elements), runs_per_task_); }
+
+  /// Calls `visit(task, run, inner axis)`.
+  void for_each_run(const auto& visit) const {
+    cpu::parallel_for(count(), [&](i64 task) {
+      const i64 end = lesser((task + 1) * runs_per_task_, walk_.runs(task_elements));
+      for (i64 i = task * runs_per_task_; i < end; ++i) visit(task, walk_.run(i, task_elements), walk_.inner());
+    });
+  }
+
+ private:
+  static constexpr int task_elements = 1 << 15;
+
+  Walk walk_;
+  i64 runs_per_task_;
+};
+
+// The types are template arguments, and the loops flattened, so that a conversion folds to a few instructions.
 
 template <DType From>
-float measure(const TensorView& x) {
-  const Walk walk = plan_walk(x.shape, x.strides, x.strides);
-  const i64 runs = walk.runs(cpu_run_length);
-  const i64 stride = walk.inner().from_stride;
+[[gnu::flatten]] u32 measure_run(const void* from, Run run, Axis inner) {
   u32 largest = 0;
-#pragma omp parallel for reduction(max : largest) if (x.elements() >= least_threaded_elements)
-  for (i64 index = 0; index < runs; ++index) {
-    const Run run = walk.run(index, cpu_run_length);
-    for (int i = 0; i < run.length; ++i) {
-      largest = greater(largest, finite_magnitude(std::bit_cast<u32>(cpu::load(x.data, From, run.from + i * stride))));
-    }
+  for (int i = 0; i < run.length; ++i) {
+    const float value = cpu::load(from, From, run.from + i * inner.from_stride);
+    largest = greater(largest, finite_magnitude(std::bit_cast<u32>(value)));
   }
-  return std::bit_cast<float>(largest);
+  return largest;
 }
 
 template <DType From, DType To>
-[[gnu::flatten]] void convert_run(const void* from, void* to, Axis inner, Run run, float scale) {
+[[gnu::flatten]] void convert_run(const void* from, void* to, Run run, Axis inner, float scale) {
   for (int i = 0; i < run.length; ++i) {
     const float value = cpu::load(from, From, run.from + i * inner.from_stride);
     cpu::store(to, To, run.to + i * inner.to_stride, rescaled(value, scale, To));
   }
 }
 
+template <DType From>
+float measure(const TensorView& x) {
+  const Tasks tasks(plan_walk(x.shape, x.strides, x.strides));
+  std::vector<u32> maxima(greater<i64>(tasks.count(), 1));
+  tasks.for_each_run([&](i64 task, Run run, Axis inner) {
+    maxima[task] = greater(maxima[task], measure_run<From>(x.data, run, inner));
+  });
+  return std::bit_cast<float>(std::ranges::max(maxima));
+}
+
 template <DType From, DType To>
 void convert(const Problem& problem) {
+  const cpu::IeeeMode mode;
   float scale = problem.scale.on_device != nullptr ? *problem.scale.on_device : problem.scale.number;
   if (problem.measured) scale = scale_for(measure<From>(problem.from), To);
   if (problem.scale_out != nullptr) *problem.scale_out = scale;
 
-  const Walk walk = plan_walk(problem.from.shape, problem.from.strides, problem.to.strides);
-  const i64 runs = walk.runs(cpu_run_length);
-#pragma omp parallel for if (problem.from.elements() >= least_threaded_elements)
-  for (i64 index = 0; index < runs; ++index) {
-    convert_run<From, To>(problem.from.data, problem.to.data, walk.inner(), walk.run(index, cpu_run_length), scale);
-  }
+  const Tasks tasks(plan_walk(problem.from.shape, problem.from.strides, problem.to.strides));
+  tasks.for_each_run([&](i64 /*task*/, Run run, Axis inner) {
+    convert_run<From, To>(problem.from.data, problem.to.data, run, inner, scale);
+  });
 }
 
 template <DType From>

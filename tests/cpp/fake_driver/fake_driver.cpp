@@ -1,0 +1,134 @@
+#include "fake_driver.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <deque>
+#include <mutex>
+#include <string_view>
+#include <utility>
+
+// NOLINTBEGIN(readability-identifier-naming)
+namespace samebits::fake {
+namespace {
+
+constexpr int invalid_value = 1;
+constexpr int invalid_image = 200;
+constexpr int invalid_context = 201;
+constexpr int invalid_handle = 400;
+constexpr int capture_unsupported = 900;
+
+thread_local Thread thread;
+
+cu::Context context_of(Stream stream) {
+  return stream != nullptr ? reinterpret_cast<cu::Context>(stream) : thread.current();
+}
+
+/// Sets an output parameter, and succeeds.
+template <class T>
+int give(T* out, const std::type_identity_t<T>& value) {
+  *out = value;
+  return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+Thread& fake_thread() { return thread; }
+
+int cuInit(u32 /*flags*/) { return 0; }
+int cuDriverGetVersion(int* version) { return give(version, 13020); }
+int cuGetErrorName(int /*code*/, const char** name) { return give(name, "CUDA_ERROR_FAKE"); }
+int cuGetErrorString(int /*code*/, const char** words) { return give(words, "the fake driver refused"); }
+
+int cuDeviceGetCount(int* count) { return give(count, 3); }
+int cuDeviceGet(int* device, int index) { return give(device, index); }
+int cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) { return give(bytes, 80UL << 30); }
+
+int cuDeviceGetName(char* name, int size, int device) {
+  return std::snprintf(name, size, "%s", device < 2 ? "Fake H100" : "Fake A100") < 0 ? invalid_value : 0;
+}
+
+int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int device) {
+  switch (which) {
+    case cu::DeviceAttribute::sms: return give(value, device == 0 ? 132 : 114);
+    case cu::DeviceAttribute::l2_bytes: return give(value, 50 << 20);
+    case cu::DeviceAttribute::major: return give(value, device < 2 ? 9 : 8);
+    case cu::DeviceAttribute::minor: return give(value, 0);
+    case cu::DeviceAttribute::max_shared_bytes: return give(value, max_shared_bytes);
+  }
+  return invalid_value;
+}
+
+int cuDevicePrimaryCtxRetain(cu::Context* context, int device) { return give(context, handle_of<cu::Context>(device)); }
+int cuCtxGetCurrent(cu::Context* context) { return give(context, thread.current()); }
+int cuCtxPushCurrent_v2(cu::Context context) { return give(&thread.contexts.at(++thread.depth), context); }
+int cuCtxPopCurrent_v2(cu::Context* context) { return give(context, thread.contexts.at(thread.depth--)); }
+
+int cuStreamGetCtx(Stream stream, cu::Context* context) { return give(context, context_of(stream)); }
+int cuStreamSynchronize(Stream stream) { return context_of(stream) != nullptr ? 0 : invalid_context; }
+
+int cuThreadExchangeStreamCaptureMode(cu::CaptureMode* mode) {
+  return give(mode, std::exchange(thread.capture_mode, *mode));
+}
+
+int cuModuleLoadData(cu::Context* module, const char* image) {
+  if (thread.current() == nullptr) return invalid_context;
+  if (thread.capturing && thread.capture_mode != cu::CaptureMode::relaxed) return capture_unsupported;
+  if (std::string_view(image, 4) != "\177ELF") return invalid_image;
+  ++thread.loads;
+  *module = thread.current();
+  return thread.on_load ? thread.on_load() : 0;
+}
+
+int cuModuleGetFunction(Function** function, cu::Context module, const char* symbol) {
+  static std::mutex mutex;
+  static std::deque<Function> functions;
+  const std::scoped_lock lock(mutex);
+  return give(function, &functions.emplace_back(Function{.context = module, .symbol = symbol}));
+}
+
+int cuFuncGetAttribute(int* value, cu::FunctionAttribute which, Function* /*function*/) {
+  return which == cu::FunctionAttribute::static_shared_bytes ? give(value, static_shared_bytes) : invalid_value;
+}
+
+int cuFuncSetAttribute(Function* function, cu::FunctionAttribute which, int value) {
+  if (which != cu::FunctionAttribute::max_dynamic_shared_bytes) return invalid_value;
+  if (value + static_shared_bytes > max_shared_bytes) return invalid_value;
+  return give(&function->max_dynamic_shared_bytes, value);
+}
+
+int cuLaunchKernelEx(const cu::LaunchConfig* config, const Function* function, void** arguments, void** /*extra*/) {
+  if (thread.current() == nullptr) return invalid_context;
+  if (function->context != thread.current() || context_of(config->stream) != thread.current()) return invalid_handle;
+  if (std::cmp_greater(config->shared_bytes, function->max_dynamic_shared_bytes)) return invalid_value;
+  thread.launch = {.function = function, .config = *config, .params = arguments[0]};
+  std::copy_n(config->attributes, config->attribute_count, thread.launch.attributes.begin());
+  return 0;
+}
+
+int cuMemsetD32Async(u64 address, u32 value, std::size_t count, Stream /*stream*/) {
+  return value == 0 && count == 1 ? give(&thread.zeroed, address) : invalid_value;
+}
+
+int cuTensorMapEncodeTiled(TensorMap* map, cu::Element element, u32 rank, void* data, const u64* extents,
+                           const u64* strides, const u32* box, const u32* /*steps*/, cu::Interleave /*interleave*/,
+                           cu::Swizzle swizzle, cu::L2Promotion /*promotion*/, cu::Fill /*fill*/) {
+  if (thread.current() == nullptr) return invalid_context;
+  const bool aligned = reinterpret_cast<u64>(map) % 64 == 0 && reinterpret_cast<u64>(data) % 16 == 0;
+  if (rank != 4 || !aligned || std::any_of(box, box + 4, [](u32 extent) { return extent == 0 || extent > 256; }) ||
+      std::any_of(strides, strides + 3, [](u64 stride) { return stride % 16 != 0 || stride >> 40 != 0; })) {
+    return invalid_value;
+  }
+  thread.encoding = {element,
+                     data,
+                     {extents[0], extents[1], extents[2], extents[3]},
+                     {strides[0], strides[1], strides[2]},
+                     {box[0], box[1], box[2], box[3]},
+                     swizzle};
+  return give(map, {});
+}
+
+}  // extern "C"
+}  // namespace samebits::fake
+// NOLINTEND(readability-identifier-naming)

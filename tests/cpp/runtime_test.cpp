@@ -1,0 +1,252 @@
+// `runtime::Gpu`, on a fake driver.
+#include <gmock/gmock.h>
+
+#include <cstdlib>
+#include <future>
+#include <latch>
+#include <new>
+#include <thread>
+
+#include "fake_driver/fake_driver.h"
+#include "runtime/gpu.h"
+#include "samebits/samebits.h"
+#include "support/refusal.h"
+#include "support/scratch_cache.h"
+#include "support/small_kernel.h"
+
+namespace {
+thread_local int allocations = 0;
+}
+
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  ++allocations;
+  void* memory = std::malloc(bytes);
+  return memory != nullptr ? memory : throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace samebits::runtime {
+namespace {
+
+using test::fails;
+using testing::ElementsAre;
+
+// Once this is loaded, the loader takes it for libcuda.so.1, even on a machine that has the real one.
+fake::Thread& fake_thread() {
+  static const auto get = reinterpret_cast<fake::Thread& (*)()>(Library(FAKE_DRIVER).symbol("fake_thread"));
+  return get();
+}
+
+/// Functions stay loaded, so a test takes new ids to get kernels that aren't.
+template <int Bytes>
+struct Config {
+  int id = 0;
+
+  static Config fresh() {
+    static int last_id = 0;
+    return {++last_id};
+  }
+};
+
+template <int Bytes>
+Kernel kernel_of(const Config<Bytes>& /*config*/) {
+  return test::small_kernel(Bytes == 1 ? DType::e4m3 : DType::f16);
+}
+
+class FakeGpu : public testing::Test {
+ protected:
+  FakeGpu() { fake_thread() = {}; }
+};
+
+class FakeGpuKernels : public FakeGpu {
+ protected:
+  void SetUp() override {
+    if (const NvrtcInfo nvrtc = nvrtc_info(); nvrtc.version.empty()) GTEST_SKIP() << nvrtc.error;
+  }
+
+  test::ScratchCache cache_;
+  const int params_ = 0;
+};
+
+TEST_F(FakeGpu, InfoListsEveryGpu) {
+  const DriverInfo info = driver_info();
+  EXPECT_EQ(info.version, "13.2");
+  EXPECT_THAT(info.gpus, ElementsAre(testing::FieldsAre(0, "Fake H100", 9, 0, 132, 80L << 30, true),
+                                     testing::FieldsAre(1, "Fake H100", 9, 0, 114, 80L << 30, true),
+                                     testing::FieldsAre(2, "Fake A100", 8, 0, 114, 80L << 30, false)));
+  EXPECT_EQ(Gpu(1, nullptr).traits().sms, 114);
+  EXPECT_EQ(Gpu(1, nullptr).traits().l2_bytes, 50 << 20);
+}
+
+TEST_F(FakeGpu, AnUnsupportedOrAbsentGpuIsNamed) {
+  EXPECT_THAT([] { Gpu(2, nullptr); }, fails(Error::Kind::unsupported, "cuda:2", "Fake A100", "8.0", "9.0"));
+  EXPECT_THAT([] { Gpu(3, nullptr); }, fails(Error::Kind::value, "cuda:3", "number of GPUs is 3"));
+  EXPECT_EQ(fake_thread().depth, 0);
+}
+
+TEST_F(FakeGpu, LeavesTheThreadsContextAsItWas) {
+  {
+    const Gpu outer(0, nullptr);
+    {
+      const Gpu same(0, nullptr);
+      EXPECT_EQ(fake_thread().depth, 1);
+      const Gpu other(1, nullptr);
+      EXPECT_EQ(fake_thread().current(), fake::handle_of<cu::Context>(1));
+    }
+    EXPECT_EQ(fake_thread().current(), fake::handle_of<cu::Context>(0));
+  }
+  synchronize(Device::cuda(1));
+  EXPECT_EQ(fake_thread().depth, 0);
+}
+
+TEST_F(FakeGpu, ZeroesOneWord) {
+  float word = 1;
+  Gpu(0, nullptr).zero_word(&word);
+  EXPECT_EQ(fake_thread().zeroed, reinterpret_cast<u64>(&word));
+}
+
+TEST_F(FakeGpu, TensorMapsListAxesFromTheInnermost) {
+  const Gpu gpu(0, nullptr);
+  const fake::Encoding& seen = fake_thread().encoding;
+  alignas(16) char data[16];
+
+  std::ignore = gpu.tensor_map({data, DType::bf16, {2, 3, 100, 72}, {i64{1} << 33, 0, 80, 1}}, {1, 2, 128, 64});
+  EXPECT_THAT(
+      seen, testing::FieldsAre(cu::Element::bytes2, data, ElementsAre(72, 100, 3, 2), ElementsAre(160, 0, u64{1} << 34),
+                               ElementsAre(64, 128, 2, 1), cu::Swizzle::bytes128));
+
+  std::ignore = gpu.tensor_map({data, DType::e4m3, {1, 1, 1, 33}, {-7, i64{1} << 50, 33, 1}}, {1, 1, 8, 64});
+  EXPECT_THAT(seen, testing::FieldsAre(cu::Element::bytes1, data, ElementsAre(33, 1, 1, 1), ElementsAre(48, 48, 48),
+                                       ElementsAre(64, 8, 1, 1), cu::Swizzle::bytes64));
+
+  const View4 floats = {data, DType::f32, {1, 1, 4, 8}, {0, 0, 8, 1}};
+  std::ignore = gpu.tensor_map(floats, {1, 1, 8, 8});
+  EXPECT_EQ(seen.element, cu::Element::bytes4);
+  EXPECT_EQ(seen.swizzle, cu::Swizzle::bytes32);
+  EXPECT_THAT([&] { std::ignore = gpu.tensor_map(floats, {1, 1, 512, 8}); },
+              fails(Error::Kind::runtime, "[1, 1, 4, 8]", "[1, 1, 512, 8]", "CUDA_ERROR_FAKE"));
+}
+
+TEST_F(FakeGpuKernels, ALaunchCarriesItsShape) {
+  using Id = cu::LaunchAttribute::Id;
+  constexpr int all_shared_bytes = fake::max_shared_bytes - fake::static_shared_bytes;
+  const Gpu gpu(1, fake::handle_of<Stream>(1));
+  const Function function = gpu.function(Config<1>::fresh());
+  const fake::Launch& seen = fake_thread().launch;
+
+  gpu.launch(function, {.blocks = 114, .threads = 384, .cluster = 2, .shared_bytes = all_shared_bytes}, &params_);
+  EXPECT_THAT(seen.config, testing::FieldsAre(ElementsAre(114, 1, 1), ElementsAre(384, 1, 1), all_shared_bytes,
+                                              fake::handle_of<Stream>(1), testing::_, 2));
+  EXPECT_EQ(seen.params, &params_);
+  EXPECT_EQ(seen.attributes[0].id, Id::programmatic_serialization);
+  EXPECT_EQ(seen.attributes[0].value[0], 1);
+  EXPECT_EQ(seen.attributes[1].id, Id::cluster_shape);
+  EXPECT_THAT(std::vector(seen.attributes[1].value, seen.attributes[1].value + 3), ElementsAre(2, 1, 1));
+
+  gpu.launch(function, {}, &params_);
+  EXPECT_EQ(seen.config.attribute_count, 1);
+  EXPECT_THAT([&] { gpu.launch(function, {.shared_bytes = 300000}, &params_); },
+              fails(Error::Kind::runtime, "repack_8bit", "300000", "CUDA_ERROR_FAKE"));
+}
+
+TEST_F(FakeGpuKernels, AnotherGpusStreamIsRefused) {
+  const Gpu gpu(0, fake::handle_of<Stream>(1));
+  EXPECT_THAT([&] { gpu.launch(gpu.function(Config<1>::fresh()), {}, &params_); },
+              fails(Error::Kind::value, "stream 0x1001", "cuda:0"));
+}
+
+TEST_F(FakeGpuKernels, ConfigsOfTwoTypesMayHaveEqualBytes) {
+  const Gpu gpu(0, nullptr);
+  EXPECT_NE(gpu.function(Config<1>{0}), gpu.function(Config<2>{0}));
+  EXPECT_EQ(gpu.function(Config<1>{0}), gpu.function(Config<1>{0}));
+}
+
+TEST_F(FakeGpuKernels, LoadsDuringCapture) {
+  fake_thread().capturing = true;
+  std::ignore = Gpu(0, nullptr).function(Config<1>::fresh());
+  EXPECT_EQ(fake_thread().loads, 1);
+  EXPECT_EQ(fake_thread().capture_mode, cu::CaptureMode::global);
+}
+
+TEST_F(FakeGpuKernels, AFailedLoadIsTriedAgain) {
+  const auto config = Config<1>::fresh();
+  const auto run = [&] {
+    const Gpu gpu(0, nullptr);
+    gpu.launch(gpu.function(config), {}, &params_);
+  };
+  fake_thread().on_load = [] { return 2; };
+  EXPECT_THAT(run, fails(Error::Kind::runtime, "loading repack_8bit", "driver for CUDA 13.2"));
+  EXPECT_EQ(fake_thread().depth, 0);
+  EXPECT_EQ(fake_thread().capture_mode, cu::CaptureMode::global);
+  fake_thread().on_load = nullptr;
+  run();
+  EXPECT_EQ(fake_thread().launch.params, &params_);
+}
+
+TEST_F(FakeGpuKernels, ThreadsLoadAKernelOnceForEachGpu) {
+  const auto config = Config<1>::fresh();
+  const auto work = [&](int first_gpu) {
+    for (int call = 0; call < 100; ++call) {
+      const Gpu gpu((first_gpu + call) % 2, nullptr);
+      gpu.launch(gpu.function(config), {}, &params_);
+    }
+    return fake_thread().loads;
+  };
+  std::array<std::future<int>, 8> threads;
+  for (int i = 0; i < 8; ++i) threads[i] = std::async(std::launch::async, work, i);
+  int loads = 0;
+  for (std::future<int>& thread : threads) loads += thread.get();
+  EXPECT_EQ(loads, 2);
+}
+
+// If a load held a lock that other kernels need, this would hang.
+TEST_F(FakeGpuKernels, ALoadBlocksNoOtherKernel) {
+  const Gpu gpu(0, nullptr);
+  const auto warm = Config<1>::fresh();
+  const auto cold = Config<1>::fresh();
+  const auto stalled = Config<1>::fresh();
+  std::ignore = gpu.function(warm);
+
+  std::latch loading(1);
+  std::latch release(1);
+  std::thread other([&] {
+    fake_thread().on_load = [&] {
+      loading.count_down();
+      release.wait();
+      return 0;
+    };
+    std::ignore = Gpu(0, nullptr).function(stalled);
+  });
+  loading.wait();
+  gpu.launch(gpu.function(warm), {}, &params_);
+  gpu.launch(gpu.function(cold), {}, &params_);
+  EXPECT_EQ(fake_thread().loads, 2);
+  release.count_down();
+  other.join();
+}
+
+TEST_F(FakeGpuKernels, WarmCallsAllocateNothing) {
+  // The fake driver reads none of this memory.
+  constexpr i64 slot = 1 << 20;
+  std::vector<char> memory(6 * slot);
+  const auto at = [&](int index, DType type, const Dims& shape) {
+    return MutableTensorView(&memory[index * slot], type, shape, Device::cuda());
+  };
+  const Execution execution = {.workspace = {&memory[5 * slot], slot}};
+  const Dims rows = {256, 128};
+  const Dims heads = {1, 256, 2, 64};
+  const auto calls = [&] {
+    quantize(at(0, DType::bf16, rows), at(1, DType::e4m3, rows), at(2, DType::f32, {1}), {}, execution);
+    gemm(at(0, DType::bf16, rows), at(1, DType::bf16, rows), at(2, DType::bf16, {256, 256}), {}, execution);
+    attention(at(0, DType::bf16, heads), at(1, DType::bf16, heads), at(2, DType::bf16, heads),
+              at(3, DType::bf16, heads), {.causal = true}, execution);
+  };
+  calls();
+  const int before = allocations;
+  calls();
+  EXPECT_EQ(allocations, before);
+}
+
+}  // namespace
+}  // namespace samebits::runtime

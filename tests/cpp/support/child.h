@@ -1,0 +1,20 @@
+#pragma once
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+namespace samebits::test {
+
+/// Runs `task` in a child process, which succeeds if it returns true.
+pid_t spawn(const auto& task) {
+  const pid_t child = fork();
+  if (child == 0) _exit([&]() noexcept { return task() ? 0 : 1; }());
+  return child;
+}
+
+inline bool succeeds(pid_t child) {
+  int status = -1;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+}  // namespace samebits::test
