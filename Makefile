@@ -1,0 +1,50 @@
+# Every target sets up what it needs in .venv, from PyPI. It takes python3, git and a C++20 compiler.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
+CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+
+.PHONY: demo test lint format package configure
+.NOTPARALLEL:
+
+demo: .venv/extra-hf package
+	$(BIN)/samebits demo
+
+test: .venv/extra-test package configure
+	$(BIN)/cmake --build build/cpp
+	$(BIN)/ctest --test-dir build/cpp --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
+
+# mypy reads the types of what the tests import, and clang-tidy reads both builds' compile commands.
+lint: .venv/extra-lint .venv/extra-test package configure
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+	$(BIN)/python .ci/tidy.py build/cpp build/python
+
+format: .venv/extra-lint
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+# An editable install: run it again after a change to C++ or to a kernel.
+package: .venv/tools
+	$(INSTALL) --editable . --reinstall-package samebits --no-build-isolation --config-setting build-dir=build/python
+
+configure: .venv/tools
+	$(BIN)/cmake -S . -B build/cpp -G Ninja -DSAMEBITS_BUILD_TESTS=ON
+
+.venv/tools: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(INSTALL) cmake nanobind ninja scikit-build-core
+	touch $@
+
+.venv/extra-%: pyproject.toml .venv/tools
+	$(INSTALL) --requirements pyproject.toml --extra $*
+	touch $@
