@@ -18,7 +18,7 @@ constexpr auto code_of() {
 template <DType Type>
 class PackedRun {
  public:
-  /// Elements past `length` read as zero.
+  /// Elements past `length` repeat the last one, so that no load needs a branch.
   SB_INLINE void load(const void* tensor, i64 offset, i64 stride, int length) {
     const Element* first = static_cast<const Element*>(tensor) + offset;
     if (is_vector(first, stride, length)) {
@@ -28,7 +28,7 @@ class PackedRun {
     packed_ = {};
 #pragma unroll
     for (int i = 0; i < run_length; ++i) {
-      if (i < length) packed_.words[i / per_word] |= u32{first[i * stride]} << shift(i);
+      packed_.words[i / per_word] |= u32{first[lesser(i, length - 1) * stride]} << shift(i);
     }
   }
 
