@@ -49,6 +49,11 @@ Lanes max(Lanes a, Lanes b) {
   return a > b ? a : b;
 }
 
+template <class Lanes>
+Lanes min(Lanes a, Lanes b) {
+  return a < b ? a : b;
+}
+
 inline Floats fma(Floats a, Floats b, Floats c) {
 #if defined(__AVX2__) && defined(__FMA__)
   return _mm256_fmadd_ps(a, b, c);

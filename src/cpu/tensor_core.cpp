@@ -62,7 +62,6 @@ float tensor_core_step(float accumulator, const u8* a, DType a_type, const u8* b
 }
 
 void multiply_add_portable(const Panel& a, const Panel& b, int depth, Accumulators& sums) {
-  constexpr i64 block_bytes = 32;
   for (int i = 0; i < a.rows; ++i) {
     for (int j = 0; j < b.rows; ++j) {
       for (i64 byte = 0; byte < i64{depth} * size_of(a.dtype); byte += block_bytes) {

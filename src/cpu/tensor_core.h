@@ -19,6 +19,7 @@ struct TensorCore {
 
 inline constexpr TensorCore core_16_bit = {.block = 16, .term_bits = 25, .sum_bits = 23};
 inline constexpr TensorCore core_fp8 = {.block = 32, .term_bits = 13, .sum_bits = 13};
+inline constexpr i64 block_bytes = 32;  // of either
 
 /// One step, on a block of elements at `a` and one at `b`. This is the specification, special values included.
 float tensor_core_step(float accumulator, const u8* a, DType a_type, const u8* b, DType b_type);
@@ -37,7 +38,7 @@ struct Panel {
 using Accumulators = float[panel_rows][panel_rows];
 
 /// Steps `sums[i][j]` along row i of `a` and row j of `b`. `depth` is in whole blocks, and at most `panel_depth`.
-/// `b.rows` is a multiple of 8.
+/// `b` has all of its `panel_rows`.
 void multiply_add(const Panel& a, const Panel& b, int depth, Accumulators& sums);
 
 /// The two routes that `multiply_add` chooses from. They return the same bits.

@@ -1,20 +1,22 @@
-// The tensor-core step for eight columns at once. It covers finite terms far from FP32's limits, where a product is
+// The tensor-core step for a panel's columns at once. It covers finite terms far from FP32's limits, where a product is
 // exact in FP32 and a truncated term is an int32. Any other block goes to `tensor_core_step`.
+#define SAMEBITS_AVX2_BUILD
 #include <immintrin.h>
 
 #include "cpu/formats.h"
+#include "cpu/lanes.h"
 #include "cpu/tensor_core.h"
 
 namespace samebits::cpu {
 namespace {
 
-using Floats = float __attribute__((vector_size(32)));
-using Ints = int __attribute__((vector_size(32)));
-using Words = u32 __attribute__((vector_size(32)));
 using Shorts = short __attribute__((vector_size(32)));
 
-constexpr int lanes = 8;
-constexpr int slice = 2 * lanes;  // the elements that one vector of codes holds
+constexpr int groups = panel_rows / lanes;
+constexpr i64 prefetch_bytes = 192;  // a panel has more rows than the hardware's prefetcher follows
+
+template <DType type>
+constexpr i64 element_bytes = size_of(type);
 
 // An operand's exponent is stored with an offset, and a zero's as 0. The sum of two then tells the kind of product.
 constexpr short exponent_offset = 1024;
@@ -26,27 +28,16 @@ constexpr int zero_product = exponent_offset + 128;  // or less
 constexpr int least_alignment = -100;
 constexpr int greatest_alignment = 120;
 
-template <class To, class From>
-To as(From bits) {
-  return __builtin_bit_cast(To, bits);
-}
-
-template <class Lanes>
-Lanes max(Lanes a, Lanes b) {
-  return a > b ? a : b;
-}
-
 Ints to_ints(Floats x) { return as<Ints>(_mm256_cvttps_epi32(x)); }
 Floats powers_of_two(Ints exponents) { return as<Floats>((exponents + 127) << 23); }
 
 /// Each lane holds two elements that are neighbours along K.
 struct Pairs {
-  Floats first;
-  Floats second;
+  Floats values[2];
   Ints exponents;  // two 16-bit halves
 };
 
-/// A slice's codes, each at the top of 16 bits.
+/// Sixteen codes, each at the top of 16 bits.
 template <DType type>
 __m256i load_codes(const u8* data) {
   if constexpr (is_fp8(type)) {
@@ -68,15 +59,16 @@ Pairs decode_pairs(__m256i codes) {
   const Ints exponents = as<Ints>(finite | ((magnitudes > largest) & not_finite));
 
   if constexpr (type == DType::bf16) {
-    return {as<Floats>(as<Words>(codes) << 16), as<Floats>(as<Words>(codes) & 0xFFFF0000), exponents};
+    return {{as<Floats>(as<Words>(codes) << 16), as<Floats>(as<Words>(codes) & 0xFFFF0000)}, exponents};
   } else {
     // E5M2 is the top of an FP16. So is E4M3 over 2^8, once its exponent has a fifth bit.
     constexpr float scale = type == DType::e4m3 ? 256 : 1;
     Shorts halves = as<Shorts>(codes);
     if constexpr (type == DType::e4m3) halves = (halves >> 1) & short{~0x4000};
     halves = __builtin_shufflevector(halves, halves, 0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-    return {_mm256_cvtph_ps(_mm256_castsi256_si128(as<__m256i>(halves))) * scale,
-            _mm256_cvtph_ps(_mm256_extracti128_si256(as<__m256i>(halves), 1)) * scale, exponents};
+    return {{_mm256_cvtph_ps(_mm256_castsi256_si128(as<__m256i>(halves))) * scale,
+             _mm256_cvtph_ps(_mm256_extracti128_si256(as<__m256i>(halves), 1)) * scale},
+            exponents};
   }
 }
 
@@ -99,106 +91,117 @@ void transpose(__m256i (&rows)[lanes]) {
   }
 }
 
-/// One block of a row of `a`: the lanes run along K.
+/// One block of a row of `a`, by pairs.
 template <TensorCore core>
 struct RowBlock {
-  Pairs slices[core.block / slice];
+  float values[2][core.block / 2];
+  int exponents[core.block / 2];
 
   template <DType type>
   void read(const u8* data) {
-    constexpr i64 slice_bytes = slice * size_of(type);
-    for (int s = 0; s < core.block / slice; ++s)
-      slices[s] = decode_pairs<type>(load_codes<type>(data + s * slice_bytes));
+    for (i64 p = 0; p < core.block / 2; p += lanes) {
+      const Pairs pairs = decode_pairs<type>(load_codes<type>(data + 2 * p * element_bytes<type>));
+      __builtin_memcpy(&values[0][p], &pairs.values[0], sizeof(Floats));
+      __builtin_memcpy(&values[1][p], &pairs.values[1], sizeof(Floats));
+      __builtin_memcpy(&exponents[p], &pairs.exponents, sizeof(Ints));
+    }
   }
 };
 
-/// One block of eight rows of `b`, which are columns of the result: a lane for each.
+/// One block of every row of `b`, by pairs. Those rows are the result's columns, and each has a lane.
 template <TensorCore core>
-struct ColumnBlock {
-  Pairs pairs[core.block / 2];
+struct ColumnBlocks {
+  Pairs pairs[core.block / 2][groups];
 
   template <DType type>
   void read(const u8* data, i64 row_bytes) {
-    constexpr i64 slice_bytes = slice * size_of(type);
-    for (int s = 0; s < core.block / slice; ++s) {
-      __m256i codes[lanes];
-      for (int j = 0; j < lanes; ++j) codes[j] = load_codes<type>(data + j * row_bytes + s * slice_bytes);
-      transpose(codes);
-      for (int p = 0; p < lanes; ++p) pairs[s * lanes + p] = decode_pairs<type>(codes[p]);
+    for (i64 j = 0; j < panel_rows; ++j) __builtin_prefetch(data + j * row_bytes + prefetch_bytes);
+    for (i64 p = 0; p < core.block / 2; p += lanes) {
+      for (i64 g = 0; g < groups; ++g) {
+        const u8* corner = data + g * lanes * row_bytes + 2 * p * element_bytes<type>;
+        __m256i codes[lanes];
+        for (i64 j = 0; j < lanes; ++j) codes[j] = load_codes<type>(corner + j * row_bytes);
+        transpose(codes);
+        for (i64 i = 0; i < lanes; ++i) pairs[p + i][g] = decode_pairs<type>(codes[i]);
+      }
     }
   }
 };
 
 /// The largest exponent among the products and the accumulator, plus `product_offset`.
-template <TensorCore core>
-Ints largest_exponent(const RowBlock<core>& a, const ColumnBlock<core>& b, Floats accumulators) {
-  Shorts halves = {};
-#pragma GCC unroll 16
-  for (int p = 0; p < core.block / 2; ++p) {
-    const Ints of_a = Ints{} + a.slices[p / lanes].exponents[p % lanes];
-    halves = max(halves, as<Shorts>(of_a) + as<Shorts>(b.pairs[p].exponents));
-  }
-  const Ints of_products = max(as<Ints>(halves) >> 16, as<Ints>(halves) & 0xFFFF);
+Ints largest_exponent(Shorts of_products, Floats accumulators) {
   const Ints of_accumulators = (as<Ints>(accumulators) >> 23 & 0xFF) + (product_offset - 127);
-  return max(of_products, of_accumulators & (accumulators != 0));
+  return max(max(as<Ints>(of_products) >> 16, as<Ints>(of_products) & 0xFFFF), of_accumulators & (accumulators != 0));
 }
 
 /// Toward zero, to `bits` fraction bits.
 template <int bits>
 Floats truncate(Ints sums) {
-  // The conversion rounds to nearest. Where that went away from zero, the float before it is the one.
   const Floats nearest = __builtin_convertvector(sums, Floats);
   if constexpr (bits < 23) return as<Floats>(as<Ints>(nearest) & -(1 << (23 - bits)));  // such sums convert exactly
+  // Where the conversion rounded away from zero, the float before it is the one.
   const __m256i excess = _mm256_sub_epi32(as<__m256i>(to_ints(nearest)), as<__m256i>(sums));
   return as<Floats>(as<Ints>(nearest) + (as<Ints>(_mm256_sign_epi32(excess, as<__m256i>(sums))) > 0));
 }
 
-/// Steps the lanes that it covers. Returns a bit for each other lane, which keeps its value.
+/// Steps the columns that it covers. Returns a bit for each other column, which keeps its value.
+///
+/// Each stage runs over all groups, whose chains of dependent instructions then overlap. Inlined, it would have its
+/// operands hoisted and spilled.
 template <TensorCore core>
-int step(const RowBlock<core>& a, const ColumnBlock<core>& b, float* sums) {
-  const Floats accumulators = _mm256_loadu_ps(sums);
-  const Ints largest = largest_exponent(a, b, accumulators);
-  const Ints wanted = largest - product_offset;
-  const Ints above = max(wanted, Ints{} + least_alignment);
-  const Ints alignment = above < greatest_alignment ? above : greatest_alignment;
-  const Floats scale = powers_of_two(core.term_bits - alignment);
-
-  // Each half of the terms fits an int32. Both together may not.
-  auto first = as<Words>(to_ints(accumulators * scale));
-  Words second = {};
-#pragma GCC unroll 16
+[[gnu::noinline]] u32 step(const RowBlock<core>& a, const ColumnBlocks<core>& b, float* sums) {
+  Shorts exponents[groups] = {};
   for (int p = 0; p < core.block / 2; ++p) {
-    const Pairs& of_a = a.slices[p / lanes];
-    first += as<Words>(to_ints(of_a.first[p % lanes] * b.pairs[p].first * scale));
-    second += as<Words>(to_ints(of_a.second[p % lanes] * b.pairs[p].second * scale));
+    const auto of_a = as<Shorts>(Ints{} + a.exponents[p]);
+    for (int g = 0; g < groups; ++g) exponents[g] = max(exponents[g], of_a + as<Shorts>(b.pairs[p][g].exponents));
   }
-  const Words sum = first + second;
-  const Floats result = truncate<core.sum_bits>(as<Ints>(sum)) * powers_of_two(alignment - core.term_bits);
 
-  const Ints overflowed = as<Ints>((first ^ sum) & (second ^ sum));
-  const auto left = as<Floats>(overflowed | ((alignment != wanted) & (largest > zero_product)));  // in the sign bits
-  _mm256_storeu_ps(sums, _mm256_blendv_ps(result, accumulators, left));
-  return _mm256_movemask_ps(left);
+  Ints alignments[groups];
+  Ints uncovered[groups];
+  Floats scales[groups];
+  Words terms[2][groups] = {};  // each half of the terms fits an int32; both together may not
+  for (i64 g = 0; g < groups; ++g) {
+    const Floats accumulators = _mm256_loadu_ps(sums + g * lanes);
+    const Ints largest = largest_exponent(exponents[g], accumulators);
+    alignments[g] = min(max(largest - product_offset, Ints{} + least_alignment), Ints{} + greatest_alignment);
+    uncovered[g] = (alignments[g] != largest - product_offset) & (largest > zero_product);
+    scales[g] = powers_of_two(core.term_bits - alignments[g]);
+    terms[0][g] = as<Words>(to_ints(accumulators * scales[g]));
+  }
+
+  for (int half = 0; half < 2; ++half) {
+#pragma GCC unroll 2
+    for (int p = 0; p < core.block / 2; ++p) {
+      for (int g = 0; g < groups; ++g) {
+        terms[half][g] += as<Words>(to_ints(a.values[half][p] * b.pairs[p][g].values[half] * scales[g]));
+      }
+    }
+  }
+
+  u32 left = 0;
+  for (i64 g = 0; g < groups; ++g) {
+    const Words sum = terms[0][g] + terms[1][g];
+    const auto overflowed = as<Ints>((terms[0][g] ^ sum) & (terms[1][g] ^ sum));
+    const auto keep = as<Floats>(overflowed | uncovered[g]);  // in the sign bits
+    const Floats result = truncate<core.sum_bits>(as<Ints>(sum)) * powers_of_two(alignments[g] - core.term_bits);
+    _mm256_storeu_ps(sums + g * lanes, _mm256_blendv_ps(result, _mm256_loadu_ps(sums + g * lanes), keep));
+    left |= static_cast<u32>(_mm256_movemask_ps(keep)) << (g * lanes);
+  }
+  return left;
 }
 
 template <TensorCore core, DType a_type, DType b_type>
 [[gnu::flatten]] void multiply_add_as(const Panel& a, const Panel& b, int depth, Accumulators& sums) {
-  constexpr i64 size = size_of(a_type);
-  for (i64 byte = 0; byte < depth * size; byte += core.block * size) {
-    ColumnBlock<core> columns[panel_rows / lanes];
-    for (int j = 0; j < b.rows; j += lanes) {
-      columns[j / lanes].template read<b_type>(b.data + j * b.row_bytes + byte, b.row_bytes);
-    }
+  RowBlock<core> rows[panel_rows];
+  ColumnBlocks<core> columns;
+  for (i64 byte = 0; byte < depth * element_bytes<a_type>; byte += block_bytes) {
+    for (int i = 0; i < a.rows; ++i) rows[i].template read<a_type>(a.data + i * a.row_bytes + byte);
+    columns.template read<b_type>(b.data + byte, b.row_bytes);
     for (int i = 0; i < a.rows; ++i) {
-      const u8* a_block = a.data + i * a.row_bytes + byte;
-      RowBlock<core> row;
-      row.template read<a_type>(a_block);
-      for (int j = 0; j < b.rows; j += lanes) {
-        for (int left = step(row, columns[j / lanes], &sums[i][j]); left != 0; left &= left - 1) {
-          const int column = j + __builtin_ctz(left);
-          const u8* b_block = b.data + column * b.row_bytes + byte;
-          sums[i][column] = tensor_core_step(sums[i][column], a_block, a_type, b_block, b_type);
-        }
+      for (u32 left = step(rows[i], columns, sums[i]); left != 0; left &= left - 1) {
+        const int j = __builtin_ctz(left);
+        sums[i][j] = tensor_core_step(sums[i][j], a.data + i * a.row_bytes + byte, a_type,
+                                      b.data + j * b.row_bytes + byte, b_type);
       }
     }
   }

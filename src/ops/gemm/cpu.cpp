@@ -57,6 +57,11 @@ class PanelReader {
     const i64 step = count > 1 ? view_.stride[3] * size : 0;
     const int rows = rows_;
     for (i64 k = 0; k < count; ++k) {
+      // In a transposed operand each k is a cache line of its own, and far from the last.
+      const u8* ahead = first + lesser(k + 16, count - 1) * step;
+      __builtin_prefetch(ahead);
+      __builtin_prefetch(ahead + (rows - 1) * row_bytes);
+#pragma GCC unroll 8
       for (int row = 0; row < rows; ++row) std::memcpy(&copy_[row][k * size], first + row * row_bytes + k * step, size);
     }
   }
@@ -73,7 +78,7 @@ void accumulate(const Problem& problem, const Tile& tile, Accumulators& totals) 
   const bool fp8 = is_fp8(problem.a.dtype);
   const int block = fp8 ? cpu::core_fp8.block : cpu::core_16_bit.block;
   PanelReader a(problem.a, tile.offset_in(problem.a, tile.row), tile.rows, tile.rows);
-  PanelReader b(problem.b, tile.offset_in(problem.b, tile.column), tile.columns, round_up(tile.columns, 8));
+  PanelReader b(problem.b, tile.offset_in(problem.b, tile.column), tile.columns, panel_rows);
 
   for (i64 k = 0; k < problem.k(); k += panel_depth) {
     const int depth = round_up(static_cast<int>(lesser<i64>(panel_depth, problem.k() - k)), block);
