@@ -16,6 +16,7 @@ using Context = struct OpaqueContext*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 
+// NOLINTBEGIN(performance-enum-size): the ABI fixes it
 enum class DeviceAttribute : u32 { sms = 16, l2_bytes = 38, major = 75, minor = 76, max_shared_bytes = 97 };
 enum class FunctionAttribute : u32 { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
 enum class CaptureMode : u32 { global = 0, relaxed = 2 };
@@ -27,11 +28,12 @@ enum class L2Promotion : u32 { bytes128 = 2 };
 enum class Fill : u32 { zeros = 0 };
 
 struct LaunchAttribute {
-  enum class Id : u32 { cluster_shape = 4, programmatic_serialization = 6 };
+  enum class Id : u32 { ignored = 0, cluster_shape = 4, programmatic_serialization = 6 };
 
   Id id;
   alignas(8) u32 value[16];
 };
+// NOLINTEND(performance-enum-size)
 
 struct LaunchConfig {
   u32 grid[3];

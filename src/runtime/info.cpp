@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include "cpu/machine.h"
 #include "runtime/driver.h"
 #include "runtime/gpu.h"
@@ -27,7 +25,10 @@ NvrtcInfo nvrtc_info() try {
 }
 
 CpuInfo cpu_info() {
-  return {.threads = omp_get_max_threads(), .instruction_set = cpu::has_avx2() ? "avx2" : "portable"};
+  int threads = 0;
+#pragma omp parallel reduction(+ : threads)
+  ++threads;
+  return {.threads = threads, .instruction_set = cpu::has_avx2() ? "avx2" : "portable"};
 }
 
 void synchronize(Device device, Stream stream) {

@@ -29,7 +29,6 @@ Dims dims_of(const auto& values) { return {values[0], values[1], values[2], valu
 }  // namespace
 
 // A member, though it reads no field: the driver needs the context that a Gpu holds current.
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
 TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box) const {
   const int bytes = size_of(view.dtype);
   // An axis of extent 1 is never stepped along, but the driver still checks its stride.

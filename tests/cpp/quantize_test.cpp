@@ -77,7 +77,7 @@ Call call_of(const std::vector<float>& values, DType type = f32, DType element =
 
 /// Normal values, among gaps that hold a larger one.
 Call random_call(const Layout& from, const Layout& to, DType type, DType element) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::normal_distribution<float> normal;
   std::vector<float> values(from.span(), 1000.0F);
   for (const i64 offset : from.offsets()) values[offset] = normal(random);

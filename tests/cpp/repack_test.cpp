@@ -42,7 +42,7 @@ void expect_faithful_copy(const test::Layout& layout, DType type) {
   constexpr std::byte guard{0xA5};
   constexpr int guard_bytes = 256;
   const int size = size_of(type);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<u8> bytes(layout.span() * size);
   for (u8& byte : bytes) byte = static_cast<u8>(random());
   const test::GpuVector<u8> source(bytes);

@@ -34,8 +34,8 @@ using testing::ElementsAre;
 
 // Once this is loaded, the loader takes it for libcuda.so.1, even on a machine that has the real one.
 fake::Thread& fake_thread() {
-  static const auto get = reinterpret_cast<fake::Thread& (*)()>(Library(FAKE_DRIVER).symbol("fake_thread"));
-  return get();
+  static const auto get = reinterpret_cast<fake::Thread* (*)()>(Library(FAKE_DRIVER).symbol("fake_thread"));
+  return *get();
 }
 
 /// Functions stay loaded, so a test takes new ids to get kernels that aren't.

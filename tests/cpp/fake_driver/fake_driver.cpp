@@ -7,7 +7,6 @@
 #include <string_view>
 #include <utility>
 
-// NOLINTBEGIN(readability-identifier-naming)
 namespace samebits::fake {
 namespace {
 
@@ -34,7 +33,7 @@ int give(T* out, const std::type_identity_t<T>& value) {
 
 extern "C" {
 
-Thread& fake_thread() { return thread; }
+Thread* fake_thread() { return &thread; }
 
 int cuInit(u32 /*flags*/) { return 0; }
 int cuDriverGetVersion(int* version) { return give(version, 13020); }
@@ -131,4 +130,3 @@ int cuTensorMapEncodeTiled(TensorMap* map, cu::Element element, u32 rank, void* 
 
 }  // extern "C"
 }  // namespace samebits::fake
-// NOLINTEND(readability-identifier-naming)

@@ -20,7 +20,7 @@ inline constexpr u64 first_handle = 0x1000;
 
 template <class Handle>
 Handle handle_of(int gpu) {
-  return reinterpret_cast<Handle>(first_handle + gpu);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<Handle>(first_handle + gpu);
 }
 
 struct Function {
@@ -60,6 +60,6 @@ struct Thread {
   [[nodiscard]] cu::Context current() const { return contexts.at(depth); }
 };
 
-extern "C" Thread& fake_thread();
+extern "C" Thread* fake_thread();
 
 }  // namespace samebits::fake
