@@ -102,7 +102,7 @@ def test_an_error_is_one_line(args, message, tmp_path, capsys):
 
 
 def test_precompile_writes_a_cubin_and_a_log_for_each_kernel(tmp_path, capsys, monkeypatch):
-    """On the two quickest kernels: the whole set takes minutes on a small machine."""
+    """On the quickest kernels, since the whole set is slow to compile on a small machine."""
     kernels = runtime.quantize_kernels("bfloat16")
     monkeypatch.setattr(runtime, "representative_kernels", lambda arch: kernels)
     for _ in range(2):

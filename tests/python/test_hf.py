@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCac
 import samebits as sb
 from samebits import hf
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+
 VOCABULARY = 97
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = {**SIZES, "num_key_value_heads": 1, "head_dim": 32}
@@ -77,9 +79,10 @@ def test_fp16_weights(device):
     assert_as_close_as_stock(*(m(ids).logits for m in three_models("llama", device, dtype=torch.float16)))
 
 
-def test_cross_attention_masks_the_other_sequence(device):
+@pytest.mark.parametrize("padded", [False, True])
+def test_cross_attention_sees_the_other_sequence(padded, device):
     ids, mask = batch("right", device)
-    _, memory_mask = batch("right", device, lengths=(2, 7, 5))
+    memory_mask = batch("right", device, lengths=(2, 7, 5))[1] if padded else None
     memory = torch.randn(3, 7, 64).bfloat16().to(device)
     outs = (
         m(ids, attention_mask=mask, encoder_hidden_states=memory.to(m.dtype), encoder_attention_mask=memory_mask)[0]

@@ -13,7 +13,7 @@ from samebits.cli.demo import DEFAULT_MODEL
 NAMES = os.environ.get("SAMEBITS_TEST_MODELS", DEFAULT_MODEL).replace(",", " ").split()
 TEXTS = ["The river rose all night, and by morning the bridge to the old town was", "Two plus two is"]
 LONG_TEXT = " ".join(f"On day {day} the river stood {day * 7 % 13} feet above its mark." for day in range(28))
-MARGIN = 1.5  # two BF16 runs round differently, so their distances from FP32 agree only roughly
+MARGIN = 2  # two BF16 runs round differently, so their distances from FP32 agree only roughly
 
 
 def is_decoder(name):

@@ -19,8 +19,10 @@ def console(*, stderr: bool = False) -> Console:
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """A progress bar that redraws between items. A thread of its own would disturb the benchmark."""
     errors = console(stderr=True)
+    if not errors.is_terminal:
+        errors.print(f"{description}...")
+        yield from items
+        return
     columns = progress.TextColumn(description, markup=False), progress.BarColumn(), progress.MofNCompleteColumn()
     with progress.Progress(*columns, console=errors, auto_refresh=False, transient=True) as bar:
-        if not errors.is_terminal:
-            errors.print(f"{description}...")
         yield from bar.track(items, total)
