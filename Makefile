@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
 CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
 
-.PHONY: demo test lint format package configure
+.PHONY: demo test lint lint-ruff lint-format lint-types lint-tidy format package configure
 .NOTPARALLEL:
 
 demo: .venv/extra-hf package
@@ -19,12 +19,20 @@ test: .venv/extra-test package configure
 	$(BIN)/ctest --test-dir build/cpp --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
 
-# mypy reads the types of what the tests import, and clang-tidy reads both builds' compile commands.
-lint: .venv/extra-lint .venv/extra-test package configure
+lint: lint-ruff lint-format lint-types lint-tidy
+
+lint-ruff: .venv/extra-lint
 	$(BIN)/ruff check
+
+lint-format: .venv/extra-lint
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+# The tests' packages supply the types of PyTorch and Transformers.
+lint-types: .venv/extra-lint .venv/extra-test
 	$(BIN)/mypy
+
+lint-tidy: .venv/extra-lint package configure
 	$(BIN)/python .ci/tidy.py build/cpp build/python
 
 format: .venv/extra-lint

@@ -84,6 +84,8 @@ Workspace Call::workspace(std::size_t bytes) {
   return {.data = allocate({{words}, DType::i32}).view.data, .bytes = bytes};
 }
 
-void Call::wait(Stream stream) const { synchronize(device_, stream); }
+void Call::settle() const {
+  if (must_wait_) synchronize(device_);
+}
 
 }  // namespace samebits::python

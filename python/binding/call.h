@@ -32,17 +32,19 @@ class Call {
   template <class WorkspaceBytes, class Launch>
   void run(const WorkspaceBytes& workspace_bytes, const Launch& launch, int max_sms = 0) {
     Execution execution = {.max_sms = max_sms};
-    bool must_wait = false;
     if (device_.is_cuda()) {
       const std::optional<Stream> stream = framework_->stream(first_, device_);
-      must_wait = !stream;
+      must_wait_ = !stream;
       execution.stream = stream.value_or(nullptr);
       execution.workspace = workspace(workspace_bytes());
     }
-    {
+    try {
       const nb::gil_scoped_release unlocked;
       launch(execution);
-      if (must_wait) wait(execution.stream);
+      settle();
+    } catch (const Error&) {
+      settle();  // a call of several kernels may have launched some
+      throw;
     }
     if (written_.is_valid()) framework_->mark_written(written_);
   }
@@ -50,11 +52,13 @@ class Call {
  private:
   MutableTensorView borrow(Name name, nb::handle array, Access access);
   Workspace workspace(std::size_t bytes);
-  void wait(Stream stream) const;
+  /// Waits for this call's kernels, if the framework has no stream that orders its later work after them.
+  void settle() const;
 
   const Framework* framework_ = nullptr;
   nb::object first_;
   Device device_;
+  bool must_wait_ = false;
   nb::handle written_;
   std::array<nb::object, 24> owners_;  // more than any operator has arrays
   std::size_t borrowed_ = 0;

@@ -108,7 +108,7 @@ def test_random_features(device, seed):
     [
         pytest.param((BF16, BF16, BF16), "dense", "padded", marks=pytest.mark.sanitize),
         pytest.param((E4M3, E4M3, BF16), "dense", "padded", marks=pytest.mark.sanitize),
-        ((BF16, BF16, F32), "transposed", "padded"),
+        pytest.param((BF16, BF16, F32), "transposed", "padded", marks=pytest.mark.sanitize),
         ((E4M3, E5M2, F32), "dense", "odd_stride"),
         ((F16, F16, F16), "dense", "misaligned"),
     ],
