@@ -65,7 +65,8 @@ class Sums {
 
     const i64 last = lesser(coarsest.count, target / coarsest.step);
     for (i64 i = ceil_div(greater<i64>(target - reach, 0), coarsest.step); i <= last; ++i) {
-      if (--budget < 0 || search(others, target - i * coarsest.step, budget)) return true;
+      --budget;
+      if (budget < 0 || search(others, target - i * coarsest.step, budget)) return true;
     }
     return false;
   }

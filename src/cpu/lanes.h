@@ -8,6 +8,7 @@
 
 #include "common/base.h"
 
+// An *_avx2.cpp file defines this first. `__AVX2__` can't tell the builds apart: -march=native sets it for both.
 #ifdef SAMEBITS_AVX2_BUILD
 #define SAMEBITS_BUILD avx2
 #else

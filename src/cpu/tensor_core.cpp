@@ -23,12 +23,13 @@ int exponent_of(float value, DType type) {
 /// 2^exponent.
 double unit_of(int exponent) { return std::bit_cast<double>(static_cast<u64>(exponent + 1023) << 52); }
 
-/// Toward zero, to a multiple of 2^exponent.
+/// Toward zero, to a multiple of 2^exponent. A zero loses its sign.
 double truncate(double value, int exponent) {
   return static_cast<double>(static_cast<i64>(value * unit_of(-exponent))) * unit_of(exponent);
 }
 
-/// The exact sum as an accumulator. It underflows gradually, and overflows to infinity although it is truncated.
+/// The exact sum as an accumulator. It underflows gradually, and overflows to infinity although it is truncated. A zero
+/// is +0, even where a negative sum underflows, so a block of zeros never changes an accumulator.
 float to_accumulator(double sum, int sum_bits) {
   if (sum == 0) return 0;
   const int exponent = greater(std::ilogb(sum), fp32.min_exponent());

@@ -61,6 +61,9 @@ class AttentionCpu : public testing::TestWithParam<DType> {
 
   /// In FP64, for a causal mask and sinks. Returns the output and the LSE.
   [[nodiscard]] std::pair<std::vector<double>, std::vector<double>> oracle(double scale) const {
+    const std::vector<double> qs = q.values();
+    const std::vector<double> ks = k.values();
+    const std::vector<double> vs = v.values();
     std::vector<double> out(queries * heads * value_dim);
     std::vector<double> lse;
     for (i64 row = 0; row < queries * heads; ++row) {
@@ -68,10 +71,10 @@ class AttentionCpu : public testing::TestWithParam<DType> {
       for (i64 key = 0; key <= row / heads + keys - queries; ++key) {
         const i64 kv_row = key * 2 + row % heads / 2;
         double score = 0;
-        for (i64 d = 0; d < dim; ++d) score += double{q[row * dim + d]} * k[kv_row * dim + d];
+        for (i64 d = 0; d < dim; ++d) score += qs[row * dim + d] * ks[kv_row * dim + d];
         const double weight = std::exp(scale * score);
         sum += weight;
-        for (i64 d = 0; d < value_dim; ++d) out[row * value_dim + d] += weight * v[kv_row * value_dim + d];
+        for (i64 d = 0; d < value_dim; ++d) out[row * value_dim + d] += weight * vs[kv_row * value_dim + d];
       }
       for (i64 d = 0; d < value_dim; ++d) out[row * value_dim + d] /= sum;
       lse.push_back(std::log(sum));
@@ -193,7 +196,7 @@ TEST_P(AttentionCpu, ClampsHugeWindowsAndLengths) {
 TEST_P(AttentionCpu, Avx2EqualsThePortableStep) {
   using namespace ops::attention;
   if (!cpu::has_avx2()) GTEST_SKIP() << "needs AVX2";
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::normal_distribution<float> normal;
   const auto up_to = [&](int count) { return 1 + static_cast<int>(random() % count); };
   const auto tile = std::make_unique<KeyTile>();

@@ -16,7 +16,7 @@
 namespace samebits::check {
 namespace {
 
-using DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2;
+using DType::bf16, DType::f16, DType::f32, DType::e4m3;
 using test::fails;
 using test::Layout;
 using enum Error::Kind;
@@ -79,7 +79,7 @@ TEST(Checks, AcceptInterleavedSlicesOfOneBuffer) {
   constexpr i64 rows = 1 << 24;
   const TensorView left(at(0), bf16, {rows, 64}, {192, 1});
   EXPECT_NO_THROW(writing({at(128), f32, {rows, 64}, {96, 1}}, left)());
-  EXPECT_NO_THROW(writing({at(128), bf16, {rows / 3, 128}, {3 * 192, 1}}, left)());
+  EXPECT_NO_THROW(writing({at(128), bf16, {rows / 3, 128}, {576, 1}}, left)());
   EXPECT_NO_THROW(writing({at(2), bf16, {rows}, Dims{2}}, {at(0), bf16, {rows}, Dims{2}})());
   EXPECT_THAT(writing({at(126), bf16, {rows, 64}, {192, 1}}, left), fails(value, "out at 0x10007e overlaps x"));
   EXPECT_THAT(writing({at(128), bf16, {rows, 64}, {193, 1}}, left), fails(value, "overlaps x"));
@@ -87,7 +87,7 @@ TEST(Checks, AcceptInterleavedSlicesOfOneBuffer) {
 }
 
 TEST(Checks, DecideOverlapAsBruteForceDoes) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto between = [&](i64 low, i64 high) { return std::uniform_int_distribution<i64>(low, high)(random); };
   const auto draw = [&] {
     const DType dtype = std::array{e4m3, bf16, f32}[between(0, 2)];

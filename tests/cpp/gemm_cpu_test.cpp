@@ -39,10 +39,12 @@ TEST_P(GemmCpu, MeetsTheAccuracyLimit) {
     const auto a = HostTensor::normal(GetParam(), {m, k}, 1, mean);
     const auto b = HostTensor::normal(GetParam(), {n, k}, 2, mean);
     const auto bias = HostTensor::normal(f16, {n}, 3);
+    const std::vector<double> as = a.values();
+    const std::vector<double> bs = b.values();
     std::vector<double> expected;
     for (i64 i = 0; i < m * n; ++i) {
       double sum = 0;
-      for (i64 d = 0; d < k; ++d) sum += double{a[i / n * k + d]} * b[i % n * k + d];
+      for (i64 d = 0; d < k; ++d) sum += as[i / n * k + d] * bs[i % n * k + d];
       expected.push_back(-0.5 * sum + bias[i % n]);
     }
     const HostTensor out = product(a.view(), b.view(), {.alpha = -0.5F, .bias = bias.view()});

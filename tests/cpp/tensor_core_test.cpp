@@ -71,7 +71,7 @@ std::vector<u8> wild_panel(DType type, std::mt19937& random) {
     const u32 top = random() % 4 == 0 ? widest_sum : random() % (format.largest + 1);
     const u32 width = 1 + random() % (1U << random() % 13);
     const u32 signs = 1 + random() % 2;
-    const u32 rarity = 1U << random() % 14;
+    const u64 rarity = 1UL << random() % 14;
     for (int k = 0; k < panel_depth; ++k) {
       u32 code = (top - lesser<u32>(random() % width, top)) | random() % signs * format.sign();
       if (random() % rarity == 0) code &= format.sign();
@@ -84,7 +84,7 @@ std::vector<u8> wild_panel(DType type, std::mt19937& random) {
 
 TEST(TensorCore, Avx2EqualsTheSpecification) {
   if (!has_avx2()) GTEST_SKIP() << "needs AVX2";
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const auto& [a_type, b_type] :
        {std::pair{bf16, bf16}, {f16, f16}, {e4m3, e4m3}, {e4m3, e5m2}, {e5m2, e4m3}, {e5m2, e5m2}}) {
     for (int trial = 0; trial < (a_type == bf16 ? 200 : 40); ++trial) {

@@ -43,7 +43,8 @@ inline float mask_scores(const StepRules& rules, Range visible, float (&scores)[
   const Floats hidden = splat(-__builtin_inff());
   Floats maxima = hidden;
   for (int j = 0; j < key_tile; j += lanes, keys += lanes) {
-    const Floats masked = (keys >= visible.begin) & (keys < visible.end) ? load_lanes(scores + j) * rules.sign : hidden;
+    const cpu::Ints seen = (keys >= visible.begin) & (keys < visible.end);
+    const Floats masked = seen ? load_lanes(scores + j) * rules.sign : hidden;
     store_lanes(scores + j, masked);
     maxima = cpu::max(masked, maxima);
   }

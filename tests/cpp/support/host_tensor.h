@@ -37,6 +37,11 @@ struct HostTensor {
 
   [[nodiscard]] i64 size() const { return TensorView(nullptr, dtype, shape).elements(); }
   [[nodiscard]] float operator[](i64 i) const { return cpu::load(bytes.data(), dtype, i); }
+  [[nodiscard]] std::vector<double> values() const {
+    std::vector<double> all(size());
+    for (i64 i = 0; i < size(); ++i) all[i] = (*this)[i];
+    return all;
+  }
   void set(i64 i, float value) { cpu::store(bytes.data(), dtype, i, value); }
   [[nodiscard]] bool untouched() const { return bytes == std::vector<u8>(bytes.size(), guard); }
 
