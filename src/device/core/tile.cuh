@@ -55,12 +55,6 @@ struct Tile {
     return descriptor(Shape.offset(step * mma_step_bytes / size_of(Shape.dtype), 0), Shape.panel_bytes());
   }
 
-  /// Step `step` of the first 16 rows, as this warp's part of an operand in registers.
-  SB_INLINE void to_registers(int step, u32 (&words)[4]) const {
-    const int lane = lane_index();
-    ptx::load_matrices(address + Shape.offset(lane % 16, step * mma_step_bytes + lane / 16 * 16), words);
-  }
-
  private:
   /// There are 1, 2 or 4 slices.
   static SB_INLINE int slice_rows(int slices) { return Shape.rows >> slices / 2; }

@@ -13,8 +13,7 @@ struct Config {
   DType out;
   bool b_transposed;  // N is b's dense axis; 16-bit types only
   bool tma_store;     // the output's rows are aligned to 16 bytes
-  u8 variant;
-  u16 block_m;        // 64 rows for each consumer warpgroup
+  u8 block_m;         // 64 rows for each consumer warpgroup
   u16 block_n;
 
   /// A stage holds 128 bytes of K, which in FP8 is also the stretch after which sums move to FP32.
@@ -67,7 +66,8 @@ struct Schedule {
   [[nodiscard]] constexpr int place_m(int rank) const { return rank & (cluster_m - 1); }
   [[nodiscard]] constexpr int place_n(int rank) const { return rank >> (cluster_m - 1); }
 
-  /// A cluster's spare block gets a tile outside the output: it loads zeros and its share for others, and stores nothing.
+  /// A cluster's spare block gets a tile outside the output: it loads zeros and its share for others, and stores
+  /// nothing.
   [[nodiscard]] constexpr TileIndex tile(int item, int rank) const {
     const int matrix = items_per_matrix.quotient(item);
     const core::Cell cell = order[items_per_matrix.remainder(item)];

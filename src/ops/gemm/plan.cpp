@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <cmath>
 #include <limits>
 #include <string>
 
@@ -25,36 +25,45 @@ struct Choice {
   [[nodiscard]] int rows(const Problem& p) const { return ceil_div(static_cast<int>(p.m()), block.m * cluster.m); }
   [[nodiscard]] int columns(const Problem& p) const { return ceil_div(static_cast<int>(p.n()), block.n * cluster.n); }
   [[nodiscard]] i64 items(const Problem& p) const { return p.batch() * rows(p) * columns(p); }
+  [[nodiscard]] i64 rounds(const Problem& p, int sms) const { return ceil_div<i64>(items(p), sms / cluster_size()); }
+  /// The fewest that finish in as many rounds, which leaves each more power and bandwidth.
+  [[nodiscard]] int workers(const Problem& p, int sms) const {
+    return static_cast<int>(ceil_div(items(p), rounds(p, sms)));
+  }
 };
 
-/// Estimated SM clocks. A stage takes as long as the slowest of the tensor core, shared memory and L2.
+/// Estimated SM clocks. The constants are fitted to an H100's times for every choice on 34 problems.
 float cost(const Problem& p, Choice choice, int sms) {
-  constexpr float shared_bytes_per_clock = 128;
-  constexpr float l2_bytes_per_clock = 3400;    // for the whole chip
-  constexpr float sm_load_bytes_per_clock = 60;  // into one SM
-  constexpr float stage_row_bytes = 128;
+  // A stage holds 128 bytes of each row. These are rows a clock.
+  constexpr float into_one_sm = 0.57F;
+  constexpr float out_of_l2 = 63;
+  constexpr float out_of_dram = 13;
 
   const auto m = static_cast<float>(choice.block.m);
   const auto n = static_cast<float>(choice.block.n);
-  const i64 items = choice.items(p);
-  const i64 workers = std::min<i64>(items, sms / choice.cluster_size());
-  const auto busy_sms = static_cast<float>(workers * choice.cluster_size());
+  const auto cluster_m = static_cast<float>(choice.cluster.m);
+  const auto cluster_n = static_cast<float>(choice.cluster.n);
+  const auto rounds = static_cast<float>(choice.rounds(p, sms));
+  const auto busy_sms = static_cast<float>(choice.workers(p, sms) * choice.cluster_size());
 
   // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
-  const float promotion = is_fp8(p.a.dtype) && choice.block.m == core::warpgroup_rows ? 100 + n / 2 : 0;
+  const float promotion = is_fp8(p.a.dtype) && choice.block.m == core::warpgroup_rows ? 104 + n / 2 : 0;
   const float tensor = m * n / 32 + promotion;
-  const float loaded = (m + n) * stage_row_bytes;
-  const float read = (m + n * m / core::warpgroup_rows) * stage_row_bytes;
-  const float fetched =
-      (m / static_cast<float>(choice.cluster.n) + n / static_cast<float>(choice.cluster.m)) * stage_row_bytes;
-  const float l2 = fetched * busy_sms / l2_bytes_per_clock;
-  // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
-  const float stage = std::max({tensor, read / shared_bytes_per_clock, loaded / sm_load_bytes_per_clock, l2}) + l2 / 8;
+  const float shared = m + n * m / core::warpgroup_rows;
+  // The TMA unit is slow to fill in the rows past the end of `a`.
+  const float load = (m + n) / into_one_sm + 1.15F * std::max(m - static_cast<float>(p.m()), 0.0F) / cluster_n;
+  const float l2 = (m / cluster_n + n / cluster_m) * busy_sms / out_of_l2;
+  // A row of `b` that two clusters need may have to reach both halves of L2.
+  const float b_rows = static_cast<float>(p.n()) * (choice.rows(p) > 1 ? 1.15F : 1.0F);
+  const float dram = static_cast<float>(p.batch()) * (static_cast<float>(p.m()) + b_rows) / out_of_dram / rounds;
 
+  // The slowest part sets a stage's time, but one that comes close adds to it.
+  const auto fourth = [](float x) { return x * x * x * x; };
+  const float stage = std::sqrt(std::sqrt(fourth(std::max({tensor, shared, load})) + fourth(l2) + fourth(dram)));
   const auto stages = static_cast<float>(ceil_div<i64>(p.k() * size_of(p.a.dtype), 128));
-  const float epilogue = 300 + 3 * n;
-  const float cluster_start = choice.cluster_size() > 1 ? 600 : 0;
-  return static_cast<float>(ceil_div(items, workers)) * (stages * stage + epilogue) + cluster_start;
+  const float epilogue = 420 + 8.3F * n;
+  const float cluster_start = choice.cluster_size() > 1 ? 520 : 0;
+  return rounds * (stages * stage + epilogue) + cluster_start;
 }
 
 std::string listed(std::span<const Block> shapes) {
@@ -75,7 +84,7 @@ std::span<const Block> narrowed(std::span<const Block> shapes, Block wanted, con
 }
 
 Choice choose(const Problem& p, const GemmTuning& tuning, int sms) {
-  const auto tiles = narrowed(blocks(reads_b_transposed(p)), {tuning.block_m % 1000, tuning.block_n}, "block");
+  const auto tiles = narrowed(blocks(reads_b_transposed(p)), {tuning.block_m, tuning.block_n}, "block");
   const auto clusters = narrowed(all_clusters, {tuning.cluster_m, tuning.cluster_n}, "cluster");
   Choice best = {tiles.front(), clusters.front()};
   if (best.cluster_size() > sms) {
@@ -113,18 +122,17 @@ Config config_for(const Problem& problem, Block block) {
           .out = problem.out.dtype,
           .b_transposed = reads_b_transposed(problem),
           .tma_store = tma_can_store(problem.out),
-          .variant = 0,
-          .block_m = static_cast<u16>(block.m),
+          .block_m = static_cast<u8>(block.m),
           .block_n = static_cast<u16>(block.n)};
 }
 
 Kernel kernel_of(const Config& c) {
-  return {.name = concat("gemm_", c.a, "_", c.b, c.b_transposed ? "t" : "", "_to_", c.out, "_", c.block_m, "x",
+  return {.name = concat("gemm_", c.a, "_", c.b, c.b_transposed ? "t" : "", "_to_", c.out, "_", +c.block_m, "x",
                          c.block_n, c.tma_store ? "" : "_unaligned"),
           .header = "ops/gemm/sm90.cuh",
           .expression = concat("samebits::ops::gemm::gemm_sm90<samebits::ops::gemm::Config{samebits::DType::", c.a,
                                ", samebits::DType::", c.b, ", samebits::DType::", c.out, ", ", c.b_transposed, ", ",
-                               c.tma_store, ", ", +c.variant, ", ", c.block_m, ", ", c.block_n, "}>")};
+                               c.tma_store, ", ", +c.block_m, ", ", c.block_n, "}>")};
 }
 
 Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
@@ -143,12 +151,9 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
                              .items_per_matrix = core::Divisor(rows * columns),
                              .inner_batch = core::Divisor(static_cast<int>(problem.out.shape[1])),
                              .order = {rows, columns, band_height / (choice.block.m * choice.cluster.m)}};
-  Config config = config_for(problem, choice.block);
-  config.variant = static_cast<u8>(tuning.block_m / 1000);
+  const Config config = config_for(problem, choice.block);
   const int cluster = choice.cluster_size();
-  int workers = std::min(schedule.items, gpu.sms / cluster);
-  if (config.variant & 128) workers = ceil_div(schedule.items, ceil_div(schedule.items, workers));
-  config.variant &= 127;
+  const int workers = choice.workers(problem, gpu.sms);
   return {.config = config,
           .schedule = schedule,
           .launch = {.blocks = workers * cluster,

@@ -1,5 +1,6 @@
-// GEMM for Hopper. Persistent blocks walk the output tiles. One warp streams tiles of a and b into a ring; each consumer
-// warpgroup sums 64 rows of the output tile over all of K, in order, and stores them while the ring fills for the next.
+// GEMM for Hopper. Persistent blocks walk the output tiles. One warp streams tiles of a and b into a ring; each
+// consumer warpgroup sums 64 rows of the output tile over all of K, in order, and stores them while the ring fills for
+// the next.
 #pragma once
 
 #include "device/core/ring.cuh"
@@ -60,9 +61,8 @@ struct Sm90 {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
-      ptx::wgmma<C.a, C.b, C.b_transposed>(sums, a.along_rows(step),
-                                           C.b_transposed ? b.down_columns(step) : b.along_rows(step),
-                                           accumulate || step > 0);
+      ptx::wgmma<C.a, C.b, C.b_transposed>(
+          sums, a.along_rows(step), C.b_transposed ? b.down_columns(step) : b.along_rows(step), accumulate || step > 0);
     }
     ptx::wgmma_commit();
   }
@@ -76,12 +76,12 @@ struct Sm90 {
       ring.wait_until_full();
       multiply(sums, ring, row, 0, true);
       ptx::wgmma_wait<1>();
-      if (block > 0) ring.release(previous);
+      ring.release(previous, block > 0);
       previous = ring.stage();
     }
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
-    if (k_blocks > 0) ring.release(previous);
+    ring.release(previous, k_blocks > 0);
   }
 
   /// FP8 operands: the tensor core keeps only 13 bits, so each stage's sum starts from zero and is added in FP32. The
@@ -92,25 +92,10 @@ struct Sm90 {
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block) {
       ring.wait_until_full();
-      u32 a[steps][4];
-      if constexpr (C.variant & 1) {
-#pragma unroll
-        for (int step = 0; step < steps; ++step) {
-          a_tile(ring).from_row(row + core::warp_index() % 4 * 16).to_registers(step, a[step]);
-        }
-      }
 #pragma unroll
       for (int part = 0; part < parts; ++part) {
         float partial[count];
-        if constexpr (C.variant & 1) {
-          const BTile b = b_tile(ring).from_row(part * 2 * count);
-          ptx::wgmma_fence();
-#pragma unroll
-          for (int step = 0; step < steps; ++step) ptx::wgmma<C.a, C.b>(partial, a[step], b.along_rows(step), step > 0);
-          ptx::wgmma_commit();
-        } else {
-          multiply(partial, ring, row, part * 2 * count, false);
-        }
+        multiply(partial, ring, row, part * 2 * count, false);
         ptx::wgmma_wait<0>();
         ptx::pin(partial);
         if (part == parts - 1) ring.release_and_advance();
@@ -163,9 +148,9 @@ struct Sm90 {
     const int first_row = tile.m * C.block_m + warp * core::warp_rows;
     const int first_column = tile.n * C.block_n;
     if constexpr (C.tma_store) {
-      core::store_by_tma<C.out_rows(), C.warp_staging_bytes>(
-          sums, shared + C.staging_offset() + warp * C.warp_staging_bytes, p.out,
-          {tile.outer, tile.inner, first_row, first_column});
+      core::store_by_tma<C.out_rows(), C.warp_staging_bytes>(sums,
+                                                             shared + C.staging_offset() + warp * C.warp_staging_bytes,
+                                                             p.out, {tile.outer, tile.inner, first_row, first_column});
     } else {
       const View4& out = p.out_view;
 #pragma unroll
