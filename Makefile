@@ -4,6 +4,8 @@ JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Tests run side by side, where a thread that spins takes a core from another test.
+test: export OMP_WAIT_POLICY := PASSIVE
 
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
 CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')

@@ -27,7 +27,6 @@ struct Window {
 /// Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.
 struct AttentionTuning {
   int cluster = 0;  ///< 1 or 2 SMs share their loads of K and V
-  int variant = 0;
 };
 
 /// Index arrays are `[B]`, in int32 or int64, on the operands' device. Values outside the tensors are clamped.
@@ -35,16 +34,16 @@ struct AttentionOptions {
   bool causal = false;
   Window window = {};
   Align align = Align::bottom_right;
-  std::optional<float> scale = std::nullopt;              ///< multiplies q·k; D^-½ by default
-  std::optional<TensorView> sinks = std::nullopt;         ///< `[H]`, BF16, FP16 or FP32: a logit with no value row
-  std::optional<TensorView> q_lens = std::nullopt;        ///< real rows, counted from the start; all by default
+  std::optional<float> scale = std::nullopt;        ///< multiplies q·k; D^-½ by default
+  std::optional<TensorView> sinks = std::nullopt;   ///< `[H]`, BF16, FP16 or FP32: a logit with no value row
+  std::optional<TensorView> q_lens = std::nullopt;  ///< real rows, counted from the start; all by default
   std::optional<TensorView> kv_lens = std::nullopt;
-  std::optional<TensorView> q_starts = std::nullopt;      ///< the first real row (left padding); 0 by default
+  std::optional<TensorView> q_starts = std::nullopt;  ///< the first real row (left padding); 0 by default
   std::optional<TensorView> kv_starts = std::nullopt;
   std::optional<TensorView> kv_positions = std::nullopt;  ///< the first real key's absolute position; 0 by default
-  std::variant<float, TensorView> out_scale = 1.0F;       ///< multiplies the output: a number, or one FP32 on the device
-  std::optional<MutableTensorView> lse = std::nullopt;    ///< receives ln Σ exp(logit): FP32 `[B, S, H]`
-  std::optional<MutableTensorView> amax = std::nullopt;   ///< receives the largest |out| before `out_scale`: one FP32
+  std::variant<float, TensorView> out_scale = 1.0F;      ///< multiplies the output: a number, or one FP32 on the device
+  std::optional<MutableTensorView> lse = std::nullopt;   ///< receives ln Σ exp(logit): FP32 `[B, S, H]`
+  std::optional<MutableTensorView> amax = std::nullopt;  ///< receives the largest |out| before `out_scale`: one FP32
   AttentionTuning tuning = {};
 };
 

@@ -25,7 +25,6 @@ class Tuning:
     cluster_m: int = 0
     cluster_n: int = 0
     cluster: int = 0
-    variant: int = 0
 
 
 def gemm(

@@ -22,8 +22,7 @@ void add_gemms(std::vector<Kernel>& kernels) {
                                                   .out = out,
                                                   .b_transposed = transposed,
                                                   .tma_store = tma_store,
-                                                  .variant = 0,
-                                                  .block_m = static_cast<u16>(block.m),
+                                                  .block_m = static_cast<u8>(block.m),
                                                   .block_n = static_cast<u16>(block.n)}));
   };
   for (const auto block : ops::gemm::blocks(false)) {
@@ -41,7 +40,7 @@ void add_gemms(std::vector<Kernel>& kernels) {
 void add_attentions(std::vector<Kernel>& kernels) {
   const auto add = [&](DType in, DType out, u16 head_dim, bool lse, bool tma_store) {
     kernels.push_back(kernel_of(ops::attention::Config{
-        .q = in, .k = in, .v = in, .out = out, .lse = lse, .tma_store = tma_store, .head_dim = head_dim, .variant = 0}));
+        .q = in, .k = in, .v = in, .out = out, .lse = lse, .tma_store = tma_store, .head_dim = head_dim}));
   };
   for (const u16 head_dim : {64, 128}) {
     add(bf16, bf16, head_dim, false, true);

@@ -43,7 +43,7 @@ struct TileShape {
 /// Bytes that the barriers of a ring take.
 constexpr int ring_barrier_bytes(int stages) { return 2 * 8 * stages; }
 
-inline constexpr int mailbox_slots = 2;
+inline constexpr int mailbox_slots = 4;
 
 /// Bytes that a mailbox takes, with its barriers.
 constexpr int mailbox_bytes(int message_bytes) {

@@ -22,12 +22,15 @@ class Mailbox {
     ring_.advance();
   }
 
-  SB_INLINE Message receive() {
+  /// The next message. It stays in shared memory until `release`, so its fields need not hold registers.
+  SB_INLINE const Message& receive() const {
     ring_.wait_until_full();
-    const Message message = slot();
+    return slot();
+  }
+
+  SB_INLINE void release() {
     __syncwarp();
     ring_.release_and_advance();
-    return message;
   }
 
  private:

@@ -48,11 +48,11 @@ class Ring {
 
   SB_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(stage_), parity_); }
 
-  SB_INLINE void release(int stage) const {
+  SB_INLINE void release(int stage, bool really = true) const {
     if constexpr (ClusterWide) {
-      if (lane_index() < ptx::cluster_size()) ptx::mbarrier_arrive_at(empty(stage), lane_index());
+      if (really && lane_index() < ptx::cluster_size()) ptx::mbarrier_arrive_at(empty(stage), lane_index());
     } else {
-      if (lane_index() == 0) ptx::mbarrier_arrive(empty(stage));
+      if (really && lane_index() == 0) ptx::mbarrier_arrive(empty(stage));
     }
   }
 

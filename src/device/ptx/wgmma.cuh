@@ -34,13 +34,13 @@ SB_INLINE void wgmma_wait() {
 template <int Count>
 SB_INLINE void pin(float (&values)[Count]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int Count>
 SB_INLINE void pin(u32 (&words)[Count]) {
 #pragma unroll
-  for (u32& word : words) asm volatile("" : "+r"(word)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
 // An asm statement needs its operands spelled out, so each width is a row of the table at the end.

@@ -26,7 +26,6 @@ struct Config {
   bool lse;
   bool tma_store;  // the output's rows are aligned to 16 bytes
   u16 head_dim;    // 64 or 128; the TMA unit fills narrower rows with zeros
-  u16 variant;
 
   static constexpr int consumers = 2;
   static constexpr int consumer_warps = consumers * core::warpgroup_warps;
@@ -51,7 +50,7 @@ struct Config {
 
   // Shared memory: Q, the K stages, the V stages, each warp's sum over finished segments (which in the end stages its
   // output), the mailbox for work, and the barriers.
-  [[nodiscard]] constexpr int stages() const { return k_tile().row_bytes() > 128 ? 2 : (variant & 64 ? 2 : 4); }
+  [[nodiscard]] constexpr int stages() const { return k_tile().row_bytes() > 128 ? 2 : 4; }
   [[nodiscard]] constexpr int warp_fold_bytes() const { return core::warp_rows * head_dim * 4; }
   [[nodiscard]] constexpr int k_offset() const { return q_tile().bytes(); }
   [[nodiscard]] constexpr int v_offset() const { return k_offset() + stages() * k_tile().bytes(); }

@@ -4,31 +4,11 @@
 #include "device/core/store.cuh"
 #include "device/ptx/approximate.cuh"
 #include "ops/attention/config.h"
+#include "ops/attention/fold.cuh"
+#include "ops/attention/rows.cuh"
 #include "ops/attention/softmax.cuh"
 
 namespace samebits::ops::attention {
-
-/// The token and head of each of a thread's two rows.
-struct Rows {
-  Range warp_tokens;
-  int token[2];
-  int head[2];
-
-  SB_INLINE Rows(const Schedule& schedule, const Work& work, int warp) {
-    const int first = work.first_token + schedule.tokens_in(warp * core::warp_rows);
-    warp_tokens = {first, first + schedule.tokens_in(core::warp_rows)};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = core::lane_index() / 4 + 8 * half;
-      token[half] = first + schedule.tokens_in(row);
-      head[half] = work.first_head + (row & ((1 << schedule.pack_log2) - 1));
-    }
-  }
-
-  [[nodiscard]] SB_INLINE i64 offset(const View4& view, int batch, int half) const {
-    return batch * view.stride[0] + token[half] * view.stride[1] + head[half] * view.stride[2];
-  }
-};
 
 template <Config C>
 class Epilogue {
@@ -50,8 +30,8 @@ class Epilogue {
       const float weights = C.fp8() ? row.rounded : row.exact;
       blank[half] = weights == 0.0F || !work.sequence.queries.contains(rows.token[half]);
       const float sink = p_.sinks ? core::read_float(p_.sinks, rows.head[half]) : negative_infinity();
-      const float max = fmaxf(row.max, sink * log2_e);
-      const float shrink = ptx::exp2(row.max - max);
+      const float max = fmaxf(row.reference, sink * log2_e);
+      const float shrink = ptx::exp2(row.reference - max);
       const float sink_weight = ptx::exp2(sink * log2_e - max);
       factor[half] = shrink * ptx::reciprocal(__fmaf_rn(weights, shrink, sink_weight)) * v_scale_;
       if (C.lse && core::lane_index() % 4 == 0 && rows.token[half] < p_.sequences.q_rows) {
@@ -70,7 +50,7 @@ class Epilogue {
     if (p_.amax != nullptr) record_amax(values);
     if (out_scale_ != 1.0F) {
 #pragma unroll
-      for (float& value : values) value *= out_scale_;
+      for (int i = 0; i < C.head_dim / 2; ++i) values[i] *= out_scale_;
     }
     store(values, work, rows);
   }
@@ -80,7 +60,7 @@ class Epilogue {
   SB_INLINE void record_amax(const Values& values) const {
     u32 highest = 0;
 #pragma unroll
-    for (const float value : values) highest = greater(highest, __float_as_uint(value) & 0x7fffffff);
+    for (int i = 0; i < C.head_dim / 2; ++i) highest = greater(highest, __float_as_uint(values[i]) & 0x7fffffff);
     highest = __reduce_max_sync(core::all_lanes, highest);
     if (core::lane_index() == 0) atomicMax(reinterpret_cast<u32*>(p_.amax), highest);
   }

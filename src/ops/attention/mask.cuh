@@ -1,44 +1,42 @@
 #pragma once
 
-#include "device/core/roles.cuh"
-#include "ops/attention/spec.h"
+#include "ops/attention/config.h"
+#include "ops/attention/rows.cuh"
 
 namespace samebits::ops::attention {
 
-/// A thread's scores for one key tile, in the layout of a wgmma's sums: two rows of 32.
-using Scores = float[key_tile / 2];
-
-/// Which row a score or a sum belongs to: 0 for the thread's upper row, 1 for its lower.
-constexpr int half_of(int index) { return index / 2 % 2; }
-
-SB_INLINE float negative_infinity() { return __uint_as_float(0xff800000); }
-
-/// Hides keys from a thread's two rows. Most tiles hide nothing from a whole warp, and are passed over.
+/// Hides keys from a thread's two rows. Only edge tiles pay for it: the others hide nothing from the whole warp.
 class Mask {
  public:
   /// `sign` is that of the softmax's scale. The row maximum needs a positive scale, so any other sign goes into the
   /// scores here, which makes every tile an edge tile.
-  SB_INLINE Mask(const Sequence& sequence, Range warp_tokens, const int (&tokens)[2], float sign)
-      : visible_{sequence.visible(tokens[0]), sequence.visible(tokens[1])}, sign_(sign) {
-    const Range all = sequence.visible_to_all(warp_tokens);
+  SB_INLINE Mask(const Schedule& schedule, const Work& work, int warp, float sign)
+      : schedule_(schedule), work_(work), warp_(warp), sign_(sign) {
+    const Range all = work.sequence.visible_to_all(Rows(schedule, work, warp).warp_tokens);
     if (sign == 1.0F && !all.empty()) clear_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
   }
 
   SB_INLINE void apply(Scores& scores, int tile) const {
-    if (__builtin_expect(clear_tiles_.contains(tile), true)) return;
+    if (clear_tiles_.contains(tile)) return;
     if (sign_ != 1.0F) {
 #pragma unroll
-      for (float& score : scores) score *= sign_;
+      for (int i = 0; i < key_tile / 2; ++i) scores[i] *= sign_;
     }
+    const Rows rows(schedule_, work_, warp_);
     const int origin = tile * key_tile + core::lane_index() % 4 * 2;
     u32 shown[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      shown[half] = scores_before(visible_[half].end - origin) & ~scores_before(visible_[half].begin - origin);
+      const Range visible = work_.sequence.visible(rows.token[half]);
+      shown[half] = scores_before(visible.end - origin) & ~scores_before(visible.begin - origin);
     }
+    // A row at a time, so that one instruction can move several bits to predicates.
 #pragma unroll
-    for (int i = 0; i < key_tile / 2; ++i) {
-      if ((shown[half_of(i)] & 1U << (i / 4 * 2 + i % 2)) == 0) scores[i] = negative_infinity();
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) {
+        if ((shown[half] & 1U << bit) == 0) scores[bit / 2 * 4 + half * 2 + bit % 2] = negative_infinity();
+      }
     }
   }
 
@@ -49,9 +47,11 @@ class Mask {
     return __funnelshift_lc(0xffffffff, 0, count);
   }
 
-  Range visible_[2];
-  Range clear_tiles_;
+  const Schedule& schedule_;
+  const Work& work_;
+  int warp_;
   float sign_;
+  Range clear_tiles_;
 };
 
 }  // namespace samebits::ops::attention

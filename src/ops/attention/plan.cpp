@@ -27,7 +27,8 @@ int cluster_for(const Problem& problem, int block_tokens, int sms) {
 /// How many packs run together: as many as leave their K and V room in L2. Each half of L2 keeps its own copy.
 int band_packs(const Problem& problem, int packs_per_kv_head, i64 l2_bytes) {
   const i64 head_bytes = problem.k.shape[1] * (problem.k.shape[3] + problem.v.shape[3]) * size_of(problem.k.dtype);
-  const i64 kv_heads = clamped<i64>(l2_bytes / 3 / std::max<i64>(head_bytes, 1), 1, problem.k.shape[0] * problem.k.shape[2]);
+  const i64 kv_heads =
+      clamped<i64>(l2_bytes / 3 / std::max<i64>(head_bytes, 1), 1, problem.k.shape[0] * problem.k.shape[2]);
   return static_cast<int>(kv_heads) * packs_per_kv_head;
 }
 
@@ -40,8 +41,7 @@ Config config_for(const Problem& problem) {
           .out = problem.out.dtype,
           .lse = problem.has_lse,
           .tma_store = tma_can_store(problem.out),
-          .head_dim = static_cast<u16>(std::max(problem.q.shape[3], problem.v.shape[3]) <= 64 ? 64 : 128),
-          .variant = 0};
+          .head_dim = static_cast<u16>(std::max(problem.q.shape[3], problem.v.shape[3]) <= 64 ? 64 : 128)};
 }
 
 Kernel kernel_of(const Config& c) {
@@ -50,7 +50,7 @@ Kernel kernel_of(const Config& c) {
           .header = "ops/attention/sm90.cuh",
           .expression = concat("samebits::ops::attention::attention_sm90<samebits::ops::attention::Config{",
                                "samebits::DType::", c.q, ", samebits::DType::", c.k, ", samebits::DType::", c.v,
-                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.tma_store, ", ", c.head_dim, ", ", c.variant, "}>")};
+                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.tma_store, ", ", c.head_dim, "}>")};
 }
 
 Kernel kernel_of(const TransposeConfig& c) {
@@ -66,7 +66,7 @@ Plan plan(const Problem& problem, const AttentionTuning& tuning, const runtime::
          ", but it must be 1 or 2, and at most the ", gpu.sms, " SMs that the call may use");
   }
   const int group = problem.heads() / problem.kv_heads();
-  const int pack_log2 = tuning.variant & 1024 ? 0 : pack_log2_for(group);
+  const int pack_log2 = pack_log2_for(group);
   const int block_tokens = Config::block_rows >> pack_log2;
   const int cluster = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, block_tokens, gpu.sms);
   const int packs = problem.batch() * (problem.heads() >> pack_log2);
@@ -77,8 +77,7 @@ Plan plan(const Problem& problem, const AttentionTuning& tuning, const runtime::
                              .packs_per_batch = core::Divisor(problem.heads() >> pack_log2),
                              .heads_per_kv_head = core::Divisor(group),
                              .order = {packs, runs, band_packs(problem, group >> pack_log2, gpu.l2_bytes)}};
-  Config config = config_for(problem);
-  config.variant = static_cast<u16>(tuning.variant & 1023);
+  const Config config = config_for(problem);
   return {.config = config,
           .schedule = schedule,
           .launch = {.blocks = std::min(schedule.items, gpu.sms / cluster) * cluster,

@@ -8,6 +8,7 @@
 #include "device/core/roles.cuh"
 #include "ops/attention/config.h"
 #include "ops/attention/epilogue.cuh"
+#include "ops/attention/fold.cuh"
 #include "ops/attention/mask.cuh"
 #include "ops/attention/sm90_load.cuh"
 #include "ops/attention/softmax.cuh"
@@ -15,14 +16,13 @@
 namespace samebits::ops::attention {
 
 /// Warpgroup w waits for its turn at named barrier 1 + w.
-template <bool On>
 class Turns {
  public:
   SB_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
     if (warpgroup == 1) pass();
   }
-  SB_INLINE void take() const { if (On) ptx::barrier_sync(1 + warpgroup_, threads); }
-  SB_INLINE void pass() const { if (On) ptx::barrier_arrive(2 - warpgroup_, threads); }
+  SB_INLINE void take() const { ptx::barrier_sync(1 + warpgroup_, threads); }
+  SB_INLINE void pass() const { ptx::barrier_arrive(2 - warpgroup_, threads); }
   SB_INLINE void end() const {
     if (warpgroup_ == 0) take();
   }
@@ -32,223 +32,203 @@ class Turns {
   int warpgroup_;
 };
 
+/// One warp's walk over the key tiles of an item.
 template <Config C>
-class Consumer {
+class Walk {
  public:
-  SB_INLINE Consumer(const Params& p, u32 shared, int warp)
-      : p_(p),
-        rings_(shared),
-        warp_(warp),
-        turns_(warp / core::warpgroup_warps),
-        fold_memory_(shared + C.fold_offset() + warp * C.warp_fold_bytes()) {
-    const float scale = p.scale * (p.q_scale ? *p.q_scale : 1.0F) * (p.k_scale ? *p.k_scale : 1.0F) * log2_e;
-    sign_ = scale < 0 ? -1.0F : scale == 0 ? 0.0F : 1.0F;
-    scale_ = scale == 0 ? 1.0F : fabsf(scale);
-  }
+  using Values = float[C.head_dim / 2];
 
-  SB_INLINE void run() {
-    const Epilogue<C> epilogue(p_, fold_memory_);
-#pragma unroll 1
-    while (true) {
-      const Work work = rings_.work.receive();
-      if (work.batch < 0) break;
-      const Rows rows(p_.schedule, work, warp_);
-      Segment segment;
-      RowTotals totals[2];
-      if (!work.tiles.empty()) attend(work.tiles, Mask(work.sequence, rows.warp_tokens, rows.token, sign_), segment, totals);
-      epilogue.finish(segment.values, totals, work, rows);
-    }
-    turns_.end();
-    if constexpr (C.tma_store) core::wait_for_staging();
-  }
+  SB_INLINE Walk(Rings<C>& rings, const Turns& turns, int warpgroup, float scale, u32 fold_memory, Values& values)
+      : rings_(rings), turns_(turns), warpgroup_(warpgroup), softmax_(scale), fold_(fold_memory), values_(values) {}
 
- private:
-  static constexpr int q_steps = C.q_tile().row_bytes() / core::mma_step_bytes;
-  static constexpr bool q_in_registers = C.variant & 1;
-  static constexpr bool early_exp = C.variant & 2;
-  static constexpr int segment_tiles = C.variant & 8 ? 1 << 20 : C.variant & 16 ? 16 : tiles_per_segment;
-  static constexpr bool late_pass = C.variant & 32;
-
-  /// The sums of the segment in progress.
-  struct Segment {
-    float values[C.head_dim / 2] = {};
-    float max[2] = {no_maximum, no_maximum};
-    float exact[2] = {};  // this lane's share
-    float rounded[2] = {};
-  };
-
-  /// In FP8 each tile's product with V starts from zero and is added in FP32, as the tensor core keeps only 13 bits.
-  /// The rows of ones give the last four sums.
-  using TileSums = float[C.head_dim / 2 + 4];
-
-  SB_INLINE void issue_scores(Scores& scores) const {
-    const auto q = rings_.q_tile().from_row(warp_ / core::warpgroup_warps * core::warpgroup_rows);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < q_steps; ++step) {
-      if constexpr (q_in_registers) {
-        ptx::wgmma<C.q, C.k>(scores, q_words_[step], rings_.k_tile().along_rows(step), step > 0);
-      } else {
-        ptx::wgmma<C.q, C.k>(scores, q.along_rows(step), rings_.k_tile().along_rows(step), step > 0);
-      }
-    }
-    ptx::wgmma_commit();
-  }
-
-  SB_INLINE void issue_values(const Probabilities<C.p()>& weights, Segment& segment, TileSums& tile_sums) const {
-    rings_.v.wait_until_full();
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < weights.steps; ++step) {
-      if constexpr (C.fp8()) {
-        ptx::wgmma<C.p(), C.v>(tile_sums, weights.words[step], rings_.v_tile().along_rows(step), step > 0);
-      } else {
-        ptx::wgmma<C.p(), C.v, true>(segment.values, weights.words[step], rings_.v_tile().down_columns(step), true);
-      }
-    }
-    ptx::wgmma_commit();
-  }
-
-  SB_INLINE void release_k(bool last) {
-    rings_.k.release_and_advance();
-    if (!q_in_registers && last) rings_.q.release_and_advance();
-  }
-
-  /// Waits for the product with V. `shrink` is that tile's.
-  SB_INLINE void collect_values(Segment& segment, TileSums& tile_sums, const float (&shrink)[2]) {
-    ptx::wgmma_wait<0>();
-    if constexpr (C.fp8()) ptx::pin(tile_sums);
-    if constexpr (!C.fp8()) ptx::pin(segment.values);
-    rings_.v.release_and_advance();
-    if constexpr (C.fp8()) {
-#pragma unroll
-      for (int i = 0; i < C.head_dim / 2; ++i) {
-        segment.values[i] = __fmaf_rn(segment.values[i], shrink[half_of(i)], tile_sums[i]);
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        segment.rounded[half] = __fmaf_rn(segment.rounded[half], shrink[half], tile_sums[C.head_dim / 2 + 2 * half]);
-      }
-    }
-  }
-
-  SB_INLINE void attend(Range tiles, const Mask& mask, Segment& segment, RowTotals (&totals)[2]) {
-    Fold<C.head_dim> fold(fold_memory_);
-    Probabilities<C.p()> weights;
-    float shrink[2];
-
+  /// Leaves the rows' sums of weighted values in `values`, which starts as zeros.
+  SB_INLINE void run(Range tiles, const Mask& mask, RowTotals (&totals)[2]) {
     rings_.q.wait_until_full();
-    if constexpr (q_in_registers) {
-#pragma unroll
-      for (int step = 0; step < q_steps; ++step) {
-        rings_.q_tile().from_row(warp_ * core::warp_rows).to_registers(step, q_words_[step]);
-      }
-      __syncwarp();
-      rings_.q.release_and_advance();
-    }
-
-    {  // The first tile has no product with V to go with it.
+    {
       Scores scores;
-      rings_.k.wait_until_full();
-      turns_.take();
       issue_scores(scores);
       turns_.pass();
-      ptx::wgmma_wait<0>();
-      ptx::pin(scores);
-      release_k(tiles.end - 1 == tiles.begin);
-      mask.apply(scores, tiles.end - 1);
-      raise_max<C>(scores, scale_, segment.max, shrink);
-      exponentiate(scores, scale_, segment.max, shrink, segment.exact);
-      weights.set(scores);
+      if constexpr (C.tma_store) core::wait_for_staging();  // the last item's output leaves the fold's memory
+      receive_scores<0>(scores, tiles.end - 1, tiles, mask);
+      softmax_.raise(scores);
+      softmax_.weigh(scores, weights_);
     }
-    if constexpr (C.tma_store) core::wait_for_staging();  // the last item's output leaves the fold's memory
-
-    bool pending = false;
-    const auto fold_if = [&](bool due) {
-      if (__builtin_expect(due, false)) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          totals[half].exact = row_sum(totals[half].exact);
-          totals[half].rounded = segment.rounded[half];
-          segment.rounded[half] = 0;
-        }
-        fold.take(segment.values, totals);
-        if constexpr (!C.fp8()) ptx::pin(segment.values);
-      }
-    };
 #pragma unroll 1
     for (int tile = tiles.end - 2; tile >= tiles.begin; --tile) {
       Scores scores;
-      TileSums tile_sums;
-      rings_.k.wait_until_full();
-      turns_.take();
       issue_scores(scores);
-      if constexpr ((C.variant & 256) && !C.fp8()) fold_if(pending);
-      issue_values(weights, segment, tile_sums);
-      if (!late_pass) turns_.pass();
-      if constexpr ((C.variant & 256) && C.fp8()) fold_if(pending);
-      ptx::wgmma_wait<1>();
-      ptx::pin(scores);
-      if (late_pass) turns_.pass();
-      release_k(tile == tiles.begin);
-      mask.apply(scores, tile);
-
-      // A new segment starts from scratch, but the old one can be folded only when its last product is in.
-      const bool new_segment = (tile + 1) % segment_tiles == 0;
-      const float last_shrink[2] = {shrink[0], shrink[1]};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        totals[half] = {segment.max[half], segment.exact[half]};
-        if (new_segment) {
-          segment.max[half] = no_maximum;
-          segment.exact[half] = 0;
-        }
-      }
-      raise_max<C>(scores, scale_, segment.max, shrink);
-      if constexpr (early_exp) {
-        exponentiate(scores, scale_, segment.max, shrink, segment.exact);
-        ptx::pin(scores);
-      }
-      if constexpr (!(C.variant & 128)) {
-        // ptxas lifts a wgmma wait to the top of its basic block. This wait passes at once, but it ends the block.
-        ptx::pin(segment.max);
-        ptx::pin(shrink);
-        rings_.v.wait_until_full();
-      }
-      collect_values(segment, tile_sums, last_shrink);
-      if constexpr (!C.fp8()) {
-        const float factor[2] = {new_segment ? 1.0F : shrink[0], new_segment ? 1.0F : shrink[1]};
-#pragma unroll
-        for (int i = 0; i < C.head_dim / 2; ++i) segment.values[i] *= factor[half_of(i)];
-      }
-      if constexpr (!early_exp) exponentiate(scores, scale_, segment.max, shrink, segment.exact);
-      weights.set(scores);
-      for (auto& words : weights.words) ptx::pin(words);
-      if constexpr (!C.fp8() || (C.variant & 512)) ptx::pin(segment.values);
-      if constexpr (!(C.variant & 256)) fold_if(new_segment);
-      pending = new_segment;
+      issue_values();
+      turns_.pass();
+      receive_scores<1>(scores, tile, tiles, mask);
+      weigh(scores, tile);
     }
-    if constexpr (C.variant & 256) fold_if(pending);
-
-    TileSums tile_sums;
-    issue_values(weights, segment, tile_sums);
-    collect_values(segment, tile_sums, shrink);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      totals[half] = {segment.max[half], row_sum(segment.exact[half]), segment.rounded[half]};
-    }
-    fold.add_to(segment.values, totals);
+    issue_values();
+    receive_values();
+    if constexpr (C.fp8()) promote();
+    close_segment();
+    segment_totals(totals);
+    fold_.finish(values_, totals);
+    rings_.q.advance();
   }
 
-  const Params& p_;
-  Rings<C> rings_;
-  int warp_;
-  Turns<!(C.variant & 4)> turns_;
-  u32 fold_memory_;
-  float sign_;   // of the scale
-  float scale_;  // positive: it takes a score to a logit in base 2
-  u32 q_words_[q_steps][4];
+ private:
+  SB_INLINE void issue_scores(Scores& scores) const {
+    const auto q = rings_.q_tile().from_row(warpgroup_ * core::warpgroup_rows);
+    rings_.k.wait_until_full();
+    turns_.take();
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < C.q_tile().row_bytes() / core::mma_step_bytes; ++step) {
+      ptx::wgmma<C.q, C.k>(scores, q.along_rows(step), rings_.k_tile().along_rows(step), step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// `Pending` products were issued after these scores.
+  template <int Pending>
+  SB_INLINE void receive_scores(Scores& scores, int tile, Range tiles, const Mask& mask) {
+    ptx::wgmma_wait<Pending>();
+    ptx::pin(scores);
+    rings_.k.release_and_advance();
+    rings_.q.release(0, tile == tiles.begin);
+    mask.apply(scores, tile);
+  }
+
+  /// Turns scores into the next weights. The product with the last ones is still running, and is received on the way.
+  SB_INLINE void weigh(const Scores& scores, int tile) {
+    const bool new_segment = (tile + 1) % tiles_per_segment == 0;
+    if constexpr (!C.fp8()) {
+      receive_values();
+      raised_ = false;
+      if (!new_segment && softmax_.weigh_without_raise(scores, weights_)) return;
+    }
+    if (new_segment) {
+      close_segment();
+      softmax_.start_segment();
+    }
+    fold_due_ = new_segment;
+    raised_ = !new_segment;
+    softmax_.raise(scores);
+    if constexpr (C.fp8()) {
+      // ptxas lifts a wgmma wait to the top of its basic block. This wait passes at once, but it ends the block.
+      ptx::pin(softmax_.shrink);
+      rings_.v.wait_until_full();
+      receive_values();
+    }
+    softmax_.weigh(scores, weights_);
+  }
+
+  /// Issues the product of the weights with V. First it brings the sums up to date, while the tensor core is busy
+  /// with the next scores.
+  SB_INLINE void issue_values() {
+    rings_.v.wait_until_full();
+    if constexpr (C.fp8()) {
+      promote();
+      tile_shrink_[0] = softmax_.shrink[0];
+      tile_shrink_[1] = softmax_.shrink[1];
+    } else if (raised_) {
+#pragma unroll
+      for (int i = 0; i < C.head_dim / 2; ++i) values_[i] *= softmax_.shrink[half_of(i)];
+    }
+    const bool new_segment = fold_due_;
+    if (fold_due_) {
+      RowTotals totals[2];
+      segment_totals(totals);
+      fold_.take(values_, totals);
+    }
+    fold_due_ = false;
+
+    ptx::pin(values_);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < weights_.steps; ++step) {
+      if constexpr (C.fp8()) {
+        ptx::wgmma<C.p(), C.v>(tile_sums_, weights_.words[step], rings_.v_tile().along_rows(step), step > 0);
+      } else {
+        ptx::wgmma<C.p(), C.v, true>(values_, weights_.words[step], rings_.v_tile().down_columns(step),
+                                     step > 0 || !new_segment);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  SB_INLINE void receive_values() {
+    ptx::wgmma_wait<0>();
+    if constexpr (C.fp8()) ptx::pin(tile_sums_);
+    if constexpr (!C.fp8()) ptx::pin(values_);
+    rings_.v.release_and_advance();
+  }
+
+  /// An FP8 tensor core keeps only 13 bits, so each tile's product starts from zero, and is added here in FP32.
+  SB_INLINE void promote() {
+#pragma unroll
+    for (int i = 0; i < C.head_dim / 2; ++i) {
+      values_[i] = __fmaf_rn(values_[i], tile_shrink_[half_of(i)], tile_sums_[i]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rounded_[half] = __fmaf_rn(rounded_[half], tile_shrink_[half], tile_sums_[C.head_dim / 2 + 2 * half]);
+    }
+  }
+
+  /// The softmax moves on to the next segment before the last product of this one is in, so its state is set aside.
+  SB_INLINE void close_segment() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      closed_reference_[half] = softmax_.reference[half];
+      closed_sum_[half] = softmax_.sum[half];
+    }
+  }
+
+  SB_INLINE void segment_totals(RowTotals (&totals)[2]) {
+    if constexpr (!C.fp8() || C.lse) across_row(closed_sum_, [](float a, float b) { return a + b; });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) totals[half] = {closed_reference_[half], closed_sum_[half], rounded_[half]};
+  }
+
+  Rings<C>& rings_;
+  const Turns& turns_;
+  int warpgroup_;
+  Softmax<C.p()> softmax_;
+  Fold<C.head_dim> fold_;
+  Weights<C.p()> weights_;
+  Values& values_;
+  bool raised_ = false;    // 16-bit: the weights have a new reference, and `values_` still has the old one
+  bool fold_due_ = false;  // the weights belong to a new segment, and `values_` to the closed one
+  float closed_reference_[2] = {};
+  float closed_sum_[2] = {};
+
+  // FP8 only: the last tile's product, whose last four sums come from V's rows of ones, and what goes with it.
+  float tile_sums_[C.head_dim / 2 + 4] = {};
+  float tile_shrink_[2] = {};
+  float rounded_[2] = {};
 };
+
+template <Config C>
+SB_INLINE void consume(const Params& p, u32 shared, int warp) {
+  const int warpgroup = warp / core::warpgroup_warps;
+  const u32 fold_memory = shared + C.fold_offset() + warp * C.warp_fold_bytes();
+  const float scale = p.scale * (p.q_scale ? *p.q_scale : 1.0F) * (p.k_scale ? *p.k_scale : 1.0F) * log2_e;
+  const float sign = scale == 0 ? 0.0F : copysignf(1.0F, scale);
+  const Epilogue<C> epilogue(p, fold_memory);
+  const Turns turns(warpgroup);
+  Rings<C> rings(shared);
+
+#pragma unroll 1
+  for (;; rings.work.release()) {
+    const Work& work = rings.work.receive();
+    if (work.batch < 0) break;
+    float values[C.head_dim / 2] = {};
+    RowTotals totals[2];
+    if (!work.tiles.empty()) {
+      Walk<C>(rings, turns, warpgroup, scale == 0 ? 1.0F : fabsf(scale), fold_memory, values)
+          .run(work.tiles, Mask(p.schedule, work, warp, sign), totals);
+    }
+    epilogue.finish(values, totals, work, Rows(p.schedule, work, warp));
+  }
+  turns.end();
+  if constexpr (C.tma_store) core::wait_for_staging();
+}
 
 template <Config C>
 SB_INLINE void set_up(const Params& p, u32 shared) {
@@ -272,7 +252,8 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
     static_assert(C.stages() * chunks <= C.threads);
     const u32 stage = threadIdx.x / chunks;
     if (stage < C.stages()) {
-      ptx::fill_16_bytes(shared + C.v_offset() + stage * C.v_tile().bytes() + C.v_bytes() + threadIdx.x % chunks * 16, ones);
+      ptx::fill_16_bytes(shared + C.v_offset() + stage * C.v_tile().bytes() + C.v_bytes() + threadIdx.x % chunks * 16,
+                         ones);
     }
     ptx::fence_async_proxy();
   }
@@ -283,7 +264,7 @@ __global__ void __launch_bounds__(C.threads, 1) attention_sm90(const __grid_cons
   static_assert(core::fits_shared_memory<C.shared_bytes()>());
   const u32 shared = ptx::shared_base();
   core::run_roles<C.consumers, 240>([&] { set_up<C>(p, shared); }, [&] { Producer<C>(p, shared).run(); },
-                                    [&](int warp) { Consumer<C>(p, shared, warp).run(); });
+                                    [&](int warp) { consume<C>(p, shared, warp); });
 }
 
 }  // namespace samebits::ops::attention

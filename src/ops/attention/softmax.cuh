@@ -1,136 +1,107 @@
-// The running softmax of a thread's two rows, in base 2. Every decision is a row's own, and a tile or a segment that a
-// row can't see multiplies its sums by exactly 1 and adds exactly 0. That is why a row's bits don't depend on the rows
-// that it is computed with.
+// The running softmax of a thread's two rows over one segment, in base 2.
+//
+// Every decision is a row's own, and a tile that a row can't see multiplies its sums by exactly 1 and adds exactly 0.
+// That is why a row's bits don't depend on the rows that it is computed with.
 #pragma once
 
-#include "device/core/roles.cuh"
 #include "device/ptx/approximate.cuh"
 #include "device/ptx/convert.cuh"
-#include "device/ptx/shared.cuh"
 #include "ops/attention/config.h"
-#include "ops/attention/mask.cuh"
+#include "ops/attention/rows.cuh"
 
 namespace samebits::ops::attention {
 
 inline constexpr float log2_e = 1.4426950408889634F;
 inline constexpr float ln_2 = 0.6931471805599453F;
 
-/// What goes with a row's sum of weighted values. Every weight in it is 2^(logit − max).
-struct RowTotals {
-  float max = no_maximum;
-  float exact = 0;    // Σ weights. In FP8 it serves the LSE alone.
-  float rounded = 0;  // FP8 only: Σ weights as the tensor core saw them, so that rounding them all one way cancels
-};
-
-/// Four lanes share a row.
-SB_INLINE float row_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(core::all_lanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(core::all_lanes, value, 2));
-}
-
-SB_INLINE float row_sum(float value) {
-  value += __shfl_xor_sync(core::all_lanes, value, 1);
-  return value + __shfl_xor_sync(core::all_lanes, value, 2);
-}
-
-/// Raises each row's maximum to cover a tile, and gives the factor that earlier sums must shrink by.
-template <Config C>
-SB_INLINE void raise_max(const Scores& scores, float scale, float (&max)[2], float (&shrink)[2]) {
-  float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-  for (int i = 4; i < key_tile / 2; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float tile_max = row_max(fmaxf(highest[2 * half], highest[2 * half + 1]));
-    const float raised = fmaxf(max[half], __fmaf_rn(tile_max, scale, C.fp8() ? -fp8_probability_log2 : 0.0F));
-    shrink[half] = ptx::exp2(max[half] - raised);
-    max[half] = raised;
-  }
-}
-
-/// Turns scores into weights, and adds them to this lane's share of each row's sum.
-SB_INLINE void exponentiate(Scores& scores, float scale, const float (&max)[2], const float (&shrink)[2],
-                            float (&sum)[2]) {
-  sum[0] *= shrink[0];
-  sum[1] *= shrink[1];
-#pragma unroll
-  for (int i = 0; i < key_tile / 2; ++i) {
-    scores[i] = ptx::exp2(__fmaf_rn(scores[i], scale, -max[half_of(i)]));
-    sum[half_of(i)] += scores[i];
-  }
-}
-
 /// A tile's weights, rounded and laid out as the left operand of the product with V.
 template <DType Type>
-struct Probabilities {
+struct Weights {
   static constexpr int steps = key_tile * size_of(Type) / core::mma_step_bytes;
   u32 words[steps][4];
 
-  SB_INLINE void set(const Scores& weights) {
+  SB_INLINE void set(const Scores& exact) {
 #pragma unroll
     for (int i = 0; i < 4 * steps; ++i) {
       if constexpr (is_fp8(Type)) {
         // transpose.cuh orders V's keys to match.
-        const float* w = weights + i / 2 * 8 + i % 2 * 2;
+        const float* w = exact + i / 2 * 8 + i % 2 * 2;
         words[i / 4][i % 4] = ptx::pack_quad<Type>(w[0], w[1], w[4], w[5]);
       } else {
-        words[i / 4][i % 4] = ptx::pack_pair<Type>(weights[2 * i], weights[2 * i + 1]);
+        words[i / 4][i % 4] = ptx::pack_pair<Type>(exact[2 * i], exact[2 * i + 1]);
       }
     }
   }
 };
 
-/// The sum over a row's finished segments. It is touched once a segment, so its values live in shared memory, where
-/// each thread reads only what it wrote.
-template <int HeadDim>
-class Fold {
+/// A key's weight is 2^(score · scale − reference).
+template <DType Type>
+class Softmax {
  public:
-  using Values = float[HeadDim / 2];
+  float reference[2] = {negative_infinity(), negative_infinity()};
+  float sum[2] = {};     // this lane's share of the weights, before they are rounded
+  float shrink[2] = {};  // what the last `raise` multiplies earlier sums by
 
-  SB_INLINE explicit Fold(u32 warp_memory) : address_(warp_memory + core::lane_index() * 16) {}
+  /// `scale` is positive.
+  SB_INLINE explicit Softmax(float scale) : scale_(scale) {}
 
-  /// Adds the finished segments to the one in `values` and `totals`.
-  SB_INLINE void add_to(Values& values, RowTotals (&totals)[2]) const {
-    if (empty_) return;
-    float old_factor[2];
-    float new_factor[2];
+  /// The next `raise` then gives a `shrink` of 0, which forgets every sum.
+  SB_INLINE void start_segment() { reference[0] = reference[1] = negative_infinity(); }
+
+  /// Raises the references so that the tile's weights fit their type. FP8 has no range to spare, so there the largest
+  /// weight so far is always the same power of 2.
+  SB_INLINE void raise(const Scores& scores) {
+    float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < key_tile / 2; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
+    float tile_max[2] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
+    across_row(tile_max, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const RowTotals& old = totals_[half];
-      const RowTotals& added = totals[half];
-      const float max = fmaxf(old.max, added.max);
-      old_factor[half] = ptx::exp2(old.max - max);
-      new_factor[half] = ptx::exp2(added.max - max);
-      totals[half] = {max, __fmaf_rn(old.exact, old_factor[half], added.exact * new_factor[half]),
-                      __fmaf_rn(old.rounded, old_factor[half], added.rounded * new_factor[half])};
-    }
-#pragma unroll
-    for (int i = 0; i < HeadDim / 2; i += 4) {
-      float old[4];
-      ptx::load_f32x4(address_ + i * 128, old);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        values[i + j] = __fmaf_rn(old[j], old_factor[half_of(j)], values[i + j] * new_factor[half_of(j)]);
+      float raised = fmaxf(reference[half], no_maximum);
+      if constexpr (is_fp8(Type)) {
+        raised = fmaxf(raised, __fmaf_rn(tile_max[half], scale_, -fp8_probability_log2));
+      } else if (__fmaf_rn(tile_max[half], scale_, -raised) > lazy_headroom_log2) {
+        raised = tile_max[half] * scale_;
       }
+      shrink[half] = ptx::exp2(reference[half] - raised);
+      reference[half] = raised;
     }
   }
 
-  /// Takes a finished segment, and clears `values` for the next.
-  SB_INLINE void take(Values& values, RowTotals (&totals)[2]) {
-    add_to(values, totals);
-#pragma unroll
-    for (int i = 0; i < HeadDim / 2; i += 4) ptx::store_f32x4(address_ + i * 128, values + i);
-#pragma unroll
-    for (float& value : values) value = 0;
-    totals_[0] = totals[0];
-    totals_[1] = totals[1];
-    empty_ = false;
+  /// Follows `raise`.
+  SB_INLINE void weigh(const Scores& scores, Weights<Type>& weights) {
+    float tile_sum[2];
+    exponentiate(scores, weights, tile_sum);
+    sum[0] = __fmaf_rn(sum[0], shrink[0], tile_sum[0]);
+    sum[1] = __fmaf_rn(sum[1], shrink[1], tile_sum[1]);
+  }
+
+  /// Does the work of `raise` and `weigh` without looking for the maximum, if that would move no reference in this
+  /// warp. A weight that called for a raise would show in its lane's sum. Where it returns false, only `weights` has
+  /// changed.
+  SB_INLINE bool weigh_without_raise(const Scores& scores, Weights<Type>& weights) {
+    constexpr float limit = 1 << (static_cast<int>(lazy_headroom_log2) - 1);
+    float tile_sum[2];
+    exponentiate(scores, weights, tile_sum);
+    if (!__all_sync(core::all_lanes, tile_sum[0] < limit && tile_sum[1] < limit)) return false;
+    sum[0] += tile_sum[0];
+    sum[1] += tile_sum[1];
+    return true;
   }
 
  private:
-  u32 address_;
-  RowTotals totals_[2];
-  bool empty_ = true;
+  SB_INLINE void exponentiate(const Scores& scores, Weights<Type>& weights, float (&tile_sum)[2]) const {
+    Scores exact;
+#pragma unroll
+    for (int i = 0; i < key_tile / 2; ++i) {
+      exact[i] = ptx::exp2(__fmaf_rn(scores[i], scale_, -reference[half_of(i)]));
+      tile_sum[half_of(i)] = i == 0 || i == 2 ? exact[i] : tile_sum[half_of(i)] + exact[i];
+    }
+    weights.set(exact);
+  }
+
+  float scale_;
 };
 
 }  // namespace samebits::ops::attention

@@ -15,6 +15,10 @@ inline constexpr int key_segment = key_tile * tiles_per_segment;
 /// FP8 probabilities are scaled by 2^8 before they are rounded to E4M3, whose largest value is 448.
 inline constexpr float fp8_probability_log2 = 8.0F;
 
+/// With 16-bit operands a row's reference point stays put until a logit, in base 2, exceeds it by more than this. Most
+/// tiles then need neither their maximum nor a rescaling of the sums, and a probability still fits in FP16.
+inline constexpr float lazy_headroom_log2 = 15.0F;
+
 /// The running maximum starts here and not at −inf, so that a tile with no visible key needs no special case.
 inline constexpr float no_maximum = -0x1p127F;
 
