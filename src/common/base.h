@@ -48,10 +48,17 @@ struct Vector {
 
   constexpr explicit operator bool() const { return data != nullptr; }
 
+  /// The int32 or int64 that lies `offset` elements past the first.
+  [[nodiscard]] constexpr i64 index_at(i64 offset) const {
+    return dtype == DType::i64 ? static_cast<const i64*>(data)[offset] : static_cast<const int*>(data)[offset];
+  }
+
   /// Entry `i` of an int32 or int64 vector, or `absent` if there is no vector.
-  [[nodiscard]] constexpr i64 index_or(i64 i, i64 absent) const {
-    if (data == nullptr) return absent;
-    return dtype == DType::i64 ? static_cast<const i64*>(data)[i * stride] : static_cast<const int*>(data)[i * stride];
+  [[nodiscard]] constexpr i64 index_or(i64 i, i64 absent) const { return data != nullptr ? index_at(i * stride) : absent; }
+
+  /// Entry `i` of an FP32 vector, or `absent` if there is no vector.
+  [[nodiscard]] constexpr float f32_or(i64 i, float absent) const {
+    return data != nullptr ? static_cast<const float*>(data)[i * stride] : absent;
   }
 };
 

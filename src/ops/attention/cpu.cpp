@@ -28,8 +28,6 @@ struct Row {
   Partial total;
 };
 
-float or_one(const float* scale) { return scale != nullptr ? *scale : 1.0F; }
-
 i64 offset_of(const View4& view, i64 batch, i64 row, i64 head) {
   return batch * view.stride[0] + row * view.stride[1] + head * view.stride[2];
 }
@@ -135,7 +133,7 @@ class Task {
     }
 
     const float normalizer = weight / std::fma(total.divisor, weight, sink_weight);
-    const float v_scale = or_one(problem_.v_scale);
+    const float v_scale = problem_.v_scale.f32_or(0, 1);
     const float out_scale =
         problem_.out_scale_on_device != nullptr ? *problem_.out_scale_on_device : problem_.out_scale;
     const i64 offset = offset_of(problem_.out, batch_, row.index, row.head);
@@ -182,7 +180,7 @@ void run_cpu(const Problem& problem) {
   cpu::parallel_for(i64{problem.batch()} * problem.kv_heads() * tasks_per_head, [&](i64 index) {
     const i64 first = (tasks_per_head - 1 - index % tasks_per_head) * rows_per_task;  // the longest causal rows first
     const auto head = static_cast<int>(index / tasks_per_head);
-    const float scale = problem.scale * or_one(problem.q_scale) * or_one(problem.k_scale) * log2_e;
+    const float scale = problem.scale * problem.q_scale.f32_or(0, 1) * problem.k_scale.f32_or(0, 1) * log2_e;
 
     Task task(problem, head / problem.kv_heads(), head % problem.kv_heads(), first,
               lesser(rows_per_task, rows - first));

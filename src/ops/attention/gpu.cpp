@@ -78,9 +78,9 @@ void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execut
   params.sinks = problem.sinks;
   params.scale = problem.scale;
   params.out_scale = problem.out_scale;
-  params.q_scale = problem.q_scale;
-  params.k_scale = problem.k_scale;
-  params.v_scale = problem.v_scale;
+  params.q_scale = static_cast<const float*>(problem.q_scale.data);
+  params.k_scale = static_cast<const float*>(problem.k_scale.data);
+  params.v_scale = static_cast<const float*>(problem.v_scale.data);
   params.out_scale_on_device = problem.out_scale_on_device;
   params.amax = problem.amax;
 

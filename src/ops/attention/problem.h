@@ -8,7 +8,8 @@
 
 namespace samebits::ops::attention {
 
-/// A checked call. B·S·H and B·Skv·Hkv are each under 2^31.
+/// A checked call. A packed tensor has B = 1 here, and paged K and V are `[pages, page, Hkv, D]`. The product of any
+/// view's first three extents is under 2^31.
 struct Problem {
   Device device;
   View4 q;    // [B, S, H, D], any strides
@@ -18,16 +19,18 @@ struct Problem {
   View4 lse;  // [B, S, H, 1], any strides
   bool has_lse = false;
   Sequences sequences;
+  Pages pages = {};
   Vector sinks;
   float scale = 1.0F;
-  const float* q_scale = nullptr;
-  const float* k_scale = nullptr;
-  const float* v_scale = nullptr;
+  float softcap = 0;  // 0: none
+  Vector q_scale;     // FP32, by head; one scale for all has stride 0
+  Vector k_scale;
+  Vector v_scale;
   float out_scale = 1.0F;
   const float* out_scale_on_device = nullptr;  // replaces `out_scale`
   float* amax = nullptr;
 
-  [[nodiscard]] int batch() const { return static_cast<int>(q.shape[0]); }
+  [[nodiscard]] int batch() const { return sequences.count; }
   [[nodiscard]] int heads() const { return static_cast<int>(q.shape[2]); }
   [[nodiscard]] int kv_heads() const { return static_cast<int>(k.shape[2]); }
 };
