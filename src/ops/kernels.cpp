@@ -38,18 +38,28 @@ void add_gemms(std::vector<Kernel>& kernels) {
 }
 
 void add_attentions(std::vector<Kernel>& kernels) {
-  const auto add = [&](DType in, DType out, u16 head_dim, bool lse, bool tma_store) {
-    kernels.push_back(kernel_of(ops::attention::Config{
-        .q = in, .k = in, .v = in, .out = out, .lse = lse, .tma_store = tma_store, .head_dim = head_dim}));
+  namespace attention = ops::attention;
+  constexpr attention::Config configs[] = {
+      // q, k, v, out, lse, softcap, gather, qk_dim, v_dim
+      {bf16, bf16, bf16, bf16, false, false, false, 0, 64, 64},
+      {bf16, bf16, bf16, bf16, false, false, false, 0, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, 0, 256, 256},
+      {bf16, bf16, bf16, bf16, false, false, true, 0, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, true, 0, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 0, 64, 64},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 0, 128, 128},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 0, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, true, 0, 128, 128},
+      {e4m3, e4m3, e4m3, bf16, false, false, true, 0, 256, 256},
+      {bf16, e4m3, e4m3, bf16, false, false, true, 0, 128, 128},
+      {f16, f16, f16, f32, true, true, false, 0, 192, 128},
+      {e5m2, e4m3, e5m2, e4m3, true, false, false, 0, 96, 128},
   };
-  for (const u16 head_dim : {64, 128}) {
-    add(bf16, bf16, head_dim, false, true);
-    add(f16, f32, head_dim, true, true);
-    add(e4m3, bf16, head_dim, false, true);
-    add(e4m3, e4m3, head_dim, true, true);
-    kernels.push_back(kernel_of(ops::attention::TransposeConfig{head_dim}));
-  }
-  add(e5m2, f16, 128, true, false);
+  for (const attention::Config& config : configs) kernels.push_back(kernel_of(config));
+  kernels.push_back(kernel_of(attention::TransposeConfig{128}));
+  kernels.push_back(kernel_of(attention::QueueConfig{}));
+  kernels.push_back(kernel_of(attention::CombineConfig{bf16, false}));
+  kernels.push_back(kernel_of(attention::CombineConfig{e4m3, true}));
 }
 
 void add_copies(std::vector<Kernel>& kernels) {

@@ -5,7 +5,7 @@
 
 namespace samebits::core {
 
-/// Passes small messages from the producer warp to every consumer warp of its block, in order.
+/// Passes small messages from one warp to others of its block, in order.
 template <class Message>
 class Mailbox {
  public:
@@ -21,6 +21,8 @@ class Mailbox {
     }
     ring_.advance();
   }
+
+  [[nodiscard]] SB_INLINE bool has_message() const { return ring_.is_full(); }
 
   /// The next message. It stays in shared memory until `release`, so its fields need not hold registers.
   SB_INLINE const Message& receive() const {

@@ -15,10 +15,10 @@ class Ring {
   SB_INLINE Ring(u32 stages, u32 barriers) : stages_(stages), barriers_(barriers) {}
 
   /// One thread calls this, before the cluster synchronizes.
-  SB_INLINE void init(int consumer_warps) const {
+  SB_INLINE void init(int consumer_warps, int producer_arrivals = 1) const {
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
-      ptx::mbarrier_init(full(stage), 1);
+      ptx::mbarrier_init(full(stage), producer_arrivals);
       ptx::mbarrier_init(empty(stage), consumer_warps * (ClusterWide ? ptx::cluster_size() : 1));
     }
   }
@@ -37,6 +37,24 @@ class Ring {
   // The producer's side. A fresh barrier counts as having completed the phase before its first.
 
   SB_INLINE void wait_until_empty() const { ptx::mbarrier_wait(empty(stage_), parity_ ^ 1); }
+  [[nodiscard]] SB_INLINE bool is_empty() const { return has_passed(empty(stage_), parity_ ^ 1); }
+
+  /// Has one lane of the warp run `issue(barrier)`, which starts copies of `bytes` to the next stage.
+  template <class Issue>
+  SB_INLINE void fill(int bytes, Issue issue) {
+    wait_until_empty();
+    if (ptx::elect_one()) {
+      ptx::mbarrier_arrive_expecting(full_barrier(), bytes);
+      issue(full_barrier());
+    }
+    advance();
+  }
+
+  /// Arrives for what the warp has written to the stage itself.
+  SB_INLINE void publish() const {
+    __syncwarp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(full_barrier());
+  }
 
   /// Other blocks arrive at this block's barriers, so it must not exit before they are done.
   SB_INLINE void drain() {
@@ -47,6 +65,7 @@ class Ring {
   // The consumers' side. A tensor core reads a stage after the warp has moved on, so the release names the stage.
 
   SB_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(stage_), parity_); }
+  [[nodiscard]] SB_INLINE bool is_full() const { return has_passed(full(stage_), parity_); }
 
   SB_INLINE void release(int stage, bool really = true) const {
     if constexpr (ClusterWide) {
@@ -62,6 +81,10 @@ class Ring {
   }
 
  private:
+  static SB_INLINE bool has_passed(u32 barrier, u32 parity) {
+    return __all_sync(all_lanes, ptx::mbarrier_test(barrier, parity));
+  }
+
   [[nodiscard]] SB_INLINE u32 full(int stage) const { return barriers_ + 8 * stage; }
   [[nodiscard]] SB_INLINE u32 empty(int stage) const { return barriers_ + 8 * (Stages + stage); }
 

@@ -1,4 +1,4 @@
-// Warp specialization. Warpgroup 0 is the producer, whose first warp issues every load; the others are consumers.
+// Warp specialization. Warpgroup 0 is the producer, which issues every load; the others are consumers.
 #pragma once
 
 #include "device/core/layout.h"
@@ -15,9 +15,10 @@ SB_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_threads)
 /// all, stays in uniform registers.
 SB_INLINE int warp_index() { return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_threads), 0); }
 
-/// Runs `set_up()` in every thread while the previous kernel drains, then `produce()` in one warp and `consume(warp)`
-/// in each consumer warp, numbered from 0. `set_up` initializes barriers, and must not touch global memory.
-template <int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
+/// Runs `set_up()` in every thread while the previous kernel drains. Then it runs `produce(warp)` in the first
+/// `ProducerWarps` warps and `consume(warp)` in each consumer warp, both numbered from 0. `set_up` initializes barriers,
+/// and must not touch global memory.
+template <int ProducerWarps, int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
 SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
   // A block of three warpgroups starts with 168 registers a thread. One of two has enough without trading.
   constexpr bool trade_registers = Consumers > 1;
@@ -36,9 +37,9 @@ SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
   const int warp = warp_index();
   if (warp < warpgroup_warps) {
     if constexpr (trade_registers) ptx::shrink_registers<producer_registers>();
-    if (warp == 0) {
+    if (warp < ProducerWarps) {
       ptx::wait_for_prior_grid();
-      produce();
+      produce(warp);
     }
   } else {
     if constexpr (trade_registers) ptx::grow_registers<ConsumerRegisters>();

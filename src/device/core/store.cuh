@@ -71,6 +71,17 @@ SB_INLINE void store_by_tma(const float (&sums)[Rows.columns / 2], u32 staging, 
   }
 }
 
+template <DType Type>
+SB_INLINE void store_element(void* out, i64 index, float value) {
+  if constexpr (Type == DType::f32) {
+    static_cast<float*>(out)[index] = value;
+  } else if constexpr (is_16_bit(Type)) {
+    static_cast<u16*>(out)[index] = static_cast<u16>(ptx::pack_pair<Type>(value, 0));
+  } else {
+    static_cast<u8*>(out)[index] = static_cast<u8>(ptx::pack_pair<Type>(value, 0));
+  }
+}
+
 /// For an output that the TMA unit can't address: stores the first `columns` of this thread's upper (`half` = 0) or
 /// lower row, an element at a time, starting `offset` elements into `out`.
 template <DType Type, int Count>
@@ -81,13 +92,7 @@ SB_INLINE void store_row(const float (&sums)[Count], int half, void* out, i64 of
     const int column = i / 2 * 8 + i % 2;
     const float value = sums[i / 2 * 4 + half * 2 + i % 2];
     if (column >= columns - first) continue;
-    if constexpr (Type == DType::f32) {
-      (static_cast<float*>(out) + offset + first)[column] = value;
-    } else if constexpr (is_16_bit(Type)) {
-      (static_cast<u16*>(out) + offset + first)[column] = static_cast<u16>(ptx::pack_pair<Type>(value, 0));
-    } else {
-      (static_cast<u8*>(out) + offset + first)[column] = static_cast<u8>(ptx::pack_pair<Type>(value, 0));
-    }
+    store_element<Type>(out, offset + first + column, value);
   }
 }
 

@@ -18,6 +18,12 @@ SB_INLINE float log2(float x) {
   return y;
 }
 
+SB_INLINE float tanh(float x) {
+  float y = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 SB_INLINE float reciprocal(float x) {
   float y = 0;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -26,6 +26,20 @@ SB_INLINE u32 pack_pair(float low, float high) {
   }
 }
 
+/// The two FP8 elements in the low half of `bits`, in a 16-bit type. It is exact.
+template <DType From, DType To>
+SB_INLINE u32 widen_pair(u32 bits) {
+  u32 halves = __byte_perm(bits, 0, 0x1404);
+  if constexpr (From == DType::e4m3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
+  if constexpr (To == DType::f16) return halves;
+  float low = 0;
+  float high = 0;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(low), "=f"(high)
+      : "r"(halves));
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
+
 /// Four values in an FP8 type, `a` in the low byte.
 template <DType Type>
 SB_INLINE u32 pack_quad(float a, float b, float c, float d) {

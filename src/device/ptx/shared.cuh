@@ -30,6 +30,13 @@ SB_INLINE void store_f32x4(u32 address, const float* values) {
                : "memory");
 }
 
+SB_INLINE void store_u32x4(u32 address, const u32 (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 /// Sets 16 bytes to copies of `word`.
 SB_INLINE void fill_16_bytes(u32 address, u32 word) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(address), "r"(word) : "memory");
@@ -46,6 +53,13 @@ SB_INLINE void load_f32x4(u32 address, float* values) {
                : "memory");
 }
 
+SB_INLINE void load_u32x4(u32 address, u32 (&words)[4]) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Four matrices of 8 rows of 16 bytes. Lane 8i + r gives the address of row r of matrix i, and word i of lane 4r + c
 // is word c of that row.
 
@@ -56,8 +70,9 @@ SB_INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
                : "memory");
 }
 
-SB_INLINE void load_matrices(u32 address, u32 (&words)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+/// Each matrix is transposed first, as 8 × 8 halves of a word.
+SB_INLINE void load_transposed_matrices(u32 address, u32 (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");

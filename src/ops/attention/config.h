@@ -3,20 +3,10 @@
 
 #include "common/base.h"
 #include "device/core/layout.h"
-#include "device/core/order.h"
+#include "ops/attention/schedule.h"
 #include "ops/attention/spec.h"
 
 namespace samebits::ops::attention {
-
-/// One block's share of an item.
-struct alignas(16) Work {
-  int batch;  // negative: there is no more work
-  int first_head;
-  int kv_head;
-  int first_token;
-  Sequence sequence;
-  Range tiles;  // the whole cluster's
-};
 
 struct Config {
   DType q;
@@ -24,73 +14,86 @@ struct Config {
   DType v;
   DType out;
   bool lse;
-  bool tma_store;  // the output's rows are aligned to 16 bytes
-  u16 head_dim;    // 64 or 128; the TMA unit fills narrower rows with zeros
+  bool softcap;
+  bool gather;  // warps fetch K and V a row at a time, and may convert them; otherwise the TMA unit fetches tiles
+  u8 variant;
+  u16 qk_dim;  // a multiple of 32. Narrower rows are filled with zeros.
+  u16 v_dim;   // 64, 128 or 256
 
-  static constexpr int consumers = 2;
   static constexpr int consumer_warps = consumers * core::warpgroup_warps;
   static constexpr int threads = (consumers + 1) * core::warpgroup_threads;
-  static constexpr int block_rows = consumers * core::warpgroup_rows;
 
   [[nodiscard]] constexpr bool fp8() const { return is_fp8(q); }
-  /// The type that probabilities are rounded to.
-  [[nodiscard]] constexpr DType p() const { return fp8() ? DType::e4m3 : v; }
+  /// FP8 keys and values are widened for a 16-bit q.
+  [[nodiscard]] constexpr bool widens() const { return !fp8() && is_fp8(k); }
+  [[nodiscard]] constexpr DType p() const { return weight_type(q, v); }
+  [[nodiscard]] constexpr bool wide() const { return qk_dim > 128 || v_dim > 128; }
 
-  [[nodiscard]] constexpr core::TileShape q_tile() const { return {q, block_rows, head_dim}; }
-  [[nodiscard]] constexpr core::TileShape k_tile() const { return {k, key_tile, head_dim}; }
-  /// An FP8 tensor core takes V only with its keys dense, so V is transposed beforehand. Eight rows of ones follow it,
-  /// which make the product deliver each row's sum of probabilities too.
-  [[nodiscard]] constexpr core::TileShape v_tile() const {
-    return fp8() ? core::TileShape{v, head_dim + 8, key_tile} : core::TileShape{v, key_tile, head_dim};
+  /// Whether a warpgroup has the registers to hold the next tile's scores during this tile's product with V.
+  [[nodiscard]] constexpr bool overlaps() const { return !wide() && !(fp8() && gather) && !(variant & 4); }
+  [[nodiscard]] constexpr int consumer_registers() const { return fp8() && !gather ? 240 : wide() ? 232 : 216; }
+  [[nodiscard]] constexpr int loader_warps() const { return gather ? 3 : 1; }
+  /// An FP8 V that the TMA unit fetches was transposed beforehand, which only a dense batch's is.
+  [[nodiscard]] constexpr bool takes_queue() const { return gather || !fp8(); }
+
+  // A tile of K or V passes through shared memory in stages. A stage is all of a narrow tile, and 128 bytes of each of
+  // a wide tile's rows.
+  [[nodiscard]] constexpr int k_columns() const { return wide() ? 128 / size_of(q) : qk_dim <= 64 ? 64 : 128; }
+  [[nodiscard]] constexpr int v_columns() const { return wide() ? 128 / size_of(q) : v_dim; }
+  [[nodiscard]] constexpr int k_parts() const { return ceil_div<int>(qk_dim, k_columns()); }
+  [[nodiscard]] constexpr int v_parts() const { return v_dim / v_columns(); }
+
+  [[nodiscard]] constexpr core::TileShape q_tile() const { return {q, block_rows, k_parts() * k_columns()}; }
+  [[nodiscard]] constexpr core::TileShape k_stage() const { return {widens() ? q : k, key_tile, k_columns()}; }
+  /// An FP8 tensor core takes V only with its keys dense, so V is transposed. Eight rows of ones follow it, which make
+  /// the product deliver each row's sum of weights too.
+  [[nodiscard]] constexpr core::TileShape v_stage() const {
+    return fp8() ? core::TileShape{v, v_columns() + 8, key_tile} : core::TileShape{p(), key_tile, v_columns()};
   }
-  /// The part of a V tile that is loaded.
-  [[nodiscard]] constexpr int v_bytes() const { return key_tile * head_dim * size_of(v); }
+  /// The part of a V stage that is loaded.
+  [[nodiscard]] constexpr int v_bytes() const { return key_tile * v_columns() * size_of(q); }
   /// One warp's part of the output.
-  [[nodiscard]] constexpr core::TileShape out_rows() const { return {out, core::warp_rows, head_dim}; }
+  [[nodiscard]] constexpr core::TileShape out_rows() const { return {out, core::warp_rows, v_dim}; }
 
-  // Shared memory: Q, the K stages, the V stages, each warp's sum over finished segments (which in the end stages its
-  // output), the mailbox for work, and the barriers.
-  [[nodiscard]] constexpr int stages() const { return k_tile().row_bytes() > 128 ? 2 : 4; }
-  [[nodiscard]] constexpr int warp_fold_bytes() const { return core::warp_rows * head_dim * 4; }
-  [[nodiscard]] constexpr int k_offset() const { return q_tile().bytes(); }
-  [[nodiscard]] constexpr int v_offset() const { return k_offset() + stages() * k_tile().bytes(); }
-  [[nodiscard]] constexpr int fold_offset() const { return v_offset() + stages() * v_tile().bytes(); }
-  [[nodiscard]] constexpr int mailbox_offset() const { return fold_offset() + consumer_warps * warp_fold_bytes(); }
+  // A gathering warp takes 32 keys of a stage at a time: a slab. One that must be converted lands in the warp's inbox.
+  static constexpr int slab_keys = core::warp_threads;
+  static constexpr int slabs = key_tile / slab_keys;
+  [[nodiscard]] constexpr bool converts_k() const { return widens(); }
+  [[nodiscard]] constexpr bool converts_v() const { return gather && is_fp8(v); }
+  [[nodiscard]] constexpr int slab_bytes() const { return slab_keys * greater(k_columns(), v_columns()); }
+  [[nodiscard]] constexpr int inbox_slabs() const { return converts_v() ? 16 * 1024 / slab_bytes() : 0; }
+
+  /// A warp's sum over finished segments. Where shared memory has no room for it, it lives in the workspace, and so in L2.
+  [[nodiscard]] constexpr int warp_fold_bytes() const { return core::warp_rows * v_dim * 4; }
+  [[nodiscard]] constexpr bool folds_in_shared() const { return !wide() && !widens(); }
+  /// A warp's own memory holds that sum, and in the end stages the output.
+  [[nodiscard]] constexpr int warp_bytes() const { return folds_in_shared() ? warp_fold_bytes() : 2048; }
+
+  // Shared memory: Q, each consumer warp's own, the inboxes, the K stages, the V stages, the mailbox for work, and the
+  // barriers. The stages take what the rest leaves.
+  [[nodiscard]] constexpr int warps_offset() const { return q_tile().bytes(); }
+  [[nodiscard]] constexpr int inbox_offset() const { return warps_offset() + consumer_warps * warp_bytes(); }
+  [[nodiscard]] constexpr int k_offset() const { return inbox_offset() + loader_warps() * inbox_slabs() * slab_bytes(); }
+  [[nodiscard]] constexpr int stage_room() const { return core::sm90_shared_bytes - 1024 - k_offset(); }
+  [[nodiscard]] constexpr int max_stages() const { return wide() ? 6 : 4; }
+  [[nodiscard]] constexpr int v_stages() const {
+    return clamped(stage_room() / (k_stage().bytes() + v_stage().bytes()), 2, max_stages());
+  }
+  [[nodiscard]] constexpr int k_stages() const {
+    return clamped((stage_room() - v_stages() * v_stage().bytes()) / k_stage().bytes(), 2, max_stages());
+  }
+  [[nodiscard]] constexpr int v_offset() const { return k_offset() + k_stages() * k_stage().bytes(); }
+  [[nodiscard]] constexpr int mailbox_offset() const { return v_offset() + v_stages() * v_stage().bytes(); }
   [[nodiscard]] constexpr int q_barriers() const { return mailbox_offset() + core::mailbox_bytes(sizeof(Work)); }
   [[nodiscard]] constexpr int k_barriers() const { return q_barriers() + core::ring_barrier_bytes(1); }
-  [[nodiscard]] constexpr int v_barriers() const { return k_barriers() + core::ring_barrier_bytes(stages()); }
-  [[nodiscard]] constexpr int scrub_barrier() const { return v_barriers() + core::ring_barrier_bytes(stages()); }
-  [[nodiscard]] constexpr int shared_bytes() const { return scrub_barrier() + 8; }
+  [[nodiscard]] constexpr int v_barriers() const { return k_barriers() + core::ring_barrier_bytes(k_stages()); }
+  /// The loaders' own: one for each slab of an inbox, or the TMA loader's one.
+  [[nodiscard]] constexpr int loader_barriers() const { return v_barriers() + core::ring_barrier_bytes(v_stages()); }
+  [[nodiscard]] constexpr int loader_barrier_count() const { return gather ? loader_warps() * inbox_slabs() : 1; }
+  [[nodiscard]] constexpr int shared_bytes() const { return loader_barriers() + 8 * loader_barrier_count(); }
 };
 
-/// Cuts the queries into items: a run of tokens, for a pack of heads that share a KV head. The blocks of a cluster take
-/// consecutive tokens. A tile's row r is token r >> pack_log2 and, within the pack, head r & (pack − 1).
-struct Schedule {
-  int items = 0;
-  int pack_log2 = 0;
-  core::Divisor packs_per_batch;
-  core::Divisor heads_per_kv_head;
-  core::BandOrder order;  // rows are packs, and columns runs of tokens; under a causal mask, column 0 costs least
-
-  [[nodiscard]] constexpr int tokens_in(int rows) const { return rows >> pack_log2; }
-
-  [[nodiscard]] constexpr Work work(const Sequences& sequences, int item, int cluster, int rank) const {
-    const core::Cell cell = order[item];
-    const int batch = packs_per_batch.quotient(cell.row);
-    const int first_head = packs_per_batch.remainder(cell.row) << pack_log2;
-    const int tokens = tokens_in(Config::block_rows);
-    const int first = cell.column * cluster * tokens;
-    const Sequence sequence = sequences[batch];
-    return {.batch = batch,
-            .first_head = first_head,
-            .kv_head = heads_per_kv_head.quotient(first_head),
-            .first_token = first + rank * tokens,
-            .sequence = sequence,
-            .tiles = tiles_of_keys(sequence.visible_to_any({first, first + cluster * tokens}))};
-  }
-};
-
-/// An FP8 V, transposed a tile at a time into the very bytes that shared memory is to hold.
+/// An FP8 V, transposed a stage at a time into the very bytes that shared memory is to hold.
 struct TransposedV {
   u8* data = nullptr;
   int kv_heads = 0;
@@ -102,31 +105,55 @@ struct TransposedV {
   }
 };
 
-struct Params {
-  TensorMap q;  // the inputs' maps are unset if there are no keys
-  TensorMap k;
-  TensorMap v;    // 16-bit types only
-  TensorMap out;  // set only for `tma_store`
-  TransposedV transposed_v;
-  View4 out_view;
-  View4 lse;
-  Sequences sequences;
-  Schedule schedule;
+/// Where pieces wait for `combine`. A slot holds a row's sums, and then its totals.
+struct Slots {
+  float* data = nullptr;
+  int v_dim = 0;
+
+  [[nodiscard]] constexpr int floats() const { return v_dim + 4; }
+  constexpr float* operator[](int slot) const { return data + i64{slot} * floats(); }
+};
+
+/// What turns a row's sums into results, and where those go.
+struct Results {
+  View4 out;
+  View4 lse;  // null if it is not wanted
   Vector sinks;
-  float scale;
+  Vector v_scale;
   float out_scale;
-  const float* q_scale;
-  const float* k_scale;
-  const float* v_scale;
   const float* out_scale_on_device;
   float* amax;
 };
 
+struct Params {
+  TensorMap q;         // the inputs' maps are unset if there are no keys
+  TensorMap q_padded;  // set only if padded packs differ
+  TensorMap k;         // unset for `gather`
+  TensorMap v;         // and for FP8
+  TensorMap out;       // set only for `tma_store`
+  bool tma_store;      // the output's rows are aligned to 16 bytes
+  View4 k_view;
+  View4 v_view;
+  Pages pages;
+  TransposedV transposed_v;
+  Sequences sequences;
+  Heads heads;
+  Grid grid;
+  Queue queue;  // null: the grid has the items
+  Slots slots;
+  float* fold;
+  float scale;
+  float softcap;
+  Vector q_scale;
+  Vector k_scale;
+  Results results;
+};
+
 struct TransposeConfig {
-  int head_dim;
+  int v_dim;
 
   /// A thread moves 16 keys by 8 columns.
-  [[nodiscard]] constexpr int threads() const { return key_tile / 16 * head_dim / 8; }
+  [[nodiscard]] constexpr int threads() const { return key_tile / 16 * v_dim / 8; }
 };
 
 struct TransposeParams {
@@ -134,6 +161,31 @@ struct TransposeParams {
   bool aligned;  // rows can be read 8 bytes at a time
   Sequences sequences;
   TransposedV out;
+};
+
+struct QueueConfig {
+  int threads = 256;  // also the sequences that are sorted together
+};
+
+struct QueueParams {
+  Planner planner;
+  Queue queue;
+};
+
+struct CombineConfig {
+  DType out;
+  bool fp8;
+
+  static constexpr int warps = 4;
+  static constexpr int warp_columns = 4 * core::warp_threads;
+};
+
+struct CombineParams {
+  Sequences sequences;
+  Heads heads;
+  Queue queue;
+  Slots slots;
+  Results results;
 };
 
 }  // namespace samebits::ops::attention

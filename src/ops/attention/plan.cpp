@@ -2,15 +2,39 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "common/fail.h"
-#include "ops/tma_views.h"
 
 namespace samebits::ops::attention {
 namespace {
 
-/// A warp's 16 rows must hold whole tokens, so a pack is a power of 2 up to 16.
-int pack_log2_for(int heads_per_kv_head) { return std::min(std::countr_zero(static_cast<u32>(heads_per_kv_head)), 4); }
+// A workspace is sized without a GPU at hand, so it is sized for the most SMs that a Hopper chip has.
+constexpr int max_sms = 144;
+constexpr i64 max_slot_bytes = 32 << 20;
+
+/// A warp's 16 rows must hold whole tokens for the TMA unit to store them. A thread has one softmax scale for its two
+/// rows, which lie 8 apart.
+Heads heads_of(const Problem& problem) {
+  const auto group = static_cast<u32>(problem.heads() / problem.kv_heads());
+  const bool scale_per_head = problem.q_scale && problem.q_scale.stride != 0;
+  return {.count = problem.heads(),
+          .group = core::Divisor(static_cast<int>(group)),
+          .exact_log2 = std::min(std::countr_zero(group), scale_per_head ? 3 : 4),
+          .padded_log2 = std::min<int>(std::bit_width(group - 1), scale_per_head ? 3 : 7)};
+}
+
+/// The most segments that one sequence's keys can touch.
+int max_segments(const Sequences& s) { return ceil_div(s.kv_rows + (s.kv_positions ? key_segment - 1 : 0), key_segment); }
+
+/// A dense batch needs no queue, unless its rows are too few to fill the chip or a block.
+bool needs_queue(const Problem& problem, const Heads& heads) {
+  const Sequences& s = problem.sequences;
+  if (s.q_offsets || s.kv_offsets || problem.pages.table) return true;
+  const i64 items = i64{s.count} * heads.blocks(s.q_rows, heads.exact_log2);
+  const bool decoding = i64{s.q_rows} * heads.group.value() <= core::warpgroup_rows;
+  return decoding ? s.kv_rows > 2 * key_tile : items <= max_sms / 2 && s.kv_rows > 2 * key_segment;
+}
 
 /// A pair of blocks halves the traffic from L2. But it walks the tiles that either block needs, and it has a spare
 /// block where a sequence ends.
@@ -34,56 +58,97 @@ int band_packs(const Problem& problem, int packs_per_kv_head, i64 l2_bytes) {
 
 }  // namespace
 
-Config config_for(const Problem& problem) {
+Config config_for(const Problem& problem, bool queued) {
+  const auto qk_dim = static_cast<int>(round_up<i64>(problem.q.shape[3], 32));
+  const int least_v_dim = is_fp8(problem.q.dtype) && qk_dim > 128 ? 128 : 64;
   return {.q = problem.q.dtype,
           .k = problem.k.dtype,
           .v = problem.v.dtype,
           .out = problem.out.dtype,
           .lse = problem.has_lse,
-          .tma_store = tma_can_store(problem.out),
-          .head_dim = static_cast<u16>(std::max(problem.q.shape[3], problem.v.shape[3]) <= 64 ? 64 : 128)};
+          .softcap = problem.softcap != 0,
+          // To transpose an FP8 V beforehand pays only where many blocks then read it.
+          .gather = problem.pages.table || (is_fp8(problem.v.dtype) && (queued || !is_fp8(problem.q.dtype))),
+          .variant = static_cast<u8>(std::getenv("V") ? std::atoi(std::getenv("V")) : 0),
+          .qk_dim = static_cast<u16>(qk_dim),
+          .v_dim = static_cast<u16>(std::max<u64>(std::bit_ceil<u64>(problem.v.shape[3]), least_v_dim))};
 }
 
 Kernel kernel_of(const Config& c) {
-  return {.name = concat("attention_", c.q, "_", c.k, "_", c.v, "_to_", c.out, "_d", c.head_dim, c.lse ? "_lse" : "",
-                         c.tma_store ? "" : "_unaligned"),
+  return {.name = concat("attention_", c.q, "_", c.k, "_", c.v, "_to_", c.out, "_d", c.qk_dim, "_", c.v_dim,
+                         c.gather ? "_gather" : "", c.softcap ? "_softcap" : "", c.lse ? "_lse" : ""),
           .header = "ops/attention/sm90.cuh",
           .expression = concat("samebits::ops::attention::attention_sm90<samebits::ops::attention::Config{",
                                "samebits::DType::", c.q, ", samebits::DType::", c.k, ", samebits::DType::", c.v,
-                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.tma_store, ", ", c.head_dim, "}>")};
+                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.softcap, ", ", c.gather, ", ", +c.variant, ", ",
+                               c.qk_dim, ", ", c.v_dim, "}>")};
 }
 
 Kernel kernel_of(const TransposeConfig& c) {
-  return {.name = concat("transpose_v_d", c.head_dim),
+  return {.name = concat("transpose_v_d", c.v_dim),
           .header = "ops/attention/transpose.cuh",
           .expression = concat("samebits::ops::attention::transpose_v<samebits::ops::attention::TransposeConfig{",
-                               c.head_dim, "}>")};
+                               c.v_dim, "}>")};
 }
 
-Plan plan(const Problem& problem, const AttentionTuning& tuning, const runtime::GpuTraits& gpu) {
-  if (tuning.cluster < 0 || tuning.cluster > std::min(gpu.sms, 2)) {
-    fail(Error::Kind::value, "attention: tuning.cluster is ", tuning.cluster,
-         ", but it must be 1 or 2, and at most the ", gpu.sms, " SMs that the call may use");
-  }
-  const int group = problem.heads() / problem.kv_heads();
-  const int pack_log2 = pack_log2_for(group);
-  const int block_tokens = Config::block_rows >> pack_log2;
-  const int cluster = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, block_tokens, gpu.sms);
-  const int packs = problem.batch() * (problem.heads() >> pack_log2);
-  const int runs = ceil_div(problem.sequences.q_rows, block_tokens * cluster);
+Kernel kernel_of(const QueueConfig& c) {
+  return {.name = "plan_attention_queue",
+          .header = "ops/attention/queue.cuh",
+          .expression =
+              concat("samebits::ops::attention::plan_queue<samebits::ops::attention::QueueConfig{", c.threads, "}>")};
+}
 
-  const Schedule schedule = {.items = packs * runs,
-                             .pack_log2 = pack_log2,
-                             .packs_per_batch = core::Divisor(problem.heads() >> pack_log2),
-                             .heads_per_kv_head = core::Divisor(group),
-                             .order = {packs, runs, band_packs(problem, group >> pack_log2, gpu.l2_bytes)}};
-  const Config config = config_for(problem);
+Kernel kernel_of(const CombineConfig& c) {
+  return {.name = concat("combine_attention_", c.fp8 ? "fp8" : "16_bit", "_to_", c.out),
+          .header = "ops/attention/combine.cuh",
+          .expression = concat("samebits::ops::attention::combine<samebits::ops::attention::CombineConfig{",
+                               "samebits::DType::", c.out, ", ", c.fp8, "}>")};
+}
+
+Route route(const Problem& problem, const AttentionTuning& tuning) {
+  const Sequences& s = problem.sequences;
+  const Heads heads = heads_of(problem);
+  const bool queued = tuning.split == 2 || needs_queue(problem, heads);
+  const Config config = config_for(problem, queued);
+  const int segments = max_segments(s);
+
+  const i64 rows = problem.q.shape[0] * problem.q.shape[1] * heads.count;
+  const i64 slot_bytes = Slots{.v_dim = config.v_dim}.floats() * i64{sizeof(float)};
+  const bool spreads = queued && segments > 1 && tuning.split != 1;
+  // Each sequence of a packed q may end in a run that is not full.
+  const i64 blocks = problem.q.shape[0] * heads.blocks(s.q_rows, heads.exact_log2) +
+                     (s.q_offsets ? i64{s.count_with_padding()} * heads.packs(heads.exact_log2) : 0);
   return {.config = config,
-          .schedule = schedule,
-          .launch = {.blocks = std::min(schedule.items, gpu.sms / cluster) * cluster,
-                     .threads = Config::threads,
-                     .cluster = cluster,
-                     .shared_bytes = config.shared_bytes()}};
+          .heads = heads,
+          .queued = queued,
+          .slots = spreads ? static_cast<int>(std::min(rows * segments, max_slot_bytes / slot_bytes)) : 0,
+          // A cluster's spare block counts too.
+          .max_blocks = static_cast<int>(std::min<i64>(blocks * (spreads ? segments : queued ? 1 : 2), max_sms)),
+          .folds_away = segments > 1 && !config.folds_in_shared()};
+}
+
+Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tuning, const runtime::GpuTraits& gpu) {
+  if (tuning.cluster > gpu.sms) {
+    fail(Error::Kind::value, "attention: tuning.cluster is ", tuning.cluster, ", but the call may use only ", gpu.sms,
+         " SM");
+  }
+  const int sms = std::min(gpu.sms, route.max_blocks);
+  Plan result = {.grid = {},
+                 .launch = {.blocks = sms, .threads = Config::threads, .shared_bytes = route.config.shared_bytes()}};
+  if (route.queued) return result;
+
+  const Heads& heads = route.heads;
+  const int block_tokens = block_rows >> heads.exact_log2;
+  const int wanted = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, block_tokens, sms);
+  const int cluster = route.config.gather ? 1 : wanted;
+  const int packs = problem.batch() * heads.packs(heads.exact_log2);
+  const int runs = ceil_div(problem.sequences.q_rows, block_tokens * cluster);
+  result.grid = {.items = packs * runs,
+                 .packs_per_batch = core::Divisor(heads.packs(heads.exact_log2)),
+                 .order = {packs, runs, band_packs(problem, heads.packs_per_kv_head(heads.exact_log2), gpu.l2_bytes)}};
+  result.launch.cluster = cluster;
+  result.launch.blocks = std::min(result.grid.items, sms / cluster) * cluster;
+  return result;
 }
 
 }  // namespace samebits::ops::attention

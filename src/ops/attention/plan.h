@@ -7,17 +7,31 @@
 
 namespace samebits::ops::attention {
 
-struct Plan {
+/// What a call's shapes decide, on any GPU: its kernel, and what it needs in the workspace.
+struct Route {
   Config config;
-  Schedule schedule;
+  Heads heads;
+  bool queued;      // the items are planned on the device
+  int slots;        // for pieces; with none, no sequence is spread
+  int max_blocks;   // no launch has more
+  bool folds_away;  // a block may need the workspace for its sum over segments
+};
+
+struct Plan {
+  Grid grid;  // unless queued
   runtime::LaunchShape launch;
 };
 
-Config config_for(const Problem& problem);
+Config config_for(const Problem& problem, bool queued);
 Kernel kernel_of(const Config& config);
 Kernel kernel_of(const TransposeConfig& config);
+Kernel kernel_of(const QueueConfig& config);
+Kernel kernel_of(const CombineConfig& config);
 
-/// Throws if `tuning` asks for what has no kernel. The output is not empty.
-Plan plan(const Problem& problem, const AttentionTuning& tuning, const runtime::GpuTraits& gpu);
+/// The output is not empty.
+Route route(const Problem& problem, const AttentionTuning& tuning);
+
+/// Throws if `tuning` asks for a cluster that the GPU has no room for.
+Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tuning, const runtime::GpuTraits& gpu);
 
 }  // namespace samebits::ops::attention

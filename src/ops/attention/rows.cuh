@@ -6,6 +6,9 @@
 
 namespace samebits::ops::attention {
 
+inline constexpr float log2_e = 1.4426950408889634F;
+inline constexpr float ln_2 = 0.6931471805599453F;
+
 /// A thread's scores for one key tile: two rows of 32.
 using Scores = float[key_tile / 2];
 
@@ -30,21 +33,23 @@ SB_INLINE void across_row(float (&values)[2], Combine combine) {
 struct Rows {
   Range warp_tokens;
   int token[2];
-  int head[2];
+  int head[2];     // always one of the tensor's
+  bool exists[2];  // false for the spare rows of a padded pack
 
-  SB_INLINE Rows(const Schedule& schedule, const Work& work, int warp) {
-    const int first = work.first_token + schedule.tokens_in(warp * core::warp_rows);
-    warp_tokens = {first, first + schedule.tokens_in(core::warp_rows)};
+  SB_INLINE Rows(const Work& work, int warp)
+      : warp_tokens(work.tokens({warp * core::warp_rows, (warp + 1) * core::warp_rows})) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = core::lane_index() / 4 + 8 * half;
-      token[half] = first + schedule.tokens_in(row);
-      head[half] = work.first_head + (row & ((1 << schedule.pack_log2) - 1));
+      const int row = warp * core::warp_rows + core::lane_index() / 4 + 8 * half;
+      const int place = work.heads.begin + (row & ((1 << work.pack_log2) - 1));
+      token[half] = work.first_token + (row >> work.pack_log2);
+      head[half] = lesser(place, work.heads.end - 1);
+      exists[half] = place < work.heads.end;
     }
   }
 
-  [[nodiscard]] SB_INLINE i64 offset(const View4& view, int batch, int half) const {
-    return batch * view.stride[0] + token[half] * view.stride[1] + head[half] * view.stride[2];
+  [[nodiscard]] SB_INLINE bool within(Range tokens, int half) const {
+    return exists[half] && tokens.contains(token[half]);
   }
 };
 

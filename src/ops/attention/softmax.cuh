@@ -11,9 +11,6 @@
 
 namespace samebits::ops::attention {
 
-inline constexpr float log2_e = 1.4426950408889634F;
-inline constexpr float ln_2 = 0.6931471805599453F;
-
 /// A tile's weights, rounded and laid out as the left operand of the product with V.
 template <DType Type>
 struct Weights {

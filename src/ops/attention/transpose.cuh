@@ -26,7 +26,7 @@ SB_INLINE u32 gather_byte(u32 a, u32 b, u32 c, u32 d, int index) {
 /// adds each 32 products exactly.
 template <TransposeConfig C>
 __global__ void __launch_bounds__(C.threads()) transpose_v(const __grid_constant__ TransposeParams p) {
-  constexpr core::TileShape shape = {DType::e4m3, C.head_dim, key_tile};
+  constexpr core::TileShape shape = {DType::e4m3, C.v_dim, key_tile};
   ptx::allow_next_grid();
   ptx::wait_for_prior_grid();
 

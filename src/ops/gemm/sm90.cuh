@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
   using Body = Sm90<C>;
   const u32 shared = ptx::shared_base();
   const typename Body::Ring ring(shared, shared + C.barrier_offset());
-  core::run_roles<C.consumers(), 232>(
+  core::run_roles<1, C.consumers(), 232>(
       [&] {
         if (threadIdx.x != 0) return;
         if (p.k_blocks > 0) {
@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
         if constexpr (C.tma_store) ptx::prefetch(p.out);
         ring.init(C.consumer_warps());
       },
-      [&] { Body::produce(p, ring); }, [&](int warp) { Body::consume(p, ring, shared, warp); });
+      [&](int /*warp*/) { Body::produce(p, ring); }, [&](int warp) { Body::consume(p, ring, shared, warp); });
 }
 
 }  // namespace samebits::ops::gemm

@@ -1,0 +1,24 @@
+// Asynchronous copies of 16 bytes, from global to shared memory. Each thread issues its own.
+#pragma once
+
+#include "device/ptx/grid.cuh"
+
+namespace samebits::ptx {
+
+SB_INLINE void copy_16_bytes(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Reads only the first `bytes`, and writes zeros for the rest.
+SB_INLINE void copy_16_bytes(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+/// Arrives at the barrier once this thread's copies so far have landed.
+SB_INLINE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+SB_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace samebits::ptx

@@ -1,0 +1,114 @@
+// Plans the queue from lengths that live on the device, and finds things in it.
+#pragma once
+
+#include "device/core/roles.cuh"
+#include "ops/attention/config.h"
+
+namespace samebits::ops::attention {
+
+/// The entry in whose span of `field` the `number` lies. A whole warp searches, 32 ways a step.
+template <class T>
+SB_INLINE int find_entry(const Queue& queue, int entries, T Queue::Sums::* field, T number) {
+  int first = 0;
+#pragma unroll 1
+  while (entries > 1) {
+    const int step = ceil_div(entries, core::warp_threads);
+    const int place = core::lane_index() * step;
+    const bool reached = place < entries && queue.before[first + place].*field <= number;
+    const int skipped = (__popc(__ballot_sync(core::all_lanes, reached)) - 1) * step;
+    first += skipped;
+    entries = lesser(step, entries - skipped);
+  }
+  return first;
+}
+
+/// The sum of `term(i)` for i up to `count`, in every thread of the block. Call it once for each type.
+template <int Threads, class T, class Term>
+SB_INLINE T block_sum(int count, Term term) {
+  __shared__ T warp_sums[Threads / core::warp_threads];
+  T sum = 0;
+#pragma unroll 1
+  for (int i = static_cast<int>(threadIdx.x); i < count; i += Threads) sum += term(i);
+#pragma unroll
+  for (int distance = 1; distance < core::warp_threads; distance *= 2) {
+    sum += __shfl_xor_sync(core::all_lanes, sum, distance);
+  }
+  if (core::lane_index() == 0) warp_sums[threadIdx.x / core::warp_threads] = sum;
+  __syncthreads();
+  sum = 0;
+  for (const T part : warp_sums) sum += part;
+  return sum;
+}
+
+/// One block. Each thread takes a sequence, and finds its place by adding up the others that cost more.
+template <QueueConfig C>
+__global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ QueueParams p) {
+  struct Size {
+    int tiles;  // of its longest item
+    int blocks;
+    int peeled;
+    int spread_rows;
+  };
+  __shared__ Size sizes[C.threads];
+  ptx::allow_next_grid();
+  ptx::wait_for_prior_grid();
+
+  const Planner& planner = p.planner;
+  const int count = planner.sequences.count_with_padding();
+  const int me = static_cast<int>(threadIdx.x);
+  const Entry first_entry = me < count ? planner.whole(me) : Entry{};
+  const auto whole = [&](int i) { return i == me ? first_entry : planner.whole(i); };
+  const float cost = block_sum<C.threads, float>(count, [&](int i) { return planner.cost(whole(i)); });
+  const i64 wanted_slots =
+      block_sum<C.threads, i64>(count, [&](int i) { return planner.peeled(whole(i), cost).slots(planner.heads); });
+
+  struct Sums : Queue::Sums {
+    int slots = 0;
+
+    SB_INLINE void add(const Size& size) {
+      first_pieces += size.blocks;
+      peeled_pieces += size.blocks * size.peeled;
+      spread_rows += size.spread_rows;
+      slots += size.spread_rows * (size.peeled + 1);
+    }
+  };
+  __shared__ alignas(Sums) u8 carried[sizeof(Sums)];
+  Sums& total = *reinterpret_cast<Sums*>(carried);
+  if (me == 0) total = {};
+
+#pragma unroll 1
+  for (int first = 0; first < count; first += C.threads) {
+    const int members = lesser(count - first, C.threads);
+    Entry entry;
+    Size mine = {};
+    if (me < members) {
+      entry = planner.fitted(planner.peeled(whole(first + me), cost), wanted_slots);
+      sizes[me] = mine = {intersect(entry.last_tiles(), entry.share(0)).size(), entry.blocks(planner.heads),
+                          entry.peeled, entry.spread_rows(planner.heads)};
+    }
+    __syncthreads();
+    Sums before = total;
+    int place = 0;
+    if (me < members) {
+#pragma unroll 4
+      for (int other = 0; other < members; ++other) {
+        const Size size = sizes[other];
+        if (size.tiles < mine.tiles + (other >= me ? 1 : 0)) continue;
+        before.add(size);
+        ++place;
+      }
+      entry.first_slot = before.slots;
+      p.queue.entries[first + place] = entry;
+      p.queue.before[first + place] = before;
+    }
+    __syncthreads();
+    if (me < members && place == members - 1) {
+      before.add(mine);
+      total = before;
+      if (first + members == count) p.queue.before[count] = before;
+    }
+  }
+  if (me == 0) *p.queue.tickets = 0;
+}
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,196 @@
+// Cuts a call into items, each a block's work: a run of tokens, for a pack of heads that share a KV head, over a range of
+// key tiles. No result depends on the cut.
+//
+// Where the host can see that the shapes balance, items follow from their number (`Grid`). Otherwise a small kernel reads
+// the lengths and plans a queue (`Planner`), which may also give a long sequence's segments to several blocks.
+#pragma once
+
+#include "common/base.h"
+#include "device/core/layout.h"
+#include "device/core/order.h"
+#include "ops/attention/spec.h"
+
+namespace samebits::ops::attention {
+
+inline constexpr int consumers = 2;
+inline constexpr int block_rows = consumers * core::warpgroup_rows;
+
+/// Row r of a block is token r >> pack_log2 and, within the pack, head r & (pack − 1).
+struct alignas(16) Work {
+  int q_batch;  // negative: there is no more work
+  int kv_batch;
+  int kv_head;
+  Range heads;  // a padded pack has rows for more
+  int pack_log2;
+  int first_token;
+  Sequence sequence;
+  Range tiles;     // the whole cluster's
+  int pieces = 1;  // of each row. If there are several, this one goes to a slot, for `combine`.
+  int first_slot = 0;
+
+  /// The tokens that these rows belong to.
+  [[nodiscard]] constexpr Range tokens(Range rows) const {
+    return {first_token + (rows.begin >> pack_log2), first_token + ((rows.end - 1) >> pack_log2) + 1};
+  }
+};
+
+/// Packs are powers of 2. An exact one divides the group. A padded one may take in the whole group, so that a few tokens
+/// read their keys only once, whatever the group's size.
+struct Heads {
+  int count = 0;
+  core::Divisor group;  // heads for each KV head
+  int exact_log2 = 0;
+  int padded_log2 = 0;
+
+  [[nodiscard]] constexpr int packs_per_kv_head(int pack_log2) const { return ((group.value() - 1) >> pack_log2) + 1; }
+  [[nodiscard]] constexpr int packs(int pack_log2) const {
+    return group.quotient(count) * packs_per_kv_head(pack_log2);
+  }
+  static constexpr int runs(int tokens, int pack_log2) {
+    return static_cast<int>(ceil_div<i64>(i64{tokens} << pack_log2, block_rows));
+  }
+  [[nodiscard]] constexpr int blocks(int tokens, int pack_log2) const {
+    return packs(pack_log2) * runs(tokens, pack_log2);
+  }
+  [[nodiscard]] constexpr int best_pack_log2(int tokens) const {
+    return blocks(tokens, padded_log2) < blocks(tokens, exact_log2) ? padded_log2 : exact_log2;
+  }
+};
+
+/// The items of a dense batch, with exact packs. The blocks of a cluster take consecutive runs.
+struct Grid {
+  int items = 0;
+  core::Divisor packs_per_batch;
+  core::BandOrder order;  // rows are packs, and columns runs of tokens; under a causal mask, column 0 costs least
+
+  [[nodiscard]] constexpr Work work(const Sequences& sequences, const Heads& heads, int item, int cluster,
+                                    int rank) const {
+    const core::Cell cell = order[item];
+    const int batch = packs_per_batch.quotient(cell.row);
+    const int first_head = packs_per_batch.remainder(cell.row) << heads.exact_log2;
+    const int tokens = block_rows >> heads.exact_log2;
+    const int first = cell.column * cluster * tokens;
+    const Sequence sequence = sequences[batch];
+    return {.q_batch = batch,
+            .kv_batch = batch,
+            .kv_head = heads.group.quotient(first_head),
+            .heads = {first_head, first_head + (1 << heads.exact_log2)},
+            .pack_log2 = heads.exact_log2,
+            .first_token = first + rank * tokens,
+            .sequence = sequence,
+            .tiles = tiles_of_keys(sequence.visible_to_any({first, first + cluster * tokens}))};
+  }
+};
+
+/// A sequence in the queue. Its first `peeled` segments are each a piece of their own. Piece 0 is all the others: they
+/// come first in the order of folding, so one block can fold them.
+struct alignas(16) Entry {
+  Sequence sequence;
+  int index = 0;
+  int pack_log2 = 0;
+  int peeled = 0;
+  int first_slot = 0;  // slots run over tokens, then heads, then pieces
+
+  [[nodiscard]] constexpr int blocks(const Heads& heads) const { return heads.blocks(sequence.rows.size(), pack_log2); }
+  [[nodiscard]] constexpr int spread_rows(const Heads& heads) const {
+    return peeled > 0 ? sequence.rows.size() * heads.count : 0;
+  }
+  [[nodiscard]] constexpr i64 slots(const Heads& heads) const { return i64{spread_rows(heads)} * (peeled + 1); }
+
+  /// The tiles that the block with the first query walks, and the one with the last.
+  [[nodiscard]] constexpr Range first_tiles() const { return tiles_of_run(sequence.queries.begin); }
+  [[nodiscard]] constexpr Range last_tiles() const {
+    return tiles_of_run(sequence.queries.end - (block_rows >> pack_log2));
+  }
+
+  /// The tiles of one piece.
+  [[nodiscard]] constexpr Range share(int piece) const {
+    const int first_segment = sequence.visible_to_any(sequence.queries).begin / key_segment;
+    const int begin = (first_segment + peeled - piece) * tiles_per_segment;
+    return {begin, piece == 0 ? max_length : begin + tiles_per_segment};
+  }
+
+  /// Items run over pieces, then runs from the last, which costs most under a causal mask, then packs.
+  [[nodiscard]] constexpr Work work(const Sequences& sequences, const Heads& heads, u32 item) const {
+    const u32 packs = heads.packs(pack_log2);
+    const u32 runs = Heads::runs(sequence.rows.size(), pack_log2);
+    const u32 packs_per_kv_head = heads.packs_per_kv_head(pack_log2);
+    const int piece = static_cast<int>(item / packs / runs);
+    const int run = static_cast<int>(runs - 1 - item / packs % runs);
+    const int kv_head = static_cast<int>(item % packs / packs_per_kv_head);
+    const int first_head = kv_head * heads.group.value() + static_cast<int>(item % packs % packs_per_kv_head << pack_log2);
+    const int first_token = sequence.rows.begin + run * (block_rows >> pack_log2);
+    return {.q_batch = sequences.q_batch(index),
+            .kv_batch = sequences.kv_batch(index),
+            .kv_head = kv_head,
+            .heads = {first_head, lesser(first_head + (1 << pack_log2), (kv_head + 1) * heads.group.value())},
+            .pack_log2 = pack_log2,
+            .first_token = first_token,
+            .sequence = sequence,
+            .tiles = intersect(tiles_of_run(first_token), share(piece)),
+            .pieces = peeled + 1,
+            .first_slot = first_slot + piece};
+  }
+
+ private:
+  [[nodiscard]] constexpr Range tiles_of_run(int first_token) const {
+    return tiles_of_keys(sequence.visible_to_any({first_token, first_token + (block_rows >> pack_log2)}));
+  }
+};
+
+/// Decides each sequence's entry. The first two steps are summed over the batch, and feed the next.
+struct Planner {
+  Sequences sequences;
+  Heads heads;
+  int workers = 1;
+  int slots = 0;              // the workspace's
+  bool peel_eagerly = false;  // whether or not it pays
+
+  [[nodiscard]] constexpr Entry whole(int index) const {
+    const Sequence sequence = sequences[index];
+    return {.sequence = sequence, .index = index, .pack_log2 = heads.best_pack_log2(sequence.rows.size())};
+  }
+
+  /// About how many tiles its blocks walk.
+  [[nodiscard]] constexpr float cost(const Entry& entry) const {
+    const auto ends = static_cast<float>(entry.first_tiles().size() + entry.last_tiles().size());
+    return static_cast<float>(heads.blocks(entry.sequence.queries.size(), entry.pack_log2)) * ends / 2;
+  }
+
+  /// Peels segments until no block has more than a worker's fair share. The pieces of a few rows cost next to nothing,
+  /// so those are cut finer, which lets all workers end together.
+  [[nodiscard]] constexpr Entry peeled(Entry entry, float total_cost) const {
+    const bool few_rows = i64{entry.sequence.rows.size()} * heads.group.value() <= core::warpgroup_rows;
+    const float fair = total_cost / static_cast<float>(workers * tiles_per_segment * (few_rows ? 8 : 1));
+    const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(fair, 1e6F));
+    const Range tiles = peel_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries))
+                                     : entry.first_tiles();
+    entry.peeled = greater(ceil_div(tiles.end, tiles_per_segment) - tiles.begin / tiles_per_segment - kept, 0);
+    return entry;
+  }
+
+  /// If the slots run short, every sequence gives up the same share of its pieces.
+  [[nodiscard]] constexpr Entry fitted(Entry entry, i64 wanted_slots) const {
+    if (wanted_slots > slots) {
+      entry.peeled = greater(static_cast<int>(i64{entry.peeled + 1} * slots / wanted_slots) - 1, 0);
+    }
+    return entry;
+  }
+};
+
+/// The plan, in the workspace. Entries are sorted by cost, the highest first. The queue holds piece 0 of each, and then
+/// the peeled pieces, whose small size evens out the end.
+struct Queue {
+  /// What the entries before one add up to.
+  struct alignas(16) Sums {
+    i64 first_pieces = 0;
+    int peeled_pieces = 0;
+    int spread_rows = 0;
+  };
+
+  unsigned long long* tickets = nullptr;  // items taken, beyond each block's first
+  Entry* entries = nullptr;
+  Sums* before = nullptr;  // has one more than there are entries
+};
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,73 @@
+// The warp that finds a block's items, announces each, and loads its Q. It runs one item ahead of the consumers.
+#pragma once
+
+#include "ops/attention/queue.cuh"
+#include "ops/attention/sm90_rings.cuh"
+
+namespace samebits::ops::attention {
+
+template <Config C>
+class Dispatcher {
+ public:
+  SB_INLINE Dispatcher(const Params& p, u32 shared) : p_(p), rings_(shared) {}
+
+  SB_INLINE void run() {
+    if (C.takes_queue() && p_.queue.tickets != nullptr) {
+      take_from_queue();
+    } else {
+      deal_from_grid();
+    }
+    rings_.work.send({.q_batch = -1});
+  }
+
+ private:
+  SB_INLINE void deal_from_grid() {
+#pragma unroll 1
+    for (int round = 0;; ++round) {
+      const int item = core::dealt_item(round, ptx::cluster_index(), ptx::cluster_count());
+      if (item >= p_.grid.items) return;
+      start(p_.grid.work(p_.sequences, p_.heads, item, ptx::cluster_size(), ptx::cluster_rank()));
+    }
+  }
+
+  SB_INLINE void take_from_queue() {
+    const Queue& queue = p_.queue;
+    const int entries = p_.sequences.count_with_padding();
+#pragma unroll 1
+    for (i64 ticket = blockIdx.x;; ticket = next_ticket()) {
+      const Queue::Sums total = queue.before[entries];
+      if (ticket >= total.first_pieces + total.peeled_pieces) return;
+      int place = 0;
+      int item = 0;
+      if (ticket < total.first_pieces) {
+        place = find_entry(queue, entries, &Queue::Sums::first_pieces, ticket);
+        item = static_cast<int>(ticket - queue.before[place].first_pieces);
+      } else {
+        item = static_cast<int>(ticket - total.first_pieces);
+        place = find_entry(queue, entries, &Queue::Sums::peeled_pieces, item);
+        item += queue.entries[place].blocks(p_.heads) - queue.before[place].peeled_pieces;
+      }
+      start(Entry(queue.entries[place]).work(p_.sequences, p_.heads, item));
+    }
+  }
+
+  [[nodiscard]] SB_INLINE i64 next_ticket() const {
+    i64 ticket = 0;
+    if (core::lane_index() == 0) ticket = static_cast<i64>(atomicAdd(p_.queue.tickets, 1ULL)) + gridDim.x;
+    return __shfl_sync(core::all_lanes, ticket, 0);
+  }
+
+  SB_INLINE void start(const Work& work) {
+    rings_.work.send(work);
+    if (work.tiles.empty()) return;
+    const TensorMap& map = work.pack_log2 == p_.heads.exact_log2 ? p_.q : p_.q_padded;
+    rings_.q.fill(C.q_tile().bytes(), [&](u32 barrier) {
+      rings_.q_tile().template load<1>(map, {work.q_batch, work.first_token, work.heads.begin, 0}, barrier);
+    });
+  }
+
+  const Params& p_;
+  Rings<C> rings_;
+};
+
+}  // namespace samebits::ops::attention
