@@ -26,40 +26,54 @@ struct Window {
 
 /// Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.
 struct AttentionTuning {
-  int cluster = 0;  ///< 1 or 2 SMs share their loads of K and V
+  int cluster = 0;  ///< 1 or 2 SMs share their loads of K and V. Only some dense calls heed it.
+  int split = 0;    ///< 1 never spreads a sequence's segments of keys over SMs; 2 spreads every segment that it can
 };
 
-/// Index arrays are `[B]`, in int32 or int64, on the operands' device. Values outside the tensors are clamped.
+/// Index arrays are int32 or int64, on the operands' device, and `[B]` unless noted. Whatever they hold, the call stays
+/// inside the tensors: lengths, starts and offsets are clamped, and a page that is not in the pool reads as zeros.
 struct AttentionOptions {
   bool causal = false;
   Window window = {};
   Align align = Align::bottom_right;
-  std::optional<float> scale = std::nullopt;        ///< multiplies q·k; D^-½ by default
-  std::optional<TensorView> sinks = std::nullopt;   ///< `[H]`, BF16, FP16 or FP32: a logit with no value row
-  std::optional<TensorView> q_lens = std::nullopt;  ///< real rows, counted from the start; all by default
+  std::optional<float> scale = std::nullopt;            ///< multiplies q·k; D^-½ by default
+  std::optional<TensorView> sinks = std::nullopt;       ///< `[H]`, BF16, FP16 or FP32: a logit with no value row
+  std::optional<float> softcap = std::nullopt;          ///< a key's logit x becomes softcap · tanh(x / softcap)
+  std::optional<TensorView> q_offsets = std::nullopt;   ///< `[B + 1]`: where each sequence's rows begin in a packed `q`
+  std::optional<TensorView> kv_offsets = std::nullopt;  ///< the same for packed `k` and `v`
+  std::optional<TensorView> q_lens = std::nullopt;      ///< real rows, counted from the start; all by default
   std::optional<TensorView> kv_lens = std::nullopt;
-  std::optional<TensorView> q_starts = std::nullopt;  ///< the first real row (left padding); 0 by default
+  std::optional<TensorView> page_table = std::nullopt;  ///< `[B, max_pages]`: each sequence's pages; needs `kv_lens`
+  std::optional<TensorView> q_starts = std::nullopt;    ///< the first real row among a sequence's own; 0 by default
   std::optional<TensorView> kv_starts = std::nullopt;
   std::optional<TensorView> kv_positions = std::nullopt;  ///< the first real key's absolute position; 0 by default
   std::variant<float, TensorView> out_scale = 1.0F;      ///< multiplies the output: a number, or one FP32 on the device
-  std::optional<MutableTensorView> lse = std::nullopt;   ///< receives ln Σ exp(logit): FP32 `[B, S, H]`
+  std::optional<MutableTensorView> lse = std::nullopt;   ///< receives ln Σ exp(logit): FP32, in `q`'s shape less D
   std::optional<MutableTensorView> amax = std::nullopt;  ///< receives the largest |out| before `out_scale`: one FP32
   AttentionTuning tuning = {};
 };
 
-/// out = softmax(scale · q kᵀ) v, for `q [B, S, H, D]`, `k [B, Skv, Hkv, D]` and `v [B, Skv, Hkv, Dv]`.
+/// out = softmax(scale · q kᵀ) v. docs/attention.md has the details.
 ///
-/// The operands are all BF16, all FP16, or all FP8. `out [B, S, H, Dv]` is FP8, 16-bit or FP32, and its last axis has
-/// stride 1. Query head h reads KV head h / (H / Hkv). A padded row, and a row that sees no key, gives 0. A row's bits
-/// depend only on its query, the keys and values that it sees, and their absolute positions.
+/// `q` is `[B, S, H, D]`, or `[T, H, D]` with `q_offsets`. Whichever it is, `k` is `[B, Skv, Hkv, D]`, `[Tkv, Hkv, D]`
+/// with `kv_offsets`, or `[pages, page, Hkv, D]` with `page_table`. `v` has `k`'s shape and `out` has `q`'s, with Dv in
+/// place of D. Both are from 1 to 256. Query head h reads KV head h / (H / Hkv).
+///
+/// The operands are all BF16 or all FP16, or else `k` and `v` are FP8 and `q` is FP8 or 16-bit. An `fp8_tensor` operand
+/// may have a scale for each of its heads. `out` is FP8, 16-bit or FP32, and its last axis has stride 1.
+///
+/// A padded row, and a row that sees no key, gives 0. A row's bits depend only on its query, the keys and values that
+/// it sees, and their absolute positions.
 void attention(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
                const AttentionOptions& options = {}, const Execution& execution = {});
 
-/// The shape of `out`, and its default type: BF16 for FP8 operands, else theirs.
+/// The shape of `out`, and its default type: BF16 for an FP8 `q`, else `q`'s.
 OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v);
 
-/// Bytes of workspace that the call needs: a transposed copy of an FP8 `v`, and a copy of any operand whose rows are
-/// not aligned to 16 bytes.
+/// The shape and type of `lse`.
+OutputSpec attention_lse(const Operand& q);
+
+/// Bytes of workspace that the call needs. They depend on shapes, types and alignment, and on no index array's values.
 std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const Operand& v,
                                       const MutableTensorView& out, const AttentionOptions& options = {});
 

@@ -50,9 +50,10 @@ nb::object run_gemm(handle a_array, handle b_array, handle alpha, handle bias, h
 }
 
 nb::object run_attention(handle q_array, handle k_array, handle v_array, handle causal, handle window, handle align,
-                         handle scale, handle sinks, handle q_lens, handle kv_lens, handle q_starts, handle kv_starts,
-                         handle kv_positions, handle max_q_len, handle out_dtype, handle out_scale, handle return_lse,
-                         handle return_amax, handle out_array, handle tuning) {
+                         handle scale, handle sinks, handle softcap, handle q_offsets, handle kv_offsets, handle q_lens,
+                         handle kv_lens, handle page_table, handle q_starts, handle kv_starts, handle kv_positions,
+                         handle max_q_len, handle out_dtype, handle out_scale, handle return_lse, handle return_amax,
+                         handle out_array, handle tuning) {
   Call call;
   const Operand q = call.operand("q", q_array);
   const Operand k = call.operand("k", k_array);
@@ -63,14 +64,18 @@ nb::object run_attention(handle q_array, handle k_array, handle v_array, handle 
       .align = to_choice<Align>("align", align, {{"bottom_right", Align::bottom_right}, {"top_left", Align::top_left}}),
       .scale = unless_none(to_float, "scale", scale),
       .sinks = call.optional_input("sinks", sinks),
+      .softcap = unless_none(to_float, "softcap", softcap),
+      .q_offsets = call.optional_input("q_offsets", q_offsets),
+      .kv_offsets = call.optional_input("kv_offsets", kv_offsets),
       .q_lens = call.optional_input("q_lens", q_lens),
       .kv_lens = call.optional_input("kv_lens", kv_lens),
+      .page_table = call.optional_input("page_table", page_table),
       .q_starts = call.optional_input("q_starts", q_starts),
       .kv_starts = call.optional_input("kv_starts", kv_starts),
       .kv_positions = call.optional_input("kv_positions", kv_positions),
   };
   if (!out_scale.is_none()) options.out_scale = call.number_or_input("out_scale", out_scale);
-  options.tuning.cluster = tuned(tuning, "cluster");
+  options.tuning = {.cluster = tuned(tuning, "cluster"), .split = tuned(tuning, "split")};
   if (const auto hint = unless_none(to_int64, "max_q_len", max_q_len).value_or(0); hint < 0) {
     fail(Error::Kind::value, "max_q_len is ", hint, "; it must not be negative");
   }
@@ -80,7 +85,7 @@ nb::object run_attention(handle q_array, handle k_array, handle v_array, handle 
   nb::object lse;
   nb::object amax;
   if (to_flag("return_lse", return_lse)) {
-    const Output output = call.allocate({{spec.shape[0], spec.shape[1], spec.shape[2]}, DType::f32});
+    const Output output = call.allocate(attention_lse(q));
     lse = output.array;
     options.lse = output.view;
   }

@@ -96,14 +96,34 @@ nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype
   return nb::make_tuple(to_list(gemm_kernels(a, b, out)), gemm_workspace_bytes(a, b, out));
 }
 
+/// Operands of three axes are packed, and `max_pages` makes K and V paged.
+AttentionOptions imagined_layout(const Dims& q, const Dims& k, handle sequences, handle max_pages) {
+  const std::int64_t count = unless_none(to_int, "sequences", sequences).value_or(q.rank() == 4 ? q[0] : -1);
+  if (count < 0 || (q.rank() == 4 && count != q[0])) {
+    fail(Error::Kind::value, "sequences is ", nb::repr(sequences).c_str(), " and q_shape is ", q,
+         "; it must be the number of sequences, which a packed q needs");
+  }
+  AttentionOptions options;
+  if (q.rank() == 3) options.q_offsets = imagined({count + 1}, DType::i32);
+  if (k.rank() == 3) options.kv_offsets = imagined({count + 1}, DType::i32);
+  if (const auto width = unless_none(to_int64, "max_pages", max_pages)) {
+    options.page_table = imagined({count, *width}, DType::i32);
+    options.kv_lens = imagined({count}, DType::i32);
+  }
+  // Keys that start within a tile may reach into one more, so the answer then holds with or without positions.
+  options.kv_positions = imagined({count}, DType::i32);
+  return options;
+}
+
 nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle dtype, handle k_dtype, handle v_dtype,
-                         handle out_dtype, handle return_lse) {
+                         handle out_dtype, handle return_lse, handle softcap, handle sequences, handle max_pages) {
   const Operand q = imagined_operand("q_shape", q_shape, "dtype", dtype);
   const Operand k = imagined_operand("k_shape", k_shape, "k_dtype", k_dtype);
   const Operand v = imagined_operand("v_shape", v_shape, "v_dtype", v_dtype);
   const MutableTensorView out = imagined_output(attention_output(q, k, v), out_dtype);
-  AttentionOptions options;
-  if (to_flag("return_lse", return_lse)) options.lse = imagined({out.shape[0], out.shape[1], out.shape[2]}, DType::f32);
+  AttentionOptions options = imagined_layout(q.data.shape, k.data.shape, sequences, max_pages);
+  options.softcap = unless_none(to_float, "softcap", softcap);
+  if (to_flag("return_lse", return_lse)) options.lse = imagined(attention_lse(q).shape, DType::f32);
   return nb::make_tuple(to_list(attention_kernels(q, k, v, out, options)),
                         attention_workspace_bytes(q, k, v, out, options));
 }

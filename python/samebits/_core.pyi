@@ -19,8 +19,12 @@ def attention(
     align: str,
     scale: float | None,
     sinks: Any,
+    softcap: float | None,
+    q_offsets: Any,
+    kv_offsets: Any,
     q_lens: Any,
     kv_lens: Any,
+    page_table: Any,
     q_starts: Any,
     kv_starts: Any,
     kv_positions: Any,
@@ -61,6 +65,9 @@ def plan_attention(
     v_dtype: str,
     out_dtype: str | None,
     return_lse: bool,
+    softcap: float | None,
+    sequences: int | None,
+    max_pages: int | None,
     /,
 ) -> _Plan: ...
 def plan_quantize(shape: Sequence[int], dtype: str, element: str, measure: bool, /) -> _Plan: ...

@@ -16,7 +16,8 @@ class Tuning:
         max_sms: Use at most this many SMs.
         block_m: With `block_n`, the output tile of one SM in `gemm`.
         cluster_m: With `cluster_n`, the tiles along M and N that share their loads in `gemm`.
-        cluster: 1 or 2 SMs share their loads of K and V in `attention`.
+        cluster: 1 or 2 SMs share their loads of K and V in `attention`. Only some dense calls heed it.
+        split: In `attention`, 1 never spreads a sequence's segments of keys over SMs, and 2 spreads all that it can.
     """
 
     max_sms: int = 0
@@ -25,6 +26,7 @@ class Tuning:
     cluster_m: int = 0
     cluster_n: int = 0
     cluster: int = 0
+    split: int = 0
 
 
 def gemm(
@@ -64,8 +66,12 @@ def attention(
     align: Literal["bottom_right", "top_left"] = "bottom_right",
     scale: float | None = None,
     sinks: Array | None = None,
+    softcap: float | None = None,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
     q_lens: Array | None = None,
     kv_lens: Array | None = None,
+    page_table: Array | None = None,
     q_starts: Array | None = None,
     kv_starts: Array | None = None,
     kv_positions: Array | None = None,
@@ -80,35 +86,43 @@ def attention(
     """Computes `softmax(scale * q @ k.mT) @ v` for each head.
 
     A row's bits depend only on its query, the keys and values that it sees, and their absolute positions. A padded
-    row, and a row that sees no key, gives 0. Index arrays are `[B]`, in int32 or int64, on the operands' device;
-    values outside the tensors are clamped.
+    row, and a row that sees no key, gives 0. Index arrays are int32 or int64, on the operands' device, and `[B]` unless
+    noted. Lengths, starts and offsets are clamped to the tensors, and a page that is not in the pool reads as zeros.
+
+    The operands are all BF16 or all FP16, or else `k` and `v` are FP8 and `q` is FP8 or 16-bit. An "fp8_tensor" operand
+    may have a scale for each of its heads.
 
     Args:
-        q: `[B, S, H, D]`. The operands are all BF16, all FP16, or all FP8.
-        k: `[B, Skv, Hkv, D]`. Query head h reads KV head `h // (H // Hkv)`.
-        v: `[B, Skv, Hkv, Dv]`.
+        q: `[B, S, H, D]`, or `[T, H, D]` with `q_offsets`. D is from 1 to 256.
+        k: `[B, Skv, Hkv, D]`, or `[Tkv, Hkv, D]` with `kv_offsets`, or `[pages, page, Hkv, D]` with `page_table`.
+            Query head h reads KV head `h // (H // Hkv)`.
+        v: In `k`'s shape, with its own head dimension Dv.
         causal: Hides the keys right of the diagonal.
         window: How many keys a query sees left and right of its diagonal. `None` leaves a side open.
         align: Whether the diagonal joins the last query and the last key, or the first ones.
         scale: Multiplies the logits. `D ** -0.5` by default.
         sinks: `[H]`: one more logit for each head, with no value row.
+        softcap: Turns each key's logit x into `softcap * tanh(x / softcap)`. Sinks are not capped.
+        q_offsets: `[B + 1]`: sequence b owns rows `q_offsets[b]` up to `q_offsets[b + 1]` of a packed `q`.
+        kv_offsets: The same for packed `k` and `v`.
         q_lens: Each sequence's real queries, counted from its start. All by default.
         kv_lens: The same for keys.
-        q_starts: The row of each sequence's first real query (left padding). 0 by default.
+        page_table: `[B, max_pages]`: the pages that hold each sequence's keys, in order. It needs `kv_lens`.
+        q_starts: Each sequence's first real query among its own rows (left padding). 0 by default.
         kv_starts: The same for keys.
         kv_positions: The first real key's absolute position, where a window's cache was trimmed. 0 by default.
         max_q_len: A hint for planning that never changes bits.
-        out_dtype: FP8, 16-bit or FP32. By default BF16 for FP8 operands, else their type.
+        out_dtype: FP8, 16-bit or FP32. By default BF16 for an FP8 `q`, else `q`'s type.
         out_scale: Multiplies the output: a number, or one FP32 on the device.
-        return_lse: Also return the natural log of each row's sum of exponentials, as FP32 `[B, S, H]`.
+        return_lse: Also return the natural log of each row's sum of exponentials, as FP32 in `q`'s shape less D.
         return_amax: Also return the largest |out| before `out_scale`, as an FP32 of rank 0.
-        out: Receives the result, `[B, S, H, Dv]`. Its last axis has stride 1, and it overlaps no input.
+        out: Receives the result, in `q`'s shape with Dv. Its last axis has stride 1, and it overlaps no input.
         tuning: Overrides the planner.
 
     Returns:
         `out`, or a tuple of it and then `lse` and `amax`, as asked.
     """
     return _core.attention(
-        q, k, v, causal, window, align, scale, sinks, q_lens, kv_lens, q_starts, kv_starts, kv_positions, max_q_len,
-        out_dtype, out_scale, return_lse, return_amax, out, tuning,
+        q, k, v, causal, window, align, scale, sinks, softcap, q_offsets, kv_offsets, q_lens, kv_lens, page_table,
+        q_starts, kv_starts, kv_positions, max_q_len, out_dtype, out_scale, return_lse, return_amax, out, tuning,
     )  # fmt: skip

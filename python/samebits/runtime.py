@@ -140,20 +140,36 @@ def attention_kernels(
     v_dtype: str | None = None,
     out_dtype: str | None = None,
     return_lse: bool = False,
+    softcap: float | None = None,
+    sequences: int | None = None,
+    max_pages: int | None = None,
 ) -> list[Kernel]:
     """Every kernel that `attention` may run for these operands, at any batch size, length and mask.
 
-    `k_dtype` and `v_dtype` default to `dtype`.
+    `k_dtype` and `v_dtype` default to `dtype`. A shape of three axes is packed, and a packed `q` needs the number of
+    `sequences`. `max_pages`, the width of the page table, says that `k` and `v` are paged.
     """
-    dtypes = dtype, k_dtype or dtype, v_dtype or dtype
-    return _kernels(_core.plan_attention(q_shape, k_shape, v_shape, *dtypes, out_dtype, return_lse)[0])
+    operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
+    return _kernels(_core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages)[0])
 
 
 def attention_workspace_bytes(
-    q_shape: Sequence[int], k_shape: Sequence[int], v_shape: Sequence[int], dtype: str
+    q_shape: Sequence[int],
+    k_shape: Sequence[int],
+    v_shape: Sequence[int],
+    dtype: str,
+    *,
+    k_dtype: str | None = None,
+    v_dtype: str | None = None,
+    out_dtype: str | None = None,
+    return_lse: bool = False,
+    softcap: float | None = None,
+    sequences: int | None = None,
+    max_pages: int | None = None,
 ) -> int:
-    """The scratch memory that `attention` takes from the framework on a GPU."""
-    return _core.plan_attention(q_shape, k_shape, v_shape, dtype, dtype, dtype, None, False)[1]
+    """The most scratch memory that `attention` takes from the framework on a GPU. See `attention_kernels`."""
+    operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
+    return _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages)[1]
 
 
 def quantize_kernels(dtype: str, *, element: str = "e4m3", measure: bool = True) -> list[Kernel]:

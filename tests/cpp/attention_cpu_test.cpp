@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <numbers>
+#include <numeric>
 #include <random>
 #include <utility>
 #include <vector>
@@ -14,6 +16,7 @@
 #include "cpu/lanes.h"
 #include "cpu/machine.h"
 #include "ops/attention/cpu_tile.h"
+#include "ops/attention/problem.h"
 #include "samebits/attention.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
@@ -34,8 +37,7 @@ struct Result {
 };
 
 Result attend(const Operand& q, const Operand& k, const Operand& v, AttentionOptions options = {}, DType dtype = f32) {
-  const Dims shape = attention_output(q, k, v).shape;
-  Result result = {{dtype, shape}, {f32, {shape[0], shape[1], shape[2]}}};
+  Result result = {{dtype, attention_output(q, k, v).shape}, {f32, attention_lse(q).shape}};
   options.lse = result.lse.output();
   options.amax = MutableTensorView(&result.amax, f32, {});
   attention(q, k, v, result.out.output(), options);
@@ -192,6 +194,35 @@ TEST_P(AttentionCpu, ClampsHugeWindowsAndLengths) {
             attend(q.view(), k.view(), v.view()).out.bytes);
 }
 
+TEST_P(AttentionCpu, PackedQueriesOverPagesHaveTheDenseBitsAtAnyStrideOfTheLse) {
+  const Result dense = attend(q.view(), k.view(), v.view(), {.causal = true, .softcap = 2.0F});
+
+  // A pool that runs backwards through the same memory, with a table that undoes that.
+  constexpr i64 page = 7;
+  constexpr i64 pages = keys / page;
+  const auto pool = [&](const HostTensor& x) {
+    const i64 d = x.shape[3];
+    return TensorView(slice(x.view(), 1, keys - page, page).data, x.dtype, {pages, page, 2, d},
+                      {-page * 2 * d, 2 * d, d, 1});
+  };
+  std::vector<int> ids(pages);
+  std::iota(ids.rbegin(), ids.rend(), 0);
+  const int offsets[] = {0, 18, queries};
+  const i64 lens[] = {keys - queries + 18, keys};
+
+  HostTensor out(f32, {queries, heads, value_dim});
+  HostTensor lse(f32, {heads, queries});
+  attention(TensorView(q.bytes.data(), q.dtype, {queries, heads, dim}), pool(k), pool(v), out.output(),
+            {.causal = true,
+             .softcap = 2.0F,
+             .q_offsets = TensorView(offsets, DType::i32, {3}),
+             .kv_lens = TensorView(lens, DType::i64, {2}),
+             .page_table = TensorView(ids.data(), DType::i32, {2, pages}, {0, 1}),
+             .lse = MutableTensorView(lse.bytes.data(), f32, {queries, heads}, {1, queries})});
+  EXPECT_EQ(out.bytes, dense.out.bytes);
+  for (i64 i = 0; i < lse.size(); ++i) ASSERT_EQ(lse[i % heads * queries + i / heads], dense.lse[i]) << i;
+}
+
 #ifdef __x86_64__
 TEST_P(AttentionCpu, Avx2EqualsThePortableStep) {
   using namespace ops::attention;
@@ -205,7 +236,8 @@ TEST_P(AttentionCpu, Avx2EqualsThePortableStep) {
 
   for (int trial = 0; trial < 300; ++trial) {
     const float scale = std::ldexp(normal(random), up_to(10) - 6);
-    const StepRules rules = step_rules(GetParam(), up_to(max_head_dim), up_to(max_head_dim), scale);
+    const StepRules rules = step_rules(weight_type(GetParam(), GetParam()), up_to(max_head_dim), up_to(max_head_dim),
+                                       scale, trial % 3 == 0 ? 20.0F : 0.0F);
     Partial expected;
     Partial actual;
     for (int repeat = 0; repeat < 3; ++repeat) {
@@ -214,7 +246,7 @@ TEST_P(AttentionCpu, Avx2EqualsThePortableStep) {
       step_portable(rules, tile->v[end - 1], *tile, visible, expected);
       step_avx2(rules, tile->v[end - 1], *tile, visible, actual);
     }
-    ASSERT_EQ(actual.maximum, expected.maximum);
+    ASSERT_EQ(actual.reference, expected.reference);
     ASSERT_EQ(actual.divisor, expected.divisor);
     ASSERT_EQ(actual.mass, expected.mass);
     ASSERT_TRUE(std::equal(actual.out, actual.out + rules.value_dim, expected.out));
@@ -228,6 +260,33 @@ TEST(AttentionCpuCases, AMillionEqualKeysAverageExactly) {
   const auto scale = HostTensor::filled(f32, {}, 0.5F);
   const TensorView kv(element.bytes.data(), e4m3, {1, 1 << 20, 1, 1}, {0, 0, 0, 0});
   EXPECT_EQ(attend(zero.view(), kv, {kv, scale.view(), Format::fp8_tensor}).out[0], 1.125F);
+}
+
+TEST(AttentionCpuCases, A16BitReferenceMovesOnlyPastItsHeadroom) {
+  using namespace ops::attention;
+  const StepRules rules = step_rules(f16, 1, 1, std::numbers::ln2_v<float>, 0);
+  const auto tile = std::make_unique<KeyTile>();
+  const float query = 1;
+  Partial partial;
+  for (const auto& [logit, reference] : {std::pair{-3.0F, -3.0F}, {11.5F, -3.0F}, {12.5F, 12.5F}, {0.0F, 12.5F}}) {
+    tile->k[0][0] = logit;
+    step_portable(rules, &query, *tile, {0, 1}, partial);
+    EXPECT_FLOAT_EQ(partial.reference, reference) << logit;
+  }
+}
+
+TEST(AttentionCpuCases, IndexArraysWithoutMemoryStillDescribeTheLayout) {
+  const MutableTensorView q(nullptr, bf16, {5, 2, 8});
+  const TensorView pool(nullptr, bf16, {9, 1 << 20, 1, 8});
+  AttentionOptions options = {.q_offsets = TensorView(nullptr, DType::i32, {4}),
+                              .kv_lens = TensorView(nullptr, DType::i32, {3}),
+                              .page_table = TensorView(nullptr, DType::i64, {3, i64{1} << 45})};
+  const auto describe = [&] { return ops::attention::describe(q, pool, pool, q, options); };
+  EXPECT_EQ(describe().sequences.count_with_padding(), 5);
+  EXPECT_EQ(describe().sequences.kv_rows, ops::attention::max_length);
+  EXPECT_TRUE(describe().pages.table);
+  options.q_offsets = TensorView(nullptr, DType::i32, {(1 << 30) - 1});
+  EXPECT_THAT(describe, fails(value, "(sequences + 2) × heads must be under 2^31"));
 }
 
 TEST(AttentionCpuCases, Exp2IsAccurate) {
@@ -254,10 +313,10 @@ TEST(AttentionCpuCases, RefusesBadInputAndLeavesOutputsUntouched) {
   };
   const MutableTensorView inside_out(out.bytes.data(), f32, {1});
 
-  EXPECT_THAT(with_kv({2, 4, 8}, q.shape), fails(value, "k has shape [2, 4, 8]; it must be [B, Skv, Hkv, D]"));
-  EXPECT_THAT(with_kv({1, 2, 4, 7}, q.shape), fails(value, "same batch and head dimension"));
+  EXPECT_THAT(with_kv({2, 4, 8}, {2, 4, 8}), fails(value, "k has shape [2, 4, 8]; without kv_offsets"));
+  EXPECT_THAT(with_kv({1, 2, 4, 7}, q.shape), fails(value, "same head dimension"));
   EXPECT_THAT(with_kv(q.shape, {1, 3, 4, 8}), fails(value, "v has shape [1, 3, 4, 8]"));
-  EXPECT_THAT(with_kv(q.shape, {1, 2, 4, 129}), fails(value, "from 1 to 128"));
+  EXPECT_THAT(with_kv(q.shape, {1, 2, 4, 257}), fails(value, "from 1 to 256"));
   EXPECT_THAT(with_kv({1, 2, 3, 8}, {1, 2, 3, 8}), fails(value, "q has 4 heads and k has 3"));
   EXPECT_THAT(with_kv({1, 2, 0, 8}, {1, 2, 0, 8}), fails(value, "at least one head"));
   EXPECT_THAT(with_kv({1, 1 << 29, 1, 8}, q.shape), fails(value, "at most 2^28"));

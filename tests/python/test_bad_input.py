@@ -14,6 +14,28 @@ def quantized(data, scale):
     return sb.Quantized(data, scale, "fp8_tensor")
 
 
+def scaled(z, heads, scale):
+    return quantized(z(2, 7, heads, 16, dtype=E4M3), scale)
+
+
+def ints(z, *shape):
+    return z(*shape, dtype=torch.int32)
+
+
+def cache(k, v_dim=None):
+    return {"k": k, "v": k[..., :v_dim]}
+
+
+def paged(z):
+    return cache(z(9, 4, 2, 16)) | {"page_table": ints(z, 2, 3), "kv_lens": ints(z, 2)}
+
+
+def over(z, argument, shape):
+    """An `out`, and an index array in the same memory."""
+    out = z(2, 5, 4, 16)
+    return {"out": out, argument: out.view(torch.int32).flatten()[: math.prod(shape)].view(shape)}
+
+
 # An exception, what its message says, and the changes to a good call. `z(*shape, dtype=BF16)` makes zeros.
 GEMM = [
     (TypeError, "a is of type list; it must be an array", lambda z: {"a": [[1.0]]}),
@@ -55,11 +77,49 @@ GEMM = [
 ATTENTION = [
     (ValueError, r"q has shape \[5, 4, 16\]", lambda z: {"q": z(5, 4, 16)}),
     (ValueError, r"k has shape \[2, 7, 2, 32\].*head dimension", lambda z: {"k": z(2, 7, 2, 32)}),
-    (ValueError, r"k has shape \[1, 7, 2, 16\].*batch", lambda z: {"k": z(1, 7, 2, 16)}),
+    (ValueError, r"k has shape \[1, 7, 2, 16\].*batch", lambda z: cache(z(1, 7, 2, 16))),
     (ValueError, r"v has shape \[2, 6, 2, 16\]", lambda z: {"v": z(2, 6, 2, 16)}),
     (ValueError, "q has 3 heads and k has 2", lambda z: {"q": z(2, 5, 3, 16)}),
     (ValueError, r"v has shape \[2, 7, 2, 4096\].*head dimension", lambda z: {"v": z(2, 7, 2, 4096)}),
     (TypeError, "bf16, bf16 and f16", lambda z: {"v": z(2, 7, 2, 16, dtype=F16)}),
+    (TypeError, "bf16, e4m3 and bf16", lambda z: {"k": z(2, 7, 2, 16, dtype=E4M3)}),
+    (TypeError, "e4m3, bf16 and bf16", lambda z: {"q": z(2, 5, 4, 16, dtype=E4M3)}),
+    (ValueError, r"q has shape \[2, 5, 4, 257\].*from 1 to 256", lambda z: {"q": z(2, 5, 4, 257)}),
+    (ValueError, r"k has shape \[7, 16\]", lambda z: {"k": z(7, 16)}),
+    (sb.UnsupportedError, "MLA's absorbed form", lambda z: {"q": z(2, 5, 4, 576)} | cache(z(2, 7, 1, 576), 512)),
+    (ValueError, r"q.scale has shape \[2\].*each head: \[4\]", lambda z: {"q": scaled(z, 4, z(2, dtype=F32))}),
+    (ValueError, r"k.scale has shape \[4\].*each head: \[2\]", lambda z: {"k": scaled(z, 2, z(4, dtype=F32))}),
+    (ValueError, r"k.scale has shape \[1, 2\]", lambda z: {"k": scaled(z, 2, z(1, 2, dtype=F32))}),
+    (ValueError, r"k.scale has shape \[1, 16\]", lambda z: {"k": scaled(z, 1, z(1, 16, dtype=F32))}),
+    (ValueError, r"v.scale has shape \[2, 1, 2, 1\]", lambda z: {"v": scaled(z, 2, z(2, 1, 2, 1, dtype=F32))}),
+    (ValueError, r"v.scale has shape \[1, 1, 1, 2, 1", lambda z: {"v": scaled(z, 2, z(1, 1, 1, 2, 1, dtype=F32))}),
+    (TypeError, "v.scale has type bf16", lambda z: {"v": scaled(z, 2, z(2))}),
+    (ValueError, "with q_offsets it must be packed", lambda z: {"q_offsets": ints(z, 3)}),
+    (ValueError, r"q_offsets has shape \[0\]", lambda z: {"q": z(5, 4, 16), "q_offsets": ints(z, 0)}),
+    (ValueError, r"q_offsets has shape \[\]", lambda z: {"q": z(5, 4, 16), "q_offsets": ints(z)}),
+    (TypeError, "q_offsets has type f32", lambda z: {"q": z(5, 4, 16), "q_offsets": z(3, dtype=F32)}),
+    (ValueError, "q has 3 sequences.*same batch", lambda z: {"q": z(5, 4, 16), "q_offsets": ints(z, 4)}),
+    (ValueError, r"out has shape.*must be \[5, 4, 16\]", lambda z: {"q": z(5, 4, 16), "q_offsets": ints(z, 3)}),
+    (ValueError, r"k has shape \[7, 2, 16\]; without kv_offsets", lambda z: cache(z(7, 2, 16))),
+    (ValueError, r"v has shape \[7, 2, 16\] and k", lambda z: {"v": z(7, 2, 16)}),
+    (ValueError, "with kv_offsets it must be packed", lambda z: {"kv_offsets": ints(z, 3)}),
+    (ValueError, r"kv_offsets has shape \[2\].*\[3\]", lambda z: cache(z(7, 2, 16)) | {"kv_offsets": ints(z, 2)}),
+    (ValueError, "page_table is given without kv_lens", lambda z: {"page_table": ints(z, 2, 3)}),
+    (ValueError, "page_table and kv_offsets are both given", lambda z: paged(z) | {"kv_offsets": ints(z, 3)}),
+    (ValueError, r"with page_table it must be \[pages,", lambda z: paged(z) | cache(z(7, 2, 16))),
+    (ValueError, "a page must hold at least one key", lambda z: paged(z) | cache(z(9, 0, 2, 16))),
+    (ValueError, r"page_table has shape \[3, 2\].*\[2, max_pages", lambda z: paged(z) | {"page_table": ints(z, 3, 2)}),
+    (ValueError, r"page_table has shape \[2\]", lambda z: paged(z) | {"page_table": ints(z, 2)}),
+    (TypeError, "page_table has type bf16", lambda z: paged(z) | {"page_table": z(2, 3)}),
+    (ValueError, "overlaps page_table", lambda z: paged(z) | over(z, "page_table", (2, 3))),
+    (ValueError, "overlaps kv_offsets", lambda z: cache(z(7, 2, 16)) | over(z, "kv_offsets", (3,))),
+    (ValueError, "softcap is 0", lambda z: {"softcap": 0}),
+    (ValueError, "softcap is -30", lambda z: {"softcap": -30.0}),
+    (ValueError, "softcap is inf", lambda z: {"softcap": math.inf}),
+    (ValueError, "softcap is nan", lambda z: {"softcap": math.nan}),
+    (TypeError, "softcap is of type torch.Tensor", lambda z: {"softcap": z()}),
+    (ValueError, "tuning.cluster is 3", lambda z: {"tuning": sb.Tuning(cluster=3)}),
+    (ValueError, "tuning.split is -1", lambda z: {"tuning": sb.Tuning(split=-1)}),
     (TypeError, "causal is of type int", lambda z: {"causal": 1}),
     (TypeError, "window is of type int", lambda z: {"window": 128}),
     (ValueError, r"window is \(1, 2, 3\)", lambda z: {"window": (1, 2, 3)}),
@@ -151,4 +211,3 @@ def test_tunings_that_do_not_exist():
     x = torch.zeros(1, 8, 8, 8, dtype=BF16, device="cuda")
     out = Guarded(x.shape, BF16, "cuda").tensor
     assert_refused(sb.gemm, {"a": x, "b": x, "tuning": sb.Tuning(block_m=64, block_n=7)}, out, ValueError, "64x7")
-    assert_refused(sb.attention, {"q": x, "k": x, "v": x, "tuning": sb.Tuning(cluster=3)}, out, ValueError, "cluster")

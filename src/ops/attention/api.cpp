@@ -23,6 +23,9 @@ void attention(const Operand& q, const Operand& k, const Operand& v, const Mutab
   memory.reads("k", "k.scale", k);
   memory.reads("v", "v.scale", v);
   memory.reads("sinks", options.sinks);
+  memory.reads("q_offsets", options.q_offsets);
+  memory.reads("kv_offsets", options.kv_offsets);
+  memory.reads("page_table", options.page_table);
   memory.reads("q_lens", options.q_lens);
   memory.reads("kv_lens", options.kv_lens);
   memory.reads("q_starts", options.q_starts);

@@ -1,10 +1,12 @@
 // The rules for attention's arguments, and their reduction to a `Problem`.
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <variant>
 
 #include "common/checks.h"
 #include "common/fail.h"
+#include "ops/attention/check_sequences.h"
 #include "ops/attention/problem.h"
 
 namespace samebits {
@@ -13,20 +15,66 @@ namespace {
 using enum Error::Kind;
 using ops::attention::max_head_dim;
 using ops::attention::max_length;
-using ops::attention::open_side;
-using ops::attention::Sequences;
 
-void check_heads(const char* name, const Operand& operand, const char* layout, Device device) {
-  check::operand(name, operand, device);
+bool has_head_scales(const Operand& operand) {
+  return operand.format == Format::fp8_tensor && operand.scale &&
+         std::ranges::any_of(operand.scale->shape, [](i64 extent) { return extent != 1; });
+}
+
+/// Where a scale for each head has its heads: `[H]`, or `[..., H, 1]`.
+int head_axis(const TensorView& scale) { return scale.rank() == 1 ? -1 : -2; }
+
+/// `check::operand`, which knows only one scale for a whole tensor, or the same with one for each head.
+void check_elements_and_scale(const char* name, const char* scale_name, const Operand& operand, Device device) {
+  if (!operand.scale || !has_head_scales(operand)) {
+    check::operand(name, operand, device);
+    return;
+  }
+  const TensorView& scale = *operand.scale;
+  check::tensor({scale_name, scale}, {DType::f32}, device);
+  check::operand(name, {operand.data, TensorView(scale.data, scale.dtype, {}, device), operand.format}, device);
+  const i64 heads = operand.data.shape[-2];
+  const bool one_for_each = scale.shape[head_axis(scale)] == heads && scale.elements() == heads;
+  if (scale.rank() > operand.data.rank() || !one_for_each) {
+    fail(value, scale_name, " has shape ", scale.shape, "; it must have one element, or one for each head: [", heads,
+         "], or [", heads, ", 1] with any leading ones that ", name, " has axes for");
+  }
+}
+
+Vector head_scales(const Operand& operand) {
+  if (!operand.scale) return {};
+  const TensorView& scale = *operand.scale;
+  return {.data = scale.data, .stride = has_head_scales(operand) ? scale.strides[head_axis(scale)] : 0};
+}
+
+void check_operand(const char* name, const char* scale_name, const Operand& operand, Device device) {
   const Dims& shape = operand.data.shape;
-  if (shape.rank() != 4) fail(value, name, " has shape ", shape, "; it must be ", layout);
-  if (shape[3] < 1 || shape[3] > max_head_dim) {
+  if (shape.rank() != 3 && shape.rank() != 4) {
+    fail(value, name, " has shape ", shape, "; it must be [B, S, H, D], or [T, H, D] if it is packed");
+  }
+  check_elements_and_scale(name, scale_name, operand, device);
+  if (shape[-1] < 1 || shape[-1] > max_head_dim) {
     fail(value, name, " has shape ", shape, "; its head dimension must be from 1 to ", max_head_dim);
   }
-  if (shape[2] < 1) fail(value, name, " has shape ", shape, "; it must have at least one head");
-  if (shape[1] > max_length) fail(value, name, " has shape ", shape, "; its length must be at most 2^28");
-  if (greater<i64>(shape[0], 1) * greater<i64>(shape[1], 1) * shape[2] >= i64{1} << 31) {
+  if (shape[-2] < 1) fail(value, name, " has shape ", shape, "; it must have at least one head");
+  if (shape[-3] > max_length) fail(value, name, " has shape ", shape, "; its length must be at most 2^28");
+  const i64 batch = shape.rank() == 4 ? shape[0] : 1;
+  if (greater<i64>(batch, 1) * greater<i64>(shape[-3], 1) * shape[-2] >= i64{1} << 31) {
     fail(value, name, " has shape ", shape, "; batch × length × heads must be under 2^31");
+  }
+}
+
+void refuse_absorbed_mla(const Dims& q, const Dims& v) {
+  if (q.rank() > 0 && v.rank() > 0 && q[-1] == 576 && v[-1] == 512) {
+    fail(unsupported, "q has head dimension 576 and v has 512, which is MLA's absorbed form; head dimensions must be ",
+         "at most ", max_head_dim, ", as in its expanded form (192 and 128)");
+  }
+}
+
+void check_types(DType q, DType k, DType v) {
+  const bool fp8_cache = is_fp8(k) && is_fp8(v);
+  if (!fp8_cache && (k != q || v != q)) {
+    fail(type, "q, k and v have types ", q, ", ", k, " and ", v, "; all must be bf16, or all f16, or k and v both FP8");
   }
 }
 
@@ -35,46 +83,26 @@ float finite(const char* name, float number) {
   return number;
 }
 
-int window_side(const char* side, std::optional<std::int64_t> keys) {
-  if (keys && *keys < 0) {
-    fail(value, "window's ", side, " side is ", *keys,
-         "; it must not be negative (None, or empty, leaves a side open)");
+/// Scores are divided by the cap and multiplied by it again, and both factors must stay well inside FP32's range.
+float checked_softcap(float cap) {
+  if (std::isnan(cap) || cap < 0x1p-64F || cap > 0x1p64F) {
+    fail(value, "softcap is ", cap, "; it must be positive, from 2^-64 to 2^64 (None, or empty, caps nothing)");
   }
-  return static_cast<int>(lesser<i64>(keys.value_or(open_side), open_side));
+  return cap;
 }
 
-Sequences describe_sequences(const TensorView& q, const TensorView& k, const AttentionOptions& options) {
-  if (options.align != Align::bottom_right && options.align != Align::top_left) {
-    fail(value, "align is ", static_cast<int>(options.align), "; it must be bottom_right or top_left");
-  }
-  const auto indices = [&](const char* name, const std::optional<TensorView>& view) {
-    return check::vector(name, view, q.shape[0], {DType::i32, DType::i64}, q.device);
-  };
-  const int right = window_side("right", options.window.right);
-  return {
-      .count = static_cast<int>(q.shape[0]),
-      .q_rows = static_cast<int>(q.shape[1]),
-      .kv_rows = static_cast<int>(k.shape[1]),
-      .left = window_side("left", options.window.left),
-      .right = options.causal ? 0 : right,
-      .bottom_right = options.align == Align::bottom_right,
-      .q_offsets = {},
-      .q_starts = indices("q_starts", options.q_starts),
-      .q_lens = indices("q_lens", options.q_lens),
-      .kv_offsets = {},
-      .kv_starts = indices("kv_starts", options.kv_starts),
-      .kv_lens = indices("kv_lens", options.kv_lens),
-      .kv_positions = indices("kv_positions", options.kv_positions),
-  };
+void check_choice(const char* name, int choice) {
+  if (choice < 0 || choice > 2) fail(value, name, " is ", choice, "; it must be 1 or 2, or 0 for the planner's choice");
 }
 
-/// A view of rank 3 gains a last axis of extent 1.
+/// A packed view gains a first axis of extent 1, and the LSE a last one.
 template <class Void>
-View4 view4(const BasicTensorView<Void>& view) {
-  View4 result = {const_cast<void*>(view.data), view.dtype, {1, 1, 1, 1}, {1, 1, 1, 1}};
+View4 view4(const BasicTensorView<Void>& view, bool packed) {
+  View4 result = {const_cast<void*>(view.data), view.dtype, {1, 1, 1, 1}, {0, 1, 1, 1}};
+  const int first = packed ? 1 : 0;
   for (int axis = 0; axis < view.rank(); ++axis) {
-    result.shape[axis] = view.shape[axis];
-    result.stride[axis] = view.strides[axis];
+    result.shape[first + axis] = view.shape[axis];
+    result.stride[first + axis] = view.strides[axis];
   }
   if (result.shape[3] == 1) result.stride[3] = 1;
   return result;
@@ -83,60 +111,72 @@ View4 view4(const BasicTensorView<Void>& view) {
 }  // namespace
 
 OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v) {
-  check_heads("q", q, "[B, S, H, D]", q.data.device);
-  check_heads("k", k, "[B, Skv, Hkv, D]", q.data.device);
-  check_heads("v", v, "[B, Skv, Hkv, Dv]", q.data.device);
-  const bool fp8 = is_fp8(q.data.dtype) && is_fp8(k.data.dtype) && is_fp8(v.data.dtype);
-  if (!fp8 && (k.data.dtype != q.data.dtype || v.data.dtype != q.data.dtype)) {
-    fail(type, "q, k and v have types ", q.data.dtype, ", ", k.data.dtype, " and ", v.data.dtype,
-         "; all must be bf16, f16, or FP8");
-  }
-
   const Dims& qs = q.data.shape;
   const Dims& ks = k.data.shape;
   const Dims& vs = v.data.shape;
-  if (ks[0] != qs[0] || ks[3] != qs[3]) {
-    fail(value, "k has shape ", ks, " and q has shape ", qs, "; they must have the same batch and head dimension");
+  refuse_absorbed_mla(qs, vs);
+  check_operand("q", "q.scale", q, q.data.device);
+  check_operand("k", "k.scale", k, q.data.device);
+  check_operand("v", "v.scale", v, q.data.device);
+  check_types(q.data.dtype, k.data.dtype, v.data.dtype);
+
+  if (ks[-1] != qs[-1]) {
+    fail(value, "k has shape ", ks, " and q has shape ", qs, "; they must have the same head dimension");
   }
-  if (vs[0] != ks[0] || vs[1] != ks[1] || vs[2] != ks[2]) {
-    fail(value, "v has shape ", vs, " and k has shape ", ks, "; they must have the same batch, length and heads");
+  if (!std::equal(vs.begin(), vs.end() - 1, ks.begin(), ks.end() - 1)) {
+    fail(value, "v has shape ", vs, " and k has shape ", ks, "; they may differ only in their head dimension");
   }
-  if (qs[2] % ks[2] != 0) {
-    fail(value, "q has ", qs[2], " heads and k has ", ks[2], "; q's heads must be a multiple of k's");
+  if (qs[-2] % ks[-2] != 0) {
+    fail(value, "q has ", qs[-2], " heads and k has ", ks[-2], "; q's heads must be a multiple of k's");
   }
-  return {.shape = {qs[0], qs[1], qs[2], vs[3]}, .dtype = fp8 ? DType::bf16 : q.data.dtype};
+  OutputSpec spec = {.shape = qs, .dtype = is_fp8(q.data.dtype) ? DType::bf16 : q.data.dtype};
+  spec.shape[-1] = vs[-1];
+  return spec;
+}
+
+OutputSpec attention_lse(const Operand& q) {
+  OutputSpec spec = {.shape = {}, .dtype = DType::f32};
+  for (int axis = 0; axis + 1 < q.data.rank(); ++axis) spec.shape.push_back(q.data.shape[axis]);
+  return spec;
 }
 
 ops::attention::Problem ops::attention::describe(const Operand& q, const Operand& k, const Operand& v,
                                                  const MutableTensorView& out, const AttentionOptions& options) {
   const Device device = q.data.device;
   const Dims shape = attention_output(q, k, v).shape;
+  const Sequences sequences = describe_sequences(q.data, k.data, options);
   check::tensor({"out", out}, {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2}, device);
   check::shape({"out", out}, shape);
   check::dense_rows({"out", out});
   if (options.lse) {
     check::tensor({"lse", *options.lse}, {DType::f32}, device);
-    check::shape({"lse", *options.lse}, {shape[0], shape[1], shape[2]});
+    check::shape({"lse", *options.lse}, attention_lse(q).shape);
   }
   if (options.amax) check::scalar({"amax", *options.amax}, device);
   const auto* out_scale = std::get_if<TensorView>(&options.out_scale);
   if (out_scale != nullptr) check::scalar({"out_scale", *out_scale}, device);
+  check_choice("tuning.cluster", options.tuning.cluster);
+  check_choice("tuning.split", options.tuning.split);
 
-  const auto head_dim = static_cast<double>(q.data.shape[3]);
+  const bool packed_q = options.q_offsets.has_value();
+  const bool packed_kv = options.kv_offsets.has_value();
+  const auto head_dim = static_cast<double>(q.data.shape[-1]);
   return {
       .device = device,
-      .q = view4(q.data),
-      .k = view4(k.data),
-      .v = view4(v.data),
-      .out = view4(out),
-      .lse = options.lse ? view4(*options.lse) : View4{},
+      .q = view4(q.data, packed_q),
+      .k = view4(k.data, packed_kv),
+      .v = view4(v.data, packed_kv),
+      .out = view4(out, packed_q),
+      .lse = options.lse ? view4(*options.lse, packed_q) : View4{},
       .has_lse = options.lse.has_value(),
-      .sequences = describe_sequences(q.data, k.data, options),
-      .sinks = check::vector("sinks", options.sinks, shape[2], {DType::bf16, DType::f16, DType::f32}, device),
+      .sequences = sequences,
+      .pages = describe_pages(k.data, options),
+      .sinks = check::vector("sinks", options.sinks, shape[-2], {DType::bf16, DType::f16, DType::f32}, device),
       .scale = options.scale ? finite("scale", *options.scale) : static_cast<float>(1 / std::sqrt(head_dim)),
-      .q_scale = {check::scale_of(q)},
-      .k_scale = {check::scale_of(k)},
-      .v_scale = {check::scale_of(v)},
+      .softcap = options.softcap ? checked_softcap(*options.softcap) : 0,
+      .q_scale = head_scales(q),
+      .k_scale = head_scales(k),
+      .v_scale = head_scales(v),
       .out_scale = out_scale != nullptr ? 1.0F : finite("out_scale", std::get<float>(options.out_scale)),
       .out_scale_on_device = out_scale != nullptr ? static_cast<const float*>(out_scale->data) : nullptr,
       .amax = options.amax ? static_cast<float*>(options.amax->data) : nullptr,

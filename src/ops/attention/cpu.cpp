@@ -1,9 +1,11 @@
 // Attention on the CPU, in the GPU's order of tiles and segments. Dot products are FP32 FMAs in place of tensor-core
 // steps. Rows share the work of reading K and V, and nothing else, so a row's bits don't depend on its neighbours.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <memory>
 #include <numbers>
+#include <utility>
 #include <vector>
 
 #include "cpu/formats.h"
@@ -23,6 +25,7 @@ struct Row {
   int index;
   int head;
   Range visible;  // empty for a padded row
+  StepRules rules;
   float query[max_head_dim];
   Partial segment;
   Partial total;
@@ -54,35 +57,77 @@ Step* best_step() {
 }
 
 /// Adds a finished segment to the total of the later ones.
-void fold(const Partial& segment, Partial& total) {
-  const float maximum = greater(total.maximum, segment.maximum);
-  const float kept = cpu::exp2(total.maximum - maximum);
-  const float added = cpu::exp2(segment.maximum - maximum);
-  total.maximum = maximum;
+void fold(const Partial& segment, int value_dim, Partial& total) {
+  const float reference = greater(total.reference, segment.reference);
+  const float kept = cpu::exp2(total.reference - reference);
+  const float added = cpu::exp2(segment.reference - reference);
+  total.reference = reference;
   total.divisor = std::fma(total.divisor, kept, segment.divisor * added);
   total.mass = std::fma(total.mass, kept, segment.mass * added);
-  for (int d = 0; d < max_head_dim; ++d) total.out[d] = std::fma(total.out[d], kept, segment.out[d] * added);
+  for (int d = 0; d < value_dim; ++d) total.out[d] = std::fma(total.out[d], kept, segment.out[d] * added);
 }
 
 /// Some rows of one sequence that read the same KV head. They are numbered by query, and then by head.
+struct Share {
+  int sequence;
+  i64 first;
+  i64 count;
+};
+
+/// Cuts every sequence's rows into shares. Offsets that decrease make sequences overlap; a row then goes to the first
+/// that claims it, so that no two threads write it.
+std::vector<Share> share_out(const Problem& problem) {
+  const Sequences& sequences = problem.sequences;
+  const i64 group = problem.heads() / problem.kv_heads();
+  std::vector<Share> shares;
+  const auto add = [&](int index, Range rows) {
+    for (i64 first = rows.begin * group; first < rows.end * group; first += rows_per_task) {
+      shares.push_back({index, first, lesser(rows_per_task, rows.end * group - first)});
+    }
+  };
+  if (sequences.q_offsets) {
+    const int leading_padding = sequences.count + 1;
+    add(leading_padding, sequences[leading_padding].rows);
+    int claimed = sequences[leading_padding].rows.end;
+    for (int index = 0; index < leading_padding; ++index) {
+      const int end = greater(claimed, sequences[index].rows.end);
+      add(index, {std::exchange(claimed, end), end});
+    }
+  } else {
+    for (int index = 0; index < sequences.count; ++index) add(index, sequences[index].rows);
+  }
+  std::ranges::reverse(shares);  // the longest causal rows first
+  return shares;
+}
+
+/// The work of one share for one KV head.
 class Task {
  public:
-  Task(const Problem& problem, int batch, int kv_head, i64 first, i64 count)
-      : problem_(problem), sequence_(problem.sequences[batch]), batch_(batch), kv_head_(kv_head), rows_(count) {
+  Task(const Problem& problem, const Share& share, int kv_head)
+      : problem_(problem),
+        sequence_(problem.sequences[share.sequence]),
+        q_batch_(problem.sequences.q_batch(share.sequence)),
+        kv_batch_(problem.sequences.kv_batch(share.sequence)),
+        kv_head_(kv_head),
+        rows_(share.count) {
     const int group = problem.heads() / problem.kv_heads();
-    for (i64 number = first; Row& row : rows_) {
+    for (i64 number = share.first; Row& row : rows_) {
       row.index = static_cast<int>(number / group);
       row.head = kv_head * group + static_cast<int>(number++ % group);
       if (!sequence_.queries.contains(row.index)) continue;
       row.visible = sequence_.visible(row.index);
-      read_row(problem.q, offset_of(problem.q, batch, row.index, row.head), row.query);
+      const float scale = problem.scale * problem.q_scale.f32_or(row.head, 1) * problem.k_scale.f32_or(kv_head, 1);
+      row.rules = step_rules(weight_type(problem.q.dtype, problem.v.dtype), static_cast<int>(problem.q.shape[3]),
+                             static_cast<int>(problem.v.shape[3]), scale, problem.softcap);
+      read_row(problem.q, offset_of(problem.q, q_batch_, row.index, row.head), row.query);
     }
   }
 
-  void attend(const StepRules& rules) {
+  void attend() {
     Step* const step = best_step();
     const Range keys = sequence_.visible_to_any({rows_.front().index, rows_.back().index + 1});
     const Range tiles = tiles_of_keys(keys);
+    if (tiles.empty()) return;
     const auto buffer = std::make_unique<KeyTile>();
 
     for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
@@ -91,9 +136,10 @@ class Task {
       for (Row& row : rows_) {
         const Range visible = intersect(row.visible, positions);
         if (visible.empty()) continue;
-        step(rules, row.query, *buffer, {visible.begin - positions.begin, visible.end - positions.begin}, row.segment);
+        const Range slots = {visible.begin - positions.begin, visible.end - positions.begin};
+        step(row.rules, row.query, *buffer, slots, row.segment);
         if (tile % tiles_per_segment == 0 || visible.begin == row.visible.begin) {
-          fold(row.segment, row.total);
+          fold(row.segment, row.rules.value_dim, row.total);
           row.segment = {};
         }
       }
@@ -110,10 +156,15 @@ class Task {
  private:
   void read_keys(Range positions, KeyTile& tile) const {
     for (int position = positions.begin; position < positions.end; ++position) {
-      const int row = position + sequence_.key_row;
+      const auto [page, row] = problem_.pages.find(kv_batch_, position + sequence_.key_row);
       const int slot = position % key_tile;
-      read_row(problem_.k, offset_of(problem_.k, batch_, row, kv_head_), &tile.k[0][slot], std::ssize(tile.k[0]));
-      read_row(problem_.v, offset_of(problem_.v, batch_, row, kv_head_), tile.v[slot]);
+      if (page < 0) {
+        for (auto& along_keys : tile.k) along_keys[slot] = 0;
+        std::ranges::fill(tile.v[slot], 0.0F);
+        continue;
+      }
+      read_row(problem_.k, offset_of(problem_.k, page, row, kv_head_), &tile.k[0][slot], std::ssize(tile.k[0]));
+      read_row(problem_.v, offset_of(problem_.v, page, row, kv_head_), tile.v[slot]);
     }
   }
 
@@ -121,22 +172,22 @@ class Task {
     // The sink is one more term of the sums. No sink is a sink of −inf, whose weight is 0.
     const Partial& total = row.total;
     const float sink = problem_.sinks ? cpu::load(problem_.sinks, row.head) : -HUGE_VALF;
-    const float maximum = greater(total.maximum, sink * log2_e);
-    const float weight = cpu::exp2(total.maximum - maximum);
+    const float maximum = greater(total.reference, sink * log2_e);
+    const float weight = cpu::exp2(total.reference - maximum);
     const float sink_weight = cpu::exp2(sink * log2_e - maximum);
     const bool blind = total.divisor == 0;
 
     if (problem_.has_lse) {
       const float lse = (maximum + std::log2(std::fma(total.mass, weight, sink_weight))) * std::numbers::ln2_v<float>;
-      cpu::store(problem_.lse.data, DType::f32, offset_of(problem_.lse, batch_, row.index, row.head),
+      cpu::store(problem_.lse.data, DType::f32, offset_of(problem_.lse, q_batch_, row.index, row.head),
                  blind ? sink : lse);
     }
 
     const float normalizer = weight / std::fma(total.divisor, weight, sink_weight);
-    const float v_scale = problem_.v_scale.f32_or(0, 1);
+    const float v_scale = problem_.v_scale.f32_or(kv_head_, 1);
     const float out_scale =
         problem_.out_scale_on_device != nullptr ? *problem_.out_scale_on_device : problem_.out_scale;
-    const i64 offset = offset_of(problem_.out, batch_, row.index, row.head);
+    const i64 offset = offset_of(problem_.out, q_batch_, row.index, row.head);
     u32 amax = 0;
     for (i64 d = 0; d < problem_.out.shape[3]; ++d) {
       const float out = blind ? 0 : total.out[d] * normalizer * v_scale + 0.0F;  // −0 + 0 is +0
@@ -148,23 +199,26 @@ class Task {
 
   const Problem& problem_;
   Sequence sequence_;
-  int batch_;
+  int q_batch_;
+  int kv_batch_;
   int kv_head_;
   std::vector<Row> rows_;
 };
 
 }  // namespace
 
-StepRules step_rules(DType operands, int head_dim, int value_dim, float scale) {
-  const bool fp8 = is_fp8(operands);
-  const DType weights = fp8 ? DType::e4m3 : operands;
+StepRules step_rules(DType weights, int head_dim, int value_dim, float scale, float softcap) {
   const cpu::Encoding format = cpu::encoding_of(weights);
+  const bool capped = softcap > 0;
+  const float scale_log2 = (capped ? softcap : scale) * log2_e;
+  const float sign = scale_log2 == 0 ? 0 : std::copysign(1.0F, scale_log2);
   return {
       .head_dim = head_dim,
       .value_dim = value_dim,
-      .sign = scale == 0 ? 0 : std::copysign(1.0F, scale),
-      .scale = scale == 0 ? 1 : std::abs(scale),
-      .fp8 = fp8,
+      .capped = capped,
+      .factor = capped ? scale / softcap : sign,
+      .scale = scale_log2 == 0 ? 1 : std::abs(scale_log2),
+      .fp8 = is_fp8(weights),
       .least_normal = cpu::power_of_two(format.min_exponent()),
       .rounder = cpu::power_of_two(23 - format.fraction_bits),
       .largest = cpu::decode(weights, format.largest),
@@ -173,19 +227,12 @@ StepRules step_rules(DType operands, int head_dim, int value_dim, float scale) {
 }
 
 void run_cpu(const Problem& problem) {
-  const i64 rows = problem.q.shape[1] * (problem.heads() / problem.kv_heads());
-  const i64 tasks_per_head = ceil_div(rows, rows_per_task);
+  const std::vector<Share> shares = share_out(problem);
   u32 amax = 0;
 
-  cpu::parallel_for(i64{problem.batch()} * problem.kv_heads() * tasks_per_head, [&](i64 index) {
-    const i64 first = (tasks_per_head - 1 - index % tasks_per_head) * rows_per_task;  // the longest causal rows first
-    const auto head = static_cast<int>(index / tasks_per_head);
-    const float scale = problem.scale * problem.q_scale.f32_or(0, 1) * problem.k_scale.f32_or(0, 1) * log2_e;
-
-    Task task(problem, head / problem.kv_heads(), head % problem.kv_heads(), first,
-              lesser(rows_per_task, rows - first));
-    task.attend(
-        step_rules(problem.q.dtype, static_cast<int>(problem.q.shape[3]), static_cast<int>(problem.v.shape[3]), scale));
+  cpu::parallel_for(std::ssize(shares) * problem.kv_heads(), [&](i64 index) {
+    Task task(problem, shares[index % std::ssize(shares)], static_cast<int>(index / std::ssize(shares)));
+    task.attend();
     const u32 largest = task.write();
 #pragma omp critical(samebits_amax)
     amax = greater(amax, largest);

@@ -36,21 +36,34 @@ inline void add_weighted_rows(const float* weights, Range rows, const float* mat
   for (; j < columns.end; j += lanes) add_weighted_rows<1>(weights, rows, matrix + j, stride, sums + j);
 }
 
-/// Applies the sign and the mask, and returns the largest score that is not NaN.
-inline float mask_scores(const StepRules& rules, Range visible, float (&scores)[key_tile]) {
+/// Applies the sign or the cap.
+inline void shape_scores(const StepRules& rules, Range visible, float (&scores)[key_tile]) {
+  for (float& score : scores) score *= rules.factor;
+  if (!rules.capped) return;
+  for (int j = visible.begin; j < visible.end; ++j) scores[j] = __builtin_tanhf(scores[j]);
+}
+
+/// Applies the mask, and returns the largest score that is not NaN.
+inline float mask_scores(Range visible, float (&scores)[key_tile]) {
   cpu::Ints keys = {};
   for (int lane = 0; lane < lanes; ++lane) keys[lane] = lane;
   const Floats hidden = splat(-__builtin_inff());
   Floats maxima = hidden;
   for (int j = 0; j < key_tile; j += lanes, keys += lanes) {
     const cpu::Ints seen = (keys >= visible.begin) & (keys < visible.end);
-    const Floats masked = seen ? load_lanes(scores + j) * rules.sign : hidden;
+    const Floats masked = seen ? load_lanes(scores + j) : hidden;
     store_lanes(scores + j, masked);
     maxima = cpu::max(masked, maxima);
   }
   float maximum = maxima[0];
   for (int lane = 1; lane < lanes; ++lane) maximum = cpu::max(maxima[lane], maximum);
   return maximum;
+}
+
+/// The reference point for a tile's weights. The rule is softmax.cuh's.
+inline float raised_reference(const StepRules& rules, float reference, float top_score) {
+  if (rules.fp8) return cpu::max(__builtin_fmaf(top_score, rules.scale, -fp8_probability_log2), reference);
+  return __builtin_fmaf(top_score, rules.scale, -reference) > lazy_headroom_log2 ? top_score * rules.scale : reference;
 }
 
 /// To nearest even: adding a number whose last place is the type's own makes FP32 do the rounding.
@@ -74,25 +87,24 @@ inline float sum_of(const float (&terms)[key_tile]) {
 inline void step(const StepRules& rules, const float* query, const KeyTile& tile, Range visible, Partial& partial) {
   float scores[key_tile] = {};
   add_weighted_rows(query, {0, rules.head_dim}, tile.k[0], sizeof tile.k[0] / sizeof(float), visible, scores);
+  shape_scores(rules, visible, scores);
 
-  const float headroom = rules.fp8 ? fp8_probability_log2 : 0;
-  const float tile_maximum = __builtin_fmaf(mask_scores(rules, visible, scores), rules.scale, -headroom);
-  const float maximum = cpu::max(tile_maximum, partial.maximum);
-  const float decay = cpu::exp2(partial.maximum - maximum);
+  const float reference = raised_reference(rules, partial.reference, mask_scores(visible, scores));
+  const float decay = cpu::exp2(partial.reference - reference);
 
   float weights[key_tile];
   float rounded[key_tile];
   for (int j = 0; j < key_tile; j += lanes) {
-    const Floats exact = cpu::exp2(cpu::fma(load_lanes(scores + j), splat(rules.scale), splat(-maximum)));
+    const Floats exact = cpu::exp2(cpu::fma(load_lanes(scores + j), splat(rules.scale), splat(-reference)));
     store_lanes(weights + j, exact);
     store_lanes(rounded + j, round_weights(rules, exact));
   }
 
-  partial.maximum = maximum;
+  partial.reference = reference;
   partial.mass = __builtin_fmaf(partial.mass, decay, sum_of(weights));
   partial.divisor = rules.fp8 ? __builtin_fmaf(partial.divisor, decay, sum_of(rounded)) : partial.mass;
-  for (float& element : partial.out) element *= decay;
-  add_weighted_rows(rounded, visible, tile.v[0], max_head_dim, {0, rules.value_dim}, partial.out);
+  for (int d = 0; d < rules.value_dim; ++d) partial.out[d] *= decay;
+  add_weighted_rows(rounded, visible, tile.v[0], sizeof tile.v[0] / sizeof(float), {0, rules.value_dim}, partial.out);
 }
 
 }  // namespace SAMEBITS_BUILD

@@ -6,26 +6,28 @@
 
 namespace samebits::ops::attention {
 
-/// A softmax-weighted sum in progress. Every term is relative to 2^maximum.
+/// A softmax-weighted sum in progress. Every term is relative to 2^reference.
 struct Partial {
-  float maximum = no_maximum;
+  float reference = no_maximum;
   float divisor = 0;  // the sum of the weights: as rounded for FP8, and before rounding for 16 bits
   float mass = 0;     // the sum of the weights before rounding, for the LSE
   alignas(32) float out[max_head_dim] = {};
 };
 
-/// A tile of K and V in FP32. Value rows are padded with zeros to whole vectors.
+/// A tile of K and V in FP32. Value rows are padded with zeros to whole vectors. The gaps after the rows spread a
+/// column over the cache's sets.
 struct KeyTile {
-  alignas(32) float k[max_head_dim][key_tile + 16];  // transposed; the gap spreads a column over the cache's sets
-  alignas(32) float v[key_tile][max_head_dim];
+  alignas(32) float k[max_head_dim][key_tile + 16];  // transposed
+  alignas(32) float v[key_tile][max_head_dim + 16];
 };
 
-/// What is the same for every step of a call.
+/// What is the same for every step of a row.
 struct StepRules {
   int head_dim;
   int value_dim;
-  float sign;   // a logit, in base 2, is sign · (q·k) · scale
-  float scale;  // positive, so that it keeps the order of scores, and keeps −inf
+  bool capped;   // a logit, in base 2, is tanh(factor · q·k) · scale if so, and else factor · q·k · scale
+  float factor;  // without a cap, just a sign
+  float scale;   // positive, so that it keeps the order of scores, and keeps −inf
 
   bool fp8;
   float least_normal;  // of the type that weights are rounded to
@@ -34,8 +36,8 @@ struct StepRules {
   float overflow;      // what it makes of a larger one
 };
 
-/// `scale` turns q·k into a logit in base 2.
-StepRules step_rules(DType operands, int head_dim, int value_dim, float scale);
+/// `scale` turns q·k into a natural logit, before any cap. A `softcap` of 0 is none.
+StepRules step_rules(DType weights, int head_dim, int value_dim, float scale, float softcap);
 
 /// Adds the keys in `visible`, which counts from the tile's start and is not empty. No other key reaches the result.
 using Step = void(const StepRules& rules, const float* query, const KeyTile& tile, Range visible, Partial& partial);
