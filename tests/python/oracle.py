@@ -19,11 +19,22 @@ def gemm(a, b, alpha=1.0, bias=None):
     return alpha * (a @ b) + bias, abs(alpha) * (a.abs() @ b.abs()) + abs(bias)
 
 
-def real_rows(starts, lens, batch, rows):
-    """The slice of a sequence's real rows, clamped to the tensor."""
-    begin = 0 if starts is None else min(max(int(starts[batch]), 0), rows)
-    length = rows if lens is None else max(int(lens[batch]), 0)
-    return slice(begin, min(begin + length, rows))
+def head_values(x):
+    """`values`, where an "fp8_tensor" operand may have a scale for each head."""
+    if isinstance(x, torch.Tensor) or x.format != "fp8_tensor":
+        return values(x)
+    return x.data.double().mul_(x.scale.double().reshape(-1, 1))
+
+
+def real_rows(x, offsets, starts, lens):
+    """The index in `x` of each sequence's real rows, clamped to the tensor."""
+    offsets, starts, lens = (a.tolist() if isinstance(a, torch.Tensor) else a for a in (offsets, starts, lens))
+    rows = x.shape[-3]
+    for b in range(len(x) if offsets is None else len(offsets) - 1):
+        first, end = (0, rows) if offsets is None else (min(max(offset, 0), rows) for offset in offsets[b : b + 2])
+        begin = first if starts is None else min(first + max(starts[b], 0), end)
+        real = slice(begin, end if lens is None else min(begin + max(lens[b], 0), end))
+        yield (b, real) if offsets is None else real
 
 
 def visible(queries, keys, causal, window, align, device):
@@ -40,28 +51,31 @@ def visible(queries, keys, causal, window, align, device):
 
 
 def attention(
-    q, k, v, *, causal=False, window=None, align="bottom_right", scale=None, sinks=None,
-    q_starts=None, q_lens=None, kv_starts=None, kv_lens=None, kv_positions=None,
+    q, k, v, *, causal=False, window=None, align="bottom_right", scale=None, sinks=None, softcap=None,
+    q_offsets=None, q_starts=None, q_lens=None, kv_offsets=None, kv_starts=None, kv_lens=None, kv_positions=None,
 ):  # fmt: skip
     """`out`, `lse`, and the weighted mean of |v|, which rounding errors are proportional to."""
     del kv_positions  # they move the tiles, not the mathematics
-    q, k, v = values(q), values(k), values(v)
-    batch, rows, heads, dim = q.shape
-    group = heads // k.shape[2]
+    q, k, v = head_values(q), head_values(k), head_values(v)
+    heads, dim = q.shape[-2:]
+    group = heads // k.shape[-2]
     scale = dim**-0.5 if scale is None else scale
     sinks = q.new_full((heads,), -math.inf) if sinks is None else sinks.double()
 
-    out = q.new_zeros(batch, rows, heads, v.shape[3])
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1])
     magnitude = torch.zeros_like(out)
-    lse = sinks.expand(batch, rows, heads).clone()
-    for b in range(batch):
-        queries, keys = real_rows(q_starts, q_lens, b, rows), real_rows(kv_starts, kv_lens, b, k.shape[1])
-        hidden = ~visible(queries.stop - queries.start, keys.stop - keys.start, causal, window, align, q.device)
-        for h in range(heads):
-            logits = (scale * q[b, queries, h] @ k[b, keys, h // group].T).masked_fill_(hidden, -math.inf)
-            total = torch.logaddexp(logits.logsumexp(-1), sinks[h])
-            weights = (logits - total[:, None]).exp_().masked_fill_(hidden, 0.0)
-            out[b, queries, h] = weights @ v[b, keys, h // group]
-            magnitude[b, queries, h] = weights @ v[b, keys, h // group].abs()
-            lse[b, queries, h] = total
+    lse = sinks.expand(q.shape[:-1]).clone()
+    sides = real_rows(q, q_offsets, q_starts, q_lens), real_rows(k, kv_offsets, kv_starts, kv_lens)
+    for queries, keys in zip(*sides, strict=True):
+        hidden = ~visible(len(q[queries]), len(k[keys]), causal, window, align, q.device)[:, None]
+        for kv_head in range(k.shape[-2]):
+            own = slice(kv_head * group, (kv_head + 1) * group)
+            logits = (scale * q[queries][:, own]) @ k[keys][:, kv_head].T
+            if softcap is not None:
+                logits.div_(softcap).tanh_().mul_(softcap)
+            total = torch.logaddexp(logits.masked_fill_(hidden, -math.inf).logsumexp(-1), sinks[own])
+            weights = logits.sub_(total[..., None]).exp_().masked_fill_(hidden, 0.0)
+            out[queries][:, own] = weights @ v[keys][:, kv_head]
+            magnitude[queries][:, own] = weights @ v[keys][:, kv_head].abs()
+            lse[queries][:, own] = total
     return out, lse, magnitude

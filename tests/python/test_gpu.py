@@ -153,6 +153,36 @@ def test_a_replay_is_right_for_new_lengths_over_poisoned_scratch(dtype, layout):
         assert replayed[0].isfinite().all(), lengths
 
 
+@pytest.mark.parametrize(("dtype", "kv_type"), [(BF16, BF16), (E4M3, E4M3), (BF16, E4M3)], ids=name)
+def test_a_paged_replay_is_right_for_new_offsets_lengths_and_tables_over_poisoned_scratch(dtype, kv_type):
+    q = random_operand((200, 4, 128), dtype, "cuda", 1)
+    k, v = (random_operand((6250, 16, 1, 128), kv_type, "cuda", seed) for seed in (2, 3))
+    table = torch.zeros(3, 6250, dtype=torch.int32, device="cuda")
+    layout = {"q_offsets": indices([0, 1, 2, 3], "cuda"), "kv_lens": indices([1, 1, 1], "cuda"), "page_table": table}
+
+    def call(tuning=None):
+        return sb.attention(q, k, v, causal=True, return_lse=True, return_amax=True, tuning=tuning, **layout)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        poison_free_memory()
+        replayed = call()
+    for seed, (q_offsets, kv_lens) in enumerate([
+        ([0, 1, 2, 3], [1, 1, 1]),
+        ([0, 1, 5, 6], [100_000, 77_777, 1025]),
+        ([0, 190, 191, 200], [3000, 100_000, 9]),
+        ([0, 0, 2, 2], [5, 0, 100_000]),
+        ([0, 0, 0, 0], [0, 0, 0]),
+        ([4, 5, 6, 7], [2049, 1, 50_000]),
+    ]):  # fmt: skip
+        layout["q_offsets"].copy_(torch.tensor(q_offsets))
+        layout["kv_lens"].copy_(torch.tensor(kv_lens))
+        table.copy_(torch.randint(6250, table.shape, generator=torch.Generator().manual_seed(seed)))
+        graph.replay()
+        assert_same_bits(replayed, call(sb.Tuning(split=1)), f"{q_offsets=} {kv_lens=}")
+        assert replayed[0].isfinite().all(), (q_offsets, kv_lens)
+
+
 def test_a_graph_captures_kernels_that_are_not_compiled_yet(tmp_path):
     script = """
 import torch, samebits as sb

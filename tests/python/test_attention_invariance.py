@@ -1,0 +1,197 @@
+"""attention's promises: a row's bits depend on neither the layout, the batch, the split into calls nor the plan."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+import samebits as sb
+from attention_support import (
+    ALL_FP8,
+    CAPPED,
+    FP8_CACHE,
+    KINDS,
+    KV_FORMS,
+    NARROW,
+    NARROW_FP8,
+    PAGE_SIZES,
+    PLAIN,
+    Q_FORMS,
+    WIDE,
+    WIDE_FP8,
+    Batch,
+    assert_right,
+    both_widths,
+    main_kinds,
+    operands,
+    take,
+    tunings,
+)
+from support import apply, assert_same_bits, elements, indices, normal, seeds
+
+
+def rows(results, chosen):
+    return tuple(take(x, chosen) for x in results)
+
+
+@seeds(cpu=len(KINDS), gpu=4 * len(KINDS))
+def test_dense_equals_packed_equals_paged(device, seed):
+    batch = Batch.random(device, seed + 500)
+    expected = batch.call(fill=0).run()
+    forms = ["dense", "packed", *batch.rng.sample(PAGE_SIZES, 2 if device == "cpu" else 4)]
+    for kv_form, q_form in zip(forms, itertools.cycle(batch.rng.sample(Q_FORMS, 2))):
+        assert_same_bits(batch.run(q_form, kv_form, strided=True), expected, f"q {q_form}, kv {kv_form}")
+
+
+@seeds(cpu=4, gpu=3 * len(KINDS))
+def test_tuning_changes_no_bit(device, seed):
+    batch = Batch.random(device, seed + 1000)
+    expected = batch.run(return_amax=True)
+    for forms in [("dense", "dense"), (batch.rng.choice(Q_FORMS), batch.rng.choice(KV_FORMS[1:]))]:
+        call = batch.call(*forms)
+        for tuning in tunings(device):
+            hint = batch.rng.choice([None, 0, 1, 10**6])
+            actual = call.run(tuning=tuning, max_q_len=hint, return_amax=True)
+            assert_same_bits(actual, expected, f"{forms}, {tuning}, max_q_len={hint}")
+
+
+def step_of(batch, b, begin, end, trimmed):
+    """Some queries of a causal sequence, with the keys that its cache holds by then."""
+    past = batch.kv_lens[b] - batch.q_lens[b]
+    left = (batch.options.get("window") or (None,))[0]
+    first = past + begin - left if trimmed and left is not None else 0
+    return b, range(begin, end), range(max(first, 0), max(past + end, 0))
+
+
+@seeds(cpu=len(KINDS), gpu=4 * len(KINDS))
+def test_prefill_equals_any_mix_of_chunks_and_steps(device, seed):
+    batch = Batch.random(device, seed + 1500, causal=True, align="bottom_right")
+    rng, prefill = batch.rng, batch.run(tuning=sb.Tuning(split=1))
+    for longest in (1, 8, max(batch.q_lens)):
+        pieces = []
+        for b in rng.choices(range(len(batch.q_lens)), [length + 5 for length in batch.q_lens], k=rng.randint(1, 6)):
+            count = min(rng.choice([0, 1, rng.randint(1, longest), longest, longest]), batch.q_lens[b])
+            begin = rng.choice([rng.randint(0, batch.q_lens[b] - count), batch.q_lens[b] - count])
+            pieces.append(step_of(batch, b, begin, begin + count, trimmed=rng.random() < 0.5))
+        tuning = sb.Tuning(split=rng.randint(0, 2), max_sms=rng.choice([0, 0, 5]))
+        step = batch.select(pieces).run(rng.choice(Q_FORMS), rng.choice(KV_FORMS), tuning=tuning)
+        assert_same_bits(step, rows(prefill, batch.rows_of(pieces)), f"{pieces=} {tuning}")
+
+
+@pytest.mark.parametrize("kind", [PLAIN, ALL_FP8, FP8_CACHE, NARROW, NARROW_FP8, WIDE], ids=str)
+@pytest.mark.parametrize("left", [None, 127, 1100])
+def test_chunks_and_steps_at_the_edges_of_tiles_and_segments(device, kind, left):
+    length = 3200 if device == "cuda" else 1300
+    options = {"causal": True, "window": (left, None), "sinks": normal((2,), device, 4)}
+    batch = Batch.of(kind, device, [length], [length], heads=(2, 1), **options)
+    prefill = batch.run()
+    batch.assert_right(*prefill)
+
+    chunks = list(itertools.pairwise([0, 1, 100, 128, 515, 1023, 1025, length]))
+    steps = [(row, row + 1) for row in (0, 63, 127, 128, 129, 511, 512, 1023, 1024, 1151, 1227, 1228, length - 1)]
+    for cuts, forms, trimmed in [
+        (chunks + steps, ("packed", 16), False),
+        (steps, ("dense", "dense"), True),
+        (steps, ("dense", 16), False),
+        (steps[-1:], ("dense", "dense"), False),
+        (chunks[-1:], ("dense", "dense"), True),
+    ]:
+        pieces = [step_of(batch, 0, *cut, trimmed) for cut in cuts]
+        assert_same_bits(batch.select(pieces).run(*forms), rows(prefill, batch.rows_of(pieces)), f"{cuts=} {forms}")
+
+
+def one_head(x, head):
+    data = elements(x)[:, head : head + 1]
+    if not isinstance(x, sb.Quantized):
+        return data
+    return sb.Quantized(data, x.scale.flatten()[head if x.scale.numel() > 1 else 0], x.format)
+
+
+@seeds(cpu=len(KINDS), gpu=3 * len(KINDS))
+def test_a_sequence_has_the_same_bits_alone(device, seed):
+    """Without its neighbours, and without the other heads."""
+    batch = Batch.random(device, seed + 2000)
+    together = batch.run(batch.rng.choice(Q_FORMS), batch.rng.choice(KV_FORMS))
+    head = batch.rng.randrange(batch.q.shape[1])
+    kv_head = head // (batch.q.shape[1] // batch.k.shape[1])
+    sinks = None if batch.options["sinks"] is None else batch.options["sinks"][head : head + 1]
+    for b in range(len(batch.q_lens)):
+        alone, expected = batch.select([batch.whole(b)]), rows(together, batch.rows_of([batch.whole(b)]))
+        assert_same_bits(alone.run(), expected, f"sequence {b}")
+        narrow = replace(alone, q=one_head(alone.q, head), k=one_head(alone.k, kv_head), v=one_head(alone.v, kv_head))
+        assert_same_bits(narrow.run(sinks=sinks), tuple(x[:, head : head + 1] for x in expected), f"{b=} {head=}")
+
+
+@pytest.mark.parametrize(("kind", "count"), [(NARROW, 257), (NARROW_FP8, 300), (PLAIN, 1025), (ALL_FP8, 2100)], ids=str)
+def test_many_sequences_in_one_call(device, kind, count):
+    """Short ones, with long ones at both ends and where a planner that works in blocks would start another."""
+    long = {0: (1, 2500), 255: (70, 1100), 256: (3, 2049), 1023: (1, 1025), 1024: (40, 40), count - 1: (2, 3000)}
+    sizes = [long.get(b, ((1, 1, 0, 3, 1, 9, 1)[b % 7], b * 37 % 53)) for b in range(count)]
+    batch = Batch.of(kind, device, *map(list, zip(*sizes, strict=True)), heads=(4, 1), causal=True)
+    expected = batch.run("packed", "packed")
+    batch.assert_right(*expected)
+    for forms, split in [(("packed", 16), 0), (("dense", 3), 2), (("packed", "packed"), 1)]:
+        assert_same_bits(batch.run(*forms, tuning=sb.Tuning(split=split)), expected, f"{forms} {split=}")
+    pieces = [batch.whole(b) for b in sorted({*long, 1, 254, 258, count - 2}) if b < count]
+    assert_same_bits(batch.select(pieces).run(), rows(expected, batch.rows_of(pieces)), "a few alone")
+
+
+@main_kinds
+@pytest.mark.parametrize("kv_form", ["dense", 16])
+def test_asking_for_the_lse_changes_no_bit(device, kind, kv_form):
+    call = Batch.of(kind, device, [1, 140, 3], [2100, 140, 1030], causal=True).call("packed", kv_form)
+    for split in (1, 2):
+        out = sb.attention(**call.arguments | {"return_lse": False}, tuning=sb.Tuning(split=split))
+        assert_same_bits(call.real_rows(out), call.run()[0], f"{split=}")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kind", [PLAIN, ALL_FP8, FP8_CACHE, WIDE, WIDE_FP8, CAPPED], ids=str)
+def test_every_path_through_a_kernel(device, kind):
+    """Small enough for compute-sanitizer: the positions put a few keys in two segments."""
+    options = {"causal": True, "sinks": normal((3,), device, 4), "positions": [1000, 0, 900, 7], "per_head": True}
+    batch = Batch.of(kind, device, [1, 0, 50, 4], [1100, 5, 200, 3], heads=(3, 1), **options)
+    expected = batch.run(tuning=sb.Tuning(split=1), return_amax=True)
+    batch.assert_right(*expected[:2])
+    for *forms, split in [("packed", "packed", 2), ("packed", 16, 2), ("dense", 3, 1), ("packed", 128, 0)]:
+        actual = batch.run(*forms, tuning=sb.Tuning(split=split, max_sms=4), return_amax=True)
+        assert_same_bits(actual, expected, f"{forms} {split=}")
+
+
+@pytest.mark.gpu
+@both_widths
+@pytest.mark.parametrize("causal", [False, True])
+def test_many_waves_of_tiles(dtype, causal):
+    q, k, v = operands(dtype, "cuda", batch=3, rows=2100, keys=2100, heads=(12, 4))
+    out = sb.attention(q, k, v, causal=causal)
+    assert_right(out, None, q, k, v, causal=causal)
+    for tuning in sb.Tuning(cluster=1), sb.Tuning(cluster=2), sb.Tuning(split=2):
+        assert_same_bits(sb.attention(q, k, v, causal=causal, tuning=tuning), out, str(tuning))
+
+
+@pytest.mark.gpu
+@main_kinds
+def test_a_serving_step_that_fills_the_gpu(kind):
+    """A prefill, a chunk, speculative steps and decodes, with far more work items than SMs."""
+    sizes = [(1, 500 + 997 * b % 9000) for b in range(40)] + [(1500, 1500), (4, 40_000), (600, 5000), (0, 9), (5, 3000)]
+    batch = Batch.of(kind, "cuda", *map(list, zip(*sizes, strict=True)), heads=(16, 2), causal=True)
+    expected = batch.run("packed", "packed", tuning=sb.Tuning(split=1))
+    batch.assert_right(*expected)
+    call = batch.call("packed", 16)
+    for tuning in sb.Tuning(), sb.Tuning(split=2), sb.Tuning(max_sms=17):
+        assert_same_bits(call.run(tuning=tuning), expected, str(tuning))
+
+
+@main_kinds
+def test_sequences_may_share_pages(device, kind):
+    """One prefix, cut at three lengths, through a table with stride 0 across sequences."""
+    batch = Batch.of(kind, device, [40], [1104], causal=True)
+    pieces = [step_of(batch, 0, *cut, trimmed=False) for cut in [(0, 30), (30, 31), (36, 40)]]
+    k, v = (apply(lambda x: x.view(-1, 16, *x.shape[1:]), x) for x in (batch.k, batch.v))
+    shared = sb.attention(
+        batch.select(pieces).q, k, v, causal=True, return_lse=True,
+        q_offsets=indices([0, 30, 31, 35], device),
+        kv_lens=indices([len(keys) for *_, keys in pieces], device),
+        page_table=indices(range(k.shape[0]), device).expand(3, -1),
+    )  # fmt: skip
+    assert_same_bits(shared, rows(batch.run(), batch.rows_of(pieces)))
