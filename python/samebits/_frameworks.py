@@ -18,7 +18,7 @@ _DLPACK_CPU = 1
 _NO_STREAM_ORDERING = -1
 
 # NumPy and CuPy get these types from ml_dtypes, and export them only when viewed as integers.
-_CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "float8_e8m0fnu": "uint8"}
 
 
 class Adapter:
