@@ -99,21 +99,19 @@ struct BasicTensorView {
 using TensorView = BasicTensorView<const void>;
 using MutableTensorView = BasicTensorView<void>;
 
-/// How elements and scales make values: value = element × scale.
-enum class Format : unsigned char {
-  plain,       ///< no scale
-  fp8_tensor,  ///< E4M3 or E5M2 elements and one FP32 scale
-};
-
 /// An input of `gemm` or `attention`: a plain tensor, or quantized elements with their scale.
 struct Operand {
   TensorView data;
   Format format = Format::plain;
-  std::optional<TensorView> scale;  ///< on the device of `data`
+  std::optional<TensorView> scale;         ///< on the device of `data`
+  int axis = -1;                           ///< along which a block-scaled format's values share a scale
+  std::optional<TensorView> global_scale;  ///< one FP32, which `nvfp4` needs and no other format has
 
   template <class Void>
   Operand(const BasicTensorView<Void>& plain) : data(plain) {}
-  Operand(const TensorView& data, const TensorView& scale, Format format) : data(data), format(format), scale(scale) {}
+  Operand(const TensorView& data, const TensorView& scale, Format format, int axis = -1,
+          const std::optional<TensorView>& global_scale = std::nullopt)
+      : data(data), format(format), scale(scale), axis(axis), global_scale(global_scale) {}
 };
 
 /// The shape and default type of an operator's output.

@@ -79,12 +79,22 @@ DType to_dtype(Name name, nb::handle value) {
   unsupported_dtype(name, value);
 }
 
-DType to_element(nb::handle value) {
-  return to_choice<DType>("element", value, {{"e4m3", DType::e4m3}, {"e5m2", DType::e5m2}});
+DType to_element(nb::handle value, Format format) {
+  const auto element = to_choice<DType>("element", value, {{"e4m3", DType::e4m3}, {"e5m2", DType::e5m2}});
+  if (!is_fp4(format)) return element;
+  if (element != DType::e4m3) {
+    fail(Error::Kind::value, "element is '", element, "'; format ", format,
+         " has E2M1 elements, so it must be left out");
+  }
+  return DType::uint8;
 }
 
 Format to_format(Name name, nb::handle value) {
-  return to_choice<Format>(name, value, {{"fp8_tensor", Format::fp8_tensor}});
+  const auto choice = [](Format format) { return std::pair<std::string_view, Format>(name_of(format), format); };
+  using enum Format;
+  return to_choice<Format>(name, value,
+                           {choice(fp8_tensor), choice(fp8_row), choice(fp8_1x128), choice(fp8_128x128), choice(mxfp8),
+                            choice(mxfp4), choice(nvfp4)});
 }
 
 Dims to_dims(Name name, nb::handle value) {

@@ -24,10 +24,11 @@ struct ElementType {
   DType dtype;
   const char* name;
   dlpack::Code code;
+  int lanes = 1;  // values in an element
 };
 
 /// In the order of `DType`.
-inline constexpr std::array<ElementType, 7> element_types = {{
+inline constexpr std::array<ElementType, 10> element_types = {{
     {DType::bf16, "bfloat16", dlpack::Code::bfloat},
     {DType::f16, "float16", dlpack::Code::ieee_float},
     {DType::f32, "float32", dlpack::Code::ieee_float},
@@ -35,6 +36,9 @@ inline constexpr std::array<ElementType, 7> element_types = {{
     {DType::e5m2, "float8_e5m2", dlpack::Code::float8_e5m2},
     {DType::i32, "int32", dlpack::Code::integer},
     {DType::i64, "int64", dlpack::Code::integer},
+    {DType::e8m0, "float8_e8m0fnu", dlpack::Code::float8_e8m0fnu},
+    {DType::e2m1x2, "float4_e2m1fn_x2", dlpack::Code::float4_e2m1fn, 2},
+    {DType::uint8, "uint8", dlpack::Code::unsigned_integer},
 }};
 
 inline const char* python_name(DType dtype) { return element_types[static_cast<int>(dtype)].name; }
@@ -78,7 +82,8 @@ std::int64_t to_int64(Name name, nb::handle value);
 int to_int(Name name, nb::handle value);
 std::string_view to_text(Name name, nb::handle value);
 DType to_dtype(Name name, nb::handle value);
-DType to_element(nb::handle value);
+/// The type of the data that `quantize` writes, given its `element` argument.
+DType to_element(nb::handle value, Format format);
 Format to_format(Name name, nb::handle value);
 Dims to_dims(Name name, nb::handle value);
 

@@ -37,8 +37,11 @@ Operand Call::operand(const char* name, nb::handle value) {
   static const nb::handle data = interned("data");
   static const nb::handle scale = interned("scale");
   static const nb::handle format = interned("format");
+  static const nb::handle axis = interned("axis");
+  static const nb::handle global_scale = interned("global_scale");
   return {input({name, "data"}, value.attr(data)), input({name, "scale"}, value.attr(scale)),
-          to_format({name, "format"}, value.attr(format))};
+          to_format({name, "format"}, value.attr(format)), to_int({name, "axis"}, value.attr(axis)),
+          optional_input({name, "global_scale"}, value.attr(global_scale))};
 }
 
 Output Call::allocate(const OutputSpec& spec) {

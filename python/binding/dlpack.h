@@ -15,7 +15,16 @@ inline constexpr std::int32_t cuda_host = 3;
 inline constexpr std::int32_t cuda_managed = 13;
 }  // namespace device
 
-enum class Code : std::uint8_t { integer = 0, ieee_float = 2, bfloat = 4, float8_e4m3fn = 10, float8_e5m2 = 12 };
+enum class Code : std::uint8_t {
+  integer = 0,
+  unsigned_integer = 1,
+  ieee_float = 2,
+  bfloat = 4,
+  float8_e4m3fn = 10,
+  float8_e5m2 = 12,
+  float8_e8m0fnu = 14,
+  float4_e2m1fn = 17,
+};
 
 struct Version {
   std::uint32_t major;

@@ -7,7 +7,8 @@ namespace {
 
 DType dtype_of(Name name, nb::handle array, const dlpack::Tensor& tensor) {
   for (const ElementType& type : element_types) {
-    if (tensor.code == type.code && tensor.bits == 8 * size_of(type.dtype) && tensor.lanes == 1) return type.dtype;
+    if (tensor.code == type.code && tensor.lanes == type.lanes && tensor.bits * type.lanes == 8 * size_of(type.dtype))
+      return type.dtype;
   }
   unsupported_dtype(name, nb::getattr(array, "dtype", nb::str("of another type")));
 }

@@ -106,17 +106,23 @@ nb::object run_quantize(handle x_array, handle format, handle axis, handle given
     std::visit([&](const auto& scale) { options.scale = scale; }, call.number_or_input("scale", given_scale));
   }
   const QuantizeOutput spec = quantize_output(x, options);
-  const Output data = call.allocate({spec.data.shape, to_element(element)});
+  const Output data = call.allocate({spec.data.shape, to_element(element, options.format)});
   const Output scale = call.allocate(spec.scale);
+  nb::object global_scale = nb::none();
+  if (spec.global_scale) {
+    const Output output = call.allocate(*spec.global_scale);
+    global_scale = output.array;
+    options.global_scale = output.view;
+  }
   call.run([&] { return quantize_workspace_bytes(x, data.view, options); },
            [&](const Execution& execution) { quantize(x, data.view, scale.view, options, execution); });
-  return nb::make_tuple(data.array, scale.array);
+  return nb::make_tuple(data.array, scale.array, global_scale);
 }
 
 nb::object run_dequantize(handle quantized) {
   Call call;
   const Operand x = call.operand("x", quantized);
-  const Output out = call.allocate({x.data.shape, DType::f32});
+  const Output out = call.allocate(dequantize_output(x));
   call.run([] { return std::size_t{0}; }, [&](const Execution& execution) { dequantize(x, out.view, execution); });
   return out.array;
 }

@@ -108,11 +108,11 @@ nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle 
                         attention_workspace_bytes(q, k, v, out, options));
 }
 
-nb::tuple plan_quantize(handle shape, handle dtype, handle element, handle measure) {
+nb::tuple plan_quantize(handle shape, handle dtype, handle format, handle axis, handle element, handle measure) {
   const TensorView x = imagined(to_dims("shape", shape), to_dtype("dtype", dtype));
-  const MutableTensorView data = imagined(x.shape, to_element(element));
-  QuantizeOptions options;
+  QuantizeOptions options = {.format = to_format("format", format), .axis = to_int("axis", axis)};
   if (!to_flag("measure", measure)) options.scale = 1.0F;
+  const MutableTensorView data = imagined(quantize_output(x, options).data.shape, to_element(element, options.format));
   return nb::make_tuple(to_list(quantize_kernels(x, data, options)), quantize_workspace_bytes(x, data, options));
 }
 

@@ -1,28 +1,44 @@
 """Quantized operands."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from samebits import _core
 from samebits._frameworks import Array
 
-_FORMATS = ("fp8_tensor",)
-_LATER_FORMATS = ("fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+_FP4_FORMATS = ("mxfp4", "nvfp4")
+_FORMATS = ("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", *_FP4_FORMATS)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Quantized:
-    """Elements and their scale: value = element * scale. It wraps a checkpoint's tensors without copying them.
+    """Elements and their scales: value = element * scale. It wraps a checkpoint's tensors without copying them.
+
+    For values of shape `[..., rows, K]` along the last axis, with every quotient rounded up:
+
+        format         data             scale
+        "fp8_tensor"   E4M3 or E5M2     one FP32, in any shape
+        "fp8_row"      E4M3 or E5M2     FP32 `[..., rows, 1]`
+        "fp8_1x128"    E4M3 or E5M2     FP32 `[..., rows, K/128]`
+        "fp8_128x128"  E4M3 or E5M2     FP32 `[..., rows/128, K/128]`
+        "mxfp8"        E4M3 or E5M2     E8M0 or uint8 `[..., rows, K/32]`
+        "mxfp4"        FP4 pairs        E8M0 or uint8 `[..., rows, K/32]`
+        "nvfp4"        FP4 pairs        E4M3 `[..., rows, K/16]`
 
     Attributes:
-        data: E4M3 or E5M2 elements.
-        scale: One FP32 on the device of `data`, in any shape, such as `[]`, `[1]` or `[1, 1]`.
-        format: "fp8_tensor".
+        data: The elements. FP4 pairs are uint8 or `torch.float4_e2m1fn_x2`, `[..., rows, K/2]`, low nibble first.
+        scale: The scales, on the device of `data`. Both may have any strides.
+        format: One of the names above.
+        axis: The axis that plays the part of K.
+        global_scale: One FP32 that multiplies every value. "nvfp4" needs it, and no other format has one.
     """
 
     data: Array
     scale: Array
     format: str
+    _: KW_ONLY
+    axis: int = -1
+    global_scale: Array | None = None
 
     def __post_init__(self) -> None:
         _check_format(self.format)
@@ -30,7 +46,12 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values."""
-        return tuple(self.data.shape)
+        shape = list(self.data.shape)
+        if self.format in _FP4_FORMATS:
+            if not -len(shape) <= self.axis < len(shape):
+                raise ValueError(f"axis is {self.axis}; it must be an axis of data, whose shape is {shape}")
+            shape[self.axis] *= 2
+        return tuple(shape)
 
     def dequantize(self) -> Array:
         """The values, in FP32."""
@@ -45,26 +66,23 @@ def quantize(
     scale: float | Array | None = None,
     element: Literal["e4m3", "e5m2"] = "e4m3",
 ) -> Quantized:
-    """Divides `x` by a scale and rounds to FP8: to nearest even, saturating, and keeping NaN.
+    """Divides `x` by its scales and rounds to FP8 or FP4: to nearest even, saturating, and keeping NaN.
 
     Args:
-        x: BF16, FP16 or FP32, of any shape and strides.
-        format: "fp8_tensor", which has one scale for all of `x`.
+        x: BF16, FP16 or FP32, of any shape and strides. FP4 needs an even extent along `axis`.
+        format: One of the formats of `Quantized`. E8M0 scales and FP4 pairs come as uint8.
         axis: The axis along which elements share a scale. It makes no difference to "fp8_tensor".
-        scale: A positive number, or one FP32 on the device. By default the largest finite |x| maps to the element
-            type's largest value, which makes a row's bits depend on the other rows.
-        element: The FP8 type.
+        scale: The scale of "fp8_tensor", or the global scale of "nvfp4": a positive number, or one FP32 on the device.
+            By default it is measured from all of `x`, which makes a row's bits depend on the other rows.
+        element: The type of an FP8 format's elements.
     """
     _check_format(format)
-    return Quantized(*_core.quantize(x, format, axis, scale, element), format)
+    data, scales, global_scale = _core.quantize(x, format, axis, scale, element)
+    return Quantized(data, scales, format, axis=axis, global_scale=global_scale)
 
 
 def _check_format(format: Any) -> None:
     if not isinstance(format, str):
         raise TypeError(f"format is of type {type(format).__name__}; it must be a string")
-    if format in _FORMATS:
-        return
-    rule = "it must be " + " or ".join(map(repr, _FORMATS))
-    if format in _LATER_FORMATS:
-        raise _core.UnsupportedError(f"format {format!r} is not available in this version; {rule}")
-    raise ValueError(f"format {format!r} is unknown; {rule}")
+    if format not in _FORMATS:
+        raise ValueError(f"format {format!r} is unknown; it must be one of {', '.join(map(repr, _FORMATS))}")

@@ -156,14 +156,18 @@ def attention_workspace_bytes(
     return _core.plan_attention(q_shape, k_shape, v_shape, dtype, dtype, dtype, None, False)[1]
 
 
-def quantize_kernels(dtype: str, *, element: str = "e4m3", measure: bool = True) -> list[Kernel]:
+def quantize_kernels(
+    dtype: str, *, format: str = "fp8_tensor", element: str = "e4m3", measure: bool = True
+) -> list[Kernel]:
     """Every kernel that `quantize` may run on this type, at any shape. `measure` is false if the scale is given."""
-    return _kernels(_core.plan_quantize((1,), dtype, element, measure)[0])
+    return _kernels(_core.plan_quantize((2, 2), dtype, format, -1, element, measure)[0])
 
 
-def quantize_workspace_bytes(shape: Sequence[int], dtype: str, *, measure: bool = True) -> int:
+def quantize_workspace_bytes(
+    shape: Sequence[int], dtype: str, *, format: str = "fp8_tensor", axis: int = -1, measure: bool = True
+) -> int:
     """The scratch memory that `quantize` takes from the framework on a GPU."""
-    return _core.plan_quantize(shape, dtype, "e4m3", measure)[1]
+    return _core.plan_quantize(shape, dtype, format, axis, "e4m3", measure)[1]
 
 
 def _kernels(fields: list[tuple[str, str, str]]) -> list[Kernel]:

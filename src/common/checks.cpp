@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "common/block_shapes.h"
 #include "common/fail.h"
 #include "common/overlap.h"
 
@@ -15,10 +16,11 @@ using enum Error::Kind;
 bool is_empty(const Named& view) { return std::ranges::find(*view.shape, 0) != view.shape->end(); }
 
 /// Such as "bf16, f16 or f32".
-std::string list_of(DTypes types) {
+template <class T>
+std::string list_of(std::initializer_list<T> choices) {
   std::string text;
-  for (const DType* entry = types.begin(); entry != types.end(); ++entry) {
-    if (entry != types.begin()) text += entry + 1 == types.end() ? " or " : ", ";
+  for (const T* entry = choices.begin(); entry != choices.end(); ++entry) {
+    if (entry != choices.begin()) text += entry + 1 == choices.end() ? " or " : ", ";
     text += name_of(*entry);
   }
   return text;
@@ -69,27 +71,78 @@ void check_scalar(const Named& view, const char* suffix, Device device) {
   }
 }
 
+/// `check_tensor` for types that a format dictates.
+void check_part(const Named& view, const char* suffix, DTypes types, Format format, Device device) {
+  if (std::ranges::find(types, view.dtype) == types.end()) {
+    fail(type, view.name, suffix, " has type ", view.dtype, "; format ", format, " needs ", list_of(types));
+  }
+  check_tensor(view, suffix, types, device);
+}
+
 }  // namespace
 
 void tensor(const Named& view, DTypes types, Device device) { check_tensor(view, "", types, device); }
 
 void scalar(const Named& view, Device device) { check_scalar(view, "", device); }
 
-const float* operand(const char* name, const Operand& operand, Device device) {
-  tensor({name, operand.data}, {DType::bf16, DType::f16, DType::e4m3, DType::e5m2}, device);
-  switch (operand.format) {
-    case Format::plain:
-      if (operand.scale) fail(value, name, " has format plain and a scale; a scale needs format fp8_tensor");
-      return nullptr;
-    case Format::fp8_tensor:
-      if (!is_fp8(operand.data.dtype)) {
-        fail(type, name, " has type ", operand.data.dtype, "; format fp8_tensor needs e4m3 or e5m2");
-      }
-      if (!operand.scale) fail(value, name, " has no scale; format fp8_tensor needs one");
-      check_scalar({name, *operand.scale}, ".scale", device);
-      return scale_of(operand);
+const float* operand(const char* name, const Operand& operand, Device device, Formats computed) {
+  const Format format = operand.format;
+  if (std::ranges::find(computed, format) == computed.end()) {
+    fail(is_block_scaled(format) ? unsupported : value, name, " has format ", format, "; this operator takes ",
+         list_of(computed));
   }
-  fail(value, name, " has format ", static_cast<int>(operand.format), "; it must be plain or fp8_tensor");
+  if (operand.global_scale && format != Format::nvfp4) {
+    fail(value, name, " has format ", format, " and a global_scale; only format nvfp4 has one");
+  }
+  if (format == Format::plain) {
+    tensor({name, operand.data}, {DType::bf16, DType::f16, DType::e4m3, DType::e5m2}, device);
+    if (operand.scale) fail(value, name, " has format plain and a scale; a scale needs a format such as fp8_tensor");
+    return nullptr;
+  }
+
+  elements({name, operand.data}, format, device);
+  if (is_block_scaled(format)) block_axis({name, operand.data}, format, operand.axis);
+  if (!operand.scale) fail(value, name, " has no scale; format ", format, " needs one");
+  scale({name, *operand.scale}, ".scale", format, values_shape(operand), operand.axis, device);
+  if (format == Format::nvfp4) {
+    if (!operand.global_scale) fail(value, name, " has no global_scale; format nvfp4 needs one");
+    check_scalar({name, *operand.global_scale}, ".global_scale", device);
+  }
+  return scale_of(operand);
+}
+
+void elements(const Named& view, Format format, Device device) {
+  is_fp4(format) ? check_part(view, "", {DType::uint8, DType::e2m1x2}, format, device)
+                 : check_part(view, "", {DType::e4m3, DType::e5m2}, format, device);
+}
+
+void block_axis(const Named& view, Format format, int axis) {
+  const int rank = view.shape->rank();
+  const bool square = block_rows(format) > 1;
+  if (rank < (square ? 2 : 1)) {
+    fail(value, view.name, " has shape ", *view.shape, "; format ", format, " needs ", square ? "two axes" : "an axis");
+  }
+  if (axis < -rank || axis >= rank) {
+    fail(value, "axis is ", axis, "; for ", view.name, " of shape ", *view.shape, " it must be from ", -rank, " to ",
+         rank - 1);
+  }
+  if (square && (axis + rank) % rank < rank - 2) {
+    fail(value, "axis is ", axis, "; for ", view.name, " of shape ", *view.shape, " in format ", format,
+         " it must be one of the last two");
+  }
+}
+
+void scale(const Named& view, const char* suffix, Format format, const Dims& values, int axis, Device device) {
+  if (!is_block_scaled(format)) {
+    check_scalar(view, suffix, device);
+    return;
+  }
+  scale_type(format) == DType::e8m0 ? check_part(view, suffix, {DType::uint8, DType::e8m0}, format, device)
+                                    : check_part(view, suffix, {scale_type(format)}, format, device);
+  if (const Dims expected = scale_shape(format, values, axis); *view.shape != expected) {
+    fail(value, view.name, suffix, " has shape ", *view.shape, "; for ", format, " values of shape ", values,
+         " along axis ", axis, " it must be ", expected);
+  }
 }
 
 Vector vector(const char* name, const std::optional<TensorView>& view, i64 length, DTypes types, Device device) {
@@ -120,6 +173,7 @@ void Footprint::reads(const char* name, const std::optional<TensorView>& view) {
 void Footprint::reads(const char* name, const char* scale_name, const Operand& operand) {
   reads({name, operand.data});
   reads(scale_name, operand.scale);
+  reads("global_scale", operand.global_scale);
 }
 
 void Footprint::writes(const Named& view) {

@@ -43,13 +43,27 @@ using DTypes = std::initializer_list<DType>;
 /// The view is well formed, has one of `types`, and is on `device`, which is that of the call's first tensor.
 void tensor(const Named& view, DTypes types, Device device);
 
-/// Null for a plain operand.
+using Formats = std::initializer_list<Format>;
+
+/// The one scale of an `fp8_tensor` operand, and null for any other format.
 inline const float* scale_of(const Operand& operand) {
-  return operand.scale ? static_cast<const float*>(operand.scale->data) : nullptr;
+  return operand.format == Format::fp8_tensor && operand.scale ? static_cast<const float*>(operand.scale->data)
+                                                               : nullptr;
 }
 
-/// `tensor` for 16-bit or FP8 data, whose format and scale must go with it. Returns `scale_of(operand)`.
-const float* operand(const char* name, const Operand& operand, Device device);
+/// `tensor` for data whose type, axis and scales must go with its format. A format that is not among those that the
+/// operator computes is refused as unsupported. Returns `scale_of(operand)`.
+const float* operand(const char* name, const Operand& operand, Device device,
+                     Formats computed = {Format::plain, Format::fp8_tensor});
+
+/// `tensor` for the elements of a quantized format.
+void elements(const Named& view, Format format, Device device);
+
+/// A block-scaled format can lie along this axis of the tensor.
+void block_axis(const Named& view, Format format, int axis);
+
+/// `tensor` for the scale of values of this shape, whose axis has passed `block_axis`. `suffix` extends the name.
+void scale(const Named& view, const char* suffix, Format format, const Dims& values, int axis, Device device);
 
 /// `tensor` for one FP32, in a view of any rank.
 void scalar(const Named& view, Device device);

@@ -11,6 +11,10 @@ namespace samebits {
 
 inline std::ostream& operator<<(std::ostream& out, DType type) { return out << name_of(type); }
 
+inline std::ostream& operator<<(std::ostream& out, Format format) {
+  return format <= Format::nvfp4 ? out << name_of(format) : out << static_cast<int>(format);
+}
+
 inline std::ostream& operator<<(std::ostream& out, Device device) {
   return device.is_cuda() ? out << "cuda:" << device.index : out << "cpu";
 }

@@ -1,4 +1,4 @@
-// The floating-point formats on the host. Rounding equals the GPU's `cvt.rn`, with `.satfinite` for FP8.
+// The floating-point formats on the host. Rounding equals the GPU's `cvt.rn`, with `.satfinite` for FP8 and FP4.
 #pragma once
 
 #include <bit>
@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "common/base.h"
+#include "common/e8m0.h"
 
 namespace samebits::cpu {
 
@@ -24,13 +25,14 @@ struct Encoding {
   [[nodiscard]] constexpr u32 nan() const { return sign() - 1; }
 };
 
-/// `type` is a floating-point type.
+/// `type` is a floating-point type with a sign. A code of `e2m1x2` is one of its two, and NaN encodes as 6.
 constexpr Encoding encoding_of(DType type) {
   switch (type) {
     case DType::bf16: return {8, 7, 0x7F7F, true};
     case DType::f16: return {5, 10, 0x7BFF, true};
     case DType::e4m3: return {4, 3, 0x7E, false};
     case DType::e5m2: return {5, 2, 0x7B, true};
+    case DType::e2m1x2: return {2, 1, 0x7, false};
     default: return {8, 23, 0x7F7FFFFF, true};
   }
 }
@@ -42,6 +44,7 @@ constexpr float power_of_two(int exponent) { return std::bit_cast<float>(static_
 constexpr float decode(DType type, u32 code) {
   if (type == DType::f32) return std::bit_cast<float>(code);
   if (type == DType::bf16) return std::bit_cast<float>(code << 16);
+  if (type == DType::e8m0) return e8m0_value(code);
 
   const Encoding format = encoding_of(type);
   const u32 magnitude = code & (format.sign() - 1);
@@ -58,7 +61,7 @@ constexpr float decode(DType type, u32 code) {
   return std::bit_cast<float>(std::bit_cast<u32>(value) | (code & format.sign()) * (0x80000000U / format.sign()));
 }
 
-/// The nearest code, ties to even. Overflow gives infinity in 16 bits, and the largest finite value in FP8.
+/// The nearest code, ties to even. Overflow gives infinity in 16 bits, and the largest finite value in fewer.
 constexpr u32 encode(DType type, float value) {
   const Encoding format = encoding_of(type);
   const u32 bits = std::bit_cast<u32>(value);
@@ -73,7 +76,7 @@ constexpr u32 encode(DType type, float value) {
   const u32 wide = significand + (static_cast<u32>(greater(target_field - 1, 0)) << 23);
   const int dropped = lesser(23 - format.fraction_bits + greater(1 - target_field, 0), 31);
   const u32 code = (wide + (1U << (dropped - 1)) - 1 + (wide >> dropped & 1)) >> dropped;
-  return lesser(code, is_fp8(type) ? format.largest : format.largest + 1) | (bits >> 31) * format.sign();
+  return lesser(code, size_of(type) == 1 ? format.largest : format.largest + 1) | (bits >> 31) * format.sign();
 }
 
 /// `value` rounded to `type`.
@@ -85,7 +88,7 @@ inline float load(const void* data, DType type, i64 index) {
     std::memcpy(&code, static_cast<const u8*>(data) + index * i64{sizeof code}, sizeof code);
     return decode(type, code);
   };
-  return is_fp8(type) ? read(u8{}) : is_16_bit(type) ? read(u16{}) : read(u32{});
+  return size_of(type) == 1 ? read(u8{}) : is_16_bit(type) ? read(u16{}) : read(u32{});
 }
 
 inline float load(const Vector& vector, i64 index) { return load(vector.data, vector.dtype, index * vector.stride); }

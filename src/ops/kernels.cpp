@@ -58,6 +58,21 @@ void add_copies(std::vector<Kernel>& kernels) {
   std::ranges::copy(quantize_kernels(view(f32), view(e5m2)), std::back_inserter(kernels));
   std::ranges::copy(dequantize_kernels({view(e4m3), view(f32), Format::fp8_tensor}, view(f32)),
                     std::back_inserter(kernels));
+  const auto add_blocks = [&](Format format, DType values, DType element) {
+    const MutableTensorView x(nullptr, values, {2, 2});
+    const QuantizeOutput spec = quantize_output(x, {.format = format});
+    const MutableTensorView data(nullptr, element, spec.data.shape);
+    Operand operand(data, {nullptr, spec.scale.dtype, spec.scale.shape}, format);
+    if (spec.global_scale) operand.global_scale = view(f32);
+    std::ranges::copy(quantize_kernels(x, data, {.format = format}), std::back_inserter(kernels));
+    std::ranges::copy(dequantize_kernels(operand, x), std::back_inserter(kernels));
+  };
+  add_blocks(Format::fp8_row, f32, e4m3);
+  add_blocks(Format::fp8_1x128, f16, e5m2);
+  add_blocks(Format::fp8_128x128, bf16, e4m3);
+  add_blocks(Format::mxfp8, bf16, e4m3);
+  add_blocks(Format::mxfp4, bf16, e2m1x2);
+  add_blocks(Format::nvfp4, f16, e2m1x2);
   for (const DType type : {bf16, e4m3}) {
     ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 0, 3, 1}}, kernels);
   }

@@ -216,7 +216,7 @@ TEST(Quantize, RefusesBadInputAndWritesNothing) {
   EXPECT_THAT([&] { quantize(on_cuda(x), on_cuda(data), on_cuda(scale)); }, fails(value, "workspace", "1024"));
   EXPECT_THAT([&] { dequantize(data, x); }, fails(value, "x has format plain"));
   const Operand quantized(data, scale, Format::fp8_tensor);
-  EXPECT_THAT([&] { dequantize(quantized, {x.data, f16, {2, 3}}); }, fails(type, "out has type f16"));
+  EXPECT_THAT([&] { dequantize(quantized, {x.data, i32, {2, 3}}); }, fails(type, "out has type i32"));
   EXPECT_THAT([&] { dequantize(quantized, {x.data, f32, {6}}); }, fails(value, "out has shape [6]"));
 
   EXPECT_THAT(values, testing::Each(1.0F));

@@ -9,6 +9,8 @@ import torch
 import samebits as sb
 from support import BF16, E4M3, F16, F32, POISON, Guarded, bits
 
+U8 = torch.uint8
+
 
 def quantized(data, scale):
     return sb.Quantized(data, scale, "fp8_tensor")
@@ -84,7 +86,6 @@ ATTENTION = [
 ]
 
 QUANTIZE = [
-    (sb.UnsupportedError, "format 'mxfp4' is not available in this version", lambda z: {"format": "mxfp4"}),
     (ValueError, "format 'int8' is unknown", lambda z: {"format": "int8"}),
     (TypeError, "format is of type dtype", lambda z: {"format": E4M3}),
     (TypeError, "x has type e4m3", lambda z: {"x": z(4, dtype=E4M3)}),
@@ -93,6 +94,45 @@ QUANTIZE = [
     (ValueError, "scale is 0", lambda z: {"scale": 0}),
     (ValueError, r"scale has shape \[4\]", lambda z: {"scale": z(4, dtype=F32)}),
     (ValueError, "element is 'e3m4'", lambda z: {"element": "e3m4"}),
+    (ValueError, "element is 'e5m2'; format mxfp4 has E2M1", lambda z: {"format": "mxfp4", "element": "e5m2"}),
+    (ValueError, r"x has shape \[4, 7\]; format nvfp4 .* even", lambda z: {"format": "nvfp4", "x": z(4, 7)}),
+    (ValueError, r"x has shape \[\]; format mxfp8 needs an axis", lambda z: {"format": "mxfp8", "x": z()}),
+    (ValueError, "format fp8_128x128 needs two axes", lambda z: {"format": "fp8_128x128", "x": z(8)}),
+    (ValueError, "axis is 0.*last two", lambda z: {"format": "fp8_128x128", "x": z(2, 4, 8), "axis": 0}),
+    (ValueError, "axis is -3.*from -2 to 1", lambda z: {"format": "mxfp4", "axis": -3}),
+    (ValueError, "a scale is given for format fp8_row", lambda z: {"format": "fp8_row", "scale": 1.0}),
+    (ValueError, "the given scale is -1", lambda z: {"format": "nvfp4", "scale": -1.0}),
+]
+
+
+def nvfp4(z, **changes):
+    return {
+        "format": "nvfp4",
+        "data": z(4, 20, dtype=U8),
+        "scale": z(4, 3, dtype=E4M3),
+        "global_scale": z(dtype=F32),
+    } | changes
+
+
+DEQUANTIZE = [
+    (
+        ValueError,
+        r"x.scale has shape \[4, 1\]; for mxfp8 .*\[4, 40\].* must be \[4, 2\]",
+        lambda z: {"scale": z(4, 1, dtype=U8)},
+    ),
+    (ValueError, r"along axis 0 it must be \[1, 40\]", lambda z: {"axis": 0}),
+    (ValueError, r"must be \[4, 1\]", lambda z: {"format": "fp8_row", "scale": z(4, dtype=F32)}),
+    (ValueError, r"must be \[1, 1\]", lambda z: {"format": "fp8_128x128", "scale": z(4, 1, dtype=F32)}),
+    (ValueError, r"\[4, 40\].* must be \[4, 3\]", lambda z: nvfp4(z, scale=z(4, 2, dtype=E4M3))),
+    (TypeError, "x.scale has type f32; format mxfp8 needs uint8 or e8m0", lambda z: {"scale": z(4, 2, dtype=F32)}),
+    (TypeError, "x.scale has type uint8; format fp8_1x128 needs f32", lambda z: {"format": "fp8_1x128"}),
+    (TypeError, "x has type uint8; format mxfp8 needs e4m3 or e5m2", lambda z: {"data": z(4, 40, dtype=U8)}),
+    (TypeError, "x has type e4m3; format mxfp4 needs uint8 or e2m1x2", lambda z: {"format": "mxfp4"}),
+    (ValueError, "axis is 2; for x of shape", lambda z: nvfp4(z, axis=2)),
+    (TypeError, "x.axis is of type float", lambda z: {"axis": 1.0}),
+    (ValueError, "x has no global_scale", lambda z: nvfp4(z, global_scale=None)),
+    (ValueError, r"x.global_scale has shape \[2\]", lambda z: nvfp4(z, global_scale=z(2, dtype=F32))),
+    (ValueError, "x has format mxfp8 and a global_scale", lambda z: {"global_scale": z(dtype=F32)}),
 ]
 
 
@@ -129,10 +169,22 @@ def test_quantize(z, error, message, changes):
         sb.quantize(**{"x": z(4, 8), "format": "fp8_tensor"} | changes(z))
 
 
+@each_of(DEQUANTIZE)
+def test_dequantize(z, error, message, changes):
+    good = {"data": z(4, 40, dtype=E4M3), "scale": z(4, 2, dtype=U8), "format": "mxfp8"}
+    with pytest.raises(error, match=message):
+        sb.Quantized(**good | changes(z)).dequantize()
+
+
 @pytest.mark.parametrize("format", ["fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4"])
-def test_later_formats_are_not_available(format):
-    with pytest.raises(sb.UnsupportedError, match=f"{format}' is not available") as caught:
-        sb.Quantized(torch.zeros(4, dtype=E4M3), torch.ones(()), format)
+def test_operators_refuse_formats_that_they_do_not_compute(format):
+    plain = torch.zeros(1, 1, 1, 32, dtype=BF16)
+    x = sb.quantize(plain, format)
+    if format != "mxfp8":
+        with pytest.raises(sb.UnsupportedError, match=f"q has format {format}; this operator takes"):
+            sb.attention(x, x, x)
+    with pytest.raises(sb.UnsupportedError, match=f"b has format {format}; this operator takes") as caught:
+        sb.gemm(plain, x)
     assert isinstance(caught.value, ValueError)
     assert isinstance(caught.value, RuntimeError)
 

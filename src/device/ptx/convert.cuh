@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/base.h"
+#include "common/e8m0.h"
 #include "device/ptx/grid.cuh"
 
 namespace samebits::ptx {
@@ -36,6 +37,24 @@ SB_INLINE u32 pack_quad(float a, float b, float c, float d) {
   return quad;
 }
 
+/// Eight values in E2M1, `value(0)` in the low bits. It saturates. Hopper has no instruction for this. A NaN must be
+/// the result of arithmetic, which makes it positive, and becomes 6.
+template <class Value>
+SB_INLINE u32 pack_e2m1(Value value) {
+  constexpr float shifter = 0x1p23F;  // a sum with it is rounded to an integer, which lands in the low bits
+  u32 word = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float signed_value = value(i);
+    const float x = fabsf(signed_value);
+    // The code is 2x up to 2, x + 2 up to 4, and x/2 + 4 up to 6: always the least of these lines.
+    const float code =
+        fminf(fminf(fmaf(x, 2.0F, shifter), x + (shifter + 2)), fminf(fmaf(x, 0.5F, shifter + 4), shifter + 7));
+    word = __funnelshift_l(__float_as_uint(signed_value), word, 1) * 8 + (__float_as_uint(code) - bits_of(shifter));
+  }
+  return word;
+}
+
 /// The value of the element in the low bits of `bits`. It is exact.
 template <DType Type>
 SB_INLINE float widen(u32 bits) {
@@ -47,6 +66,11 @@ SB_INLINE float widen(u32 bits) {
     float value = 0;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
     return value;
+  } else if constexpr (Type == DType::e8m0) {
+    return e8m0_value(bits & 0xFF);
+  } else if constexpr (Type == DType::e2m1x2) {
+    // Put at the low end of FP32's exponent, its one subnormal lines up too.
+    return __uint_as_float(static_cast<u32>(static_cast<int>(bits << 28) >> 6) & 0x81C00000) * 0x1p126F;
   } else if constexpr (Type == DType::e5m2) {
     return widen<DType::f16>(bits << 8);
   } else {

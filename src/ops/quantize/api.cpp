@@ -1,4 +1,5 @@
 // The public functions: check everything, then hand the problem to a back end.
+#include "common/block_shapes.h"
 #include "common/checks.h"
 #include "ops/quantize/problem.h"
 #include "samebits/quantize.h"
@@ -6,14 +7,14 @@
 namespace samebits {
 namespace {
 
+using ops::quantize::BlockProblem;
 using ops::quantize::Problem;
 
 std::size_t workspace_bytes(const Problem& problem) {
   return problem.from.device.is_cuda() ? gpu_workspace_bytes(problem) : 0;
 }
 
-void run(const Problem& problem, const check::Footprint& memory, const Execution& execution) {
-  memory.runs_with(execution, workspace_bytes(problem));
+void run(const Problem& problem, const Execution& execution) {
   problem.from.device.is_cuda() ? run_gpu(problem, execution) : run_cpu(problem);
 }
 
@@ -22,23 +23,45 @@ void run(const Problem& problem, const check::Footprint& memory, const Execution
 void quantize(const TensorView& x, const MutableTensorView& data, const MutableTensorView& scale,
               const QuantizeOptions& options, const Execution& execution) {
   Problem problem = ops::quantize::describe(x, data, options);
-  check::scalar({"scale", scale}, x.device);
-  // A given scale may be its own output, which then needs no write.
-  const auto* given = std::get_if<TensorView>(&options.scale);
-  const bool in_place = given != nullptr && given->data == scale.data;
-  if (!in_place) problem.scale_out = static_cast<float*>(scale.data);
+  ops::quantize::check_scales(x, scale, options);
+  const bool in_blocks = is_block_scaled(options.format);
 
   check::Footprint memory;
+  const auto* given = std::get_if<TensorView>(&options.scale);
+  const auto writes_tensor_scale = [&](const char* name, const MutableTensorView& view) {
+    // A given scale may be its own output, which then needs no write.
+    if (given != nullptr && given->data == view.data) return;
+    memory.writes({name, view});
+    problem.scale_out = static_cast<float*>(view.data);
+  };
   memory.reads({"x", x});
   if (given != nullptr) memory.reads({"the given scale", *given});
   memory.writes({"data", data});
-  if (!in_place) memory.writes({"scale", scale});
-  run(problem, memory, execution);
+  in_blocks ? memory.writes({"scale", scale}) : writes_tensor_scale("scale", scale);
+  if (options.global_scale) writes_tensor_scale("global_scale", *options.global_scale);
+  memory.runs_with(execution, workspace_bytes(problem));
+
+  if (!in_blocks) {
+    run(problem, execution);
+    return;
+  }
+  const bool on_gpu = x.device.is_cuda();
+  if (problem.scale_out != nullptr)
+    on_gpu ? write_global_scale_gpu(problem, execution) : write_global_scale_cpu(problem);
+  const BlockProblem blocks =
+      ops::quantize::pair_up(x, {data, scale, options.format, options.axis, options.global_scale});
+  on_gpu ? quantize_gpu(blocks, execution) : quantize_cpu(blocks);
 }
 
 QuantizeOutput quantize_output(const TensorView& x, const QuantizeOptions& options) {
   ops::quantize::check_input(x, options);
-  return {.data = {x.shape, DType::e4m3}, .scale = {Dims(), DType::f32}};
+  const Format format = options.format;
+  const DType scale = scale_type(format) == DType::e8m0 ? DType::uint8 : scale_type(format);
+  QuantizeOutput output = {
+      .data = {data_shape(format, x.shape, options.axis), is_fp4(format) ? DType::uint8 : DType::e4m3},
+      .scale = {scale_shape(format, x.shape, options.axis), scale}};
+  if (format == Format::nvfp4) output.global_scale = OutputSpec{Dims(), DType::f32};
+  return output;
 }
 
 std::size_t quantize_workspace_bytes(const TensorView& x, const MutableTensorView& data,
@@ -48,7 +71,12 @@ std::size_t quantize_workspace_bytes(const TensorView& x, const MutableTensorVie
 
 std::vector<Kernel> quantize_kernels(const TensorView& x, const MutableTensorView& data,
                                      const QuantizeOptions& options) {
-  return gpu_kernels(ops::quantize::describe(x, data, options));
+  const Problem problem = ops::quantize::describe(x, data, options);
+  if (!is_block_scaled(options.format)) return gpu_kernels(problem);
+  std::vector<Kernel> kernels;
+  if (options.format == Format::nvfp4) kernels = global_scale_kernels(problem);
+  kernels.push_back(ops::quantize::quantize_blocks_kernel(options.format, x.dtype, data.dtype));
+  return kernels;
 }
 
 void dequantize(const Operand& x, const MutableTensorView& out, const Execution& execution) {
@@ -56,11 +84,24 @@ void dequantize(const Operand& x, const MutableTensorView& out, const Execution&
   check::Footprint memory;
   memory.reads("x", "x.scale", x);
   memory.writes({"out", out});
-  run(problem, memory, execution);
+  memory.runs_with(execution, 0);
+
+  if (!is_block_scaled(x.format)) {
+    run(problem, execution);
+    return;
+  }
+  const BlockProblem blocks = ops::quantize::pair_up(out, x);
+  out.device.is_cuda() ? dequantize_gpu(blocks, execution) : dequantize_cpu(blocks);
+}
+
+OutputSpec dequantize_output(const Operand& x) {
+  ops::quantize::check_input(x);
+  return {values_shape(x), DType::f32};
 }
 
 std::vector<Kernel> dequantize_kernels(const Operand& x, const MutableTensorView& out) {
-  return gpu_kernels(ops::quantize::describe(x, out));
+  const Problem problem = ops::quantize::describe(x, out);
+  return is_block_scaled(x.format) ? dequantize_blocks_kernels(ops::quantize::pair_up(out, x)) : gpu_kernels(problem);
 }
 
 }  // namespace samebits

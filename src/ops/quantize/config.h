@@ -1,6 +1,8 @@
 #pragma once
 
 #include "common/base.h"
+#include "common/blocks.h"
+#include "ops/quantize/cells.h"
 #include "ops/quantize/schedule.h"
 
 namespace samebits::ops::quantize {
@@ -41,6 +43,58 @@ struct ConvertParams {
   void* to = nullptr;
   ScaleSource scale;
   float* scale_out = nullptr;  // optional
+};
+
+/// Writes NVFP4's global scale, once, where every block of the next kernel reads it.
+struct GlobalScaleConfig {
+  Format format = Format::nvfp4;
+};
+
+struct GlobalScaleParams {
+  ScaleSource scale;
+  float* out = nullptr;
+};
+
+// The kernels of the block-scaled formats run many small thread blocks, so that some load while others compute.
+inline constexpr int cell_threads = 256;
+inline constexpr int runs_in_flight = 4;    // in a thread that dequantizes
+inline constexpr int long_run_length = 16;  // in a thread that quantizes: the shortest block, and 16 bytes of FP8
+
+/// A team of threads quantizes each block. Each member keeps its runs in registers while the team agrees on a scale.
+struct QuantizeBlocksConfig {
+  Format format = Format::mxfp8;
+  DType values = DType::f32;
+  DType element = DType::e4m3;
+
+  [[nodiscard]] constexpr int held_runs() const { return block_length(format) == 0 || block_rows(format) > 1 ? 4 : 1; }
+
+  /// A power of two. Only `fp8_row` looks at the length; a row that its team can't hold is read twice.
+  [[nodiscard]] constexpr int team(i64 length) const {
+    const int held = held_runs() * long_run_length;
+    if (block_length(format) > 0) return block_length(format) * block_rows(format) / held;
+    int team = 1;
+    while (team < cell_threads && i64{team} * held < length) team *= 2;
+    return team;
+  }
+};
+
+struct DequantizeBlocksConfig {
+  Format format = Format::mxfp8;
+  DType values = DType::f32;
+  DType element = DType::e4m3;
+  bool across = false;  // a run crosses blocks, and so has a scale for each value
+
+  /// The runs of a cell. With the cells that a thread takes at once, they make `runs_in_flight`.
+  [[nodiscard]] constexpr int rows() const { return across ? runs_in_flight : 1; }
+  [[nodiscard]] constexpr int batch() const { return runs_in_flight / rows(); }
+};
+
+struct BlocksParams {
+  Cells cells;
+  void* values = nullptr;
+  void* data = nullptr;
+  void* scale = nullptr;
+  const float* global_scale = nullptr;
 };
 
 }  // namespace samebits::ops::quantize

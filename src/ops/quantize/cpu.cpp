@@ -4,6 +4,7 @@
 
 #include "cpu/formats.h"
 #include "cpu/machine.h"
+#include "ops/quantize/cpu_types.h"
 #include "ops/quantize/problem.h"
 #include "ops/quantize/spec.h"
 
@@ -63,11 +64,15 @@ float measure(const TensorView& x) {
   return std::bit_cast<float>(std::ranges::max(maxima));
 }
 
+float given(const ScaleSource& scale) { return scale.on_device != nullptr ? *scale.on_device : scale.number; }
+
 template <DType From, DType To>
 void convert(const Problem& problem) {
   const cpu::IeeeMode mode;
-  float scale = problem.scale.on_device != nullptr ? *problem.scale.on_device : problem.scale.number;
-  if (problem.measured) scale = scale_for(measure<From>(problem.from), To);
+  float scale = given(problem.scale);
+  if constexpr (is_fp8(To)) {
+    if (problem.measured) scale = scale_for(measure<From>(problem.from), To);
+  }
   if (problem.scale_out != nullptr) *problem.scale_out = scale;
 
   const Tasks tasks(plan_walk(problem.from.shape, problem.from.strides, problem.to.strides));
@@ -76,21 +81,24 @@ void convert(const Problem& problem) {
   });
 }
 
-template <DType From>
-void convert_to_fp8(const Problem& problem) {
-  problem.to.dtype == DType::e4m3 ? convert<From, DType::e4m3>(problem) : convert<From, DType::e5m2>(problem);
-}
-
 }  // namespace
 
 void run_cpu(const Problem& problem) {
-  switch (problem.from.dtype) {
-    case DType::bf16: convert_to_fp8<DType::bf16>(problem); break;
-    case DType::f16: convert_to_fp8<DType::f16>(problem); break;
-    case DType::f32: convert_to_fp8<DType::f32>(problem); break;
-    case DType::e4m3: convert<DType::e4m3, DType::f32>(problem); break;
-    default: convert<DType::e5m2, DType::f32>(problem);
-  }
+  const bool quantizes = is_fp8(problem.to.dtype);
+  with_values_type(quantizes ? problem.from.dtype : problem.to.dtype, [&](auto values) {
+    with_type<DType::e4m3, DType::e5m2>(quantizes ? problem.to.dtype : problem.from.dtype, [&](auto element) {
+      quantizes ? convert<decltype(values)::value, decltype(element)::value>(problem)
+                : convert<decltype(element)::value, decltype(values)::value>(problem);
+    });
+  });
+}
+
+void write_global_scale_cpu(const Problem& problem) {
+  const cpu::IeeeMode mode;
+  with_values_type(problem.from.dtype, [&](auto values) {
+    *problem.scale_out =
+        problem.measured ? global_scale_for(measure<decltype(values)::value>(problem.from)) : given(problem.scale);
+  });
 }
 
 }  // namespace samebits::ops::quantize

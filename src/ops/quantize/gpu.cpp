@@ -20,11 +20,31 @@ static Kernel kernel_of(const ConvertConfig& config) {
                                "samebits::DType::", config.from, ", samebits::DType::", config.to, "}>")};
 }
 
+static Kernel kernel_of(const GlobalScaleConfig& config) {
+  return {
+      .name = concat("quantize_global_scale_", config.format),
+      .header = "ops/quantize/sm90.cuh",
+      .expression = concat("samebits::ops::quantize::write_global_scale<samebits::ops::quantize::GlobalScaleConfig{",
+                           "samebits::Format::", config.format, "}>")};
+}
+
 namespace {
 
 runtime::LaunchShape launch_shape(const Walk& walk, int sms) {
   const i64 blocks = clamped<i64>(ceil_div<i64>(walk.runs(run_length), threads), 1, lesser(sms, max_blocks));
   return {.blocks = static_cast<int>(blocks), .threads = threads};
+}
+
+/// Launches the measurement, if the problem asks for one.
+ScaleSource find_scale(const runtime::Gpu& gpu, const Problem& problem, const Execution& execution) {
+  if (!problem.measured) return problem.scale;
+  const TensorView& from = problem.from;
+  const MeasureParams params = {.walk = plan_walk(from.shape, from.strides, from.strides),
+                                .from = from.data,
+                                .maxima = static_cast<u32*>(execution.workspace.data)};
+  const runtime::LaunchShape shape = launch_shape(params.walk, gpu.traits().limited_to(execution.max_sms).sms);
+  gpu.launch(gpu.function(MeasureConfig{from.dtype}), shape, &params);
+  return {.maxima = params.maxima, .maxima_count = shape.blocks};
 }
 
 }  // namespace
@@ -42,22 +62,24 @@ void run_gpu(const Problem& problem, const Execution& execution) {
   const runtime::Gpu gpu(from.device.index, execution.stream);
   const int sms = gpu.traits().limited_to(execution.max_sms).sms;
 
-  ScaleSource scale = problem.scale;
-  if (problem.measured) {
-    const MeasureParams params = {.walk = plan_walk(from.shape, from.strides, from.strides),
-                                  .from = from.data,
-                                  .maxima = static_cast<u32*>(execution.workspace.data)};
-    const runtime::LaunchShape shape = launch_shape(params.walk, sms);
-    gpu.launch(gpu.function(MeasureConfig{from.dtype}), shape, &params);
-    scale = {.maxima = params.maxima, .maxima_count = shape.blocks};
-  }
-
   const ConvertParams params = {.walk = plan_walk(from.shape, from.strides, problem.to.strides),
                                 .from = from.data,
                                 .to = problem.to.data,
-                                .scale = scale,
+                                .scale = find_scale(gpu, problem, execution),
                                 .scale_out = problem.scale_out};
   gpu.launch(gpu.function(ConvertConfig{from.dtype, problem.to.dtype}), launch_shape(params.walk, sms), &params);
+}
+
+std::vector<Kernel> global_scale_kernels(const Problem& problem) {
+  std::vector<Kernel> kernels = {kernel_of(GlobalScaleConfig{})};
+  if (problem.measured) kernels.push_back(kernel_of(MeasureConfig{problem.from.dtype}));
+  return kernels;
+}
+
+void write_global_scale_gpu(const Problem& problem, const Execution& execution) {
+  const runtime::Gpu gpu(problem.from.device.index, execution.stream);
+  const GlobalScaleParams params = {.scale = find_scale(gpu, problem, execution), .out = problem.scale_out};
+  gpu.launch(gpu.function(GlobalScaleConfig{}), {.threads = threads}, &params);
 }
 
 }  // namespace samebits::ops::quantize

@@ -54,18 +54,28 @@ __global__ void __launch_bounds__(threads) measure(const __grid_constant__ Measu
   if (threadIdx.x == 0) params.maxima[blockIdx.x] = largest;
 }
 
-SB_INLINE float read_scale(const ScaleSource& source, DType element) {
+/// `from_amax` turns a measurement into a scale.
+template <class Rule>
+SB_INLINE float read_scale(const ScaleSource& source, Rule from_amax) {
   static_assert(max_blocks <= threads);
   if (source.maxima == nullptr) return source.on_device != nullptr ? *source.on_device : source.number;
   const u32 largest = block_max(static_cast<int>(threadIdx.x) < source.maxima_count ? source.maxima[threadIdx.x] : 0);
-  return scale_for(__uint_as_float(largest), element);
+  return from_amax(__uint_as_float(largest));
+}
+
+template <GlobalScaleConfig C>
+__global__ void __launch_bounds__(threads) write_global_scale(const __grid_constant__ GlobalScaleParams params) {
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+  const float scale = read_scale(params.scale, [](float amax) { return global_scale_for(amax); });
+  if (threadIdx.x == 0) *params.out = scale;
 }
 
 template <ConvertConfig C>
 __global__ void __launch_bounds__(threads) convert(const __grid_constant__ ConvertParams params) {
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  const float scale = read_scale(params.scale, C.to);
+  const float scale = read_scale(params.scale, [](float amax) { return scale_for(amax, C.to); });
   if (params.scale_out != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *params.scale_out = scale;
 
   for_each_run<C.from>(params.walk, params.from, [&](const Run& run, const PackedRun<C.from>& elements) {

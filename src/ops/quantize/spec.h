@@ -11,10 +11,20 @@ constexpr u32 finite_magnitude(u32 bits) {
   return magnitude < 0x7F800000 ? magnitude : 0;
 }
 
-/// The scale that takes `amax` to the largest value of an FP8 type.
+constexpr float largest_of(DType element) {
+  if (element == DType::e2m1x2) return 6.0F;
+  return element == DType::e4m3 ? 448.0F : 57344.0F;
+}
+
+/// The scale that takes `amax` to the largest value of an FP8 type. It is normal, so its reciprocal is finite.
 constexpr float scale_for(float amax, DType element) {
-  constexpr float least_normal = 0x1p-126F;
-  return amax == 0 ? 1.0F : greater(amax / (element == DType::e4m3 ? 448.0F : 57344.0F), least_normal);
+  return amax == 0 ? 1.0F : greater(amax / largest_of(element), 0x1p-126F);
+}
+
+/// NVFP4's, which takes `amax` to the largest element under the largest block scale. Its product with the least block
+/// scale, 2^-9, is normal.
+constexpr float global_scale_for(float amax) {
+  return amax == 0 ? 1.0F : greater(amax / (largest_of(DType::e2m1x2) * largest_of(DType::e4m3)), 0x1p-117F);
 }
 
 /// A value on its way to the type `to`: into FP8 it is quantized, and out of FP8 dequantized.
