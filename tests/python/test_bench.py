@@ -2,21 +2,45 @@
 
 import json
 import math
+import os
+import time
 from dataclasses import replace
 
 import pytest
 import torch
 from rich.console import Console
 
-from samebits.bench import contest, timing
-from samebits.bench.contest import Contest
-from samebits.bench.report import Entry, HostCost, Report, Row
+from samebits.bench import accuracy, contest, operands, timing
+from samebits.bench.contest import Contest, Leg
+from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
-from samebits.bench.workloads import GROUPS, OURS, Gemm, Prefill
+from samebits.bench.worker import Worker, WorkerError
+from samebits.bench.workloads import GROUPS, OURS, PLAIN, Attention, Gemm, Requests, decode, prefill
 from samebits.cli import main
 
-SMALL = [Gemm(48, 160, 256), Prefill(2, 4, 2, 144, 64), Prefill(1, 8, 1, 144, 64, causal=True)]
-SMALL += [replace(workload, fp8=True) for workload in SMALL]
+DENSE = [prefill(2, 4, 2, 144, 64), prefill(1, 8, 1, 144, 64, causal=True), decode(3, 8, 2, 200, 64)]
+SMALL = [Gemm(48, 160, 256), Gemm(48, 160, 256, fp8=True), *DENSE, *(replace(row, formats="FP8") for row in DENSE)]
+
+
+def shrunk(row):
+    """A row of the benchmark with all of its features, at a size for a test."""
+    requests = (Requests(min(batch, 3), max(1, queries // 32), keys // 32) for batch, queries, keys in row.requests)
+    return replace(row, requests=tuple(requests), heads=4, kv_heads=2, dim=64)
+
+
+FEATURES = [shrunk(row) for name in ("features-bf16", "features-fp8") for row in GROUPS[name].rows]
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Every call takes a microsecond, and no GPU is needed."""
+
+    class Replay:
+        def __init__(self, contestant):
+            self.microseconds = lambda: 1.0
+
+    monkeypatch.setattr(timing, "capture", Replay)
+    monkeypatch.setattr(timing, "PAUSE_SECONDS", 0)
 
 
 def report_of(group, ratios):
@@ -53,7 +77,7 @@ def test_one_slow_row_misses_the_floor(worst, met):
 
 
 def test_the_goal_is_against_the_best_peer():
-    report = report_of("prefill-fp8", [1.3] * 11)
+    report = report_of("prefill-fp8", [1.3] * 13)
     for row in report.rows:
         row.entries["FA3"] = Entry(2200.0, recorded=True)
     summary = next(report.summaries("prefill-fp8"))
@@ -113,15 +137,12 @@ def test_an_unknown_row_is_refused(capsys):
 
 def test_input_sets_add_up_to_more_than_the_cache(monkeypatch):
     monkeypatch.setattr(contest, "INPUT_BYTES", 1 << 20)
-    workloads = Gemm(256, 256, 256), Gemm(256, 256, 256, fp8=True), Gemm(1, 8, 8), Prefill(1, 1, 1, 8, 8)
+    workloads = Gemm(256, 256, 256), Gemm(256, 256, 256, fp8=True), Gemm(1, 8, 8), prefill(1, 1, 1, 8, 8)
     assert [len(Contest(workload, "cpu").inputs) for workload in workloads] == [4, 8, 64, 16]
 
 
 @pytest.mark.parametrize("workload", SMALL, ids=str)
-def test_only_right_answers_are_timed(workload, monkeypatch):
-    monkeypatch.setattr(timing, "capture", lambda contestant: contestant)
-    monkeypatch.setattr(timing, "take_turns", lambda replays: dict.fromkeys(replays, 1.0))
-    monkeypatch.setattr(Contest, "peers", {"peer": [lambda: 1 / 0]})
+def test_only_right_answers_are_timed(workload, untimed):
     race = Contest(workload, "cpu")
 
     def spoiled(value):
@@ -129,17 +150,118 @@ def test_only_right_answers_are_timed(workload, monkeypatch):
         out.view(-1)[-16:] = value
         return out
 
-    entries = race.race({OURS: race.ours(), "hole": [lambda: spoiled(0)], "nan": [lambda: spoiled(math.nan)]})
+    ours = {OURS: race.ours(), "hole": [lambda: spoiled(0)], "nan": [lambda: spoiled(math.nan)]}
+    entries = race.race(ours, {"peer": [Leg(race, [lambda: 1 / 0], 1)]})
     assert [name for name, entry in entries.items() if entry.microseconds] == [OURS]
     assert entries["hole"].failure.startswith("wrong result")
     assert entries["nan"].failure.startswith("wrong result")
     assert entries["peer"].failure.startswith("ZeroDivisionError")
 
 
+@pytest.mark.parametrize("workload", FEATURES, ids=lambda row: f"{row.formats} {row.name}")
+def test_a_feature_races_against_its_plain_form(workload, untimed):
+    entries = contest.race(workload, True, "cpu")
+    assert {name: entry.failure for name, entry in entries.items()} == {OURS: None, PLAIN: None}
+    assert entries[PLAIN].microseconds == len(workload.requests)
+
+
+def test_pages_are_shuffled_and_have_one_owner():
+    table = operands.attention_options(decode(4, 1, 1, 256, 8, page=16), "cpu")["page_table"].flatten().tolist()
+    assert table != sorted(table) == list(range(64))
+
+
+def test_the_reference_is_pytorchs_attention(monkeypatch):
+    monkeypatch.setattr(operands, "SAMPLE_FROM", 0)
+    work = prefill(2, 4, 2, 50, 8, causal=True)
+    inputs = Contest(work, "cpu").inputs[0]
+    q, k, v = (x.double().transpose(1, 2) for x in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    tokens, reference = operands.attention_reference(work, inputs)
+    assert tokens.tolist() == [0, 13, 26, 39, 49, 51, 64, 77, 90, 99]
+    torch.testing.assert_close(reference, expected.transpose(1, 2).reshape(100, -1)[tokens])
+
+
+@pytest.mark.parametrize("tile", [16, 128, 192])
+def test_the_sample_touches_every_tile_and_every_place_in_one(tile):
+    for row in GROUPS["prefill-bf16"].rows:
+        samples, length = operands.sampled_tokens(row), row.requests[0].queries
+        assert {token % tile for sample in samples for token in sample} == set(range(min(tile, length)))
+        assert all({token // tile for token in sample} == set(range(math.ceil(length / tile))) for sample in samples)
+
+
+def test_a_row_has_its_own_name_in_its_group():
+    assert all(len({row.name for row in group.rows}) == len(group.rows) for group in GROUPS.values())
+
+
+@pytest.mark.parametrize(("scratch", "met"), [(164_000_000, True), (164_000_001, False), (None, None)])
+def test_the_memory_floor_is_the_inputs_and_64_megabytes(scratch, met):
+    report = report_of("decode-fp8", [1] * 10)
+    for row in report.rows:
+        row.input_bytes, row.entries[OURS].scratch_bytes = 100_000_000, 0
+    report.rows[3].entries[OURS].scratch_bytes = scratch
+    assert report.meets_memory_floor is met
+    assert f"plus 64 MB: {({True: 'met', False: 'missed', None: 'incomplete'})[met]}" in text_of(report)
+
+
+def test_an_error_over_the_limit_is_a_failure(monkeypatch):
+    with_mean, without = (accuracy.measure(OURS, 1024, mean, "cpu") for mean in (1, 0))
+    assert 1e-4 < with_mean.error < 5e-3 < without.error < 3e-2
+    assert not Report({}, errors=[with_mean, without]).failed
+    monkeypatch.setitem(accuracy.ERROR_LIMITS, 1, 1e-4)
+    assert Report({}, errors=[accuracy.measure(OURS, 1024, 1, "cpu")]).failed
+
+
+def test_redraw_gives_the_errors_and_the_features(tmp_path, capsys):
+    errors = [ErrorPoint(OURS, 256, 1, 0.004), ErrorPoint("cuDNN", 256, 1, failure="no engine")]
+    rows = [Row("features-fp8", "a row", 10**9, {OURS: Entry(20.0, scratch_bytes=10**6), PLAIN: Entry(15.0)}, 10**7)]
+    Report({"device": "none"}, rows, errors=errors).save(tmp_path / "old.json")
+
+    assert main(["bench", "--redraw", str(tmp_path / "old.json"), "--out", str(tmp_path)]) == 0
+    out = capsys.readouterr().out
+    lines = [line.split() for line in out.splitlines()]
+    assert ["a", "row", "20.0", "100.0", "15.0", "0.750", "10.0", "1.0"] in lines
+    assert ["256", "0.40%", "-"] in lines
+    assert "cuDNN failed on 256 keys: no engine" in out
+    assert (tmp_path / "fp8-error.png").read_bytes().startswith(b"\x89PNG")
+
+
+def process_id(device):
+    return os.getpid()
+
+
+def go_wrong(how, device):
+    if how == "exit":
+        os._exit(1)
+    if how == "hang":
+        time.sleep(600)
+    raise ValueError(how)
+
+
+def test_a_worker_outlives_its_jobs():
+    with Worker("cpu") as worker:
+        first = worker.run(process_id)
+        with pytest.raises(WorkerError, match="ValueError: refuse"):
+            worker.run(go_wrong, "refuse")
+        assert worker.run(process_id) == first != os.getpid()
+        with pytest.raises(WorkerError, match="its process ended"):
+            worker.run(go_wrong, "exit")
+        assert worker.run(process_id) != first
+
+
+def test_a_job_that_hangs_is_stopped():
+    with Worker("cpu", job_seconds=0.5) as worker, pytest.raises(WorkerError, match=r"no result after 0\.5 s"):
+        worker.run(go_wrong, "hang")
+
+
+@pytest.mark.gpu
+def test_scratch_is_what_a_call_holds_beside_its_result():
+    assert contest.scratch_bytes(lambda: torch.ones(1000, 250, device="cuda")[0].clone()) == 1_000_000
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("workload", SMALL, ids=str)
 def test_every_contestant_finishes(workload):
-    if isinstance(workload, Prefill) and workload.fp8:
+    if isinstance(workload, Attention) and workload.fp8:
         pytest.importorskip("cudnn")
     assert {entry.failure for entry in Contest(workload).race().values()} == {None}
 

@@ -2,30 +2,43 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 import samebits as sb
 from samebits.bench import peers, timing
+from samebits.bench.operands import attention_options, attention_reference, random_operand, values
 from samebits.bench.report import Entry, describe
 from samebits.bench.timing import Contestant
-from samebits.bench.workloads import OURS, Gemm, Workload
+from samebits.bench.workloads import OURS, PLAIN, Attention, Gemm, Workload
 
 INPUT_BYTES = 256 << 20  # over all sets: five times an H100's L2
 PEER_TOLERANCE = 0.25  # a peer is not held to our accuracy, but it must compute the same thing
 
 
+class Leg(NamedTuple):
+    """A contestant, with the contest whose inputs it runs on and the error that it is allowed."""
+
+    contest: "Contest"
+    contestant: Contestant
+    tolerance: float
+
+
+Rivals = Mapping[str, Sequence[Leg]]
+"""A rival's time is the sum over its legs."""
+
+
 class Contest:
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
-        self.workload = workload
-        set_bytes = sum(map(math.prod, workload.input_shapes)) * (1 if workload.fp8 else 2)
+        self.workload, self._device = workload, device
+        set_bytes = sum(each.bytes for each in workload.inputs)
         sets = min(math.ceil(INPUT_BYTES / set_bytes), 64 if isinstance(workload, Gemm) else 16)
         generator = torch.Generator(device).manual_seed(0)
-        self.inputs = [
-            [_random_operand(shape, workload.fp8, generator) for shape in workload.input_shapes] for _ in range(sets)
-        ]
+        self.inputs = [[random_operand(each, generator) for each in workload.inputs] for _ in range(sets)]
+        self._options = attention_options(workload, device) if isinstance(workload, Attention) else {}
 
     def contestant(self, function: Callable[..., Any], **options: Any) -> Contestant:
         """`function(*operands, **options)` on each input set."""
@@ -33,70 +46,80 @@ class Contest:
 
     def ours(self, **options: Any) -> Contestant:
         """Our operator, with more options such as `tuning=`."""
-        if isinstance(self.workload, Gemm):
-            return self.contestant(sb.gemm, **options)
-        return self.contestant(sb.attention, causal=self.workload.causal, **options)
+        return self.contestant(sb.gemm if isinstance(self.workload, Gemm) else sb.attention, **self._options, **options)
 
-    @property
-    def peers(self) -> dict[str, Contestant]:
+    def peers(self) -> Rivals:
+        """cuBLAS, or cuDNN on the dense form of the shape. Decoding has only BF16 cuDNN for a peer."""
         work = self.workload
         if isinstance(work, Gemm):
-            return {"cuBLAS": self.contestant(peers.cublas_fp8 if work.fp8 else peers.cublas_bf16)}
-        return {"cuDNN": self.contestant(peers.cudnn_fp8 if work.fp8 else peers.cudnn_bf16, causal=work.causal)}
+            cublas = self.contestant(peers.cublas_fp8 if work.fp8 else peers.cublas_bf16)
+            return {"cuBLAS": [Leg(self, cublas, PEER_TOLERANCE)]}
+        if len(work.requests) > 1:
+            return {}
+        name, dense = ("cuDNN BF16", replace(work.dense, formats="BF16")) if work.decodes else ("cuDNN", work.dense)
+        contest = self if dense == work else Contest(dense, self._device)
+        cudnn = contest.contestant(peers.cudnn_fp8 if dense.fp8 else peers.cudnn_bf16, causal=work.causal)
+        return {name: [Leg(contest, cudnn, PEER_TOLERANCE)]}
+
+    def plain(self) -> Rivals:
+        """Our own attention without this workload's features."""
+        assert isinstance(self.workload, Attention)
+        contests = [Contest(part, self._device) for part in self.workload.plain]
+        return {PLAIN: [Leg(contest, contest.ours(), contest._tolerance) for contest in contests]}
 
     def error(self, contestant: Contestant) -> float:
         """The worst token's relative error against FP64. A norm over the whole output would hide one bad tile."""
+        tokens, reference = self._reference
         out = contestant[0]()
-        distance = (out.double().reshape(self._reference.shape) - self._reference).norm(dim=1)
+        distance = (out.double().reshape(-1, reference.shape[1])[tokens] - reference).norm(dim=1)
         out.zero_()  # the allocator hands this memory to the next contestant, which must not inherit the answer
-        return float((distance / self._reference.norm(dim=1)).max())
+        return float((distance / reference.norm(dim=1)).max())
 
-    def race(self, ours: Mapping[str, Contestant] | None = None) -> dict[str, Entry]:
+    def race(self, ours: Mapping[str, Contestant] | None = None, rivals: Rivals | None = None) -> dict[str, Entry]:
         """Checks and times our contestants beside the peers. One that fails gets a reason in place of a time."""
         ours = ours or {OURS: self.ours()}
-        # About twice the accuracy limits, which are stated for a whole output and not for its worst token.
-        tolerance = 6e-2 if self.workload.fp8 and not isinstance(self.workload, Gemm) else 1e-2
+        field = {name: [Leg(self, contestant, self._tolerance)] for name, contestant in ours.items()}
         entries, replays = {}, {}
-        for name, contestant in {**ours, **self.peers}.items():
+        for name, legs in {**field, **(self.peers() if rivals is None else rivals)}.items():
             entry = entries[name] = Entry()
             try:
-                error = self.error(contestant)
-                if error <= (tolerance if name in ours else PEER_TOLERANCE):
-                    entry.error, replays[name] = error, timing.capture(contestant)
-                else:
-                    entry.failure = f"wrong result: relative error {error:.2g}"
+                errors = [leg.contest.error(leg.contestant) for leg in legs]
+                if wrong := [error for error, leg in zip(errors, legs, strict=True) if not error <= leg.tolerance]:
+                    entry.failure = f"wrong result: relative error {wrong[0]:.2g}"
+                    continue
+                if name in ours and self._device != "cpu":
+                    entry.scratch_bytes = scratch_bytes(ours[name][0])
+                entry.error, replays[name] = max(errors), [timing.capture(leg.contestant) for leg in legs]
             except Exception as failure:  # each library has its own exception types
                 entry.failure = describe(failure)
         for name, microseconds in timing.take_turns(replays).items():
             entries[name].microseconds = microseconds
         return entries
 
+    @property
+    def _tolerance(self) -> float:
+        """About twice the accuracy limits, which are stated for a whole output and not for its worst token."""
+        return 6e-2 if isinstance(self.workload, Attention) and self.workload.inputs[0].format else 1e-2
+
     @functools.cached_property
-    def _reference(self) -> torch.Tensor:
-        """The first input set's result, one token a row."""
-        operands = [x.data.double() * x.scale if self.workload.fp8 else x.double() for x in self.inputs[0]]
+    def _reference(self) -> tuple[torch.Tensor | slice, torch.Tensor]:
+        """Which tokens are checked, and the first input set's result for them, one token a row."""
         if isinstance(self.workload, Gemm):
-            return torch.matmul(operands[0], operands[1].T)
-        return _attention(*operands, causal=self.workload.causal).flatten(2).flatten(0, 1)
+            a, b = map(values, self.inputs[0])
+            return slice(None), torch.matmul(a, b.T)
+        return attention_reference(self.workload, self.inputs[0], self._options.get("page_table"))
 
 
-def _random_operand(shape: tuple[int, ...], fp8: bool, generator: torch.Generator) -> Any:
-    x = torch.randn(shape, generator=generator, device=generator.device)
-    if not fp8:
-        return x.bfloat16()
-    scale = x.abs().max() / torch.finfo(torch.float8_e4m3fn).max
-    return sb.Quantized((x / scale).to(torch.float8_e4m3fn), scale, "fp8_tensor")
+def race(workload: Workload, against_plain: bool, device: str) -> dict[str, Entry]:
+    """One row of the benchmark."""
+    contest = Contest(workload, device)
+    return contest.race(rivals=contest.plain() if against_plain else None)
 
 
-def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool) -> torch.Tensor:
-    """One head at a time, since the logits of all heads don't fit in memory."""
-    _, length, heads, dim = q.shape
-    future = torch.ones(length, length, dtype=torch.bool, device=q.device).triu(1)
-    out = torch.empty_like(q)
-    for head in range(heads):
-        kv_head = head * k.shape[2] // heads
-        logits = (q[:, :, head] * dim**-0.5) @ k[:, :, kv_head].mT
-        if causal:
-            logits.masked_fill_(future, -math.inf)
-        out[:, :, head] = logits.softmax(-1) @ v[:, :, kv_head]
-    return out
+def scratch_bytes(call: Callable[[], torch.Tensor]) -> int:
+    """The most memory that a call asks PyTorch for, less its result. The library allocates none of its own."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    out = call()
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return max(0, int(peak - before - out.nbytes))

@@ -14,7 +14,7 @@ CALLS = 5
 
 def measure(workload: Workload) -> CpuRow:
     element = "E4M3" if workload.fp8 else "BF16"
-    operands = [encode(normal(*shape, seed=seed), element) for seed, shape in enumerate(workload.input_shapes)]
+    operands = [encode(normal(*each.shape, seed=seed), element) for seed, each in enumerate(workload.inputs)]
     if isinstance(workload, Gemm):
         call = functools.partial(sb.gemm, *operands)
     else:

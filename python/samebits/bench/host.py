@@ -1,22 +1,27 @@
 """What a call costs the host: a warm one in Python, and the compilation of a cold kernel."""
 
-import functools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
 import samebits as sb
-from samebits.bench.report import HostCost, describe
-from samebits.bench.workloads import GROUPS
 
 CALLS = 200  # fewer than the driver queues before it makes the host wait
 ROUNDS = 15
+
+# The shape of the operands and the result, and the call
+WARM_CALLS: dict[str, tuple[tuple[int, ...], Callable[[torch.Tensor, torch.Tensor], object]]] = {
+    "gemm": ((128, 128), lambda x, out: sb.gemm(x, x)),
+    "gemm with out=": ((128, 128), lambda x, out: sb.gemm(x, x, out=out)),
+    "attention": ((1, 128, 1, 128), lambda x, out: sb.attention(x, x, x, causal=True)),
+    "attention with out=": ((1, 128, 1, 128), lambda x, out: sb.attention(x, x, x, causal=True, out=out)),
+}
 
 _COMPILE = """
 import sys, time
@@ -27,15 +32,18 @@ print(time.perf_counter() - start)
 """
 
 
-def warm_microseconds(call: Callable[[], object]) -> float:
+def warm_microseconds(name: str, device: str) -> float:
+    shape, function = WARM_CALLS[name]
+    x, out = torch.randn(2, *shape, dtype=torch.bfloat16, device=device)
+
     def one_round() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(CALLS):
-            call()
+            function(x, out)
         return (time.perf_counter() - start) * 1e6 / CALLS
 
-    call()
+    function(x, out)
     return statistics.median(one_round() for _ in range(ROUNDS))
 
 
@@ -47,28 +55,3 @@ def cold_seconds(kernel: sb.runtime.Kernel, arch: str) -> float:
     if child.returncode:
         raise RuntimeError(child.stderr[-300:])
     return float(child.stdout)
-
-
-def costs(arch: str) -> Iterator[HostCost]:
-    def filled(cost: HostCost, measure: Callable[[], float]) -> HostCost:
-        try:
-            cost.value = measure()
-        except (ValueError, RuntimeError) as error:
-            cost.failure = describe(error)
-        return cost
-
-    a, product = torch.randn(2, 128, 128, dtype=torch.bfloat16, device="cuda")
-    q, attended = torch.randn(2, 1, 128, 1, 128, dtype=torch.bfloat16, device="cuda")
-    calls: dict[str, Callable[[], object]] = {
-        "gemm": lambda: sb.gemm(a, a),
-        "gemm with out=": lambda: sb.gemm(a, a, out=product),
-        "attention": lambda: sb.attention(q, q, q, causal=True),
-        "attention with out=": lambda: sb.attention(q, q, q, causal=True, out=attended),
-    }
-    for name, call in calls.items():
-        yield filled(HostCost(f"warm {name}", "µs", floor=12, goal=6), functools.partial(warm_microseconds, call))
-    for group in GROUPS.values():
-        kernel = group.rows[0].kernels[0]
-        yield filled(
-            HostCost(f"cold {kernel.name}", "s", floor=5, goal=2), functools.partial(cold_seconds, kernel, arch)
-        )

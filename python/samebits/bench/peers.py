@@ -25,9 +25,11 @@ def cudnn_bf16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: boo
     return out.transpose(1, 2)
 
 
-def cudnn_fp8(q: sb.Quantized, k: sb.Quantized, v: sb.Quantized, *, causal: bool) -> torch.Tensor:
+def cudnn_fp8(
+    q: sb.Quantized, k: sb.Quantized, v: sb.Quantized, *, causal: bool, out_scale: torch.Tensor | None = None
+) -> torch.Tensor:
     """Writes FP8, the only output that cuDNN has for FP8 inputs on Hopper."""
-    return _cudnn_fp8_plan(q.data.shape, k.data.shape, causal, q.data.device)(q, k, v)
+    return _cudnn_fp8_plan(q.data.shape, k.data.shape, causal, q.data.device)(q, k, v, out_scale)
 
 
 class _CudnnFp8Plan:
@@ -62,13 +64,17 @@ class _CudnnFp8Plan:
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
 
         self._ports = [*operands, *scales, *amaxes, out]
-        # What follows the operands' three scales: P's descale and scale, the output's scale, and the two amaxes.
-        self._scalars = [torch.tensor(value, device=device) for value in (1 / 256, 256.0, 1.0, 0.0, 0.0)]
+        self._p_scales = [torch.tensor(value, device=device) for value in (1 / 256, 256.0)]  # the descale comes first
+        self._one = torch.tensor(1.0, device=device)
+        self._amaxes = [torch.tensor(0.0, device=device) for _ in amaxes]
         self._workspace = torch.empty(max(1, graph.get_workspace_size()), dtype=torch.uint8, device=device)
 
-    def __call__(self, q: sb.Quantized, k: sb.Quantized, v: sb.Quantized) -> torch.Tensor:
+    def __call__(
+        self, q: sb.Quantized, k: sb.Quantized, v: sb.Quantized, out_scale: torch.Tensor | None
+    ) -> torch.Tensor:
         out = torch.empty_like(q.data)
-        tensors = [q.data, k.data, v.data, q.scale, k.scale, v.scale, *self._scalars, out]
+        scales = [q.scale, k.scale, v.scale, *self._p_scales, self._one if out_scale is None else out_scale]
+        tensors = [q.data, k.data, v.data, *scales, *self._amaxes, out]
         self._set_stream(self._handle, torch.cuda.current_stream().cuda_stream)
         self._graph.execute(dict(zip(self._ports, tensors, strict=True)), self._workspace, handle=self._handle)
         return out

@@ -1,4 +1,4 @@
-"""A report as a picture: one panel a group, one bar a row and peer."""
+"""A report as pictures: its speeds, and FP8 attention's error against context length."""
 
 from pathlib import Path
 
@@ -6,12 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from samebits.bench.report import CpuRow, Report, Row
-from samebits.bench.workloads import GROUPS, OURS
+from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS
 
-_MEASURED, _RECORDED = "#2a6fb0", "#b9c4cf"
+_MEASURED, _RECORDED, _PEER, _LIMIT = "#2a6fb0", "#b9c4cf", "#e08a1e", "#c0392b"
 
 
-def plot(report: Report, path: Path) -> None:
+def plot_speeds(report: Report, path: Path) -> None:
+    """One panel a group, one bar a row and peer."""
     panels = max(1, len(report.groups))
     columns, lines = min(panels, 2), (panels + 1) // 2
     figure = Figure(figsize=(7 * columns, 5 * lines), layout="constrained")
@@ -20,6 +21,39 @@ def plot(report: Report, path: Path) -> None:
         _group(figure.add_subplot(lines, columns, index), name, rows)
     if report.cpu:
         _cpu(figure.add_subplot(), report.cpu)
+    _save(figure, path)
+
+
+def plot_errors(report: Report, path: Path) -> None:
+    """One panel for each mean of V, one line a contestant."""
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    title = f"FP8 attention's error against context length, on {report.machine['device']}"
+    figure.suptitle(title, fontweight="bold", parse_math=False)
+    lengths = sorted({point.keys for point in report.errors})
+    panels = figure.subplots(1, len(ERROR_LIMITS), sharey=True, squeeze=False)[0]
+    for axes, (mean, limit) in zip(panels, ERROR_LIMITS.items(), strict=True):
+        for contestant, curve in report.error_curves(mean).items():
+            if points := [(point.keys, point.error) for point in curve if point.error]:
+                color, output = (_MEASURED, "BF16") if contestant == OURS else (_PEER, "FP8")
+                axes.plot(*zip(*points, strict=True), "o-", color=color, label=f"{contestant} ({output} output)")
+        axes.axhline(limit, color=_LIMIT, linestyle="--", label=f"our limit, {limit:.1%}")
+        axes.set(title=f"V of mean {mean}", xlabel="keys", xscale="log", yscale="log")
+        axes.set_xticks(lengths, map(_short, lengths))
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter(lambda error, _: f"{error * 100:g}%")
+        axes.grid(axis="y", color="#e4e8ec")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, fontsize=9)
+    lowest = min([1e-3, *(point.error for point in report.errors if point.error)])
+    panels[0].set(ylabel="relative error against FP64", ylim=(0.8 * lowest, 2))
+    _save(figure, path)
+
+
+def _short(count: int) -> str:
+    return next((f"{count >> bits}{unit}" for bits, unit in ((20, "M"), (10, "k")) if count >> bits), str(count))
+
+
+def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
 
@@ -49,9 +83,12 @@ def _group(axes: Axes, name: str, rows: list[Row]) -> None:
             for row, ratio in zip(rows, ratios, strict=True)
         ]
         axes.bar_label(bars, labels, padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5})
-    axes.axvline(group.floor.ratio, color="#c0392b", linestyle="--", label=f"floor, {group.floor.ratio:g}")
+    if group.floor:
+        axes.axvline(group.floor.ratio, color=_LIMIT, linestyle="--", label=f"floor, {group.floor.ratio:g}")
+    else:
+        axes.axvline(1, color=_RECORDED, linestyle="--", label="no cost")
     _label_rows(axes, [row.name for row in rows])
-    axes.set(title=group.title, xlabel="the peer's time over ours: above 1, samebits is faster")
+    axes.set(title=group.title, xlabel=f"{group.rival} time over ours: higher is better")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3, frameon=False, fontsize=9)
 
 

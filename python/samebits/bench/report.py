@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from samebits.bench.workloads import GROUPS, OURS, WORST_ROW_SHARE, Target
+from samebits.bench.workloads import GROUPS, OURS, SCRATCH_ALLOWANCE, WORST_ROW_SHARE, Attention, Target
 
 
 def describe(error: Exception) -> str:
@@ -22,6 +22,7 @@ class Entry:
     error: float | None = None  # the worst token's relative error against FP64
     failure: str | None = None
     recorded: bool = False  # not measured in this run
+    scratch_bytes: int | None = None  # the most memory that a call held, less its result
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Row:
     name: str
     multiply_adds: int
     entries: dict[str, Entry]
+    input_bytes: int = 0
 
     def microseconds(self, contestant: str) -> float | None:
         return self.entries.get(contestant, Entry()).microseconds
@@ -41,6 +43,23 @@ class Row:
         if ours is None or not times or None in times:
             return None
         return min(filter(None, times)) / ours
+
+    @property
+    def scratch_share(self) -> float | None:
+        """Our scratch memory over the most that attention may take."""
+        scratch = self.entries[OURS].scratch_bytes
+        return None if scratch is None else scratch / (self.input_bytes + SCRATCH_ALLOWANCE)
+
+
+@dataclass
+class ErrorPoint:
+    """FP8 attention's relative error against FP64, over a whole output, or the reason why there is none."""
+
+    contestant: str
+    keys: int
+    v_mean: int
+    error: float | None = None
+    failure: str | None = None
 
 
 @dataclass
@@ -94,6 +113,7 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     host: list[HostCost] = field(default_factory=list)
     cpu: list[CpuRow] = field(default_factory=list)
+    errors: list[ErrorPoint] = field(default_factory=list)
 
     @property
     def groups(self) -> dict[str, list[Row]]:
@@ -103,10 +123,34 @@ class Report:
     @property
     def failed(self) -> bool:
         """Whether samebits itself gave a wrong result or an error. Slowness is not a failure."""
-        return any(row.entries[OURS].failure for row in self.rows) or any(cost.failure for cost in self.host)
+        return (
+            any(row.entries[OURS].failure for row in self.rows)
+            or any(cost.failure for cost in self.host)
+            or any(point.failure for point in self.errors if point.contestant == OURS)
+        )
+
+    @property
+    def attention_rows(self) -> list[Row]:
+        return [row for row in self.rows if isinstance(GROUPS[row.group].rows[0], Attention)]
+
+    @property
+    def meets_memory_floor(self) -> bool | None:
+        shares = [row.scratch_share for row in self.attention_rows]
+        if any(share > 1 for share in filter(None, shares)):
+            return False
+        return None if None in shares else True
+
+    def error_curves(self, v_mean: int) -> dict[str, list[ErrorPoint]]:
+        curves: dict[str, list[ErrorPoint]] = {}
+        for point in self.errors:
+            if point.v_mean == v_mean:
+                curves.setdefault(point.contestant, []).append(point)
+        return curves
 
     def summaries(self, group_name: str) -> Iterator[Summary]:
         group = GROUPS[group_name]
+        if group.floor is None or group.goal is None:
+            return
         for label, workloads in {"all rows": group.rows, **group.subsets}.items():
             names = {workload.name for workload in workloads}
             if rows := [row for row in self.groups[group_name] if row.name in names]:
@@ -135,7 +179,7 @@ class Report:
                 for row in saved["rows"]
             ]
             host, cpu = [HostCost(**cost) for cost in saved["host"]], [CpuRow(**row) for row in saved["cpu"]]
-            return cls(saved["machine"], rows, host, cpu)
+            return cls(saved["machine"], rows, host, cpu, [ErrorPoint(**point) for point in saved.get("errors", [])])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a report of `samebits bench` ({describe(error)})") from error
 

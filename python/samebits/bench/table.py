@@ -8,7 +8,16 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samebits.bench.report import Report, Row
-from samebits.bench.workloads import GROUPS, OURS, RECORDED_ON, WORST_ROW_SHARE, Target
+from samebits.bench.workloads import (
+    ERROR_LIMITS,
+    GROUPS,
+    OURS,
+    RECORDED_ON,
+    SCRATCH_ALLOWANCE,
+    WORST_ROW_SHARE,
+    Attention,
+    Target,
+)
 
 _VERDICTS = {True: Text("met", "green"), False: Text("missed", "red"), None: Text("incomplete", "yellow")}
 
@@ -20,8 +29,13 @@ def tables(report: Report) -> Iterator[RenderableType]:
         yield from _failures(rows)
     if any(entry.recorded for row in report.rows for entry in row.entries.values()):
         yield Text(f"* Not measured in this run: recorded on an {RECORDED_ON}.\n")
-    if report.rows:
+    if any(GROUPS[name].floor for name in report.groups):
         yield _targets(report)
+    if report.attention_rows:
+        yield _memory(report)
+    if report.errors:
+        yield _errors(report)
+        yield from _error_failures(report)
     if report.host:
         yield _host(report)
         yield from (Text(f"{cost.name}: {cost.failure}", "red") for cost in report.host if cost.failure)
@@ -41,12 +55,18 @@ def _number(value: float | None, decimals: int) -> str:
 def _group(name: str, rows: list[Row]) -> Table:
     recorded = {peer: entry.recorded for row in rows for peer, entry in row.entries.items() if peer != OURS}
     headers = [header for peer, old in recorded.items() for header in (f"{peer}{'*' * old} µs", "ratio")]
-    table = _table(f"{GROUPS[name].title} (ratio: the peer's time over ours)", "Shape", "ours µs", "TFLOP/s", *headers)
+    group = GROUPS[name]
+    memory = ["inputs MB", "scratch MB"] if isinstance(group.rows[0], Attention) else []
+    title = f"{group.title} (ratio: {group.rival} time over ours)"
+    table = _table(title, "Shape", "ours µs", "TB/s" if group.memory_bound else "TFLOP/s", *headers, *memory)
     for row in rows:
         ours = row.microseconds(OURS)
-        cells = [Text(row.name), _time(row, OURS), _number(ours and 2e-6 * row.multiply_adds / ours, 1)]
+        work, decimals = (row.input_bytes, 2) if group.memory_bound else (2 * row.multiply_adds, 1)
+        cells = [Text(row.name), _time(row, OURS), _number(ours and 1e-6 * work / ours, decimals)]
         for peer in recorded:
             cells += [_time(row, peer), _number(row.ratio((peer,)), 3)]
+        if memory:
+            cells += [_number(size and size / 1e6, 1) for size in (row.input_bytes, row.entries[OURS].scratch_bytes)]
         table.add_row(*cells)
     return table
 
@@ -90,6 +110,37 @@ def _targets(report: Report) -> Table:
                 _VERDICTS[summary.meets_goal],
             )
     return table
+
+
+def _memory(report: Report) -> Text:
+    line = Text(f"Attention's scratch is at most its inputs plus {SCRATCH_ALLOWANCE / 1e6:g} MB: ")
+    line += _VERDICTS[report.meets_memory_floor]
+    fullest = max(report.attention_rows, key=lambda row: row.scratch_share or 0)
+    if fullest.scratch_share:
+        line += f". {fullest.group}, {fullest.name} takes the largest share of that, {fullest.scratch_share:.0%}"
+    return line + ".\n"
+
+
+def _errors(report: Report) -> Table:
+    columns = {
+        f"{contestant}, V of mean {mean}": {point.keys: point.error for point in curve}
+        for mean in ERROR_LIMITS
+        for contestant, curve in report.error_curves(mean).items()
+    }
+    table = _table("FP8 attention's relative error against FP64", "Keys", *columns)
+    for keys in sorted({point.keys for point in report.errors}):
+        errors = (column.get(keys) for column in columns.values())
+        table.add_row(str(keys), *("-" if error is None else f"{error:.2%}" for error in errors))
+    return table
+
+
+def _error_failures(report: Report) -> Iterator[Text]:
+    hit: dict[tuple[str, str], set[int]] = {}
+    for point in report.errors:
+        if point.failure:
+            hit.setdefault((point.contestant, point.failure), set()).add(point.keys)
+    for (contestant, failure), keys in hit.items():
+        yield Text(f"{contestant} failed on {', '.join(map(str, sorted(keys)))} keys: {failure}\n", "red")
 
 
 def _host(report: Report) -> Table:

@@ -51,16 +51,16 @@ def capture(contestant: Contestant) -> Replay:
     return Replay(contestant, max(1, round(REPLAY_MICROSECONDS / estimate)))
 
 
-def take_turns(replays: Mapping[str, Replay]) -> dict[str, float]:
-    """Each graph's median microseconds a call."""
-    samples: dict[str, list[float]] = {name: [] for name in replays}
+def take_turns(replays: Mapping[str, Sequence[Replay]]) -> dict[str, float]:
+    """Each contestant's median microseconds a call, summed over its graphs."""
+    samples: dict[Replay, list[float]] = {replay: [] for own in replays.values() for replay in own}
     for _ in range(REPLAYS):
-        for name, replay in replays.items():
+        for replay, times in samples.items():
             time.sleep(PAUSE_SECONDS)
-            samples[name].append(replay.microseconds())
-    return {name: statistics.median(times) for name, times in samples.items()}
+            times.append(replay.microseconds())
+    return {name: sum(statistics.median(samples[replay]) for replay in own) for name, own in replays.items()}
 
 
 def measure(contestants: Mapping[str, Contestant]) -> dict[str, float]:
     """Each contestant's microseconds a call. `Contest.race` also checks their results."""
-    return take_turns({name: capture(contestant) for name, contestant in contestants.items()})
+    return take_turns({name: [capture(contestant)] for name, contestant in contestants.items()})

@@ -1,9 +1,28 @@
 """What the benchmark runs, and the targets that it holds the results to."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from samebits import runtime
+
+
+class Input(NamedTuple):
+    """One operand. Without a format it is BF16; with one it is E4M3, and any blocks lie along `axis`."""
+
+    shape: tuple[int, ...]
+    format: str | None = None
+    axis: int = -1
+
+    @property
+    def dtype(self) -> str:
+        return "float8_e4m3fn" if self.format else "bfloat16"
+
+    @property
+    def bytes(self) -> int:
+        """Without the scales."""
+        return math.prod(self.shape) * (1 if self.format else 2)
 
 
 @dataclass(frozen=True)
@@ -24,53 +43,130 @@ class Gemm:
         return self.m * self.n * self.k
 
     @property
-    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return (self.m, self.k), (self.n, self.k)
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(Input((rows, self.k), "fp8_tensor" if self.fp8 else None) for rows in (self.m, self.n))
 
     @property
     def kernels(self) -> list[runtime.Kernel]:
-        a, b = self.input_shapes
-        return runtime.gemm_kernels(a, b, _dtype(self.fp8))
+        a, b = self.inputs
+        return runtime.gemm_kernels(a.shape, b.shape, a.dtype)
 
 
-@dataclass(frozen=True)
-class Prefill:
-    """Self-attention over `batch` sequences of `length` tokens, with BF16 output."""
+class Requests(NamedTuple):
+    """`batch` sequences, each with its last `queries` tokens attending to its `keys`."""
 
     batch: int
-    heads: int
-    kv_heads: int
-    length: int
-    dim: int
-    causal: bool = False
-    fp8: bool = False
+    queries: int
+    keys: int
 
     @property
     def name(self) -> str:
-        return f"B{self.batch} H{self.heads}/{self.kv_heads} S{self.length} D{self.dim}" + " causal" * self.causal
+        return f"B{self.batch}" + f" Q{self.queries}" * (1 < self.queries < self.keys)
+
+
+Formats = Literal["BF16", "FP8", "MXFP8", "FP8 cache"]
+
+# Those of Q, and of K and V
+_FORMATS: dict[Formats, tuple[str | None, str | None]] = {
+    "BF16": (None, None),
+    "FP8": ("fp8_tensor", "fp8_tensor"),
+    "MXFP8": ("mxfp8", "mxfp8"),
+    "FP8 cache": (None, "fp8_tensor"),
+}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One call with BF16 output. Requests of several sizes need `packed`."""
+
+    requests: tuple[Requests, ...]
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool = False
+    formats: Formats = "BF16"
+    packed: bool = False  # Q is, and so are K and V unless they are paged
+    page: int | None = None
+    softcap: float | None = None
+
+    @property
+    def name(self) -> str:
+        heads = f"H{self.heads}/{self.kv_heads}"
+        first, *others = self.requests
+        features = {
+            "causal": self.causal and not others,
+            "packed": self.packed and not others,
+            f"page {self.page}": self.page,
+            "softcap": self.softcap,
+            self.formats: self.formats not in ("BF16", "FP8"),
+        }
+        shape = f"mixed {heads}" if others else f"{first.name} {heads} S{first.keys}"
+        return " ".join([shape, f"D{self.dim}", *(feature for feature, present in features.items() if present)])
+
+    @property
+    def fp8(self) -> bool:
+        return self.formats != "BF16"
+
+    @property
+    def decodes(self) -> bool:
+        return all(each.queries == 1 for each in self.requests)
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each sequence's queries and keys."""
+        return [(each.queries, each.keys) for each in self.requests for _ in range(each.batch)]
+
+    @property
+    def pages(self) -> list[int]:
+        """Each sequence's pages."""
+        return [math.ceil(keys / self.page) for _, keys in self.lengths] if self.page else []
 
     @property
     def multiply_adds(self) -> int:
-        """A causal mask counts as half the work, as in FlashAttention's figures."""
-        return self.batch * self.heads * self.length**2 * self.dim * (1 if self.causal else 2)
+        """A causal mask hides half of a square, as in FlashAttention's figures."""
+        return self.heads * self.dim * sum(q * (2 * k - q * self.causal) for q, k in self.lengths)
 
     @property
-    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple((self.batch, self.length, h, self.dim) for h in (self.heads, self.kv_heads, self.kv_heads))
+    def inputs(self) -> tuple[Input, ...]:
+        queries, keys = zip(*self.lengths, strict=True)
+        q_rows, kv_rows = ((sum(each),) if self.packed else (len(each), each[0]) for each in (queries, keys))
+        kv = (*((sum(self.pages), self.page) if self.page else kv_rows), self.kv_heads, self.dim)
+        q_format, kv_format = _FORMATS[self.formats]
+        return Input((*q_rows, self.heads, self.dim), q_format), Input(kv, kv_format), Input(kv, kv_format, axis=-3)
 
     @property
     def kernels(self) -> list[runtime.Kernel]:
-        q, k, v = self.input_shapes
-        return runtime.attention_kernels(q, k, v, _dtype(self.fp8))
+        q, k, v = self.inputs
+        return runtime.attention_kernels(q.shape, k.shape, v.shape, q.dtype, k_dtype=k.dtype, v_dtype=v.dtype)
+
+    @property
+    def dense(self) -> "Attention":
+        """The same shape with no feature, in BF16 or per-tensor FP8."""
+        return Attention(self.requests, self.heads, self.kv_heads, self.dim, self.causal, "FP8" if self.fp8 else "BF16")
+
+    @property
+    def plain(self) -> tuple["Attention", ...]:
+        """The calls that show what this one's features cost: a mixed call's parts, and else the dense call."""
+        if len(self.requests) == 1:
+            return (self.dense,)
+        return tuple(replace(self, requests=(each,), packed=False) for each in self.requests)
 
 
-def _dtype(fp8: bool) -> str:
-    return "float8_e4m3fn" if fp8 else "bfloat16"
+def prefill(batch: int, heads: int, kv_heads: int, length: int, dim: int, **options: Any) -> Attention:
+    """Self-attention over `batch` sequences of `length` tokens."""
+    return Attention((Requests(batch, length, length),), heads, kv_heads, dim, **options)
 
 
-Workload = Gemm | Prefill
+def decode(batch: int, heads: int, kv_heads: int, length: int, dim: int, **options: Any) -> Attention:
+    """One query for each of `batch` caches of `length` keys."""
+    return Attention((Requests(batch, 1, length),), heads, kv_heads, dim, **options)
+
+
+Workload = Gemm | Attention
 
 OURS = "samebits"
+PLAIN = "plain"
+SCRATCH_ALLOWANCE = 64_000_000  # attention may take as many bytes of scratch as its inputs have, and these
 WORST_ROW_SHARE = 0.85  # no single row may fall under this share of its group's floor
 RECORDED_ON = "NVIDIA H100 80GB HBM3"
 
@@ -85,13 +181,20 @@ class Target:
 
 @dataclass(frozen=True)
 class Group:
+    """Without targets, its rows race against their `plain` forms and not against a peer."""
+
     title: str
     rows: tuple[Workload, ...]
-    floor: Target
-    goal: Target
+    floor: Target | None = None
+    goal: Target | None = None
     subsets: Mapping[str, tuple[Workload, ...]] = field(default_factory=dict)  # summarized beside the whole group
     # Peers that must be built from source. Their microseconds were taken with the same method, on RECORDED_ON.
     recorded: Mapping[str, Mapping[Workload, float]] = field(default_factory=dict)
+    memory_bound: bool = False  # its rate is in bytes and not in FLOPs
+
+    @property
+    def rival(self) -> str:
+        return "the peer's" if self.floor else "the plain form's"
 
 
 # M, N, K: DeepGEMM 2.6.1 in BF16
@@ -119,9 +222,39 @@ _PREFILLS = {
     (4, 32, 8, 4096, 128, True): (789.0, 637.0),
     (1, 32, 8, 16384, 128, False): (5771.0, 4418.0),
     (1, 32, 8, 16384, 128, True): (2882.0, 2192.0),
+    (1, 16, 2, 16384, 256, False): (5356.0, 3440.0),
+    (1, 16, 2, 16384, 256, True): (2668.0, 1719.0),
     (4, 64, 8, 4096, 64, True): (1105.0, 1015.0),
     (16, 16, 16, 1024, 80, False): (207.0, 196.0),
 }
+
+# Batch, heads, KV heads, length, D: the same, on a cache that is not paged
+_DECODES = {
+    (1, 32, 8, 32768, 128): (53.8, 33.5),
+    (16, 32, 8, 8192, 128): (177.0, 95.9),
+    (128, 32, 8, 4096, 128): (699.0, 367.0),
+    (1, 16, 2, 32768, 256): (35.4, 26.0),
+    (64, 16, 2, 8192, 256): (351.0, 182.0),
+}
+_PAGES = 16, 128
+
+_PROMPTS = prefill(4, 32, 8, 4096, 128, causal=True)
+_STEP = decode(16, 32, 8, 8192, 128)
+# A prefill, a chunk of a longer prefill, and many decodes
+_MIXED = replace(_PROMPTS, requests=(Requests(1, 2048, 2048), Requests(1, 512, 8192), Requests(64, 1, 4096)))
+_FEATURES = (
+    replace(_PROMPTS, packed=True),
+    replace(_PROMPTS, page=16),
+    replace(_PROMPTS, softcap=30.0),
+    replace(_STEP, page=1),
+    replace(_MIXED, packed=True, page=16),
+)
+_FP8_FEATURES = (
+    replace(_PROMPTS, formats="MXFP8"),
+    replace(_PROMPTS, formats="MXFP8", causal=False),
+    *(replace(row, formats="FP8") for row in _FEATURES),
+    replace(_STEP, formats="FP8 cache", page=16),
+)
 
 
 def _gemm_group(title: str, *, fp8: bool, floor: Target, goal: Target) -> Group:
@@ -131,11 +264,24 @@ def _gemm_group(title: str, *, fp8: bool, floor: Target, goal: Target) -> Group:
     return Group(title, tuple(rows), floor, goal, {"M >= 512": large}, {} if fp8 else {"DeepGEMM": deepgemm})
 
 
-def _prefill_group(title: str, *, fp8: bool, floor: Target, goal: Target) -> Group:
-    rows = [Prefill(*shape, fp8=fp8) for shape in _PREFILLS]
-    wide = tuple(row for row in rows if row.dim == 128)
-    fa3: dict[Workload, float] = {row: times[fp8] for row, times in zip(rows, _PREFILLS.values(), strict=True)}
-    return Group(title, tuple(rows), floor, goal, {"D = 128": wide}, {"FA3": fa3})
+def _prefill_group(title: str, formats: Formats, *, floor: Target, goal: Target) -> Group:
+    fa3 = {
+        prefill(*shape[:-1], causal=shape[-1], formats=formats): times[formats == "FP8"]
+        for shape, times in _PREFILLS.items()
+    }
+    wide = tuple(row for row in fa3 if row.dim == 128)
+    return Group(title, tuple(fa3), floor, goal, {"D = 128": wide}, {"FA3": dict(fa3.items())})
+
+
+def _decode_group(title: str, formats: Formats) -> Group:
+    fa3 = {
+        decode(*shape, page=page, formats=formats): times[formats == "FP8"]
+        for shape, times in _DECODES.items()
+        for page in _PAGES
+    }
+    by_page = {f"page {page}": tuple(row for row in fa3 if row.page == page) for page in _PAGES}
+    floor, goal = Target(0.9, ("FA3",)), Target(1.1, ("FA3",))
+    return Group(title, tuple(fa3), floor, goal, by_page, {"FA3": dict(fa3.items())}, memory_bound=True)
 
 
 GROUPS = {
@@ -146,18 +292,26 @@ GROUPS = {
         "GEMM, per-tensor FP8", fp8=True, floor=Target(0.97, ("cuBLAS",)), goal=Target(1.05, ("cuBLAS",))
     ),
     "prefill-bf16": _prefill_group(
-        "Attention prefill, BF16", fp8=False, floor=Target(1.0, ("cuDNN",)), goal=Target(1.05, ("FA3",))
+        "Attention prefill, BF16", "BF16", floor=Target(1.0, ("cuDNN",)), goal=Target(1.05, ("FA3",))
     ),
     "prefill-fp8": _prefill_group(
-        "Attention prefill, FP8", fp8=True, floor=Target(0.9, ("cuDNN",)), goal=Target(1.15, ("cuDNN", "FA3"))
+        "Attention prefill, FP8", "FP8", floor=Target(0.9, ("cuDNN",)), goal=Target(1.15, ("cuDNN", "FA3"))
     ),
+    "decode-bf16": _decode_group("Paged decode, BF16", "BF16"),
+    "decode-fp8": _decode_group("Paged decode, FP8", "FP8"),
+    "features-bf16": Group("Attention's features, BF16", _FEATURES),
+    "features-fp8": Group("Attention's features, FP8", _FP8_FEATURES),
 }
+
+# FP8 attention's error against context length: the keys, and the limit for each mean of V
+ERROR_KEYS = tuple(4**power for power in range(4, 11))
+ERROR_LIMITS = {1: 1.5e-2, 0: 3e-2}
 
 CPU_ROWS: tuple[tuple[str, Workload], ...] = (
     ("gemm-bf16", Gemm(256, 1024, 1024)),
     ("gemm-bf16", Gemm(1, 4096, 4096)),
     ("gemm-fp8", Gemm(256, 1024, 1024, fp8=True)),
     ("gemm-fp8", Gemm(1, 4096, 4096, fp8=True)),
-    ("prefill-bf16", Prefill(1, 8, 2, 512, 128, causal=True)),
-    ("prefill-fp8", Prefill(1, 8, 2, 512, 128, causal=True, fp8=True)),
+    ("prefill-bf16", prefill(1, 8, 2, 512, 128, causal=True)),
+    ("prefill-fp8", prefill(1, 8, 2, 512, 128, causal=True, formats="FP8")),
 )

@@ -2,22 +2,26 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.metadata
+import itertools
 import platform
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from samebits import runtime
-from samebits.bench.report import Entry, Report, Row, describe
+from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
-from samebits.bench.workloads import CPU_ROWS, GROUPS, OURS, RECORDED_ON, Workload
+from samebits.bench.worker import Worker, WorkerError
+from samebits.bench.workloads import CPU_ROWS, ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, RECORDED_ON, Attention, Workload
 from samebits.cli.precompile import ARCH, compile_all
 from samebits.cli.terminal import console, track
 
-HOST = "host"
+HOST, FP8_ERROR = "host", "fp8-error"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = [*GROUPS, HOST]
+    names = [*GROUPS, FP8_ERROR, HOST]
     parser.add_argument("--groups", nargs="+", choices=names, default=names, metavar="G", help="any of %(choices)s")
     parser.add_argument("--rows", nargs="+", default=[""], metavar="TEXT", help="the rows whose names contain any TEXT")
     parser.add_argument(
@@ -25,15 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("samebits-bench"),
         metavar="DIR",
-        help="where bench.json and bench.png go; default: %(default)s",
+        help="where bench.json and the plots go; default: %(default)s",
     )
-    parser.add_argument("--redraw", type=Path, metavar="JSON", help="run nothing: draw the tables and plot of a report")
+    parser.add_argument(
+        "--redraw", type=Path, metavar="JSON", help="run nothing: draw the tables and plots of a report"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from samebits.bench.plot import plot
+    from samebits.bench.plot import plot_errors, plot_speeds
 
-    saved, picture = args.out / "bench.json", args.out / "bench.png"
+    saved = args.out / "bench.json"
     gpu = next((gpu for gpu in runtime.info().driver.gpus if gpu.supported), None)
     if args.redraw:
         report = Report.load(args.redraw)
@@ -50,10 +56,13 @@ def run(args: argparse.Namespace) -> int:
         report.save(saved)
         written.append(saved)
     if report.rows or report.cpu:
-        plot(report, picture)
-        written.append(picture)
+        written.append(args.out / "bench.png")
+        plot_speeds(report, written[-1])
+    if report.errors:
+        written.append(args.out / "fp8-error.png")
+        plot_errors(report, written[-1])
     if written:
-        out.print(f"Wrote {' and '.join(map(str, written))}", soft_wrap=True)
+        out.print(f"Wrote {', '.join(map(str, written))}", soft_wrap=True)
     return 1 if report.failed else 0
 
 
@@ -70,7 +79,7 @@ def _run_cpu(args: argparse.Namespace) -> Report:
 
     rows = _select(list(CPU_ROWS), args)
     if not rows:
-        raise ValueError("host cost is that of a GPU call, and there is no supported GPU")
+        raise ValueError(f"there is no supported GPU, and no row for the CPU in {', '.join(args.groups)}")
     console().print("There is no supported GPU, so this times the CPU back end on small shapes.")
     info = runtime.info()
     machine = {
@@ -85,34 +94,83 @@ def _run_gpu(gpu: runtime.GpuInfo, args: argparse.Namespace, saved: Path) -> Rep
 
     import torch
 
-    from samebits.bench import host
-
     if not torch.cuda.is_available():
         raise RuntimeError(f"the peers need PyTorch with CUDA, and this one can't use the {gpu.name}")
-    torch.cuda.set_device(gpu.index)
     report = Report(_machine(gpu))
     report.save(saved)
-    with contextlib.suppress(RuntimeError):  # a row that needs the kernel reports the error
-        compile_all(kernel for _, row in rows for kernel in row.kernels)
-    if HOST in args.groups:
-        report.host = list(track(host.costs(ARCH), "Timing the host"))
-    for group, row in track(rows, "Timing"):
-        report.rows.append(_race(group, row, gpu))
-        report.save(saved)  # an interrupted run keeps its rows
+    _precompile([row for _, row in rows])
+    with Worker(f"cuda:{gpu.index}") as worker:
+        for group, row in track(rows, "Timing"):
+            report.rows.append(_race(worker, group, row, gpu.name))
+            report.save(saved)  # an interrupted run keeps its results
+        if FP8_ERROR in args.groups:
+            for keys, mean in track(list(itertools.product(ERROR_KEYS, ERROR_LIMITS)), "Measuring FP8's error"):
+                report.errors += _errors(worker, keys, mean)
+                report.save(saved)
+        if HOST in args.groups:
+            for cost in track(_host_costs(worker), "Timing the host"):
+                report.host.append(cost)
+                report.save(saved)
     return report
 
 
-def _race(group: str, workload: Workload, gpu: runtime.GpuInfo) -> Row:
-    from samebits.bench.contest import Contest
+def _kernels(workload: Workload) -> list[runtime.Kernel]:
+    """None if the library refuses the workload, which its row reports."""
+    try:
+        return workload.kernels
+    except (ValueError, TypeError, RuntimeError):
+        return []
+
+
+def _precompile(rows: list[Workload]) -> None:
+    plain = [part for row in rows if isinstance(row, Attention) for part in row.plain]
+    with contextlib.suppress(RuntimeError):  # a row that needs the kernel reports the error
+        compile_all(kernel for row in (*rows, *plain) for kernel in _kernels(row))
+
+
+def _race(worker: Worker, group: str, workload: Workload, device_name: str) -> Row:
+    from samebits.bench.contest import race
 
     try:
-        entries = Contest(workload).race()
-    except RuntimeError as error:  # out of memory, or a fault that has left the GPU unusable
-        entries = {OURS: Entry(failure=describe(error))}
+        entries = worker.run(race, workload, GROUPS[group].floor is None)
+    except WorkerError as error:
+        entries = {OURS: Entry(failure=str(error))}
     for peer, times in GROUPS[group].recorded.items():
-        if gpu.name == RECORDED_ON and workload in times:
+        if device_name == RECORDED_ON and workload in times:
             entries[peer] = Entry(times[workload], recorded=True)
-    return Row(group, workload.name, workload.multiply_adds, entries)
+    return Row(group, workload.name, workload.multiply_adds, entries, sum(each.bytes for each in workload.inputs))
+
+
+def _errors(worker: Worker, keys: int, v_mean: int) -> list[ErrorPoint]:
+    from samebits.bench import accuracy
+
+    points = []
+    for contestant in accuracy.CONTESTANTS:
+        try:
+            points.append(worker.run(accuracy.measure, contestant, keys, v_mean))
+        except WorkerError as error:
+            points.append(ErrorPoint(contestant, keys, v_mean, failure=str(error)))
+    return points
+
+
+def _host_costs(worker: Worker) -> Iterator[HostCost]:
+    from samebits.bench import host
+
+    for name in host.WARM_CALLS:
+        cost = HostCost(f"warm {name}", "µs", floor=12, goal=6)
+        yield _filled(cost, functools.partial(worker.run, host.warm_microseconds, name))
+    first_rows = (group.rows[0] for group in GROUPS.values() if group.floor)
+    for kernel in dict.fromkeys(kernel for row in first_rows for kernel in _kernels(row)[:1]):
+        cost = HostCost(f"cold {kernel.name}", "s", floor=5, goal=2)
+        yield _filled(cost, functools.partial(host.cold_seconds, kernel, ARCH))
+
+
+def _filled(cost: HostCost, measure: Callable[[], float]) -> HostCost:
+    try:
+        cost.value = measure()
+    except RuntimeError as error:
+        cost.failure = str(error)
+    return cost
 
 
 def _machine(gpu: runtime.GpuInfo) -> dict[str, str]:
