@@ -1,4 +1,5 @@
 // Every other framework, through `__dlpack__` and an adapter from samebits/_frameworks.py.
+#include <cstdint>
 #include <unordered_map>
 
 #include "framework.h"
@@ -20,7 +21,12 @@ class Adapted final : public Framework {
     const nb::object exported = export_array(name, array);
     const nb::object capsule = exported[0];
     const std::optional<DType> dtype = unless_none(to_dtype, name, exported[1]);
-    return {to_view(name, array, tensor_in(name, capsule, access), dtype), capsule};
+    MutableTensorView view = to_view(name, array, tensor_in(name, capsule, access), dtype);
+    if (const nb::object strides = exported[2]; !strides.is_none()) {
+      view.strides = {};
+      for (const nb::handle stride : strides) view.strides.push_back(nb::cast<std::int64_t>(stride));
+    }
+    return {view, capsule};
   }
 
   [[nodiscard]] nb::object empty(nb::handle like, const OutputSpec& spec) const override {

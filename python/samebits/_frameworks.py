@@ -5,7 +5,7 @@ A framework is looked up among the loaded modules and never imported: whoever ho
 
 import functools
 import sys
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
 """A `torch.Tensor`, `numpy.ndarray`, `cupy.ndarray`, `jax.Array`, or another host array with `__dlpack__`."""
@@ -21,16 +21,23 @@ _NO_STREAM_ORDERING = -1
 _CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
+class Export(NamedTuple):
+    """A DLPack capsule, with what to take in place of its element type and its strides."""
+
+    capsule: object
+    dtype: str | None = None
+    strides: tuple[int, ...] | None = None  # in elements
+
+
 class Adapter:
     """Any host array with `__dlpack__`. Results come from its array API namespace."""
 
     mutable = True
 
-    def export(self, array: Array) -> tuple[object, str | None]:
-        """A DLPack capsule, and the name of the true element type if the capsule gives another."""
+    def export(self, array: Array) -> Export:
         if array.__dlpack_device__()[0] != _DLPACK_CPU:
             raise BufferError("on a GPU, only the streams of PyTorch, CuPy and JAX are known: use their from_dlpack")
-        return array.__dlpack__(max_version=_DLPACK_VERSION), None
+        return Export(array.__dlpack__(max_version=_DLPACK_VERSION))
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
         """A new dense array on the device of `like`."""
@@ -45,26 +52,37 @@ class Adapter:
 
 
 class _NumPy(Adapter):
-    def export(self, array: Array) -> tuple[object, str | None]:
+    def export(self, array: Array) -> Export:
         numpy = sys.modules["numpy"]
         if isinstance(array, numpy.generic):
             array = numpy.broadcast_to(array, ())  # a scalar, as a read-only array
         array, dtype = _exportable(array)
-        return array.__dlpack__(max_version=_DLPACK_VERSION), dtype
+        return Export(array.__dlpack__(max_version=_DLPACK_VERSION), dtype)
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
         return sys.modules["numpy"].empty(shape, _numpy_dtype(dtype))
 
 
 class _CuPy(Adapter):
-    def export(self, array: Array) -> tuple[object, str | None]:
+    def export(self, array: Array) -> Export:
         array, dtype = _exportable(array)
+        # CuPy's capsule can't be trusted with strides: it divides them by the element's size as unsigned numbers.
+        if any(stride % array.itemsize for stride in array.strides):
+            raise BufferError(f"its strides in bytes, {array.strides}, are not all multiples of {array.itemsize}")
+        strides = tuple(stride // array.itemsize for stride in array.strides)
         with array.device:
-            return array.__dlpack__(stream=_NO_STREAM_ORDERING, max_version=_DLPACK_VERSION), dtype
+            return Export(array.__dlpack__(stream=_NO_STREAM_ORDERING, max_version=_DLPACK_VERSION), dtype, strides)
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-        with like.device:
-            return sys.modules["cupy"].empty(shape, _numpy_dtype(dtype))
+        try:
+            with like.device:
+                return sys.modules["cupy"].empty(shape, _numpy_dtype(dtype))
+        except ValueError as error:
+            if not dtype.startswith("float8"):
+                raise
+            raise TypeError(
+                f"the result is {dtype}, and CuPy has no FP8 types to allocate it in; use PyTorch or JAX for this call"
+            ) from error
 
     def stream(self, like: Array) -> int | None:
         return int(sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr)
@@ -75,10 +93,10 @@ class _Jax(Adapter):
 
     mutable = False
 
-    def export(self, array: Array) -> tuple[object, str | None]:
+    def export(self, array: Array) -> Export:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise BufferError("it is being traced; call samebits outside jax.jit, jax.grad and jax.vmap")
-        return array.block_until_ready().__dlpack__(), None
+        return Export(array.block_until_ready().__dlpack__())
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
         # Nothing else has seen this buffer yet, so filling it breaks no promise of immutability.

@@ -1,5 +1,8 @@
 """NumPy, JAX and CuPy get their own kind of array back, with the bits that PyTorch gets."""
 
+import contextlib
+import sys
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +12,7 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits import _frameworks
 from support import (
     BF16,
     E4M3,
@@ -86,6 +90,10 @@ def test_operators(which):
         results = sb.attention(*[convert(q)] * 3, kv_lens=convert(lens), **options)
         check(results, sb.attention(q, q, q, kv_lens=lens, **options), f"attention in {dtype}")
 
+    if which == "cupy":
+        with pytest.raises(TypeError, match="float8_e5m2, and CuPy has no FP8 types"):
+            sb.quantize(convert(bias), "fp8_tensor", element="e5m2")
+        return
     xs = [normal((5, 9), device, seed).to(BF16) for seed in (1, 2)]
     for x, got in [(x, sb.quantize(convert(x), "fp8_tensor", element="e5m2")) for x in xs]:
         expected = sb.quantize(x, "fp8_tensor", element="e5m2")
@@ -102,6 +110,35 @@ def test_views_and_out(which):
     out = whole[::-1, 8:]
     assert sb.gemm(convert(a)[::-1, ::-2], convert(b).T, out=out) is out
     assert_same_bits(to_torch(whole), torch.nn.functional.pad(sb.gemm(a.flip(1)[:, ::2], b.T), (8, 0)))
+
+
+class LikeCuPy(np.ndarray):
+    """A host array with CuPy's two faults, so that they are tested without a GPU too."""
+
+    device = contextlib.nullcontext()
+
+    def __dlpack__(self, *, stream, max_version):
+        wrong = np.lib.stride_tricks.as_strided(self, strides=[stride % 2**62 for stride in self.strides])
+        return wrong.__dlpack__(max_version=max_version)
+
+    @classmethod
+    def empty(cls, shape, dtype):
+        if "float8" in np.dtype(dtype).name:
+            raise ValueError("Unsupported dtype")
+        return cls(shape, dtype)
+
+
+def test_cupys_faults_are_handled(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=LikeCuPy, empty=LikeCuPy.empty))
+    monkeypatch.setattr(_frameworks, "_ADAPTERS", _frameworks._ADAPTERS[::-1])  # or it would count as NumPy's
+    x = to_numpy(normal((6, 16), "cpu", 1).to(BF16)).view(LikeCuPy)
+    backwards = x[::-1, ::-2]
+    assert_same_bits(to_torch(sb.gemm(backwards, backwards)), to_torch(sb.gemm(backwards.copy(), backwards.copy())))
+    with pytest.raises(TypeError, match="float8_e4m3fn, and CuPy has no FP8 types"):
+        sb.quantize(x, "fp8_tensor")
+    odd = np.ones((2, 4), "f2,u1")["f0"].view(LikeCuPy)
+    with pytest.raises(ValueError, match=r"a can't be read.*not all multiples of 2"):
+        sb.gemm(odd, odd)
 
 
 @pytest.mark.gpu
