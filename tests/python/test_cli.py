@@ -19,9 +19,8 @@ WORDS = ["[/bold]", "[red]", ":smile:", "\x1b[2J", "sky"]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def python(script, *args, **environment):
-    command = [sys.executable, "-c", script, *map(str, args)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+def python(script, *args):
+    return subprocess.run([sys.executable, "-c", script, *map(str, args)], capture_output=True, text=True)
 
 
 def without(package, *args):
@@ -101,8 +100,8 @@ def test_an_error_is_one_line(args, message, tmp_path, capsys):
     assert message.format(tmp=tmp_path) in line
 
 
-def test_precompile_writes_a_cubin_and_a_log_for_each_kernel(tmp_path, capsys, monkeypatch):
-    """On the quickest kernels, since the whole set is slow to compile on a small machine."""
+def test_a_second_precompile_writes_its_files_from_the_cache(tmp_path, capsys, monkeypatch):
+    """On the quickest kernels. test_machine_code.py compiles the whole set."""
     kernels = runtime.quantize_kernels("bfloat16")
     monkeypatch.setattr(runtime, "representative_kernels", lambda arch: kernels)
     for _ in range(2):
@@ -136,8 +135,9 @@ print(samebits.runtime.compile_count())
 
 
 @pytest.mark.gpu
-def test_a_precompiled_model_compiles_nothing(model, tmp_path):
-    cache = {"SAMEBITS_CACHE_DIR": str(tmp_path)}
-    assert python("import samebits.__main__", "precompile", "--model", model, **cache).returncode == 0
-    result = python(GENERATE, model, **cache)
+def test_a_precompiled_model_compiles_nothing(model, tmp_path, monkeypatch):
+    """Only generating needs a new process, where no kernel is loaded yet. Each one has to import Transformers."""
+    monkeypatch.setenv("SAMEBITS_CACHE_DIR", str(tmp_path))
+    assert main(["precompile", "--model", model]) == 0
+    result = python(GENERATE, model)
     assert result.stdout.split() == ["0"], result.stderr

@@ -1,0 +1,193 @@
+"""The release build's machine code: no spill in a main loop, and no serialized `wgmma`. No GPU is needed."""
+
+import ctypes
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from samebits import runtime
+
+WGMMA = re.compile(r"\b[HQ]GMMA\b")
+ASYNC_LOAD = re.compile(r"\b(UTMALDG|UBLKCP|LDGSTS)\b")
+SPILL = re.compile(r"\b(LDL|STL)\b")
+MATRIX_KERNEL = re.compile(r"(gemm|attention)_(bf16|f16|e4m3|e5m2)_")  # and not their helpers, such as a merge
+
+
+def disassemble(cubin):
+    (tool,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
+    return subprocess.run([tool, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
+
+
+def control_flow(listing):
+    """The instructions, and for each the indices of those that can run next."""
+    code, labels = [], {}
+    for line in listing.splitlines():
+        if label := re.fullmatch(r"(\S+):", line.strip()):
+            labels[label[1]] = len(code)
+        elif instruction := re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
+            code.append(" ".join(instruction[1].split()))
+    successors = []
+    for index, text in enumerate(code):
+        jumps = re.match(r"(@\S+\s+)?(BRA|BRX|JMP|JMX)", text)
+        targets = [labels[label] for label in re.findall(r"\.L_x_\d+", text)] if jumps else []
+        never_falls_through = re.match(r"(BRA|JMP)\s+`|BRX|JMX|EXIT|RET", text) or index + 1 == len(code)
+        successors.append(targets if never_falls_through else [*targets, index + 1])
+    return code, successors
+
+
+def main_loops(code, successors):
+    """The innermost loops that hold a `wgmma`, as sets of indices.
+
+    Addresses can't tell: ptxas moves a loop's cold blocks, such as a barrier's retries, to the kernel's end, and their
+    jumps back look like loops over all that lies between. So a loop is a set of instructions that all reach each other,
+    and the loops inside it are those that remain once its entries are cut.
+    """
+    predecessors = [[] for _ in code]
+    for index, targets in enumerate(successors):
+        for target in targets:
+            predecessors[target].append(index)
+
+    def reached(start, edges, region):
+        seen, stack = set(), [start]
+        while stack:
+            new = region.intersection(edges[stack.pop()]) - seen
+            seen |= new
+            stack += new
+        return seen
+
+    def innermost(region):
+        loops, left = [], {index for index in region if WGMMA.search(code[index])}
+        while left:
+            start = left.pop()
+            if loop := reached(start, successors, region) & reached(start, predecessors, region):
+                left -= loop
+                entries = {index for index in loop if index == 0 or not loop.issuperset(predecessors[index])}
+                loops += innermost(loop - entries) or [loop]
+        return loops
+
+    return innermost(set(range(len(code))))
+
+
+def faults(listing, log):
+    """A kernel with `wgmma` may spill outside its main loops. Another may not spill at all."""
+    code, successors = control_flow(listing)
+    hot = set().union(*main_loops(code, successors)) or range(len(code))
+    spills = [f"spill: {code[index]}" for index in sorted(hot) if SPILL.search(code[index])]
+    return spills[:3] + [f"serialized: {line}" for line in log.splitlines() if re.search(r"\bC75\d\d\b", line)]
+
+
+def test_the_precompiled_set(tmp_path):
+    """One test for all kernels, so that parallel workers don't each compile them."""
+    release = {name: value for name, value in os.environ.items() if name != "SAMEBITS_BOUNDED_WAITS"}
+    command = [sys.executable, "-m", "samebits", "precompile", "--arch", "sm_90a", "--out", tmp_path]
+    done = subprocess.run(command, env=release, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    names = sorted(cubin.stem for cubin in tmp_path.glob("*.cubin"))
+    assert names == sorted({kernel.name for kernel in runtime.representative_kernels("sm_90a")})
+    assert {match[1] for name in names if (match := MATRIX_KERNEL.match(name))} == {"gemm", "attention"}
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        listings = list(pool.map(disassemble, (tmp_path / f"{name}.cubin" for name in names)))
+    found = []
+    for name, listing in zip(names, listings, strict=True):
+        log = (tmp_path / f"{name}.log").read_text()
+        assert "registers" in log, f"{name}'s log lacks ptxas's report"
+        assert "GLOBALTIMER" not in listing, f"{name} has bounded waits"
+        if MATRIX_KERNEL.match(name):
+            assert main_loops(*control_flow(listing)), f"{name} has no wgmma in a loop"
+            assert ASYNC_LOAD.search(listing), f"{name} has no TMA or asynchronous copy"
+        found += [f"{name}: {fault}" for fault in faults(listing, log)]
+    assert not found, "\n".join(found)
+
+
+# An array with a run-time index lives in local memory, as a spilled register does.
+PLANTED = r"""
+#define SPILL local[steps & 63] = out[1]; out[2] = local[(int)out[3]];
+#define READ_TOO_EARLY out[4] = d[0];
+#define WGMMA asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;" \
+                           : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(descriptor) : "memory");
+
+extern "C" __global__ void planted(volatile float* out, unsigned long long descriptor, int tiles, int steps) {
+  float local[64];
+  _Pragma("unroll 1") for (int tile = 0; tile < tiles; ++tile) {
+    float d[4] = {};
+    _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      WGMMA BETWEEN_WGMMAS WGMMA
+      asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+      INNER_LOOP
+    }
+    out[0] = d[0] + d[1] + d[2] + d[3];
+    OUTER_LOOP
+  }
+}
+"""  # noqa: E501
+
+
+def compile_planted(cubin, place, text):
+    """Writes the cubin and returns the log. The library compiles only its own sources, so this calls NVRTC."""
+    nvrtc, program, size = ctypes.CDLL(runtime.info().nvrtc.path), ctypes.c_void_p(), ctypes.c_size_t()
+    macros = dict.fromkeys(("BETWEEN_WGMMAS", "INNER_LOOP", "OUTER_LOOP"), "") | {place: text}
+    options = [b"-arch=sm_90a", b"--ptxas-options=-v", b"--no-cache"]
+    options += [f"-D{name}={value}".encode() for name, value in macros.items()]
+
+    def result(kind):
+        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
+        return buffer
+
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), PLANTED.encode(), b"planted.cu", 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    log = result("ProgramLog").value.decode()
+    assert status == 0, log
+    cubin.write_bytes(result("CUBIN").raw)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return log
+
+
+@pytest.mark.parametrize(
+    ("place", "text", "expected"),
+    [
+        ("OUTER_LOOP", "SPILL", set()),
+        ("INNER_LOOP", "SPILL", {"spill"}),
+        ("BETWEEN_WGMMAS", "READ_TOO_EARLY", {"serialized"}),
+    ],
+)
+def test_a_planted_fault_is_found(place, text, expected, tmp_path):
+    log = compile_planted(tmp_path / "planted.cubin", place, text)
+    listing = disassemble(tmp_path / "planted.cubin")
+    assert bool(SPILL.search(listing)) == (text == "SPILL")
+    assert {fault.partition(":")[0] for fault in faults(listing, log)} == expected
+
+
+# A main loop whose barrier wait retries at the kernel's end, as ptxas lays it out.
+OUT_OF_LINE = """
+        /*0000*/ STL [R1], R2 ;
+.L_x_0:
+        /*0010*/ @!P0 BRA `(.L_x_2) ;
+.L_x_1:
+        /*0020*/ HGMMA.64x8x16.F32.BF16 R24, gdesc[UR4], R24 ;
+        /*0030*/ @P1 BRA `(.L_x_0) ;
+        /*0040*/ LDL R2, [R1] ;
+        /*0050*/ EXIT ;
+.L_x_2:
+        /*0060*/ SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR5], R0 ;
+        /*0070*/ @!P0 BRA `(.L_x_2) ;
+        /*0080*/ NOP ;
+        /*0090*/ BRA `(.L_x_1) ;
+"""
+
+
+def test_a_loop_is_found_by_its_jumps_and_not_its_addresses():
+    assert faults(OUT_OF_LINE, "") == []
+    assert faults(OUT_OF_LINE.replace("NOP", "LDL R3, [R1]"), "") == ["spill: LDL R3, [R1]"]
+
+
+def test_a_kernel_without_wgmma_may_not_spill_anywhere():
+    assert faults(OUT_OF_LINE.replace("HGMMA", "HMMA"), "") == ["spill: STL [R1], R2", "spill: LDL R2, [R1]"]
