@@ -1,9 +1,11 @@
-"""A wheel, installed with only its declared dependencies and far from the checkout, does the main job."""
+"""The package, installed with only its declared dependencies and far from the checkout, does the main job."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import samebits as sb
 
@@ -24,7 +26,12 @@ assert not sb.runtime.compile(sb.runtime.quantize_kernels("bfloat16")[0], "sm_90
 """
 
 
-def test_a_wheel_works_outside_the_checkout(tmp_path):
+UV = sys.executable, "-m", "uv"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a command in an empty folder, with nothing that leads back to the checkout."""
     env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "SAMEBITS_NVRTC")}
     env["SAMEBITS_CACHE_DIR"] = str(tmp_path / "cache")
 
@@ -33,10 +40,25 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    uv, venv = (sys.executable, "-m", "uv"), tmp_path / "venv"
-    objects = "--config-setting=build-dir=build/python"  # those of `make package`, if it has run
-    run(*uv, "build", ROOT, "--wheel", "--out-dir=.", "--no-build-isolation", "--python", sys.executable, objects)
-    run(*uv, "venv", venv, "--python", sys.executable)
-    run(*uv, "pip", "install", "--python", venv, "--constraints", ROOT / "constraints.txt", *tmp_path.glob("*.whl"))
+    return run
+
+
+def install_and_use(run, venv, requirement):
+    constraints = ROOT / "constraints.txt"
+    run(*UV, "venv", venv, "--python", sys.executable)
+    run(*UV, "pip", "install", "--python", venv, "--constraints", constraints, "-b", constraints, requirement)
     run(venv / "bin/python", "-c", MAIN_JOB)
     assert sb.__version__ in run(venv / "bin/samebits", "info")
+
+
+def test_a_wheel_works_outside_the_checkout(run, tmp_path):
+    objects = "--config-setting=build-dir=build/python"  # those of `make package`, if it has run
+    run(*UV, "build", ROOT, "--wheel", "--out-dir=.", "--no-build-isolation", "--python", sys.executable, objects)
+    install_and_use(run, tmp_path / "venv", *tmp_path.glob("*.whl"))
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_a_git_url_works_outside_the_checkout(run, tmp_path):
+    """Builds the last commit from nothing, so a file or a build requirement that it lacks shows here."""
+    commit = run("git", "-C", ROOT, "rev-parse", "HEAD").strip()
+    install_and_use(run, tmp_path / "venv", f"samebits @ git+{ROOT.as_uri()}@{commit}")
