@@ -19,8 +19,12 @@ def attention(
     align: str,
     scale: float | None,
     sinks: Any,
+    softcap: float | None,
+    q_offsets: Any,
+    kv_offsets: Any,
     q_lens: Any,
     kv_lens: Any,
+    page_table: Any,
     q_starts: Any,
     kv_starts: Any,
     kv_positions: Any,
@@ -33,7 +37,7 @@ def attention(
     tuning: Any,
     /,
 ) -> Any: ...
-def quantize(x: Any, format: str, axis: int, scale: Any, element: str, /) -> tuple[Any, Any]: ...
+def quantize(x: Any, format: str, axis: int, scale: Any, element: str, /) -> tuple[Any, Any, Any]: ...
 def dequantize(x: Any, /) -> Any: ...
 def driver_info() -> tuple[str, list[tuple[int, str, int, int, int, int, bool]], str]: ...
 def nvrtc_info() -> tuple[str, str, str]: ...
@@ -61,6 +65,11 @@ def plan_attention(
     v_dtype: str,
     out_dtype: str | None,
     return_lse: bool,
+    softcap: float | None,
+    sequences: int | None,
+    max_pages: int | None,
     /,
 ) -> _Plan: ...
-def plan_quantize(shape: Sequence[int], dtype: str, element: str, measure: bool, /) -> _Plan: ...
+def plan_quantize(
+    shape: Sequence[int], dtype: str, format: str, axis: int, element: str, measure: bool, /
+) -> _Plan: ...
