@@ -60,7 +60,8 @@ struct AttentionOptions {
 /// place of D. Both are from 1 to 256. Query head h reads KV head h / (H / Hkv).
 ///
 /// The operands are all BF16 or all FP16, or else `k` and `v` are FP8 and `q` is FP8 or 16-bit. An `fp8_tensor` operand
-/// may have a scale for each of its heads. `out` is FP8, 16-bit or FP32, and its last axis has stride 1.
+/// may have a scale for each of its heads. Unless paged, `k` and `v` may be `mxfp8`, under an `mxfp8` or BF16 `q`: `v`
+/// along the sequence, and the others along D. `out` is FP8, 16-bit or FP32, and its last axis has stride 1.
 ///
 /// A padded row, and a row that sees no key, gives 0. A row's bits depend only on its query, the keys and values that
 /// it sees, and their absolute positions.

@@ -96,6 +96,14 @@ nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype
   return nb::make_tuple(to_list(gemm_kernels(a, b, out)), gemm_workspace_bytes(a, b, out));
 }
 
+/// A 16-bit operand stays as it is.
+Operand as_mxfp8(const Operand& operand, int axis) {
+  if (!is_fp8(operand.data.dtype)) return operand;
+  const TensorView values = imagined(operand.data.shape, DType::bf16);
+  const OutputSpec scale = quantize_output(values, {.format = Format::mxfp8, .axis = axis}).scale;
+  return {operand.data, imagined(scale.shape, scale.dtype), Format::mxfp8, axis};
+}
+
 /// Operands of three axes are packed, and `max_pages` makes K and V paged.
 AttentionOptions imagined_layout(const Dims& q, const Dims& k, handle sequences, handle max_pages) {
   const std::int64_t count = unless_none(to_int, "sequences", sequences).value_or(q.rank() == 4 ? q[0] : -1);
@@ -116,10 +124,16 @@ AttentionOptions imagined_layout(const Dims& q, const Dims& k, handle sequences,
 }
 
 nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle dtype, handle k_dtype, handle v_dtype,
-                         handle out_dtype, handle return_lse, handle softcap, handle sequences, handle max_pages) {
-  const Operand q = imagined_operand("q_shape", q_shape, "dtype", dtype);
-  const Operand k = imagined_operand("k_shape", k_shape, "k_dtype", k_dtype);
-  const Operand v = imagined_operand("v_shape", v_shape, "v_dtype", v_dtype);
+                         handle out_dtype, handle return_lse, handle softcap, handle sequences, handle max_pages,
+                         handle mxfp8) {
+  Operand q = imagined_operand("q_shape", q_shape, "dtype", dtype);
+  Operand k = imagined_operand("k_shape", k_shape, "k_dtype", k_dtype);
+  Operand v = imagined_operand("v_shape", v_shape, "v_dtype", v_dtype);
+  if (to_flag("mxfp8", mxfp8)) {
+    q = as_mxfp8(q, -1);
+    k = as_mxfp8(k, -1);
+    v = as_mxfp8(v, -3);
+  }
   const MutableTensorView out = imagined_output(attention_output(q, k, v), out_dtype);
   AttentionOptions options = imagined_layout(q.data.shape, k.data.shape, sequences, max_pages);
   options.softcap = unless_none(to_float, "softcap", softcap);

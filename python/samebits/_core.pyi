@@ -68,6 +68,7 @@ def plan_attention(
     softcap: float | None,
     sequences: int | None,
     max_pages: int | None,
+    mxfp8: bool,
     /,
 ) -> _Plan: ...
 def plan_quantize(

@@ -90,7 +90,8 @@ def attention(
     noted. Lengths, starts and offsets are clamped to the tensors, and a page that is not in the pool reads as zeros.
 
     The operands are all BF16 or all FP16, or else `k` and `v` are FP8 and `q` is FP8 or 16-bit. An "fp8_tensor" operand
-    may have a scale for each of its heads.
+    may have a scale for each of its heads. Unless paged, `k` and `v` may be "mxfp8", under an "mxfp8" or BF16 `q`: `v`
+    along the sequence, and the others along D.
 
     Args:
         q: `[B, S, H, D]`, or `[T, H, D]` with `q_offsets`. D is from 1 to 256.

@@ -105,6 +105,16 @@ def with_head_scales(x, dtype, rng):
     return sb.Quantized((x / scales[:, None]).to(dtype), shaped, "fp8_tensor")
 
 
+def in_mxfp8(role, x):
+    """`role` is "q", "k" or "v"."""
+    return sb.quantize(x, "mxfp8", axis=-3 if role == "v" else -1)
+
+
+def mxfp8_values(x):
+    scales = (x.scale.double() - 127).exp2().repeat_interleave(32, x.axis)
+    return x.data.double() * scales.narrow(x.axis, 0, x.data.shape[x.axis])
+
+
 def take(x, rows):
     """Some entries along the first axis. PyTorch can't index FP8 everywhere."""
     return apply(lambda data: bits(data)[rows.to(data.device)].view(data.dtype), x)

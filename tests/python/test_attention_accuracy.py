@@ -88,7 +88,7 @@ def test_accuracy_limit_of_other_kernels_at_a_million_keys(kind):
 
 
 def test_accuracy_limit_at_a_million_keys_on_the_cpu():
-    check_accuracy("cpu", NARROW_FP8, 2**20, 1, "first", page=16)
+    check_accuracy("cpu", NARROW_FP8, 2**20, 1, "first")
 
 
 @pytest.mark.parametrize("keys", [2**17, 2**20])

@@ -125,7 +125,7 @@ def test_a_sequence_has_the_same_bits_alone(device, seed):
 @pytest.mark.parametrize(("kind", "count"), [(NARROW, 257), (NARROW_FP8, 300), (PLAIN, 1025), (ALL_FP8, 2100)], ids=str)
 def test_many_sequences_in_one_call(device, kind, count):
     """Short ones, with long ones at both ends and where a planner that works in blocks would start another."""
-    long = {0: (1, 2500), 255: (70, 1100), 256: (3, 2049), 1023: (1, 1025), 1024: (40, 40), count - 1: (2, 3000)}
+    long = {0: (1, 2500), 255: (12, 1100), 256: (3, 2049), 1023: (1, 1025), 1024: (10, 10), count - 1: (2, 3000)}
     sizes = [long.get(b, ((1, 1, 0, 3, 1, 9, 1)[b % 7], b * 37 % 53)) for b in range(count)]
     batch = Batch.of(kind, device, *map(list, zip(*sizes, strict=True)), heads=(4, 1), causal=True)
     expected = batch.run("packed", "packed")

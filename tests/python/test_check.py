@@ -66,6 +66,9 @@ CALLS = itertools.count()
         ("attention", "batch-invariant", lambda out, **_: nudged(out, len(out) > 1)),
         ("attention", "split-invariant", lambda out, **_: nudged(out, out.shape[1] == 1)),
         ("attention", "split-invariant", lambda out, kv_positions=(0,), **_: nudged(out, kv_positions[0])),
+        ("attention", "layout-invariant", lambda out, **options: nudged(out, "kv_offsets" in options)),
+        ("attention", "layout-invariant", lambda out, **options: nudged(out, "page_table" in options)),
+        ("attention", "accurate under BF16 q", lambda out, **_: out.astype(np.float32) * 1.005),
     ],
 )
 def test_a_planted_fault_is_caught(operator, promise, fault, monkeypatch):

@@ -31,7 +31,14 @@ def trials(backend: Backend) -> Iterator[Trial]:
     for element in ("BF16", "FP16", "E4M3"):
         yield Trial("attention", "accurate", element, partial(accurate, backend, element))
     yield Trial("attention", "accurate at 1M keys", "E4M3", partial(accurate_at_most_keys, backend, "E4M3"))
-    for promise, trial in {"repeatable": repeatable, "batch-invariant": batch, "split-invariant": split}.items():
+    yield Trial("attention", "accurate under BF16 q", "E4M3", partial(accurate, backend, "E4M3", q_element="BF16"))
+    promises = {
+        "repeatable": repeatable,
+        "batch-invariant": batch,
+        "split-invariant": split,
+        "layout-invariant": layout,
+    }
+    for promise, trial in promises.items():
         for element in ("BF16", "E4M3"):
             yield Trial("attention", promise, element, partial(trial, backend, element))
 
@@ -54,15 +61,18 @@ def _limit(element: str, v_mean: int) -> float:
     return (1.5e-2 if v_mean else 3e-2) if is_fp8(element) else 4e-3
 
 
-def accurate(backend: Backend, element: str) -> Finding:
+def accurate(backend: Backend, element: str, q_element: str | None = None) -> Finding:
+    elements = q_element or element, element, element
+
     def case(keys: int, mean: int, spike: bool) -> tuple[str, Array, Array, float]:
         q, k, v = _one_head(keys, qk_mean=0 if spike else mean, v_mean=mean)
         if spike:  # axis 0 serves the first key alone, and gives it a logit of 9 with every query
             q[..., 0], k[..., 0], k[:, 0] = 8, 0, 0
             k[:, 0, :, 0] = 9 / 8 * np.sqrt(q.shape[-1])
-        operands = [encode(x, element) for x in (q, k, v)]
+        operands = list(map(encode, (q, k, v), elements))
         out = backend.run(sb.attention, *operands, out_dtype="bfloat16")
-        return f"{keys} keys, mean {mean}" + ", a logit of 9" * spike, out, _reference(*operands), _limit(element, mean)
+        name = f"{keys} keys, mean {mean}" + ", a logit of 9" * spike
+        return name, out, _reference(*operands), _limit(elements[0], mean)
 
     return within_limits(case(keys, mean, spike) for keys in (256, 8192) for mean in (0, 1) for spike in (False, True))
 
@@ -118,3 +128,23 @@ def split(backend: Backend, element: str) -> Finding:
             yield whole[:, begin:end], _causal(backend, element, *chunk, **options)
 
     return same_bits([*pairs(None), *pairs(200)])
+
+
+def layout(backend: Backend, element: str) -> Finding:
+    """A dense prefill against one packed call of a chunk, a speculative step and a token, over packed or paged keys."""
+    q, k, v = (x[0] for x in _requests(1, TOKENS, seed=0))
+    whole = _causal(backend, element, q[None], k[None], v[None])[0]
+    begins, ends = np.array([200, 1100, TOKENS - 1]), np.array([333, 1104, TOKENS])
+    rows = np.concatenate([np.arange(begin, end) for begin, end in zip(begins, ends, strict=True)])
+
+    def step(keys: Array, **options: Any) -> tuple[Array, Array]:
+        offsets = np.cumsum([0, *(ends - begins)])
+        return whole[rows], _causal(backend, element, q[rows], k[keys], v[keys], q_offsets=offsets, **options)
+
+    def paged(page: int, split: int) -> tuple[Array, Array]:
+        ids = np.random.default_rng(page).permutation(TOKENS // page)
+        pool = np.arange(TOKENS).reshape(-1, page)[ids.argsort()]
+        return step(pool, page_table=np.tile(ids, (len(ends), 1)), kv_lens=ends, tuning=sb.Tuning(split=split))
+
+    packed = step(np.concatenate([np.arange(end) for end in ends]), kv_offsets=np.cumsum([0, *ends]))
+    return same_bits([packed, paged(1, split=0), paged(16, split=1), paged(16, split=2)])

@@ -7,6 +7,7 @@
 #include "common/checks.h"
 #include "common/fail.h"
 #include "ops/attention/check_sequences.h"
+#include "ops/attention/mxfp8.h"
 #include "ops/attention/problem.h"
 
 namespace samebits {
@@ -27,12 +28,14 @@ int head_axis(const TensorView& scale) { return scale.rank() == 1 ? -1 : -2; }
 /// `check::operand`, which knows only one scale for a whole tensor, or the same with one for each head.
 void check_elements_and_scale(const char* name, const char* scale_name, const Operand& operand, Device device) {
   if (!operand.scale || !has_head_scales(operand)) {
-    check::operand(name, operand, device);
+    check::operand(name, operand, device, {Format::plain, Format::fp8_tensor, Format::mxfp8});
     return;
   }
   const TensorView& scale = *operand.scale;
   check::tensor({scale_name, scale}, {DType::f32}, device);
-  check::operand(name, {operand.data, TensorView(scale.data, scale.dtype, {}, device), operand.format}, device);
+  Operand with_one_scale = operand;
+  with_one_scale.scale = TensorView(scale.data, scale.dtype, {}, device);
+  check::operand(name, with_one_scale, device);
   const i64 heads = operand.data.shape[-2];
   const bool one_for_each = scale.shape[head_axis(scale)] == heads && scale.elements() == heads;
   if (scale.rank() > operand.data.rank() || !one_for_each) {
@@ -42,7 +45,7 @@ void check_elements_and_scale(const char* name, const char* scale_name, const Op
 }
 
 Vector head_scales(const Operand& operand) {
-  if (!operand.scale) return {};
+  if (operand.format != Format::fp8_tensor || !operand.scale) return {};
   const TensorView& scale = *operand.scale;
   return {.data = scale.data, .stride = has_head_scales(operand) ? scale.strides[head_axis(scale)] : 0};
 }
@@ -108,6 +111,11 @@ View4 view4(const BasicTensorView<Void>& view, bool packed) {
   return result;
 }
 
+View4 view4(const Operand& operand, bool packed) {
+  if (operand.format == Format::mxfp8) return view4(ops::attention::widened_view(operand), packed);
+  return view4(operand.data, packed);
+}
+
 }  // namespace
 
 OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v) {
@@ -118,6 +126,7 @@ OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v
   check_operand("q", "q.scale", q, q.data.device);
   check_operand("k", "k.scale", k, q.data.device);
   check_operand("v", "v.scale", v, q.data.device);
+  ops::attention::check_mxfp8(q, k, v);
   check_types(q.data.dtype, k.data.dtype, v.data.dtype);
 
   if (ks[-1] != qs[-1]) {
@@ -145,6 +154,9 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
   const Device device = q.data.device;
   const Dims shape = attention_output(q, k, v).shape;
   const Sequences sequences = describe_sequences(q.data, k.data, options);
+  if (options.page_table && k.format == Format::mxfp8) {
+    fail(unsupported, "k and v have format mxfp8 and page_table is given; a paged cache must be plain or fp8_tensor");
+  }
   check::tensor({"out", out}, {DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2}, device);
   check::shape({"out", out}, shape);
   check::dense_rows({"out", out});
@@ -163,9 +175,9 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
   const auto head_dim = static_cast<double>(q.data.shape[-1]);
   return {
       .device = device,
-      .q = view4(q.data, packed_q),
-      .k = view4(k.data, packed_kv),
-      .v = view4(v.data, packed_kv),
+      .q = view4(q, packed_q),
+      .k = view4(k, packed_kv),
+      .v = view4(v, packed_kv),
       .out = view4(out, packed_q),
       .lse = options.lse ? view4(*options.lse, packed_q) : View4{},
       .has_lse = options.lse.has_value(),

@@ -9,7 +9,7 @@
 namespace samebits::ops::attention {
 
 /// A checked call. A packed tensor has B = 1 here, and paged K and V are `[pages, page, Hkv, D]`. The product of any
-/// view's first three extents is under 2^31.
+/// view's first three extents is under 2^31. An MXFP8 operand appears as its BF16 copy (mxfp8.h).
 struct Problem {
   Device device;
   View4 q;    // [B, S, H, D], any strides
