@@ -8,8 +8,8 @@
 namespace samebits {
 namespace {
 
-std::size_t workspace_bytes(const ops::attention::Problem& problem) {
-  return problem.device.is_cuda() ? ops::attention::gpu_workspace_bytes(problem) : 0;
+std::size_t workspace_bytes(const ops::attention::Problem& problem, const AttentionTuning& tuning) {
+  return problem.device.is_cuda() ? ops::attention::gpu_workspace_bytes(problem, tuning) : 0;
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ void attention(const Operand& q, const Operand& k, const Operand& v, const Mutab
   memory.writes({"out", out});
   if (options.lse) memory.writes({"lse", *options.lse});
   if (options.amax) memory.writes({"amax", *options.amax});
-  memory.runs_with(execution, workspace_bytes(problem));
+  memory.runs_with(execution, workspace_bytes(problem, options.tuning));
 
   if (problem.device.is_cuda()) {
     ops::attention::run_gpu(problem, options.tuning, execution);
@@ -46,7 +46,7 @@ void attention(const Operand& q, const Operand& k, const Operand& v, const Mutab
 
 std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const Operand& v,
                                       const MutableTensorView& out, const AttentionOptions& options) {
-  return workspace_bytes(ops::attention::describe(q, k, v, out, options));
+  return workspace_bytes(ops::attention::describe(q, k, v, out, options), options.tuning);
 }
 
 std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,

@@ -2,54 +2,20 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
-#include <numeric>
-#include <random>
 #include <set>
 #include <string>
 #include <tuple>
 #include <vector>
 
-#include "ops/attention/plan.h"
 #include "ops/gemm/plan.h"
+#include "support/planning.h"
 
 namespace samebits {
 namespace {
 
-constexpr runtime::GpuTraits h100 = {.sms = 132, .l2_bytes = 50 << 20};
-
-class Random {
- public:
-  int operator()(int low, int high) { return std::uniform_int_distribution(low, high)(engine_); }
-
- private:
-  std::mt19937 engine_{1};
-};
-
-MutableTensorView view(DType type, const Dims& shape) { return {nullptr, type, shape, Device::cuda()}; }
-
 ops::gemm::Problem gemm_problem(DType type, int batch, int m, int n, int k) {
   return ops::gemm::describe(view(type, {batch, m, k}), view(type, {batch, n, k}), view(DType::bf16, {batch, m, n}),
                              {});
-}
-
-ops::attention::Problem attention_problem(const Dims& q, const Dims& kv, const AttentionOptions& options) {
-  const auto bf16 = [](const Dims& shape) { return view(DType::bf16, shape); };
-  return ops::attention::describe(bf16(q), bf16(kv), bf16(kv), bf16(q), options);
-}
-
-/// Calls `visit(worker, work)` as the kernel's blocks would meet their work.
-template <class Visit>
-void walk(const ops::attention::Problem& problem, const ops::attention::Plan& plan, Visit visit) {
-  const int workers = plan.launch.blocks / plan.launch.cluster;
-  for (int worker = 0; worker < workers; ++worker) {
-    for (int round = 0; core::dealt_item(round, worker, workers) < plan.schedule.items; ++round) {
-      for (int rank = 0; rank < plan.launch.cluster; ++rank) {
-        const int item = core::dealt_item(round, worker, workers);
-        visit(worker, plan.schedule.work(problem.sequences, item, plan.launch.cluster, rank));
-      }
-    }
-  }
 }
 
 TEST(Divisor, EqualsDivision) {
@@ -124,47 +90,6 @@ TEST(GemmPlan, RefusesATuningWithoutAKernel) {
   EXPECT_NE(message({.block_m = 96, .block_n = 96}, 0).find("96x96"), std::string::npos);
   EXPECT_NE(message({.cluster_m = 3, .cluster_n = 1}, 0).find("1x1, 2x1, 1x2"), std::string::npos);
   EXPECT_NE(message({.cluster_m = 2, .cluster_n = 1}, 1).find("max_sms is 1"), std::string::npos);
-}
-
-TEST(AttentionPlan, GivesEveryRowOnceWithAllOfItsKeys) {
-  Random random;
-  for (int trial = 0; trial < 100; ++trial) {
-    const int batch = random(1, 3);
-    const int tokens = random(1, 700);
-    const int kv_heads = random(1, 3);
-    const int group = std::array{1, 2, 3, 4, 6, 8, 32}[random(0, 6)];
-    AttentionOptions options = {.causal = random(0, 1) == 1};
-    if (random(0, 1) == 1) options.window.left = random(0, 400);
-    const auto problem =
-        attention_problem({batch, tokens, kv_heads * group, 64}, {batch, random(0, 900), kv_heads, 64}, options);
-    const auto plan =
-        ops::attention::plan(problem, {.cluster = random(0, 2)}, {.sms = random(2, 140), .l2_bytes = 1 << 19});
-
-    std::set<std::tuple<int, int, int>> seen;
-    walk(problem, plan, [&](int /*worker*/, const ops::attention::Work& work) {
-      for (int row = 0; row < ops::attention::Config::block_rows; ++row) {
-        const int token = work.first_token + plan.schedule.tokens_in(row);
-        const int head = work.first_head + row % (1 << plan.schedule.pack_log2);
-        if (token >= tokens) continue;
-        ASSERT_TRUE(seen.emplace(work.batch, token, head).second);
-        ASSERT_EQ(work.kv_head, head / group);
-        const auto needed = ops::attention::tiles_of_keys(work.sequence.visible(token));
-        ASSERT_TRUE(needed.empty() || work.tiles.contains(needed));
-      }
-    });
-    ASSERT_EQ(std::ssize(seen), batch * tokens * kv_heads * group);
-  }
-}
-
-TEST(AttentionPlan, BalancesCausalWork) {
-  for (const auto& [batch, tokens] : {std::pair{16, 1024}, {4, 4096}, {1, 16384}, {3, 5000}}) {
-    const auto problem = attention_problem({batch, tokens, 32, 128}, {batch, tokens, 8, 128}, {.causal = true});
-    const auto plan = ops::attention::plan(problem, {}, h100);
-    std::vector<double> tiles(plan.launch.blocks / plan.launch.cluster);
-    walk(problem, plan, [&](int worker, const auto& work) { tiles[worker] += work.tiles.end - work.tiles.begin; });
-    const double mean = std::reduce(tiles.begin(), tiles.end()) / static_cast<double>(tiles.size());
-    EXPECT_LT(std::ranges::max(tiles) / mean, 1.04) << batch << " x " << tokens;
-  }
 }
 
 }  // namespace
