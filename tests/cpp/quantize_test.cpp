@@ -246,6 +246,18 @@ TEST(Dequantize, MultipliesEveryCodeByTheScale) {
   }
 }
 
+TEST(Dequantize, RoundsTheProductTo16Bits) {
+  const Bytes codes = counting_bytes(256);
+  const float scale = 200.37F;  // some products overflow FP16
+  const Operand x({codes.data(), e4m3, {256}}, {&scale, f32, {1}}, Format::fp8_tensor);
+  for (const DType type : {bf16, f16}) {
+    std::vector<u16> out(256);
+    dequantize(x, {out.data(), type, {256}});
+    for (int code = 0; code < 256; ++code)
+      EXPECT_EQ(out[code], cpu::encode(type, cpu::decode(e4m3, code) * scale)) << code;
+  }
+}
+
 class QuantizeOnGpu : public testing::Test {
  protected:
   void SetUp() override {
@@ -295,7 +307,7 @@ TEST_F(QuantizeOnGpu, GivesTheSameBitsOnAnyNumberOfSms) {
 TEST_F(QuantizeOnGpu, DequantizesToTheCpusBits) {
   const float scale = 0x1.7p-120F;  // some products are subnormal
   const GpuVector<float> gpu_scale({scale});
-  for (const DType element : {e4m3, e5m2}) {
+  for (const auto& [element, type] : {std::pair{e4m3, f32}, {e5m2, f32}, {e4m3, bf16}, {e5m2, f16}}) {
     for (const Layout& layout : test::layouts()) {
       const Layout dense = test::dense(layout.shape);
       const Bytes codes = counting_bytes(layout.span());
@@ -304,10 +316,10 @@ TEST_F(QuantizeOnGpu, DequantizesToTheCpusBits) {
       const GpuVector<u32> out(expected);
       const Device cuda = Device::cuda();
       dequantize({layout.view(codes.data(), element), {&scale, f32, {1}}, Format::fp8_tensor},
-                 dense.view(expected.data(), f32));
+                 dense.view(expected.data(), type));
       dequantize({layout.view(gpu_codes.data(), element, cuda), {gpu_scale.data(), f32, {1}, cuda}, Format::fp8_tensor},
-                 dense.view(out.data(), f32, cuda));
-      EXPECT_TRUE(out.read() == expected) << concat(element, layout.shape, layout.strides);
+                 dense.view(out.data(), type, cuda));
+      EXPECT_TRUE(out.read() == expected) << concat(element, " to ", type, layout.shape, layout.strides);
     }
   }
 }

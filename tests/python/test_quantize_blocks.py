@@ -178,6 +178,14 @@ def test_a_row_does_not_depend_on_its_batch(device, format):
     assert_same_bits((rows.data, rows.scale), (whole.data[5:8], whole.scale[5:8]))
 
 
+@pytest.mark.gpu
+def test_offsets_beyond_32_bits():
+    row = uneven((1, 2**16), "cuda", 1, BF16)
+    result, expected = sb.quantize(row.expand(2**15 + 3, -1), "mxfp8"), sb.quantize(row, "mxfp8")
+    last = result.data[-1:], result.scale[-1:], result.dequantize()[-1:]
+    assert_same_bits(last, (expected.data, expected.scale, expected.dequantize()))
+
+
 @every_format
 @pytest.mark.parametrize("mean", [0, 1])
 def test_accuracy(format, mean):

@@ -72,6 +72,8 @@ def test_workspace_sizes():
     assert elements <= runtime.attention_workspace_bytes(shape, shape, shape, "float8_e4m3fn") <= elements + 2**26
     assert runtime.quantize_workspace_bytes(shape, "bfloat16") > 0
     assert runtime.quantize_workspace_bytes(shape, "bfloat16", measure=False) == 0
+    assert runtime.quantize_workspace_bytes(shape, "bfloat16", format="nvfp4") > 0
+    assert runtime.quantize_workspace_bytes(shape, "bfloat16", format="mxfp8", axis=1) == 0
 
 
 @pytest.mark.parametrize(

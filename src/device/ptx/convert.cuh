@@ -42,17 +42,18 @@ SB_INLINE u32 pack_quad(float a, float b, float c, float d) {
 template <class Value>
 SB_INLINE u32 pack_e2m1(Value value) {
   constexpr float shifter = 0x1p23F;  // a sum with it is rounded to an integer, which lands in the low bits
-  u32 word = 0;
+  u32 codes = 0;
+  u32 signs = 0;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
     const float signed_value = value(i);
-    const float x = fabsf(signed_value);
+    const float x = fminf(fabsf(signed_value), 6.0F);
     // The code is 2x up to 2, x + 2 up to 4, and x/2 + 4 up to 6: always the least of these lines.
-    const float code =
-        fminf(fminf(fmaf(x, 2.0F, shifter), x + (shifter + 2)), fminf(fmaf(x, 0.5F, shifter + 4), shifter + 7));
-    word = __funnelshift_l(__float_as_uint(signed_value), word, 1) * 8 + (__float_as_uint(code) - bits_of(shifter));
+    codes = codes * 16 + __vimin3_u32(__float_as_uint(fmaf(x, 2.0F, shifter)), __float_as_uint(x + (shifter + 2)),
+                                      __float_as_uint(fmaf(x, 0.5F, shifter + 4)));
+    signs = __funnelshift_l(__float_as_uint(signed_value), signs, 4);
   }
-  return word;
+  return (codes - bits_of(shifter) * 0x11111111) | (signs & 0x88888888);
 }
 
 /// The value of the element in the low bits of `bits`. It is exact.

@@ -85,6 +85,7 @@ Cells cut(const BlockProblem& problem, Side length, Side rows) {
     }
   }
   cells.rank = greater(cells.rank, 1);
+  for (CellAxis& axis : cells.axes) axis.reciprocal = ~u64{0} / static_cast<u64>(axis.count);
   return cells;
 }
 

@@ -26,6 +26,17 @@ struct CellAxis {
   // What the last cell along this axis lacks.
   short missing_length = 0;
   short missing_rows = 0;
+  u64 reciprocal = 0;  // ⌊(2^64 − 1) / count⌋
+
+  /// index / count, without the GPU's slow subroutine. The product falls short of the quotient by at most 1.
+  [[nodiscard]] constexpr i64 quotient(i64 index) const {
+#ifdef __CUDA_ARCH__
+    const auto estimate = static_cast<i64>(__umul64hi(index, reciprocal));
+#else
+    const auto estimate = static_cast<i64>(static_cast<__uint128_t>(index) * reciprocal >> 64);
+#endif
+    return index - estimate * count < count ? estimate : estimate + 1;
+  }
 };
 
 /// The axes go from the innermost outward, merged where all three tensors allow.
@@ -52,8 +63,11 @@ struct Cells {
       }
     };
     // The outermost axis needs no division, so dense tensors of whole blocks need none.
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int axis = 0; axis + 1 < rank; ++axis) {
-      const auto outer = static_cast<i64>(static_cast<u64>(index) / static_cast<u64>(axes[axis].count));
+      const i64 outer = axes[axis].quotient(index);
       advance(axes[axis], index - outer * axes[axis].count);
       index = outer;
     }

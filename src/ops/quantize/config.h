@@ -66,7 +66,10 @@ struct QuantizeBlocksConfig {
   DType values = DType::f32;
   DType element = DType::e4m3;
 
-  [[nodiscard]] constexpr int held_runs() const { return block_length(format) == 0 || block_rows(format) > 1 ? 4 : 1; }
+  [[nodiscard]] constexpr int held_runs() const {
+    if (block_length(format) == 0 || block_rows(format) > 1) return 4;
+    return lesser(block_length(format) / long_run_length, 2);
+  }
 
   /// A power of two. Only `fp8_row` looks at the length; a row that its team can't hold is read twice.
   [[nodiscard]] constexpr int team(i64 length) const {

@@ -18,7 +18,7 @@ constexpr auto code_of() {
 template <DType Type, int Length = run_length>
 class PackedRun {
  public:
-  /// Elements past `length`, which is positive, repeat the last one, so that no load needs a branch.
+  /// Elements past `length` are 0.
   SB_INLINE void load(const void* tensor, i64 offset, i64 stride, int length) {
     const Element* first = static_cast<const Element*>(tensor) + offset;
     if (is_vector(first, stride, length)) {
@@ -28,7 +28,8 @@ class PackedRun {
     packed_ = {};
 #pragma unroll
     for (int i = 0; i < Length; i += per_element) {
-      packed_.words[i / per_word] |= u32{first[lesser(i, length - 1) / per_element * stride]} << shift(i);
+      packed_.words[i / per_word] |= (i < length ? u32{*first} : 0) << shift(i);
+      first += stride;
     }
   }
 
@@ -40,7 +41,8 @@ class PackedRun {
     }
 #pragma unroll
     for (int i = 0; i < Length; i += per_element) {
-      if (i < length) first[i / per_element * stride] = static_cast<Element>(bits(i));
+      if (i < length) *first = static_cast<Element>(bits(i));
+      first += stride;
     }
   }
 

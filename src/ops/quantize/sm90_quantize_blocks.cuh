@@ -111,7 +111,6 @@ __global__ void __launch_bounds__(cell_threads) quantize_blocks(const __grid_con
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   const Cells& blocks = params.cells;
-  const float global_scale = C.format == Format::nvfp4 ? *params.global_scale : 1.0F;
   const int team = C.team(blocks.length);
   const int teams = cell_threads / team;
   const int member = threadIdx.x % team;
@@ -122,6 +121,7 @@ __global__ void __launch_bounds__(cell_threads) quantize_blocks(const __grid_con
     const i64 index = first + threadIdx.x / team;
     const Cell block = index < blocks.count ? blocks[index] : Cell{};
     const Share<C> share(params, block, member, team);
+    const float global_scale = C.format == Format::nvfp4 ? *params.global_scale : 1.0F;
 
     u32 amax = 0;
     share.for_each_run([&](const auto&, const auto& values) { amax = greater(amax, weigh<C.format>(values)); });
