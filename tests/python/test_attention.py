@@ -36,9 +36,7 @@ def test_random_features(device, seed):
     call = batch.call(rng.choice(Q_FORMS), rng.choice([*KV_FORMS, "dense", "packed"]), strided=True)
     out_scale = rng.choice([1.0, 0.75, -3.0])
     given_scale = rng.choice([out_scale, torch.tensor([out_scale], device=device)])
-    # An output that is not aligned has kernels of its own, so few kinds get one.
-    layouts = DENSE_ROW_LAYOUTS if kind == PLAIN or kind.v_dim % 2 else ("dense", "padded", "outer_swapped")
-    guarded = Guarded((*call.arguments["q"].shape[:-1], kind.v_dim), kind.out, device, rng.choice(layouts))
+    guarded = Guarded((*call.arguments["q"].shape[:-1], kind.v_dim), kind.out, device, rng.choice(DENSE_ROW_LAYOUTS))
     print(f"out_scale={given_scale} out strides {guarded.tensor.stride()} offset {guarded.tensor.storage_offset()}")
 
     out, lse, amax = call.run(out=guarded.tensor, out_scale=given_scale, return_amax=True)

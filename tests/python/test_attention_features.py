@@ -68,7 +68,7 @@ def call_with(features, device):
     return batch, call
 
 
-@pytest.mark.parametrize("pair", itertools.combinations(FEATURES, 2), ids=" + ".join)
+@pytest.mark.parametrize("pair", list(itertools.combinations(FEATURES, 2)), ids=" + ".join)
 def test_a_pair_combines_or_is_refused(device, pair):
     batch, call = call_with(pair, device)
     if pair[1] in table()[pair[0]]:

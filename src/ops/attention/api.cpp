@@ -2,6 +2,7 @@
 #include <variant>
 
 #include "common/checks.h"
+#include "ops/attention/mxfp8.h"
 #include "ops/attention/problem.h"
 #include "samebits/attention.h"
 
@@ -16,7 +17,8 @@ std::size_t workspace_bytes(const ops::attention::Problem& problem, const Attent
 
 void attention(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
                const AttentionOptions& options, const Execution& execution) {
-  const ops::attention::Problem problem = ops::attention::describe(q, k, v, out, options);
+  ops::attention::Problem problem = ops::attention::describe(q, k, v, out, options);
+  ops::attention::Widening widening(q, k, v);
 
   check::Footprint memory;
   memory.reads("q", "q.scale", q);
@@ -35,10 +37,11 @@ void attention(const Operand& q, const Operand& k, const Operand& v, const Mutab
   memory.writes({"out", out});
   if (options.lse) memory.writes({"lse", *options.lse});
   if (options.amax) memory.writes({"amax", *options.amax});
-  memory.runs_with(execution, workspace_bytes(problem, options.tuning));
+  memory.runs_with(execution, widening.workspace_bytes() + workspace_bytes(problem, options.tuning));
 
+  const Execution remaining = widening.run(problem, execution);
   if (problem.device.is_cuda()) {
-    ops::attention::run_gpu(problem, options.tuning, execution);
+    ops::attention::run_gpu(problem, options.tuning, remaining);
   } else {
     ops::attention::run_cpu(problem);
   }
@@ -46,12 +49,15 @@ void attention(const Operand& q, const Operand& k, const Operand& v, const Mutab
 
 std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const Operand& v,
                                       const MutableTensorView& out, const AttentionOptions& options) {
-  return workspace_bytes(ops::attention::describe(q, k, v, out, options), options.tuning);
+  const ops::attention::Problem problem = ops::attention::describe(q, k, v, out, options);
+  return ops::attention::Widening(q, k, v).workspace_bytes() + workspace_bytes(problem, options.tuning);
 }
 
 std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,
                                       const MutableTensorView& out, const AttentionOptions& options) {
-  return ops::attention::gpu_kernels(ops::attention::describe(q, k, v, out, options));
+  std::vector<Kernel> kernels = ops::attention::gpu_kernels(ops::attention::describe(q, k, v, out, options));
+  ops::attention::Widening(q, k, v).list_kernels(kernels);
+  return kernels;
 }
 
 }  // namespace samebits
