@@ -7,7 +7,7 @@ import torch
 
 import oracle
 import samebits as sb
-from attention_support import KINDS, KV_FORMS, PLAIN, Q_FORMS, Batch, assert_right, operands
+from attention_support import KINDS, KV_FORMS, Q_FORMS, Batch, assert_right, operands
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
