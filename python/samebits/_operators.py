@@ -18,6 +18,7 @@ class Tuning:
         cluster_m: With `cluster_n`, the tiles along M and N that share their loads in `gemm`.
         cluster: 1 or 2 SMs share their loads of K and V in `attention`. Only some dense calls heed it.
         split: In `attention`, 1 never spreads a sequence's segments of keys over SMs, and 2 spreads all that it can.
+        query_tile: 128 or 192 query rows for each SM in `attention`. Only some dense calls heed it.
     """
 
     max_sms: int = 0
@@ -27,6 +28,7 @@ class Tuning:
     cluster_n: int = 0
     cluster: int = 0
     split: int = 0
+    query_tile: int = 0
 
 
 def gemm(

@@ -40,26 +40,28 @@ void add_gemms(std::vector<Kernel>& kernels) {
 void add_attentions(std::vector<Kernel>& kernels) {
   namespace attention = ops::attention;
   constexpr attention::Config configs[] = {
-      // q, k, v, out, lse, softcap, gather, qk_dim, v_dim
-      {bf16, bf16, bf16, bf16, false, false, false, 0, 64, 64},
-      {bf16, bf16, bf16, bf16, false, false, false, 0, 128, 128},
-      {bf16, bf16, bf16, bf16, false, false, false, 0, 256, 256},
-      {bf16, bf16, bf16, bf16, false, false, true, 0, 128, 128},
-      {bf16, bf16, bf16, bf16, false, false, true, 0, 256, 256},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 0, 64, 64},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 0, 128, 128},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 0, 256, 256},
-      {e4m3, e4m3, e4m3, bf16, false, false, true, 0, 128, 128},
-      {e4m3, e4m3, e4m3, bf16, false, false, true, 0, 256, 256},
-      {bf16, e4m3, e4m3, bf16, false, false, true, 0, 128, 128},
-      {f16, f16, f16, f32, true, true, false, 0, 192, 128},
-      {e5m2, e4m3, e5m2, e4m3, true, false, false, 0, 96, 128},
+      // q, k, v, out, lse, softcap, paged, consumers, qk_dim, v_dim
+      {bf16, bf16, bf16, bf16, false, false, false, 2, 64, 64, 0},
+      {bf16, bf16, bf16, bf16, false, false, false, 2, 128, 128, 0},
+      {bf16, bf16, bf16, bf16, false, false, false, 2, 256, 256, 0},
+      {bf16, bf16, bf16, bf16, false, false, true, 2, 128, 128, 0},
+      {bf16, bf16, bf16, bf16, false, false, true, 2, 256, 256, 0},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 2, 64, 64, 0},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 2, 128, 128, 0},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 2, 256, 256, 0},
+      {e4m3, e4m3, e4m3, bf16, false, false, true, 2, 128, 128, 0},
+      {e4m3, e4m3, e4m3, bf16, false, false, true, 2, 256, 256, 0},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, 3, 128, 128, 0},
+      {bf16, bf16, bf16, bf16, false, false, false, 3, 64, 64, 0},
+      {bf16, e4m3, e4m3, bf16, false, false, true, 2, 128, 128, 0},
+      {f16, f16, f16, f32, true, true, false, 2, 192, 128, 0},
+      {e5m2, e4m3, e5m2, e4m3, true, false, false, 2, 96, 128, 0},
   };
   for (const attention::Config& config : configs) kernels.push_back(kernel_of(config));
   kernels.push_back(kernel_of(attention::TransposeConfig{128}));
   kernels.push_back(kernel_of(attention::QueueConfig{}));
-  kernels.push_back(kernel_of(attention::CombineConfig{bf16, false}));
-  kernels.push_back(kernel_of(attention::CombineConfig{e4m3, true}));
+  kernels.push_back(kernel_of(attention::CombineConfig{bf16, false, 128}));
+  kernels.push_back(kernel_of(attention::CombineConfig{e4m3, true, 256}));
 }
 
 void add_copies(std::vector<Kernel>& kernels) {
@@ -84,7 +86,7 @@ void add_copies(std::vector<Kernel>& kernels) {
   add_blocks(Format::mxfp4, bf16, e2m1x2);
   add_blocks(Format::nvfp4, f16, e2m1x2);
   for (const DType type : {bf16, e4m3}) {
-    ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 0, 3, 1}}, kernels);
+    ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 2, 3, 1, 0}}, kernels);
   }
 }
 

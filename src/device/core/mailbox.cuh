@@ -22,8 +22,6 @@ class Mailbox {
     ring_.advance();
   }
 
-  [[nodiscard]] SB_INLINE bool has_message() const { return ring_.is_full(); }
-
   /// The next message. It stays in shared memory until `release`, so its fields need not hold registers.
   SB_INLINE const Message& receive() const {
     ring_.wait_until_full();

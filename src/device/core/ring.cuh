@@ -37,7 +37,6 @@ class Ring {
   // The producer's side. A fresh barrier counts as having completed the phase before its first.
 
   SB_INLINE void wait_until_empty() const { ptx::mbarrier_wait(empty(stage_), parity_ ^ 1); }
-  [[nodiscard]] SB_INLINE bool is_empty() const { return has_passed(empty(stage_), parity_ ^ 1); }
 
   /// Has one lane of the warp run `issue(barrier)`, which starts copies of `bytes` to the next stage.
   template <class Issue>
@@ -65,7 +64,6 @@ class Ring {
   // The consumers' side. A tensor core reads a stage after the warp has moved on, so the release names the stage.
 
   SB_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(stage_), parity_); }
-  [[nodiscard]] SB_INLINE bool is_full() const { return has_passed(full(stage_), parity_); }
 
   SB_INLINE void release(int stage, bool really = true) const {
     if constexpr (ClusterWide) {
@@ -81,10 +79,6 @@ class Ring {
   }
 
  private:
-  static SB_INLINE bool has_passed(u32 barrier, u32 parity) {
-    return __all_sync(all_lanes, ptx::mbarrier_test(barrier, parity));
-  }
-
   [[nodiscard]] SB_INLINE u32 full(int stage) const { return barriers_ + 8 * stage; }
   [[nodiscard]] SB_INLINE u32 empty(int stage) const { return barriers_ + 8 * (Stages + stage); }
 

@@ -15,15 +15,21 @@ SB_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_threads)
 /// all, stays in uniform registers.
 SB_INLINE int warp_index() { return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_threads), 0); }
 
+/// In this order, the next kernel can read at its start whatever was written before this one.
+SB_INLINE void follow_prior_grid() {
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+}
+
 /// Runs `set_up()` in every thread while the previous kernel drains. Then it runs `produce(warp)` in the first
 /// `ProducerWarps` warps and `consume(warp)` in each consumer warp, both numbered from 0. `set_up` initializes barriers,
 /// and must not touch global memory.
 template <int ProducerWarps, int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
 SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
-  // A block of three warpgroups starts with 168 registers a thread. One of two has enough without trading.
+  // The warpgroups start with equal shares of the SM's registers. Two have enough without trading.
   constexpr bool trade_registers = Consumers > 1;
-  constexpr int producer_registers = (Consumers + 1) * 168 - Consumers * ConsumerRegisters;
-  static_assert(Consumers <= 2);
+  constexpr int share = 512 / (Consumers + 1) / 8 * 8;
+  constexpr int producer_registers = (Consumers + 1) * share - Consumers * ConsumerRegisters;
 
   set_up();
   ptx::fence_mbarrier_init();
@@ -32,18 +38,14 @@ SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
     ptx::cluster_arrive();
     ptx::cluster_wait();
   }
-  ptx::allow_next_grid();
-
   const int warp = warp_index();
   if (warp < warpgroup_warps) {
     if constexpr (trade_registers) ptx::shrink_registers<producer_registers>();
-    if (warp < ProducerWarps) {
-      ptx::wait_for_prior_grid();
-      produce(warp);
-    }
+    follow_prior_grid();
+    if (warp < ProducerWarps) produce(warp);
   } else {
     if constexpr (trade_registers) ptx::grow_registers<ConsumerRegisters>();
-    ptx::wait_for_prior_grid();
+    follow_prior_grid();
     consume(warp - warpgroup_warps);
   }
 }

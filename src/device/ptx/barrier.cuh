@@ -30,16 +30,6 @@ SB_INLINE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-/// Whether the phase with this parity is complete.
-SB_INLINE bool mbarrier_test(u32 barrier, u32 parity) {
-  u32 done = 0;
-  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(done)
-               : "r"(barrier), "r"(parity)
-               : "memory");
-  return done != 0;
-}
-
 /// Waits until the phase with this parity is complete.
 SB_INLINE void mbarrier_wait(u32 barrier, u32 parity) {
 #ifdef SAMEBITS_BOUNDED_WAITS

@@ -14,9 +14,9 @@ SB_INLINE void copy_16_bytes(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// Arrives at the barrier once this thread's copies so far have landed.
-SB_INLINE void arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+/// Holds the barrier's phase open until this thread's copies so far have landed.
+SB_INLINE void hold_for_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 SB_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

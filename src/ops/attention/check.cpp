@@ -169,6 +169,9 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
   if (out_scale != nullptr) check::scalar({"out_scale", *out_scale}, device);
   check_choice("tuning.cluster", options.tuning.cluster);
   check_choice("tuning.split", options.tuning.split);
+  if (const int rows = options.tuning.query_tile; rows != 0 && rows != 128 && rows != 192) {
+    fail(value, "tuning.query_tile is ", rows, "; it must be 0, 128 or 192");
+  }
 
   const bool packed_q = options.q_offsets.has_value();
   const bool packed_kv = options.kv_offsets.has_value();

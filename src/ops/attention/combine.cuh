@@ -6,61 +6,74 @@
 
 namespace samebits::ops::attention {
 
-/// Folds four columns of one row.
-SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, int column, float (&sums)[4]) {
-  constexpr int batch = 16;  // loads in flight
+/// Folds a row's totals, and this lane's two columns. It takes 32 pieces at a time, and lane i finds the factors of piece
+/// i: they follow from a running maximum, which is the same in any order.
+SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, int column, float (&sums)[2]) {
+  const int lane = core::lane_index();
   RowTotals totals;
 #pragma unroll 1
-  for (int first = 0; first < pieces; first += batch) {
-    float4 values[batch];
-    float4 added[batch];
+  for (int first = 0; first < pieces; first += core::warp_threads) {
+    const float* slot = slots[first_slot + first];
+    // Past the last piece come empty ones, which change nothing.
+    float4 mine = {no_maximum, 0, 0, 0};
+    if (first + lane < pieces) mine = __ldcg(reinterpret_cast<const float4*>(slot + lane * slots.floats() + slots.v_dim));
+    float2 values[core::warp_threads] = {};
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
-      const float* slot = slots[first_slot + lesser(first + i, pieces - 1)];
-      values[i] = *reinterpret_cast<const float4*>(slot + column);
-      added[i] = *reinterpret_cast<const float4*>(slot + slots.v_dim);
+    for (int i = 0; i < core::warp_threads; ++i) {
+      if (first + i < pieces) values[i] = __ldcg(reinterpret_cast<const float2*>(slot + i * slots.floats() + column));
     }
+
+    float highest = fmaxf(totals.reference, mine.x);
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
-      // Past the last piece, folding nothing keeps the loop free of branches.
-      const bool past = first + i >= pieces;
-      const Merge merge(totals, past ? RowTotals{} : RowTotals{added[i].x, added[i].y, added[i].z});
-      const float4 four = past ? float4{} : values[i];
-      totals = merge.totals;
-      sums[0] = merge(sums[0], four.x);
-      sums[1] = merge(sums[1], four.y);
-      sums[2] = merge(sums[2], four.z);
-      sums[3] = merge(sums[3], four.w);
+    for (int distance = 1; distance < core::warp_threads; distance *= 2) {
+      highest = fmaxf(highest, __shfl_up_sync(core::all_lanes, highest, distance));
     }
+    const float before = __shfl_up_sync(core::all_lanes, highest, 1);
+    const Merge my_merge = Merge::of(lane == 0 ? totals.reference : before, mine.x);
+
+    const auto from_lane = [](float value, int i) { return __shfl_sync(core::all_lanes, value, i); };
+#pragma unroll
+    for (int i = 0; i < core::warp_threads; ++i) {
+      const Merge merge = {from_lane(my_merge.old_factor, i), from_lane(my_merge.added_factor, i)};
+      totals.exact = merge(totals.exact, from_lane(mine.y, i));
+      totals.rounded = merge(totals.rounded, from_lane(mine.z, i));
+      sums[0] = merge(sums[0], values[i].x);
+      sums[1] = merge(sums[1], values[i].y);
+    }
+    totals.reference = from_lane(highest, core::warp_threads - 1);
   }
   return totals;
 }
 
-/// A warp takes 128 columns of a row at a time.
+/// A warp takes 64 columns of a row at a time. The attention kernel lets this one start only once the plan is complete,
+/// so a warp can find its first row while that kernel drains.
 template <CombineConfig C>
-__global__ void __launch_bounds__(C.warps* core::warp_threads, 3) combine(const __grid_constant__ CombineParams p) {
+__global__ void __launch_bounds__(C.threads, C.blocks_per_sm) combine(const __grid_constant__ CombineParams p) {
   ptx::allow_next_grid();
-  ptx::wait_for_prior_grid();
+  __threadfence();  // drops any older plan from L1
   const Results& results = p.results;
   const int entries = p.sequences.count_with_padding();
-  const int parts = ceil_div(p.slots.v_dim, C.warp_columns);
+  constexpr int parts = C.v_dim / C.warp_columns;
+  constexpr int warps = C.threads / core::warp_threads;
   const int tasks = p.queue.before[entries].spread_rows * parts;
+  const Slots slots = {p.slots, C.v_dim};
 
 #pragma unroll 1
-  for (int task = static_cast<int>(blockIdx.x) * C.warps + core::warp_index(); task < tasks;
-       task += static_cast<int>(gridDim.x) * C.warps) {
+  for (int task = static_cast<int>(blockIdx.x) * warps + core::warp_index(); task < tasks;
+       task += static_cast<int>(gridDim.x) * warps) {
     const int place = find_entry(p.queue, entries, &Queue::Sums::spread_rows, task / parts);
     const Entry entry = p.queue.entries[place];
     const int row = task / parts - p.queue.before[place].spread_rows;
     const int batch = p.sequences.q_batch(entry.index);
     const int token = entry.sequence.rows.begin + row / p.heads.count;
     const int head = row % p.heads.count;
-    const int column = task % parts * C.warp_columns + core::lane_index() * 4;
+    const int column = task % parts * C.warp_columns + core::lane_index() * 2;
     const bool real = entry.sequence.queries.contains(token);
+    const int pieces = real ? entry.peeled + 1 : 0;
+    ptx::wait_for_prior_grid();
 
-    float values[4] = {};
-    const RowTotals totals = fold_pieces(p.slots, entry.first_slot + row * (entry.peeled + 1),
-                                         real ? entry.peeled + 1 : 0, column % p.slots.v_dim, values);
+    float values[2] = {};
+    const RowTotals totals = fold_pieces(slots, entry.first_slot + row * pieces, pieces, column, values);
     const Finish<C.fp8> finish(results, totals, real, head, p.heads.group.quotient(head));
     if (results.lse.data != nullptr && column == 0) {
       static_cast<float*>(results.lse.data)[offset_of(results.lse, batch, token, head)] = finish.lse;
@@ -69,11 +82,12 @@ __global__ void __launch_bounds__(C.warps* core::warp_threads, 3) combine(const 
     for (float& value : values) value = finish.blank ? 0.0F : finish(value);
     measure_and_scale(results, values);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2; ++i) {
       if (column + i >= results.out.shape[3]) continue;
       core::store_element<C.out>(results.out.data, offset_of(results.out, batch, token, head) + column + i, values[i]);
     }
   }
+  ptx::wait_for_prior_grid();  // the next kernel waits for this one alone
 }
 
 }  // namespace samebits::ops::attention

@@ -15,13 +15,15 @@ struct Config {
   DType out;
   bool lse;
   bool softcap;
-  bool gather;  // warps fetch K and V a row at a time, and may convert them; otherwise the TMA unit fetches tiles
-  u8 variant;
-  u16 qk_dim;  // a multiple of 32. Narrower rows are filled with zeros.
-  u16 v_dim;   // 64, 128 or 256
+  bool paged;    // K and V come through the page loader, and FP8 is converted in the kernel; else as whole tiles
+  u8 consumers;  // warpgroups, with 64 query rows each
+  u16 qk_dim;    // a multiple of 32. Narrower rows are filled with zeros.
+  u16 v_dim;     // 64, 128 or 256
+  u16 variant;
 
-  static constexpr int consumer_warps = consumers * core::warpgroup_warps;
-  static constexpr int threads = (consumers + 1) * core::warpgroup_threads;
+  [[nodiscard]] constexpr int block_rows() const { return consumers * core::warpgroup_rows; }
+  [[nodiscard]] constexpr int consumer_warps() const { return consumers * core::warpgroup_warps; }
+  [[nodiscard]] constexpr int threads() const { return (consumers + 1) * core::warpgroup_threads; }
 
   [[nodiscard]] constexpr bool fp8() const { return is_fp8(q); }
   /// FP8 keys and values are widened for a 16-bit q.
@@ -30,11 +32,17 @@ struct Config {
   [[nodiscard]] constexpr bool wide() const { return qk_dim > 128 || v_dim > 128; }
 
   /// Whether a warpgroup has the registers to hold the next tile's scores during this tile's product with V.
-  [[nodiscard]] constexpr bool overlaps() const { return !wide() && !(fp8() && gather) && !(variant & 4); }
-  [[nodiscard]] constexpr int consumer_registers() const { return fp8() && !gather ? 240 : wide() ? 232 : 216; }
-  [[nodiscard]] constexpr int loader_warps() const { return gather ? 3 : 1; }
-  /// An FP8 V that the TMA unit fetches was transposed beforehand, which only a dense batch's is.
-  [[nodiscard]] constexpr bool takes_queue() const { return gather || !fp8(); }
+  [[nodiscard]] constexpr bool overlaps() const { return !wide() && !(fp8() && (paged || consumers == 3)) && !(variant & 4); }
+  [[nodiscard]] constexpr int consumer_registers() const {
+    return consumers == 3 ? 160 : fp8() && !paged ? 240 : wide() ? 232 : 216;
+  }
+  /// An FP8 V that comes as whole tiles was transposed beforehand, which only a dense batch's is.
+  [[nodiscard]] constexpr bool takes_queue() const { return consumers == queue_consumers && (paged || !fp8()); }
+
+  // The producer warpgroup has three warps beside the dispatcher. Widening is the most work, so it gets two.
+  [[nodiscard]] constexpr bool converts_v() const { return paged && is_fp8(v); }
+  [[nodiscard]] constexpr int loader_warps() const { return paged && !widens() ? 2 : 1; }
+  [[nodiscard]] constexpr int converter_warps() const { return converts_v() ? 3 - loader_warps() : 0; }
 
   // A tile of K or V passes through shared memory in stages. A stage is all of a narrow tile, and 128 bytes of each of
   // a wide tile's rows.
@@ -43,7 +51,7 @@ struct Config {
   [[nodiscard]] constexpr int k_parts() const { return ceil_div<int>(qk_dim, k_columns()); }
   [[nodiscard]] constexpr int v_parts() const { return v_dim / v_columns(); }
 
-  [[nodiscard]] constexpr core::TileShape q_tile() const { return {q, block_rows, k_parts() * k_columns()}; }
+  [[nodiscard]] constexpr core::TileShape q_tile() const { return {q, block_rows(), k_parts() * k_columns()}; }
   [[nodiscard]] constexpr core::TileShape k_stage() const { return {widens() ? q : k, key_tile, k_columns()}; }
   /// An FP8 tensor core takes V only with its keys dense, so V is transposed. Eight rows of ones follow it, which make
   /// the product deliver each row's sum of weights too.
@@ -55,13 +63,12 @@ struct Config {
   /// One warp's part of the output.
   [[nodiscard]] constexpr core::TileShape out_rows() const { return {out, core::warp_rows, v_dim}; }
 
-  // A gathering warp takes 32 keys of a stage at a time: a slab. One that must be converted lands in the warp's inbox.
-  static constexpr int slab_keys = core::warp_threads;
-  static constexpr int slabs = key_tile / slab_keys;
-  [[nodiscard]] constexpr bool converts_k() const { return widens(); }
-  [[nodiscard]] constexpr bool converts_v() const { return gather && is_fp8(v); }
-  [[nodiscard]] constexpr int slab_bytes() const { return slab_keys * greater(k_columns(), v_columns()); }
-  [[nodiscard]] constexpr int inbox_slabs() const { return converts_v() ? 16 * 1024 / slab_bytes() : 0; }
+  /// A stage's worth of K and V as they lie in memory. If that must be converted, it lands in the inbox.
+  [[nodiscard]] constexpr core::TileShape stored_k() const { return {k, key_tile, k_columns()}; }
+  [[nodiscard]] constexpr core::TileShape stored_v() const { return {v, key_tile, v_columns()}; }
+  [[nodiscard]] constexpr int inbox_stage_bytes() const { return key_tile * greater(k_columns(), v_columns()); }
+  [[nodiscard]] constexpr int inbox_stages() const { return converts_v() ? 48 * 1024 / inbox_stage_bytes() : 0; }
+  static constexpr int box_rows = 16;  // of the page loader's TMA boxes
 
   /// A warp's sum over finished segments. Where shared memory has no room for it, it lives in the workspace, and so in L2.
   [[nodiscard]] constexpr int warp_fold_bytes() const { return core::warp_rows * v_dim * 4; }
@@ -69,11 +76,11 @@ struct Config {
   /// A warp's own memory holds that sum, and in the end stages the output.
   [[nodiscard]] constexpr int warp_bytes() const { return folds_in_shared() ? warp_fold_bytes() : 2048; }
 
-  // Shared memory: Q, each consumer warp's own, the inboxes, the K stages, the V stages, the mailbox for work, and the
+  // Shared memory: Q, each consumer warp's own, the inbox, the K stages, the V stages, the mailbox for work, and the
   // barriers. The stages take what the rest leaves.
   [[nodiscard]] constexpr int warps_offset() const { return q_tile().bytes(); }
-  [[nodiscard]] constexpr int inbox_offset() const { return warps_offset() + consumer_warps * warp_bytes(); }
-  [[nodiscard]] constexpr int k_offset() const { return inbox_offset() + loader_warps() * inbox_slabs() * slab_bytes(); }
+  [[nodiscard]] constexpr int inbox_offset() const { return warps_offset() + consumer_warps() * warp_bytes(); }
+  [[nodiscard]] constexpr int k_offset() const { return inbox_offset() + inbox_stages() * inbox_stage_bytes(); }
   [[nodiscard]] constexpr int stage_room() const { return core::sm90_shared_bytes - 1024 - k_offset(); }
   [[nodiscard]] constexpr int max_stages() const { return wide() ? 6 : 4; }
   [[nodiscard]] constexpr int v_stages() const {
@@ -87,10 +94,10 @@ struct Config {
   [[nodiscard]] constexpr int q_barriers() const { return mailbox_offset() + core::mailbox_bytes(sizeof(Work)); }
   [[nodiscard]] constexpr int k_barriers() const { return q_barriers() + core::ring_barrier_bytes(1); }
   [[nodiscard]] constexpr int v_barriers() const { return k_barriers() + core::ring_barrier_bytes(k_stages()); }
-  /// The loaders' own: one for each slab of an inbox, or the TMA loader's one.
-  [[nodiscard]] constexpr int loader_barriers() const { return v_barriers() + core::ring_barrier_bytes(v_stages()); }
-  [[nodiscard]] constexpr int loader_barrier_count() const { return gather ? loader_warps() * inbox_slabs() : 1; }
-  [[nodiscard]] constexpr int shared_bytes() const { return loader_barriers() + 8 * loader_barrier_count(); }
+  [[nodiscard]] constexpr int inbox_barriers() const { return v_barriers() + core::ring_barrier_bytes(v_stages()); }
+  [[nodiscard]] constexpr int scrub_barrier() const { return inbox_barriers() + core::ring_barrier_bytes(inbox_stages()); }
+  [[nodiscard]] constexpr int ask_barrier() const { return scrub_barrier() + 8; }
+  [[nodiscard]] constexpr int shared_bytes() const { return ask_barrier() + 8; }
 };
 
 /// An FP8 V, transposed a stage at a time into the very bytes that shared memory is to hold.
@@ -128,8 +135,8 @@ struct Results {
 struct Params {
   TensorMap q;         // the inputs' maps are unset if there are no keys
   TensorMap q_padded;  // set only if padded packs differ
-  TensorMap k;         // unset for `gather`
-  TensorMap v;         // and for FP8
+  TensorMap k;         
+  TensorMap v;         // unset if V was transposed
   TensorMap out;       // set only for `tma_store`
   bool tma_store;      // the output's rows are aligned to 16 bytes
   View4 k_view;
@@ -175,16 +182,18 @@ struct QueueParams {
 struct CombineConfig {
   DType out;
   bool fp8;
+  u16 v_dim;
 
-  static constexpr int warps = 4;
-  static constexpr int warp_columns = 4 * core::warp_threads;
+  static constexpr int threads = 128;
+  static constexpr int blocks_per_sm = 4;
+  static constexpr int warp_columns = 2 * core::warp_threads;
 };
 
 struct CombineParams {
   Sequences sequences;
   Heads heads;
   Queue queue;
-  Slots slots;
+  float* slots;
   Results results;
 };
 

@@ -13,7 +13,7 @@ class Fold {
   using Values = float[C.v_dim / 2];
 
   SB_INLINE Fold(const Params& p, u32 shared, int warp) : p_(p) {
-    const u32 first_warp = C.folds_in_shared() ? shared + C.warps_offset() : blockIdx.x * C.consumer_warps * C.warp_fold_bytes();
+    const u32 first_warp = C.folds_in_shared() ? shared + C.warps_offset() : blockIdx.x * C.consumer_warps() * C.warp_fold_bytes();
     origin_ = first_warp + warp * C.warp_fold_bytes() + core::lane_index() * 16;
   }
 
@@ -65,11 +65,17 @@ class Fold {
   /// Hands the merged values to `put`, four at a time.
   template <class Put>
   SB_INLINE void merge(const Values& values, RowTotals (&totals)[2], Put put) const {
-    const Merge merges[2] = {{totals_[0], totals[0]}, {totals_[1], totals[1]}};
-    totals[0] = merges[0].totals;
-    totals[1] = merges[1].totals;
+    Merge merges[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTotals& old = totals_[half];
+      const RowTotals& added = totals[half];
+      const Merge merge = merges[half] = Merge::of(old.reference, added.reference);
+      totals[half] = {fmaxf(old.reference, added.reference), merge(old.exact, added.exact),
+                      merge(old.rounded, added.rounded)};
+    }
     // Loads go in batches, so that their latencies overlap.
-    constexpr int batch = C.wide() && !C.gather ? lesser(C.v_dim / 2, 64) : 32;
+    constexpr int batch = C.wide() && !C.paged ? lesser(C.v_dim / 2, 64) : 32;
 #pragma unroll
     for (int first = 0; first < C.v_dim / 2; first += batch) {
       float sums[batch];

@@ -12,7 +12,7 @@ namespace {
 
 bool is_empty(const View4& view) { return view.shape[0] == 0 || view.shape[1] == 0 || view.shape[2] == 0; }
 
-bool transposes_v(const Config& config) { return config.fp8() && !config.gather; }
+bool transposes_v(const Config& config) { return config.fp8() && !config.paged; }
 
 /// Lays out the workspace, but for the operands' aligned copies, which follow it. From null, it only measures.
 class Scratch {
@@ -66,9 +66,10 @@ class Scratch {
 };
 
 /// Tells the kernel where its inputs are, and first copies those that it can't read as they lie.
-void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route& route, const Scratch& scratch,
-                    int cluster, Params& params) {
-  const Config& config = route.config;
+void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route& route, const Plan& plan,
+                    const Scratch& scratch, Params& params) {
+  const Config& config = plan.config;
+  const int slices = config.paged ? key_tile / Config::box_rows : plan.launch.cluster;
   const Heads& heads = route.heads;
   std::byte* rest = scratch.rest();
   const View4 q = repack::addressable(gpu, problem.q, rest);
@@ -77,8 +78,9 @@ void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route
     params.q_padded = token_map(gpu, q, config.q_tile(), 1 << heads.padded_log2);
   }
 
+  if (is_empty(problem.k)) return;  // a pool with no page
   params.k_view = repack::addressable(gpu, problem.k, rest);
-  if (!config.gather) params.k = token_map(gpu, params.k_view, config.k_stage(), 1, cluster);
+  params.k = token_map(gpu, params.k_view, config.stored_k(), 1, slices);
   if (transposes_v(config)) {
     const TransposeConfig transpose = {config.v_dim};
     const TransposeParams arguments = {.v = problem.v,
@@ -90,25 +92,25 @@ void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route
     return;
   }
   params.v_view = repack::addressable(gpu, problem.v, rest);
-  if (!config.gather) params.v = token_map(gpu, params.v_view, config.v_stage(), 1, cluster);
+  params.v = token_map(gpu, params.v_view, config.stored_v(), 1, slices);
 }
 
 void launch_planner(const runtime::Gpu& gpu, const Route& route, const Params& params, int workers, bool peel_eagerly) {
   const QueueConfig config;
-  const QueueParams arguments = {.planner = {params.sequences, route.heads, workers, route.slots, peel_eagerly},
+  const QueueParams arguments = {.planner = {params.sequences, route.heads, 1.0F / static_cast<float>(workers), route.slots, peel_eagerly},
                                  .queue = params.queue};
   gpu.launch(gpu.function(config), {.threads = config.threads}, &arguments);
 }
 
-CombineConfig combine_config(const Config& config) { return {config.out, config.fp8()}; }
+CombineConfig combine_config(const Config& config) { return {config.out, config.fp8(), config.v_dim}; }
 
 void launch_combine(const runtime::Gpu& gpu, const Route& route, const Params& params, int sms) {
   const View4& out = params.results.out;
   const i64 tasks = out.shape[0] * out.shape[1] * out.shape[2] * ceil_div(params.slots.v_dim, CombineConfig::warp_columns);
-  const CombineParams arguments = {params.sequences, route.heads, params.queue, params.slots, params.results};
+  const CombineParams arguments = {params.sequences, route.heads, params.queue, params.slots.data, params.results};
   gpu.launch(gpu.function(combine_config(route.config)),
-             {.blocks = static_cast<int>(lesser<i64>(ceil_div<i64>(tasks, CombineConfig::warps), i64{3} * sms)),
-              .threads = CombineConfig::warps * core::warp_threads},
+             {.blocks = static_cast<int>(lesser<i64>(ceil_div<i64>(tasks * core::warp_threads, CombineConfig::threads), i64{CombineConfig::blocks_per_sm} * sms)),
+              .threads = CombineConfig::threads},
              &arguments);
 }
 
@@ -124,8 +126,12 @@ std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& t
 std::vector<Kernel> gpu_kernels(const Problem& problem) {
   const Config queued = config_for(problem, true);
   std::vector<Kernel> kernels = {kernel_of(queued), kernel_of(QueueConfig{}), kernel_of(combine_config(queued))};
-  const Config dense = config_for(problem, problem.sequences.q_offsets || problem.sequences.kv_offsets);
-  if (transposes_v(dense)) kernels.insert(kernels.begin(), {kernel_of(dense), kernel_of(TransposeConfig{dense.v_dim})});
+  if (!problem.sequences.q_offsets && !problem.sequences.kv_offsets) {
+    Config dense = config_for(problem, false);
+    if (transposes_v(dense)) kernels.insert(kernels.begin(), {kernel_of(dense), kernel_of(TransposeConfig{dense.v_dim})});
+    dense.consumers = 3;
+    if (has_room_for_three(dense)) kernels.push_back(kernel_of(dense));
+  }
   for (const View4& view : {problem.q, problem.k, problem.v}) repack::list_kernels(view, kernels);
   return kernels;
 }
@@ -138,8 +144,8 @@ void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execut
   }
   const runtime::GpuTraits traits = gpu.traits().limited_to(execution.max_sms);
   const Route way = route(problem, tuning);
-  const auto [grid, launch] = plan(problem, way, tuning, traits);
-  const runtime::Function function = gpu.function(way.config);
+  const Plan chosen = plan(problem, way, tuning, traits);
+  const runtime::Function function = gpu.function(chosen.config);
   const Scratch scratch(problem, way, execution.workspace.data);
 
   Params params = {};
@@ -147,7 +153,7 @@ void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execut
   params.transposed_v = scratch.transposed_v;
   params.sequences = problem.sequences;
   params.heads = way.heads;
-  params.grid = grid;
+  params.grid = chosen.grid;
   params.queue = scratch.queue;
   params.slots = scratch.slots;
   params.fold = scratch.fold;
@@ -165,10 +171,10 @@ void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execut
   params.tma_store = tma_can_store(problem.out);
   if (params.tma_store) params.out = token_map(gpu, problem.out, way.config.out_rows(), 1 << way.heads.exact_log2);
 
-  if (problem.sequences.kv_rows > 0) prepare_inputs(gpu, problem, way, scratch, launch.cluster, params);
+  if (problem.sequences.kv_rows > 0) prepare_inputs(gpu, problem, way, chosen, scratch, params);
   if (problem.amax != nullptr) gpu.zero_word(problem.amax);
-  if (way.queued) launch_planner(gpu, way, params, launch.blocks, tuning.split == 2);
-  gpu.launch(function, launch, &params);
+  if (way.queued) launch_planner(gpu, way, params, chosen.launch.blocks, tuning.split == 2);
+  gpu.launch(function, chosen.launch, &params);
   if (way.slots > 0) launch_combine(gpu, way, params, traits.sms);
 }
 

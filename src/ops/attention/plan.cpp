@@ -27,13 +27,27 @@ Heads heads_of(const Problem& problem) {
 /// The most segments that one sequence's keys can touch.
 int max_segments(const Sequences& s) { return ceil_div(s.kv_rows + (s.kv_positions ? key_segment - 1 : 0), key_segment); }
 
-/// A dense batch needs no queue, unless its rows are too few to fill the chip or a block.
+/// Whether a KV head has so few query rows that one block reads its keys, once.
+bool decodes(const Problem& problem) {
+  return i64{problem.sequences.q_rows} * (problem.heads() / problem.kv_heads()) <= core::warpgroup_rows;
+}
+
+/// A dense batch needs no queue, unless its rows are too few to fill the chip or a block. Planning one takes about as
+/// long as three tiles.
 bool needs_queue(const Problem& problem, const Heads& heads) {
   const Sequences& s = problem.sequences;
   if (s.q_offsets || s.kv_offsets || problem.pages.table) return true;
-  const i64 items = i64{s.count} * heads.blocks(s.q_rows, heads.exact_log2);
-  const bool decoding = i64{s.q_rows} * heads.group.value() <= core::warpgroup_rows;
-  return decoding ? s.kv_rows > 2 * key_tile : items <= max_sms / 2 && s.kv_rows > 2 * key_segment;
+  if (decodes(problem)) return s.kv_rows > (heads.packs_per_kv_head(heads.exact_log2) == 1 ? key_segment : key_tile);
+  return i64{s.count} * heads.blocks(s.q_rows, heads.exact_log2) <= max_sms / 2 && s.kv_rows > 2 * key_segment;
+}
+
+/// A third warpgroup fills the gaps in the others' softmax, so a block takes little longer for half as many rows again.
+int consumers_for(const Problem& problem, const Heads& heads, int sms) {
+  const auto rounds = [&](int consumers) {
+    const int runs = ceil_div(problem.sequences.q_rows, consumers * core::warpgroup_rows >> heads.exact_log2);
+    return static_cast<float>(ceil_div<i64>(i64{problem.batch()} * heads.packs(heads.exact_log2) * runs, sms));
+  };
+  return rounds(3) * 1.3F < rounds(2) ? 3 : 2;
 }
 
 /// A pair of blocks halves the traffic from L2. But it walks the tiles that either block needs, and it has a spare
@@ -58,7 +72,7 @@ int band_packs(const Problem& problem, int packs_per_kv_head, i64 l2_bytes) {
 
 }  // namespace
 
-Config config_for(const Problem& problem, bool queued) {
+Config config_for(const Problem& problem, bool reads_once) {
   const auto qk_dim = static_cast<int>(round_up<i64>(problem.q.shape[3], 32));
   const int least_v_dim = is_fp8(problem.q.dtype) && qk_dim > 128 ? 128 : 64;
   return {.q = problem.q.dtype,
@@ -68,20 +82,25 @@ Config config_for(const Problem& problem, bool queued) {
           .lse = problem.has_lse,
           .softcap = problem.softcap != 0,
           // To transpose an FP8 V beforehand pays only where many blocks then read it.
-          .gather = problem.pages.table || (is_fp8(problem.v.dtype) && (queued || !is_fp8(problem.q.dtype))),
-          .variant = static_cast<u8>(std::getenv("V") ? std::atoi(std::getenv("V")) : 0),
+          .paged = problem.pages.table || (is_fp8(problem.v.dtype) && (reads_once || !is_fp8(problem.q.dtype))),
+          .consumers = queue_consumers,
           .qk_dim = static_cast<u16>(qk_dim),
-          .v_dim = static_cast<u16>(std::max<u64>(std::bit_ceil<u64>(problem.v.shape[3]), least_v_dim))};
+          .v_dim = static_cast<u16>(std::max<u64>(std::bit_ceil<u64>(problem.v.shape[3]), least_v_dim)),
+          .variant = static_cast<u16>(std::getenv("V") ? std::atoi(std::getenv("V")) : 0)};
+}
+
+bool has_room_for_three(const Config& config) {
+  return !config.paged && !config.wide() && (config.fp8() || config.v_dim == 64);
 }
 
 Kernel kernel_of(const Config& c) {
   return {.name = concat("attention_", c.q, "_", c.k, "_", c.v, "_to_", c.out, "_d", c.qk_dim, "_", c.v_dim,
-                         c.gather ? "_gather" : "", c.softcap ? "_softcap" : "", c.lse ? "_lse" : ""),
+                         c.paged ? "_paged" : "", c.consumers == 3 ? "_192_rows" : "", c.softcap ? "_softcap" : "", c.lse ? "_lse" : ""),
           .header = "ops/attention/sm90.cuh",
           .expression = concat("samebits::ops::attention::attention_sm90<samebits::ops::attention::Config{",
                                "samebits::DType::", c.q, ", samebits::DType::", c.k, ", samebits::DType::", c.v,
-                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.softcap, ", ", c.gather, ", ", +c.variant, ", ",
-                               c.qk_dim, ", ", c.v_dim, "}>")};
+                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.softcap, ", ", c.paged, ", ", +c.consumers, ", ",
+                               c.qk_dim, ", ", c.v_dim, ", ", c.variant, "}>")};
 }
 
 Kernel kernel_of(const TransposeConfig& c) {
@@ -99,17 +118,17 @@ Kernel kernel_of(const QueueConfig& c) {
 }
 
 Kernel kernel_of(const CombineConfig& c) {
-  return {.name = concat("combine_attention_", c.fp8 ? "fp8" : "16_bit", "_to_", c.out),
+  return {.name = concat("combine_attention_", c.fp8 ? "fp8" : "16_bit", "_to_", c.out, "_d", c.v_dim),
           .header = "ops/attention/combine.cuh",
           .expression = concat("samebits::ops::attention::combine<samebits::ops::attention::CombineConfig{",
-                               "samebits::DType::", c.out, ", ", c.fp8, "}>")};
+                               "samebits::DType::", c.out, ", ", c.fp8, ", ", c.v_dim, "}>")};
 }
 
 Route route(const Problem& problem, const AttentionTuning& tuning) {
   const Sequences& s = problem.sequences;
   const Heads heads = heads_of(problem);
   const bool queued = tuning.split == 2 || needs_queue(problem, heads);
-  const Config config = config_for(problem, queued);
+  const Config config = config_for(problem, queued || decodes(problem));
   const int segments = max_segments(s);
 
   const i64 rows = problem.q.shape[0] * problem.q.shape[1] * heads.count;
@@ -133,22 +152,29 @@ Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tun
          " SM");
   }
   const int sms = std::min(gpu.sms, route.max_blocks);
-  Plan result = {.grid = {},
-                 .launch = {.blocks = sms, .threads = Config::threads, .shared_bytes = route.config.shared_bytes()}};
-  if (route.queued) return result;
-
-  const Heads& heads = route.heads;
-  const int block_tokens = block_rows >> heads.exact_log2;
-  const int wanted = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, block_tokens, sms);
-  const int cluster = route.config.gather ? 1 : wanted;
-  const int packs = problem.batch() * heads.packs(heads.exact_log2);
-  const int runs = ceil_div(problem.sequences.q_rows, block_tokens * cluster);
-  result.grid = {.items = packs * runs,
-                 .packs_per_batch = core::Divisor(heads.packs(heads.exact_log2)),
-                 .order = {packs, runs, band_packs(problem, heads.packs_per_kv_head(heads.exact_log2), gpu.l2_bytes)}};
-  result.launch.cluster = cluster;
-  result.launch.blocks = std::min(result.grid.items, sms / cluster) * cluster;
-  return result;
+  Config config = route.config;
+  Grid grid;
+  int cluster = 1;
+  if (!route.queued) {
+    const Heads& heads = route.heads;
+    if (has_room_for_three(config)) {
+      config.consumers = tuning.query_tile > 0 ? tuning.query_tile / core::warpgroup_rows : consumers_for(problem, heads, sms);
+    }
+    const int tokens = config.block_rows() >> heads.exact_log2;
+    if (!config.paged) cluster = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, tokens, sms);
+    const int packs = problem.batch() * heads.packs(heads.exact_log2);
+    const int runs = ceil_div(problem.sequences.q_rows, tokens * cluster);
+    grid = {.items = packs * runs,
+            .tokens = tokens,
+            .packs_per_batch = core::Divisor(heads.packs(heads.exact_log2)),
+            .order = {packs, runs, band_packs(problem, heads.packs_per_kv_head(heads.exact_log2), gpu.l2_bytes)}};
+  }
+  return {.config = config,
+          .grid = grid,
+          .launch = {.blocks = route.queued ? sms : std::min(grid.items, sms / cluster) * cluster,
+                     .threads = config.threads(),
+                     .cluster = cluster,
+                     .shared_bytes = config.shared_bytes()}};
 }
 
 }  // namespace samebits::ops::attention

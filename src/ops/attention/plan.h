@@ -18,11 +18,15 @@ struct Route {
 };
 
 struct Plan {
+  Config config;  // the route's, perhaps with more rows in a block
   Grid grid;  // unless queued
   runtime::LaunchShape launch;
 };
 
-Config config_for(const Problem& problem, bool queued);
+/// `reads_once`: few blocks read each key, or the host can't tell.
+Config config_for(const Problem& problem, bool reads_once);
+/// Whether the registers allow a third consumer warpgroup.
+bool has_room_for_three(const Config& config);
 Kernel kernel_of(const Config& config);
 Kernel kernel_of(const TransposeConfig& config);
 Kernel kernel_of(const QueueConfig& config);

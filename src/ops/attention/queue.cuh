@@ -22,21 +22,19 @@ SB_INLINE int find_entry(const Queue& queue, int entries, T Queue::Sums::* field
   return first;
 }
 
-/// The sum of `term(i)` for i up to `count`, in every thread of the block. Call it once for each type.
-template <int Threads, class T, class Term>
-SB_INLINE T block_sum(int count, Term term) {
-  __shared__ T warp_sums[Threads / core::warp_threads];
-  T sum = 0;
-#pragma unroll 1
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += Threads) sum += term(i);
+/// Sums 8-byte values over the block, with `add`. Call it once for each type.
+template <int Threads, class T, class Add>
+SB_INLINE T block_sum(T value, Add add) {
+  __shared__ u64 warp_sums[Threads / core::warp_threads];
+  const auto bits = [](T x) { return __builtin_bit_cast(u64, x); };
 #pragma unroll
   for (int distance = 1; distance < core::warp_threads; distance *= 2) {
-    sum += __shfl_xor_sync(core::all_lanes, sum, distance);
+    value = add(value, __builtin_bit_cast(T, __shfl_xor_sync(core::all_lanes, bits(value), distance)));
   }
-  if (core::lane_index() == 0) warp_sums[threadIdx.x / core::warp_threads] = sum;
+  if (core::lane_index() == 0) warp_sums[threadIdx.x / core::warp_threads] = bits(value);
   __syncthreads();
-  sum = 0;
-  for (const T part : warp_sums) sum += part;
+  T sum = {};
+  for (const u64 part : warp_sums) sum = add(sum, __builtin_bit_cast(T, part));
   return sum;
 }
 
@@ -56,11 +54,21 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
   const Planner& planner = p.planner;
   const int count = planner.sequences.count_with_padding();
   const int me = static_cast<int>(threadIdx.x);
-  const Entry first_entry = me < count ? planner.whole(me) : Entry{};
-  const auto whole = [&](int i) { return i == me ? first_entry : planner.whole(i); };
-  const float cost = block_sum<C.threads, float>(count, [&](int i) { return planner.cost(whole(i)); });
-  const i64 wanted_slots =
-      block_sum<C.threads, i64>(count, [&](int i) { return planner.peeled(whole(i), cost).slots(planner.heads); });
+  // A thread keeps its first sequence, and reads any others again at each step.
+  const Entry first_whole = me < count ? planner.whole(me) : Entry{};
+  const auto add = [](Load a, Load b) { return Load{a.blocks + b.blocks, a.tiles + b.tiles}; };
+  Load load = planner.load(first_whole);
+#pragma unroll 1
+  for (int i = me + C.threads; i < count; i += C.threads) load = add(load, planner.load(planner.whole(i)));
+  load = block_sum<C.threads>(load, add);
+
+  Entry entry = planner.peeled(first_whole, load);
+  i64 wanted_slots = entry.slots(planner.heads);
+#pragma unroll 1
+  for (int i = me + C.threads; i < count; i += C.threads) {
+    wanted_slots += planner.peeled(planner.whole(i), load).slots(planner.heads);
+  }
+  wanted_slots = block_sum<C.threads>(wanted_slots, [](i64 a, i64 b) { return a + b; });
 
   struct Sums : Queue::Sums {
     int slots = 0;
@@ -79,10 +87,10 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
 #pragma unroll 1
   for (int first = 0; first < count; first += C.threads) {
     const int members = lesser(count - first, C.threads);
-    Entry entry;
     Size mine = {};
     if (me < members) {
-      entry = planner.fitted(planner.peeled(whole(first + me), cost), wanted_slots);
+      if (first > 0) entry = planner.peeled(planner.whole(first + me), load);
+      entry = planner.fitted(entry, wanted_slots);
       sizes[me] = mine = {intersect(entry.last_tiles(), entry.share(0)).size(), entry.blocks(planner.heads),
                           entry.peeled, entry.spread_rows(planner.heads)};
     }

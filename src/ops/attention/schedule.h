@@ -12,8 +12,9 @@
 
 namespace samebits::ops::attention {
 
-inline constexpr int consumers = 2;
-inline constexpr int block_rows = consumers * core::warpgroup_rows;
+/// A block's query rows in a queued call. A grid's blocks may have more.
+inline constexpr int queue_consumers = 2;
+inline constexpr int block_rows = queue_consumers * core::warpgroup_rows;
 
 /// Row r of a block is token r >> pack_log2 and, within the pack, head r & (pack − 1).
 struct alignas(16) Work {
@@ -60,6 +61,7 @@ struct Heads {
 /// The items of a dense batch, with exact packs. The blocks of a cluster take consecutive runs.
 struct Grid {
   int items = 0;
+  int tokens = 0;  // in a block
   core::Divisor packs_per_batch;
   core::BandOrder order;  // rows are packs, and columns runs of tokens; under a causal mask, column 0 costs least
 
@@ -68,7 +70,6 @@ struct Grid {
     const core::Cell cell = order[item];
     const int batch = packs_per_batch.quotient(cell.row);
     const int first_head = packs_per_batch.remainder(cell.row) << heads.exact_log2;
-    const int tokens = block_rows >> heads.exact_log2;
     const int first = cell.column * cluster * tokens;
     const Sequence sequence = sequences[batch];
     return {.q_batch = batch,
@@ -138,11 +139,16 @@ struct alignas(16) Entry {
   }
 };
 
+struct Load {
+  float blocks = 0;
+  float tiles = 0;
+};
+
 /// Decides each sequence's entry. The first two steps are summed over the batch, and feed the next.
 struct Planner {
   Sequences sequences;
   Heads heads;
-  int workers = 1;
+  float share = 1;  // of one worker
   int slots = 0;              // the workspace's
   bool peel_eagerly = false;  // whether or not it pays
 
@@ -151,20 +157,23 @@ struct Planner {
     return {.sequence = sequence, .index = index, .pack_log2 = heads.best_pack_log2(sequence.rows.size())};
   }
 
-  /// About how many tiles its blocks walk.
-  [[nodiscard]] constexpr float cost(const Entry& entry) const {
-    const auto ends = static_cast<float>(entry.first_tiles().size() + entry.last_tiles().size());
-    return static_cast<float>(heads.blocks(entry.sequence.queries.size(), entry.pack_log2)) * ends / 2;
+  /// Its blocks that have queries, and about how many tiles they walk.
+  [[nodiscard]] constexpr Load load(const Entry& entry) const {
+    const auto blocks = static_cast<float>(heads.blocks(entry.sequence.queries.size(), entry.pack_log2));
+    return {blocks, blocks * static_cast<float>(entry.first_tiles().size() + entry.last_tiles().size()) / 2};
   }
 
-  /// Peels segments until no block has more than a worker's fair share. The pieces of a few rows cost next to nothing,
-  /// so those are cut finer, which lets all workers end together.
-  [[nodiscard]] constexpr Entry peeled(Entry entry, float total_cost) const {
-    const bool few_rows = i64{entry.sequence.rows.size()} * heads.group.value() <= core::warpgroup_rows;
-    const float fair = total_cost / static_cast<float>(workers * tiles_per_segment * (few_rows ? 8 : 1));
-    const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(fair, 1e6F));
+  /// Peels segments until no block has much more than a worker's fair share. The pieces of a few rows cost next to
+  /// nothing, so where workers take several items those are cut finer, which lets all end together.
+  [[nodiscard]] constexpr Entry peeled(Entry entry, Load total) const {
     const Range tiles = peel_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries))
                                      : entry.first_tiles();
+    const float fair = total.tiles * share;
+    const bool one_even_round = total.blocks * share <= 1 && static_cast<float>(tiles.size()) <= 1.15F * fair;
+    if (one_even_round && !peel_eagerly) return entry;
+    const bool few_rows = i64{entry.sequence.rows.size()} * heads.group.value() <= core::warpgroup_rows;
+    const float segments = fair * (few_rows ? 0.125F : 1.0F) / tiles_per_segment;
+    const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(segments, 1e6F));
     entry.peeled = greater(ceil_div(tiles.end, tiles_per_segment) - tiles.begin / tiles_per_segment - kept, 0);
     return entry;
   }

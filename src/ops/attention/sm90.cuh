@@ -1,15 +1,16 @@
-// Attention for Hopper: prefill and decode, dense, packed and paged. Persistent blocks take 128 query rows at a time,
+// Attention for Hopper: prefill and decode, dense, packed and paged. Persistent blocks take 128 or 192 query rows at a time,
 // and walk their key tiles last to first.
 //
-// The producer warpgroup's first warp finds the items, and the others load K and V. Each of two consumer warpgroups has
+// The producer warpgroup's first warp finds the items, and the others load K and V. Each consumer warpgroup has
 // 64 of the rows.
 #pragma once
 
 #include "device/core/roles.cuh"
 #include "ops/attention/config.h"
 #include "ops/attention/epilogue.cuh"
+#include "ops/attention/sm90_convert.cuh"
 #include "ops/attention/sm90_dispatch.cuh"
-#include "ops/attention/sm90_gather.cuh"
+#include "ops/attention/sm90_pages.cuh"
 #include "ops/attention/sm90_load.cuh"
 #include "ops/attention/sm90_overlapped.cuh"
 #include "ops/attention/sm90_serial.cuh"
@@ -18,7 +19,7 @@ namespace samebits::ops::attention {
 
 /// A warpgroup with no real row, such as the second in decoding, only lets the stages and its turns go by.
 template <Config C>
-SB_INLINE void sit_out(Rings<C>& rings, const Turns& turns, Range tiles) {
+SB_INLINE void sit_out(Rings<C>& rings, const Turns<C.consumers>& turns, Range tiles) {
   const auto let_by = [](auto& ring, int stages) {
 #pragma unroll 1
     for (int i = 0; i < stages; ++i) {
@@ -41,7 +42,7 @@ template <Config C>
 SB_INLINE void consume(const Params& p, u32 shared, int warp) {
   const int warpgroup = warp / core::warpgroup_warps;
   const Range block_share = {warpgroup * core::warpgroup_rows, (warpgroup + 1) * core::warpgroup_rows};
-  const Turns turns(warpgroup);
+  const Turns<C.consumers> turns(warpgroup);
   Rings<C> rings(shared);
 
 #pragma unroll 1
@@ -75,29 +76,33 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
 template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
   if (warp == 0) return Dispatcher<C>(p, shared).run();
-  if constexpr (C.gather) Gatherer<C>(p, shared, warp - 1).run();
-  if constexpr (!C.gather) TmaLoader<C>(p, shared).run();
+  if constexpr (!C.paged) {
+    TileLoader<C>(p, shared).run();
+  } else if (warp > C.loader_warps()) {
+    if constexpr (C.converts_v()) Converter<C>(shared, warp - 1 - C.loader_warps()).run();
+  } else if (warp == 1) {
+    PageLoader<C>(p, shared).template run<true, C.loader_warps() == 1>();
+  } else if constexpr (C.loader_warps() == 2) {
+    PageLoader<C>(p, shared).template run<false, true>();
+  }
 }
 
 template <Config C>
 SB_INLINE void set_up(const Params& p, u32 shared) {
   if (threadIdx.x == 0) {
-    if (p.sequences.kv_rows > 0) {
+    if (p.k_view.data != nullptr) {
       ptx::prefetch(p.q);
-      if constexpr (!C.gather) ptx::prefetch(p.k);
-      if constexpr (!C.gather && !C.fp8()) ptx::prefetch(p.v);
+      ptx::prefetch(p.k);
+      if constexpr (C.paged || !C.fp8()) ptx::prefetch(p.v);
     }
     if (p.tma_store) ptx::prefetch(p.out);
     Rings<C>(shared).init();
-#pragma unroll
-    for (int i = 0; i < C.loader_barrier_count(); ++i) {
-      ptx::mbarrier_init(shared + C.loader_barriers() + 8 * i, C.gather ? core::warp_threads : 1);
-    }
+    ptx::mbarrier_init(shared + C.scrub_barrier(), 1);
   }
   if constexpr (C.fp8()) {
     constexpr u32 ones = C.v == DType::e4m3 ? 0x38383838 : 0x3c3c3c3c;
     constexpr int chunks = (C.v_stage().bytes() - C.v_bytes()) / 16;
-    static_assert(C.v_stages() * chunks <= C.threads);
+    static_assert(C.v_stages() * chunks <= C.threads());
     const u32 stage = threadIdx.x / chunks;
     if (stage < C.v_stages()) {
       ptx::fill_16_bytes(shared + C.v_offset() + stage * C.v_stage().bytes() + C.v_bytes() + threadIdx.x % chunks * 16,
@@ -108,10 +113,10 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
 }
 
 template <Config C>
-__global__ void __launch_bounds__(C.threads, 1) attention_sm90(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(C.threads(), 1) attention_sm90(const __grid_constant__ Params p) {
   static_assert(core::fits_shared_memory<C.shared_bytes()>());
   const u32 shared = ptx::shared_base();
-  core::run_roles<1 + C.loader_warps(), consumers, C.consumer_registers()>(
+  core::run_roles<1 + C.loader_warps() + C.converter_warps(), C.consumers, C.consumer_registers()>(
       [&] { set_up<C>(p, shared); }, [&](int warp) { produce<C>(p, shared, warp); },
       [&](int warp) { consume<C>(p, shared, warp); });
 }

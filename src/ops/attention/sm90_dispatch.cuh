@@ -1,4 +1,4 @@
-// The warp that finds a block's items, announces each, and loads its Q. It runs one item ahead of the consumers.
+// The warp that finds a block's items, announces each, and loads its Q.
 #pragma once
 
 #include "ops/attention/queue.cuh"
@@ -33,6 +33,7 @@ class Dispatcher {
   SB_INLINE void take_from_queue() {
     const Queue& queue = p_.queue;
     const int entries = p_.sequences.count_with_padding();
+    u32 parity = 0;
 #pragma unroll 1
     for (i64 ticket = blockIdx.x;; ticket = next_ticket()) {
       const Queue::Sums total = queue.before[entries];
@@ -47,7 +48,11 @@ class Dispatcher {
         place = find_entry(queue, entries, &Queue::Sums::peeled_pieces, item);
         item += queue.entries[place].blocks(p_.heads) - queue.before[place].peeled_pieces;
       }
-      start(Entry(queue.entries[place]).work(p_.sequences, p_.heads, item));
+      const Work work = Entry(queue.entries[place]).work(p_.sequences, p_.heads, item);
+      start(work);
+      if (work.tiles.empty()) continue;
+      ptx::mbarrier_wait(rings_.ask_barrier, parity);
+      parity ^= 1;
     }
   }
 

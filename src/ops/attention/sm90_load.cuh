@@ -1,4 +1,4 @@
-// Streams K and V through the TMA unit. One warp does it, and the blocks of a cluster share each load.
+// Streams whole tiles of K and V through the TMA unit. One warp does it, and the blocks of a cluster share each load.
 #pragma once
 
 #include "ops/attention/sm90_rings.cuh"
@@ -6,18 +6,26 @@
 namespace samebits::ops::attention {
 
 template <Config C>
-class TmaLoader {
+class TileLoader {
  public:
-  SB_INLINE TmaLoader(const Params& p, u32 shared) : p_(p), rings_(shared), barrier_(shared + C.loader_barriers()) {}
+  SB_INLINE TileLoader(const Params& p, u32 shared) : p_(p), rings_(shared), barrier_(shared + C.scrub_barrier()) {}
 
   SB_INLINE void run() {
 #pragma unroll 1
     for (;; rings_.work.release()) {
       const Work& work = rings_.work.receive();
       if (work.q_batch < 0) break;
-      for_each_stage<C>(
-          work.tiles, [&](int tile, int part) { load_k(work, tile, part); },
-          [&](int tile, int part) { load_v(work, tile, part); });
+      for_each_tile<C>(
+          work.tiles,
+          [&](int tile) {
+            rings_.ask_for_work(work.tiles, tile);
+#pragma unroll 1
+            for (int part = 0; part < C.k_parts(); ++part) load_k(work, tile, part);
+          },
+          [&](int tile) {
+#pragma unroll 1
+            for (int part = 0; part < C.v_parts(); ++part) load_v(work, tile, part);
+          });
     }
     if (ptx::cluster_size() > 1) {
       rings_.k.drain();

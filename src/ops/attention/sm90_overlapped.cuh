@@ -14,7 +14,7 @@ class OverlappedWalk {
  public:
   using Values = float[C.v_dim / 2];
 
-  SB_INLINE OverlappedWalk(Rings<C>& rings, const Turns& turns, int warpgroup, const Logits<C.softcap>& logits,
+  SB_INLINE OverlappedWalk(Rings<C>& rings, const Turns<C.consumers>& turns, int warpgroup, const Logits<C.softcap>& logits,
                            const Fold<C>& fold, Values& values)
       : rings_(rings),
         turns_(turns),
@@ -153,7 +153,7 @@ class OverlappedWalk {
   }
 
   Rings<C>& rings_;
-  const Turns& turns_;
+  const Turns<C.consumers>& turns_;
   int warpgroup_;
   const Logits<C.softcap>& logits_;
   Softmax<C.p()> softmax_;

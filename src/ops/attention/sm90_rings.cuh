@@ -12,22 +12,34 @@ template <Config C>
 struct Rings {
   core::Mailbox<Work> work;
   core::Ring<1, C.q_tile().bytes(), false> q;
-  core::Ring<C.k_stages(), C.k_stage().bytes(), !C.gather> k;
-  core::Ring<C.v_stages(), C.v_stage().bytes(), !C.gather> v;
+  core::Ring<C.k_stages(), C.k_stage().bytes(), !C.paged> k;
+  core::Ring<C.v_stages(), C.v_stage().bytes(), !C.paged> v;
+  core::Ring<C.inbox_stages(), C.inbox_stage_bytes(), false> inbox;
+  u32 ask_barrier;
 
   SB_INLINE explicit Rings(u32 shared)
       : work(shared + C.mailbox_offset()),
         q(shared, shared + C.q_barriers()),
         k(shared + C.k_offset(), shared + C.k_barriers()),
-        v(shared + C.v_offset(), shared + C.v_barriers()) {}
+        v(shared + C.v_offset(), shared + C.v_barriers()),
+        inbox(shared + C.inbox_offset(), shared + C.inbox_barriers()),
+        ask_barrier(shared + C.ask_barrier()) {}
 
-  /// A gathered stage is full after an arrival for each converted slab, or for each lane's copies to the others.
   SB_INLINE void init() const {
-    const auto arrivals = [](bool converted) { return !C.gather ? 1 : converted ? C.slabs : key_tile; };
-    work.init(C.consumer_warps + C.loader_warps());
-    q.init(C.consumer_warps);
-    k.init(C.consumer_warps, arrivals(C.converts_k()));
-    v.init(C.consumer_warps, arrivals(C.converts_v()));
+    work.init(C.consumer_warps() + C.loader_warps() + C.converter_warps());
+    q.init(C.consumer_warps());
+    k.init(C.consumer_warps(), C.widens() ? C.converter_warps() : 1);
+    v.init(C.consumer_warps(), C.converts_v() ? C.converter_warps() : 1);
+    inbox.init(C.converter_warps());
+    ptx::mbarrier_init(ask_barrier, 1);
+  }
+
+  /// The loader of K calls this before each tile. Near an item's end it lets the dispatcher claim the next: soon enough
+  /// to hide the claim, but not so soon that a slow block sits on work which an idle one could do.
+  SB_INLINE void ask_for_work(Range tiles, int tile) const {
+    if (C.takes_queue() && tile == lesser(tiles.begin + (C.variant & 8 ? 100 : 2), tiles.end - 1) && ptx::elect_one()) {
+      ptx::mbarrier_arrive(ask_barrier);
+    }
   }
 
   [[nodiscard]] SB_INLINE core::Tile<C.q_tile()> q_tile() const { return {q.address()}; }
@@ -38,12 +50,12 @@ struct Rings {
 
   SB_INLINE void wait_for_k() const {
     k.wait_until_full();
-    if constexpr (C.gather && (!C.converts_k() || (C.variant & 16)) && !(C.variant & 8)) ptx::fence_async_proxy();
+    if constexpr (C.paged && !C.widens()) ptx::fence_async_proxy();
   }
 
   SB_INLINE void wait_for_v() const {
     v.wait_until_full();
-    if constexpr (C.gather && (!C.converts_v() || (C.variant & 16)) && !(C.variant & 8)) ptx::fence_async_proxy();
+    if constexpr (C.paged && !C.converts_v()) ptx::fence_async_proxy();
   }
 
   /// Issues the products of a warpgroup's queries with the K stage, which is `part` of its tile.
@@ -60,49 +72,48 @@ struct Rings {
     ptx::wgmma_commit();
   }
 
-  /// Issues the product of a tile's weights with the V stage.
+  /// Issues the product of a tile's weights with the V stage; in FP8, with its columns from `first_column` on.
   template <int Count, int Steps>
-  SB_INLINE void multiply_values(float (&sums)[Count], const u32 (&weights)[Steps][4], bool accumulate) const {
+  SB_INLINE void multiply_values(float (&sums)[Count], const u32 (&weights)[Steps][4], bool accumulate, int first_column = 0) const {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
       ptx::wgmma<C.p(), C.v_stage().dtype, !C.fp8()>(
-          sums, weights[step], C.fp8() ? v_stage().along_rows(step) : v_stage().down_columns(step),
+          sums, weights[step], C.fp8() ? v_stage().from_row(first_column).along_rows(step) : v_stage().down_columns(step),
           accumulate || step > 0);
     }
     ptx::wgmma_commit();
   }
 };
 
-/// Calls `k(tile, part)` and `v(tile, part)` for an item's stages, in the order in which the consumers need them.
+/// Calls `k(tile)` and `v(tile)` in the order in which the consumers need them.
 template <Config C, class K, class V>
-SB_INLINE void for_each_stage(Range tiles, K k, V v) {
+SB_INLINE void for_each_tile(Range tiles, K k, V v) {
   constexpr int lag = C.overlaps() ? 1 : 0;
   if (tiles.empty()) return;
 #pragma unroll 1
   for (int tile = tiles.end - 1; tile >= tiles.begin - lag; --tile) {
-#pragma unroll 1
-    for (int part = 0; part < C.k_parts() && tile >= tiles.begin; ++part) k(tile, part);
-#pragma unroll 1
-    for (int part = 0; part < C.v_parts() && tile + lag < tiles.end; ++part) v(tile + lag, part);
+    if (tile >= tiles.begin) k(tile);
+    if (tile + lag < tiles.end) v(tile + lag);
   }
 }
 
-/// The two consumer warpgroups take one turn each for every tile, so that one has the tensor cores while the other has
-/// the exponential unit. Warpgroup w waits at named barrier 1 + w.
+/// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has the
+/// tensor cores. Warpgroup w waits at named barrier 1 + w.
+template <int Consumers>
 class Turns {
  public:
   SB_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == 1) pass();
+    if (warpgroup == Consumers - 1) pass();
   }
   SB_INLINE void take() const { ptx::barrier_sync(1 + warpgroup_, threads); }
-  SB_INLINE void pass() const { ptx::barrier_arrive(2 - warpgroup_, threads); }
+  SB_INLINE void pass() const { ptx::barrier_arrive(warpgroup_ == Consumers - 1 ? 1 : 2 + warpgroup_, threads); }
   SB_INLINE void end() const {
     if (warpgroup_ == 0) take();
   }
 
  private:
-  static constexpr int threads = consumers * core::warpgroup_threads;
+  static constexpr int threads = 2 * core::warpgroup_threads;
   int warpgroup_;
 };
 

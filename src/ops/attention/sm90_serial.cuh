@@ -14,7 +14,7 @@ class SerialWalk {
  public:
   using Values = float[C.v_dim / 2];
 
-  SB_INLINE SerialWalk(Rings<C>& rings, const Turns& turns, int warpgroup, const Logits<C.softcap>& logits,
+  SB_INLINE SerialWalk(Rings<C>& rings, const Turns<C.consumers>& turns, int warpgroup, const Logits<C.softcap>& logits,
                        const Fold<C>& fold, Values& values)
       : rings_(rings),
         turns_(turns),
@@ -108,24 +108,36 @@ class SerialWalk {
   SB_INLINE void promote_values(const Weights<C.p()>& weights) {
 #pragma unroll
     for (int part = 0; part < C.v_parts(); ++part) {
-      float sums[part_sums + 4];  // the last four come from V's rows of ones
       rings_.wait_for_v();
-      rings_.multiply_values(sums, weights.words, false);
-      if (part == 0 && C.variant % 4 != 2) turns_.pass();
-      ptx::wgmma_wait<0>();
-      ptx::pin(sums);
-      rings_.v.release_and_advance();
+      // Three warpgroups have the registers for only half of a stage's product.
+      constexpr int first_half = C.consumers == 3 && C.v_dim == 128 && !(C.variant & 16) ? part_sums / 2 : 0;
+      if constexpr (first_half > 0) promote_columns<0, first_half>(weights, part);
+      promote_columns<first_half, part_sums>(weights, part);
+    }
+  }
+
+  /// Takes a stage's sums from `Begin` to `End`. Four more follow its last, which come from V's rows of ones.
+  template <int Begin, int End>
+  SB_INLINE void promote_columns(const Weights<C.p()>& weights, int part) {
+    constexpr bool last = End == part_sums;
+    float sums[End - Begin + (last ? 4 : 0)];
+    rings_.multiply_values(sums, weights.words, false, 2 * Begin);
+    if (part == 0 && Begin == 0 && C.variant % 4 != 2) turns_.pass();
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+    if constexpr (last) rings_.v.release_and_advance();
 #pragma unroll
-      for (int i = 0; i < part_sums; ++i) {
-        float& value = values_[part * part_sums + i];
-        value = __fmaf_rn(value, softmax_.shrink[half_of(i)], sums[i]);
-      }
+    for (int i = Begin; i < End; ++i) {
+      float& value = values_[part * part_sums + i];
+      value = __fmaf_rn(value, softmax_.shrink[half_of(i)], sums[i - Begin]);
+    }
+    if constexpr (last) {
 #pragma unroll
       for (int half = 0; half < 2 && part == 0; ++half) {
-        rounded_[half] = __fmaf_rn(rounded_[half], softmax_.shrink[half], sums[part_sums + 2 * half]);
+        rounded_[half] = __fmaf_rn(rounded_[half], softmax_.shrink[half], sums[End - Begin + 2 * half]);
       }
-      ptx::pin(values_);
     }
+    ptx::pin(values_);
   }
 
   SB_INLINE void segment_totals(RowTotals (&totals)[2]) const {
@@ -133,7 +145,7 @@ class SerialWalk {
   }
 
   Rings<C>& rings_;
-  const Turns& turns_;
+  const Turns<C.consumers>& turns_;
   int warpgroup_;
   const Logits<C.softcap>& logits_;
   Softmax<C.p()> softmax_;

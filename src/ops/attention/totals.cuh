@@ -31,23 +31,17 @@ SB_INLINE void row_totals(const float (&reference)[2], const float (&lane_sums)[
 }
 
 /// Folds one more segment into the later ones. A segment that the row can't see changes nothing in it.
-class Merge {
- public:
-  Merge() = default;
-  SB_INLINE Merge(const RowTotals& old, const RowTotals& added) {
-    const float reference = fmaxf(old.reference, added.reference);
-    old_factor_ = ptx::exp2(old.reference - reference);
-    added_factor_ = ptx::exp2(added.reference - reference);
-    totals = {reference, (*this)(old.exact, added.exact), (*this)(old.rounded, added.rounded)};
+struct Merge {
+  float old_factor;
+  float added_factor;
+
+  /// The new reference is the higher of the two.
+  static SB_INLINE Merge of(float old_reference, float added_reference) {
+    const float reference = fmaxf(old_reference, added_reference);
+    return {ptx::exp2(old_reference - reference), ptx::exp2(added_reference - reference)};
   }
 
-  SB_INLINE float operator()(float old, float added) const { return __fmaf_rn(old, old_factor_, added * added_factor_); }
-
-  RowTotals totals;
-
- private:
-  float old_factor_ = 0;
-  float added_factor_ = 0;
+  SB_INLINE float operator()(float old, float added) const { return __fmaf_rn(old, old_factor, added * added_factor); }
 };
 
 /// Turns a whole row's sums into its results.
