@@ -119,10 +119,10 @@ nb::object run_quantize(handle x_array, handle format, handle axis, handle given
   return nb::make_tuple(data.array, scale.array, global_scale);
 }
 
-nb::object run_dequantize(handle quantized) {
+nb::object run_dequantize(handle quantized, handle out_dtype, handle out_array) {
   Call call;
   const Operand x = call.operand("x", quantized);
-  const Output out = call.allocate(dequantize_output(x));
+  const Output out = call.output(out_array, out_dtype, dequantize_output(x));
   call.run([] { return std::size_t{0}; }, [&](const Execution& execution) { dequantize(x, out.view, execution); });
   return out.array;
 }

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from samebits import _core
-from samebits._frameworks import Array
+from samebits._frameworks import Array, DType
 
 _FP4_FORMATS = ("mxfp4", "nvfp4")
 _FORMATS = ("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", *_FP4_FORMATS)
@@ -53,9 +53,9 @@ class Quantized:
             shape[self.axis] *= 2
         return tuple(shape)
 
-    def dequantize(self) -> Array:
-        """The values, in FP32."""
-        return _core.dequantize(self)
+    def dequantize(self, *, out_dtype: DType | None = None, out: Array | None = None) -> Array:
+        """The values in FP32, or rounded from it to BF16 or FP16. `out` may have any strides."""
+        return _core.dequantize(self, out_dtype, out)
 
 
 def quantize(

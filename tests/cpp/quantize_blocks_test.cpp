@@ -1,5 +1,5 @@
-// What only C++ can ask of the block-scaled formats: strided outputs, 16-bit values and a limit on SMs. The arithmetic
-// is compared with an oracle in tests/python/test_quantize_blocks.py.
+// The block-scaled formats with strided outputs, negative strides and a limit on SMs. Their arithmetic is compared with
+// an oracle in tests/python/test_quantize_blocks.py.
 #include <gmock/gmock.h>
 
 #include <algorithm>

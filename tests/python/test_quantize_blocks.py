@@ -18,6 +18,7 @@ from support import (
     F16,
     F32,
     LAYOUTS,
+    Guarded,
     assert_same_bits,
     bits,
     laid_out,
@@ -63,7 +64,7 @@ def test_random_features(device, seed):
     shape = rng.choice(SHAPES)
     axes = [axis for axis in range(-len(shape), len(shape)) if format not in FP4_FORMATS or shape[axis] % 2 == 0]
     axis = rng.choice([-1, -2] if format == "fp8_128x128" else [-1, -1, *axes])
-    layouts = [rng.choice(["dense", *LAYOUTS]) for _ in range(3)]
+    layouts = [rng.choice(["dense", *LAYOUTS]) for _ in range(4)]
     given = rng.choice([None, 0.003, torch.tensor([0.02], device=device)]) if format == "nvfp4" else None
     print(f"{format=} {dtype=} {element=} {shape=} {axis=} {layouts=} {given=}")
 
@@ -72,13 +73,16 @@ def test_random_features(device, seed):
     stored = dataclasses.replace(
         result, data=laid_out(result.data, layouts[1]), scale=laid_out(result.scale, layouts[2])
     )
-    assert_same_bits(stored.dequantize(), result.dequantize(), "values from other layouts")
+    out = Guarded(shape, dtype, device, layouts[3])
+    assert_same_bits(stored.dequantize(out=out.tensor), result.dequantize().to(dtype), "values in other layouts")
+    out.assert_guards_intact()
 
 
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.parametrize("length", [96, 70])
 def test_mxfp8_along_each_axis_of_attentions_operands(device, length, axis):
-    assert_matches_the_oracle(uneven((3, length, 4, 64), device, axis, BF16), "mxfp8", axis=axis)
+    result = assert_matches_the_oracle(uneven((3, length, 4, 64), device, axis, BF16), "mxfp8", axis=axis)
+    assert_same_bits(result.dequantize(out_dtype=BF16).float(), result.dequantize(), "values in BF16")
 
 
 @pytest.mark.sanitize
@@ -182,7 +186,7 @@ def test_a_row_does_not_depend_on_its_batch(device, format):
 def test_offsets_beyond_32_bits():
     row = uneven((1, 2**16), "cuda", 1, BF16)
     result, expected = sb.quantize(row.expand(2**15 + 3, -1), "mxfp8"), sb.quantize(row, "mxfp8")
-    last = result.data[-1:], result.scale[-1:], result.dequantize()[-1:]
+    last = result.data[-1:], result.scale[-1:], result.dequantize(out_dtype=BF16)[-1:].float()
     assert_same_bits(last, (expected.data, expected.scale, expected.dequantize()))
 
 
