@@ -62,14 +62,14 @@ __global__ void __launch_bounds__(cell_threads) dequantize_blocks(const __grid_c
   ptx::allow_next_grid();
   const float global_scale = C.format == Format::nvfp4 ? *params.global_scale : 1.0F;
   const i64 count = params.cells.count;
-  constexpr i64 at_once = C.batch() * cell_threads;
+  constexpr i64 at_once = i64{C.batch()} * cell_threads;
 
 #pragma unroll 1
   for (i64 first = blockIdx.x * at_once + threadIdx.x; first < count; first += gridDim.x * at_once) {
     LoadedCell<C> cells[C.batch()];
 #pragma unroll
     for (int i = 0; i < C.batch(); ++i) {
-      if (const i64 index = first + i * cell_threads; index < count) cells[i].load(params, index);
+      if (const i64 index = first + i64{i} * cell_threads; index < count) cells[i].load(params, index);
     }
 #pragma unroll
     for (int i = 0; i < C.batch(); ++i) cells[i].store(params, global_scale);
