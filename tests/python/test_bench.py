@@ -189,6 +189,10 @@ def test_the_sample_touches_every_tile_and_every_place_in_one(tile):
         assert all({token // tile for token in sample} == set(range(math.ceil(length / tile))) for sample in samples)
 
 
+def test_every_row_can_be_planned():
+    assert all(row.kernels for group in GROUPS.values() for row in group.rows)
+
+
 def test_a_row_has_its_own_name_in_its_group():
     assert all(len({row.name for row in group.rows}) == len(group.rows) for group in GROUPS.values())
 

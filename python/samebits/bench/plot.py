@@ -15,7 +15,7 @@ def plot_speeds(report: Report, path: Path) -> None:
     """One panel a group, one bar a row and peer."""
     panels = max(1, len(report.groups))
     columns, lines = min(panels, 2), (panels + 1) // 2
-    figure = Figure(figsize=(7 * columns, 5 * lines), layout="constrained")
+    figure = Figure(figsize=(8 * columns, 5 * lines), layout="constrained")
     figure.suptitle(f"samebits on {report.machine['device']}", fontweight="bold", parse_math=False)
     for index, (name, rows) in enumerate(report.groups.items(), start=1):
         _group(figure.add_subplot(lines, columns, index), name, rows)

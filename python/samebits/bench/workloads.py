@@ -137,7 +137,17 @@ class Attention:
     @property
     def kernels(self) -> list[runtime.Kernel]:
         q, k, v = self.inputs
-        return runtime.attention_kernels(q.shape, k.shape, v.shape, q.dtype, k_dtype=k.dtype, v_dtype=v.dtype)
+        return runtime.attention_kernels(
+            q.shape,
+            k.shape,
+            v.shape,
+            q.dtype,
+            k_dtype=k.dtype,
+            v_dtype=v.dtype,
+            softcap=self.softcap,
+            sequences=len(self.lengths) if self.packed else None,
+            max_pages=max(self.pages, default=None),
+        )
 
     @property
     def dense(self) -> "Attention":
