@@ -27,6 +27,20 @@ SB_INLINE u32 pack_pair(float low, float high) {
   }
 }
 
+/// The two FP8 elements in the low half of `bits`, in a 16-bit type. It is exact.
+template <DType From, DType To>
+SB_INLINE u32 widen_pair(u32 bits) {
+  u32 halves = __byte_perm(bits, 0, 0x1404);
+  if constexpr (From == DType::e4m3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
+  if constexpr (To == DType::f16) return halves;
+  float low = 0;
+  float high = 0;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+      : "=f"(low), "=f"(high)
+      : "r"(halves));
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
+
 /// Four values in an FP8 type, `a` in the low byte.
 template <DType Type>
 SB_INLINE u32 pack_quad(float a, float b, float c, float d) {
@@ -42,17 +56,18 @@ SB_INLINE u32 pack_quad(float a, float b, float c, float d) {
 template <class Value>
 SB_INLINE u32 pack_e2m1(Value value) {
   constexpr float shifter = 0x1p23F;  // a sum with it is rounded to an integer, which lands in the low bits
-  u32 word = 0;
+  u32 codes = 0;
+  u32 signs = 0;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
     const float signed_value = value(i);
-    const float x = fabsf(signed_value);
+    const float x = fminf(fabsf(signed_value), 6.0F);
     // The code is 2x up to 2, x + 2 up to 4, and x/2 + 4 up to 6: always the least of these lines.
-    const float code =
-        fminf(fminf(fmaf(x, 2.0F, shifter), x + (shifter + 2)), fminf(fmaf(x, 0.5F, shifter + 4), shifter + 7));
-    word = __funnelshift_l(__float_as_uint(signed_value), word, 1) * 8 + (__float_as_uint(code) - bits_of(shifter));
+    codes = codes * 16 + __vimin3_u32(__float_as_uint(fmaf(x, 2.0F, shifter)), __float_as_uint(x + (shifter + 2)),
+                                      __float_as_uint(fmaf(x, 0.5F, shifter + 4)));
+    signs = __funnelshift_l(__float_as_uint(signed_value), signs, 4);
   }
-  return word;
+  return (codes - bits_of(shifter) * 0x11111111) | (signs & 0x88888888);
 }
 
 /// The value of the element in the low bits of `bits`. It is exact.
