@@ -198,10 +198,10 @@ def test_a_row_has_its_own_name_in_its_group():
 
 
 @pytest.mark.parametrize(("scratch", "met"), [(164_000_000, True), (164_000_001, False), (None, None)])
-def test_the_memory_floor_is_the_inputs_and_64_megabytes(scratch, met):
+def test_the_memory_floor_is_twice_the_inputs_and_64_megabytes(scratch, met):
     report = report_of("decode-fp8", [1] * 10)
     for row in report.rows:
-        row.input_bytes, row.entries[OURS].scratch_bytes = 100_000_000, 0
+        row.input_bytes, row.entries[OURS].scratch_bytes = 50_000_000, 0
     report.rows[3].entries[OURS].scratch_bytes = scratch
     assert report.meets_memory_floor is met
     assert f"plus 64 MB: {({True: 'met', False: 'missed', None: 'incomplete'})[met]}" in text_of(report)

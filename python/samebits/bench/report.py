@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from samebits.bench.workloads import GROUPS, OURS, SCRATCH_ALLOWANCE, WORST_ROW_SHARE, Attention, Target
+from samebits.bench.workloads import (
+    GROUPS,
+    OURS,
+    SCRATCH_ALLOWANCE,
+    SCRATCH_PER_INPUT_BYTE,
+    WORST_ROW_SHARE,
+    Attention,
+    Target,
+)
 
 
 def describe(error: Exception) -> str:
@@ -48,7 +56,7 @@ class Row:
     def scratch_share(self) -> float | None:
         """Our scratch memory over the most that attention may take."""
         scratch = self.entries[OURS].scratch_bytes
-        return None if scratch is None else scratch / (self.input_bytes + SCRATCH_ALLOWANCE)
+        return None if scratch is None else scratch / (SCRATCH_PER_INPUT_BYTE * self.input_bytes + SCRATCH_ALLOWANCE)
 
 
 @dataclass

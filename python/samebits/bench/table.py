@@ -14,6 +14,7 @@ from samebits.bench.workloads import (
     OURS,
     RECORDED_ON,
     SCRATCH_ALLOWANCE,
+    SCRATCH_PER_INPUT_BYTE,
     WORST_ROW_SHARE,
     Attention,
     Target,
@@ -113,7 +114,9 @@ def _targets(report: Report) -> Table:
 
 
 def _memory(report: Report) -> Text:
-    line = Text(f"Attention's scratch is at most its inputs plus {SCRATCH_ALLOWANCE / 1e6:g} MB: ")
+    line = Text(
+        f"Attention's scratch is at most {SCRATCH_PER_INPUT_BYTE}x its inputs plus {SCRATCH_ALLOWANCE / 1e6:g} MB: "
+    )
     line += _VERDICTS[report.meets_memory_floor]
     fullest = max(report.attention_rows, key=lambda row: row.scratch_share or 0)
     if fullest.scratch_share:

@@ -147,6 +147,7 @@ class Attention:
             softcap=self.softcap,
             sequences=len(self.lengths) if self.packed else None,
             max_pages=max(self.pages, default=None),
+            mxfp8=self.formats == "MXFP8",
         )
 
     @property
@@ -176,7 +177,8 @@ Workload = Gemm | Attention
 
 OURS = "samebits"
 PLAIN = "plain"
-SCRATCH_ALLOWANCE = 64_000_000  # attention may take as many bytes of scratch as its inputs have, and these
+# Attention's scratch is linear in its inputs: at most a copy of them widened from 8 bits to 16, and this allowance.
+SCRATCH_PER_INPUT_BYTE, SCRATCH_ALLOWANCE = 2, 64_000_000
 WORST_ROW_SHARE = 0.85  # no single row may fall under this share of its group's floor
 RECORDED_ON = "NVIDIA H100 80GB HBM3"
 
