@@ -26,8 +26,8 @@ struct Window {
 
 /// Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.
 struct AttentionTuning {
-  int cluster = 0;  ///< 1 or 2 SMs share their loads of K and V. Only some dense calls heed it.
-  int split = 0;    ///< 1 never spreads a sequence's segments of keys over SMs; 2 spreads every segment that it can
+  int cluster = 0;     ///< 1 or 2 SMs share their loads of K and V. Only some dense calls heed it.
+  int split = 0;       ///< 1 never spreads a sequence's segments of keys over SMs; 2 spreads every segment that it can
   int query_tile = 0;  ///< 128 or 192 query rows for each SM. Only some dense calls heed it.
 };
 

@@ -12,7 +12,7 @@ namespace samebits {
 
 /// Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.
 struct GemmTuning {
-  int block_m = 0;    ///< the output tile of one SM; give both or neither
+  int block_m = 0;  ///< the output tile of one SM; give both or neither
   int block_n = 0;
   int cluster_m = 0;  ///< tiles along M and N that share their loads; give both or neither
   int cluster_n = 0;

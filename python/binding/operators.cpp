@@ -75,7 +75,8 @@ nb::object run_attention(handle q_array, handle k_array, handle v_array, handle 
       .kv_positions = call.optional_input("kv_positions", kv_positions),
   };
   if (!out_scale.is_none()) options.out_scale = call.number_or_input("out_scale", out_scale);
-  options.tuning = {.cluster = tuned(tuning, "cluster"), .split = tuned(tuning, "split"), .query_tile = tuned(tuning, "query_tile")};
+  options.tuning = {
+      .cluster = tuned(tuning, "cluster"), .split = tuned(tuning, "split"), .query_tile = tuned(tuning, "query_tile")};
   if (const auto hint = unless_none(to_int64, "max_q_len", max_q_len).value_or(0); hint < 0) {
     fail(Error::Kind::value, "max_q_len is ", hint, "; it must not be negative");
   }

@@ -125,7 +125,7 @@ AttentionOptions imagined_layout(const Dims& q, const Dims& k, handle sequences,
 
 nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle dtype, handle k_dtype, handle v_dtype,
                          handle out_dtype, handle return_lse, handle softcap, handle sequences, handle max_pages,
-                         handle mxfp8) {
+                         handle mxfp8, handle head_scales) {
   Operand q = imagined_operand("q_shape", q_shape, "dtype", dtype);
   Operand k = imagined_operand("k_shape", k_shape, "k_dtype", k_dtype);
   Operand v = imagined_operand("v_shape", v_shape, "v_dtype", v_dtype);
@@ -133,6 +133,9 @@ nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle 
     q = as_mxfp8(q, -1);
     k = as_mxfp8(k, -1);
     v = as_mxfp8(v, -3);
+  }
+  if (to_flag("head_scales", head_scales) && q.data.rank() > 1) {
+    q = {q.data, imagined({q.data.shape[-2]}, DType::f32), Format::fp8_tensor};
   }
   const MutableTensorView out = imagined_output(attention_output(q, k, v), out_dtype);
   AttentionOptions options = imagined_layout(q.data.shape, k.data.shape, sequences, max_pages);

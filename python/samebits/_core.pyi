@@ -69,6 +69,7 @@ def plan_attention(
     sequences: int | None,
     max_pages: int | None,
     mxfp8: bool,
+    head_scales: bool,
     /,
 ) -> _Plan: ...
 def plan_quantize(

@@ -144,15 +144,17 @@ def attention_kernels(
     sequences: int | None = None,
     max_pages: int | None = None,
     mxfp8: bool = False,
+    head_scales: bool = False,
 ) -> list[Kernel]:
     """Every kernel that `attention` may run for these operands, at any batch size, length and mask.
 
     `k_dtype` and `v_dtype` default to `dtype`. A shape of three axes is packed, and a packed `q` needs the number of
     `sequences`. `max_pages`, the width of the page table, says that `k` and `v` are paged. `mxfp8` says that the FP8
-    operands have that format.
+    operands have that format, and `head_scales` that an FP8 `q` has a scale for each head.
     """
     operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
-    return _kernels(_core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8)[0])
+    options = out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales
+    return _kernels(_core.plan_attention(*operands, *options)[0])
 
 
 def attention_workspace_bytes(
@@ -169,10 +171,12 @@ def attention_workspace_bytes(
     sequences: int | None = None,
     max_pages: int | None = None,
     mxfp8: bool = False,
+    head_scales: bool = False,
 ) -> int:
     """The most scratch memory that `attention` takes from the framework on a GPU. See `attention_kernels`."""
     operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
-    return _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8)[1]
+    options = out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales
+    return _core.plan_attention(*operands, *options)[1]
 
 
 def quantize_kernels(

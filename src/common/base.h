@@ -54,7 +54,9 @@ struct Vector {
   }
 
   /// Entry `i` of an int32 or int64 vector, or `absent` if there is no vector.
-  [[nodiscard]] constexpr i64 index_or(i64 i, i64 absent) const { return data != nullptr ? index_at(i * stride) : absent; }
+  [[nodiscard]] constexpr i64 index_or(i64 i, i64 absent) const {
+    return data != nullptr ? index_at(i * stride) : absent;
+  }
 
   /// Entry `i` of an FP32 vector, or `absent` if there is no vector.
   [[nodiscard]] constexpr float f32_or(i64 i, float absent) const {

@@ -40,22 +40,22 @@ void add_gemms(std::vector<Kernel>& kernels) {
 void add_attentions(std::vector<Kernel>& kernels) {
   namespace attention = ops::attention;
   constexpr attention::Config configs[] = {
-      // q, k, v, out, lse, softcap, paged, consumers, qk_dim, v_dim
-      {bf16, bf16, bf16, bf16, false, false, false, 2, 64, 64, 0},
-      {bf16, bf16, bf16, bf16, false, false, false, 2, 128, 128, 0},
-      {bf16, bf16, bf16, bf16, false, false, false, 2, 256, 256, 0},
-      {bf16, bf16, bf16, bf16, false, false, true, 2, 128, 128, 0},
-      {bf16, bf16, bf16, bf16, false, false, true, 2, 256, 256, 0},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 2, 64, 64, 0},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 2, 128, 128, 0},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 2, 256, 256, 0},
-      {e4m3, e4m3, e4m3, bf16, false, false, true, 2, 128, 128, 0},
-      {e4m3, e4m3, e4m3, bf16, false, false, true, 2, 256, 256, 0},
-      {e4m3, e4m3, e4m3, bf16, false, false, false, 3, 128, 128, 0},
-      {bf16, bf16, bf16, bf16, false, false, false, 3, 64, 64, 0},
-      {bf16, e4m3, e4m3, bf16, false, false, true, 2, 128, 128, 0},
-      {f16, f16, f16, f32, true, true, false, 2, 192, 128, 0},
-      {e5m2, e4m3, e5m2, e4m3, true, false, false, 2, 96, 128, 0},
+      // q, k, v, out, lse, softcap, head_scales, paged, consumers, qk_dim, v_dim
+      {bf16, bf16, bf16, bf16, false, false, false, false, 2, 64, 64},
+      {bf16, bf16, bf16, bf16, false, false, false, false, 2, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, false, 2, 256, 256},
+      {bf16, bf16, bf16, bf16, false, false, false, true, 2, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, true, 2, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 2, 64, 64},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 2, 128, 128},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 2, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, true, 2, 128, 128},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, true, 2, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 3, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, false, 3, 64, 64},
+      {bf16, e4m3, e4m3, bf16, false, false, false, true, 2, 128, 128},
+      {f16, f16, f16, f32, true, true, false, false, 2, 192, 128},
+      {e5m2, e4m3, e5m2, e4m3, true, false, true, false, 2, 96, 128},
   };
   for (const attention::Config& config : configs) kernels.push_back(kernel_of(config));
   kernels.push_back(kernel_of(attention::TransposeConfig{128}));
@@ -86,7 +86,7 @@ void add_copies(std::vector<Kernel>& kernels) {
   add_blocks(Format::mxfp4, bf16, e2m1x2);
   add_blocks(Format::nvfp4, f16, e2m1x2);
   for (const DType type : {bf16, e4m3}) {
-    ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 2, 3, 1, 0}}, kernels);
+    ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 0, 3, 1}}, kernels);
   }
 }
 

@@ -24,7 +24,7 @@ enum class CaptureMode : u32 { global = 0, relaxed = 2 };
 enum class Element : u32 { bytes1 = 0, bytes2 = 1, bytes4 = 2, bytes8 = 4 };  // the unsigned integers
 enum class Interleave : u32 { none = 0 };
 enum class Swizzle : u32 { none = 0, bytes32 = 1, bytes64 = 2, bytes128 = 3 };
-enum class L2Promotion : u32 { bytes128 = 2 };
+enum class L2Promotion : u32 { bytes128 = 2, bytes256 = 3 };
 enum class Fill : u32 { zeros = 0 };
 
 struct LaunchAttribute {

@@ -61,8 +61,8 @@ class Gpu {
 
   /// Describes `view` to the TMA unit. Boxes of `box` elements land in shared memory in rows of `box[3]` elements,
   /// swizzled over that width: 32, 64 or 128 bytes. What lies outside the view reads as zero and is never written.
-  /// The view is not empty, and `tma_can_address(view)` holds.
-  [[nodiscard]] TensorMap tensor_map(const View4& view, const std::array<int, 4>& box) const;
+  /// A miss in L2 fetches `l2_fetch_bytes`: 128 or 256. The view is not empty, and `tma_can_address(view)` holds.
+  [[nodiscard]] TensorMap tensor_map(const View4& view, const std::array<int, 4>& box, int l2_fetch_bytes = 128) const;
 
  private:
   using Namer = Kernel (*)(const void* config);
@@ -74,7 +74,8 @@ class Gpu {
   bool pushed_context_ = false;
 };
 
-/// Whether the last axis is dense, and every row starts on a multiple of 16 bytes. Axes of extent 1 may have any stride.
+/// Whether the last axis is dense, and every row starts on a multiple of 16 bytes. Axes of extent 1 may have any
+/// stride.
 inline bool tma_can_address(const View4& view) {
   constexpr i64 stride_limit = i64{1} << 40;
   bool ok = reinterpret_cast<u64>(view.data) % 16 == 0 && (view.stride[3] == 1 || view.shape[3] <= 1);

@@ -29,7 +29,7 @@ Dims dims_of(const auto& values) { return {values[0], values[1], values[2], valu
 }  // namespace
 
 // A member, though it reads no field: the driver needs the context that a Gpu holds current.
-TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box) const {
+TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box, int l2_fetch_bytes) const {
   const int bytes = size_of(view.dtype);
   // An axis of extent 1 is never stepped along, but the driver still checks its stride.
   const i64 any_stride = round_up<i64>(view.shape[3] * bytes, 16);
@@ -49,7 +49,8 @@ TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box) cons
   TensorMap map;
   const int code = cu::driver().encode_tensor_map.unchecked(
       &map, element_of(bytes), 4, view.data, extents, strides + 1, box_extents, steps, cu::Interleave::none,
-      swizzle_of(box[3] * bytes), cu::L2Promotion::bytes128, cu::Fill::zeros);
+      swizzle_of(box[3] * bytes), l2_fetch_bytes == 256 ? cu::L2Promotion::bytes256 : cu::L2Promotion::bytes128,
+      cu::Fill::zeros);
   if (code != 0) {
     const std::string what = concat("encoding a tensor map for ", view.dtype, ' ', dims_of(view.shape), " at ",
                                     view.data, " with strides ", dims_of(view.stride), " and box ", dims_of(box));

@@ -57,10 +57,10 @@ std::vector<std::vector<Work>> deal(const Problem& problem, const Route& route, 
 
 std::vector<Work> queue(const Planner& planner) {
   std::vector<Entry> entries(planner.sequences.count_with_padding());
-  float cost = 0;
+  float total = 0;
   i64 wanted_slots = 0;
-  for (int index = 0; Entry& entry : entries) cost += planner.cost(entry = planner.whole(index++));
-  for (Entry& entry : entries) wanted_slots += (entry = planner.peeled(entry, cost)).slots(planner.heads);
+  for (int index = 0; Entry& entry : entries) total += planner.cost(entry = planner.whole(index++));
+  for (Entry& entry : entries) wanted_slots += (entry = planner.peeled(entry, total)).slots(planner.heads);
 
   std::vector<Work> items;
   for (int slots = 0; Entry& entry : entries) {
@@ -74,12 +74,13 @@ std::vector<Work> queue(const Planner& planner) {
   return items;
 }
 
-/// Every row is written, its pieces meet all of its tiles last to first and in whole segments, and each has its own slot.
-void expect_exact_cover(const Problem& problem, const std::vector<Work>& items, int slots) {
+/// Every row is written, its pieces meet all of its tiles last to first and in whole segments, and each has its own
+/// slot.
+void expect_exact_cover(const Problem& problem, const std::vector<Work>& items, int rows_in_block, int slots) {
   std::map<std::tuple<int, int, int>, std::vector<const Work*>> rows;
   std::set<int> used_slots;
   for (const Work& work : items) {
-    const Range tokens = intersect(work.tokens({0, block_rows}), work.sequence.rows);
+    const Range tokens = intersect(work.tokens({0, rows_in_block}), work.sequence.rows);
     ASSERT_LE(work.heads.size(), 1 << work.pack_log2);
     for (int token = tokens.begin; token < tokens.end; ++token) {
       for (int head = work.heads.begin; head < work.heads.end; ++head) {
@@ -132,7 +133,7 @@ TEST(AttentionGrid, GivesEveryRowOnceWithAllOfItsKeys) {
     ASSERT_LE(chosen.launch.blocks, way.max_blocks);
     std::vector<Work> items;
     for (const auto& worker : deal(problem, way, chosen)) items.insert(items.end(), worker.begin(), worker.end());
-    ASSERT_NO_FATAL_FAILURE(expect_exact_cover(problem, items, 0)) << trial;
+    ASSERT_NO_FATAL_FAILURE(expect_exact_cover(problem, items, chosen.config.block_rows(), 0)) << trial;
   }
 }
 
@@ -158,8 +159,9 @@ TEST(AttentionQueue, GivesEveryRowOnceWithAllOfItsKeys) {
     const Problem problem = packed.problem(random(1, 2), random_group(random), random_mask(random, 3000));
     const Route way = route(problem, {});
     const int slots = random(0, 1) == 1 ? way.slots : random(0, way.slots / 50);
-    const Planner planner = {problem.sequences, way.heads, random(1, 140), slots, random(0, 1) == 1};
-    ASSERT_NO_FATAL_FAILURE(expect_exact_cover(problem, queue(planner), slots)) << trial;
+    const Planner planner = {problem.sequences, way.heads, 1.0F / static_cast<float>(random(1, 140)), slots,
+                             random(0, 1) == 1};
+    ASSERT_NO_FATAL_FAILURE(expect_exact_cover(problem, queue(planner), block_rows, slots)) << trial;
   }
 }
 
@@ -174,7 +176,7 @@ TEST(AttentionQueue, NoItemIsMuchMoreThanAFairShare) {
     const Route way = route(problem, {});
     int total = 0;
     int longest = 0;
-    for (const Work& work : queue({problem.sequences, way.heads, h100.sms, way.slots, false})) {
+    for (const Work& work : queue({problem.sequences, way.heads, 1.0F / h100.sms, way.slots, false})) {
       total += greater(work.tiles.size(), 0);
       longest = greater(longest, work.tiles.size());
     }
@@ -207,7 +209,8 @@ TEST(AttentionConfig, EveryLayoutFitsAndIsAligned) {
       const Dims v = {1, 1, 1, 16L * (shape / 16 % 16 + 1)};
       Problem problem = describe(view(q, qk), view(kv, qk), view(kv, v), view(bf16, v), {});
       if (shape >= 16 * 16) problem.pages.table.data = &problem;
-      const Config c = config_for(problem, false);
+      Config c = config_for(problem, false);
+      if (has_room_for_three(c)) c.consumers = 3;
       SCOPED_TRACE(kernel_of(c).name);
       ASSERT_LE(c.shared_bytes(), core::sm90_shared_bytes);
       ASSERT_GE(c.v_parts() * c.v_columns(), v[3]);

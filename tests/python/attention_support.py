@@ -338,6 +338,7 @@ class Call(NamedTuple):
 def tunings(device):
     """The CPU heeds none of them."""
     if device == "cpu":
-        return [sb.Tuning(split=2, cluster=2)]
+        return [sb.Tuning(split=2, cluster=2, query_tile=192)]
     splits = [sb.Tuning(split=split, max_sms=sms) for split, sms in [(1, 0), (2, 0), (2, 1), (2, 7), (0, 3)]]
-    return [*splits, sb.Tuning(cluster=1), sb.Tuning(cluster=2), sb.Tuning(cluster=2, max_sms=2)]
+    grids = [(1, 128, 0), (2, 128, 2), (1, 192, 1), (2, 192, 0)]
+    return splits + [sb.Tuning(cluster=cluster, query_tile=rows, max_sms=sms) for cluster, rows, sms in grids]

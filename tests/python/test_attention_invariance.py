@@ -165,7 +165,7 @@ def test_many_waves_of_tiles(dtype, causal):
     q, k, v = operands(dtype, "cuda", batch=3, rows=2100, keys=2100, heads=(12, 4))
     out = sb.attention(q, k, v, causal=causal)
     assert_right(out, None, q, k, v, causal=causal)
-    for tuning in sb.Tuning(cluster=1), sb.Tuning(cluster=2), sb.Tuning(split=2):
+    for tuning in sb.Tuning(cluster=1, query_tile=192), sb.Tuning(cluster=2, query_tile=128), sb.Tuning(split=2):
         assert_same_bits(sb.attention(q, k, v, causal=causal, tuning=tuning), out, str(tuning))
 
 

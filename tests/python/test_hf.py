@@ -211,7 +211,7 @@ def offloaded():
     ("build", "message"),
     [
         (lambda: make("llama", dtype=torch.float32), r"float32 weights.*dtype=torch.bfloat16"),
-        (lambda: make("llama", head_dim=256), "head dimension 256"),
+        (lambda: make("llama", head_dim=288), "head dimension 288"),
         (lambda: make("llama", output_attentions=True, attn_implementation="eager"), "output_attentions"),
         (lambda: make("gemma2", **DECODER), "softcap"),
         (lambda: make("mpnet", **SIZES), "MPNetSelfAttention.*AttentionInterface"),

@@ -257,8 +257,10 @@ _MIXED = replace(_PROMPTS, requests=(Requests(1, 2048, 2048), Requests(1, 512, 8
 _FEATURES = (
     replace(_PROMPTS, packed=True),
     replace(_PROMPTS, page=16),
+    replace(_PROMPTS, page=24),
     replace(_PROMPTS, softcap=30.0),
     replace(_STEP, page=1),
+    replace(_STEP, page=24),
     replace(_MIXED, packed=True, page=16),
 )
 _FP8_FEATURES = (

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 IMPLEMENTATION = "samebits"  # our name in transformers' attention and mask interfaces
-MAX_HEAD_DIM = 128
+MAX_HEAD_DIM = 256
 
 STATIC_CACHE = "a static cache; use the default dynamic one"
 _OUTPUT_ATTENTIONS = "output_attentions: attention weights are never stored"

@@ -22,8 +22,8 @@ SB_INLINE void follow_prior_grid() {
 }
 
 /// Runs `set_up()` in every thread while the previous kernel drains. Then it runs `produce(warp)` in the first
-/// `ProducerWarps` warps and `consume(warp)` in each consumer warp, both numbered from 0. `set_up` initializes barriers,
-/// and must not touch global memory.
+/// `ProducerWarps` warps and `consume(warp)` in each consumer warp, both numbered from 0. `set_up` initializes
+/// barriers, and must not touch global memory.
 template <int ProducerWarps, int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
 SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
   // The warpgroups start with equal shares of the SM's registers. Two have enough without trading.

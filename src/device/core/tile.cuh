@@ -42,6 +42,11 @@ struct Tile {
     }
   }
 
+  /// Starts the load of one box to the tile's first rows, under a `ptx::l2_policy`.
+  SB_INLINE void load_box(const TensorMap& map, ptx::Coordinates origin, u32 barrier, u64 policy) const {
+    for_each_panel<0>(origin, 0, [&](u32 to, ptx::Coordinates at) { ptx::tma_load(to, map, at, barrier, policy); });
+  }
+
   /// The rows from `row` on, a multiple of 8, as a tile that serves as an operand.
   [[nodiscard]] SB_INLINE Tile from_row(int row) const { return {address + row * Shape.panel_row_bytes()}; }
 

@@ -20,14 +20,32 @@ SB_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrie
       : "memory");
 }
 
+/// Whether L2 should give up the lines that a load brings before any others.
+SB_INLINE u64 l2_policy(bool evict_first) {
+  u64 first = 0;
+  u64 normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+SB_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(to), "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "r"(barrier),
+        "l"(policy)
+      : "memory");
+}
+
 /// Delivers the box to the same address, and signals the same barrier, in each block of the mask `ranks`.
 SB_INLINE void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 ranks) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
-      : "r"(to), "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "r"(barrier),
-        "h"(ranks)
+      : "r"(to), "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "r"(barrier), "h"(ranks)
       : "memory");
 }
 

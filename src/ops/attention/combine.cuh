@@ -6,8 +6,8 @@
 
 namespace samebits::ops::attention {
 
-/// Folds a row's totals, and this lane's two columns. It takes 32 pieces at a time, and lane i finds the factors of piece
-/// i: they follow from a running maximum, which is the same in any order.
+/// Folds a row's totals, and this lane's two columns. It takes 32 pieces at a time, and lane i finds the factors of
+/// piece i: they follow from a running maximum, which is the same in any order.
 SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, int column, float (&sums)[2]) {
   const int lane = core::lane_index();
   RowTotals totals;
@@ -16,7 +16,8 @@ SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, 
     const float* slot = slots[first_slot + first];
     // Past the last piece come empty ones, which change nothing.
     float4 mine = {no_maximum, 0, 0, 0};
-    if (first + lane < pieces) mine = __ldcg(reinterpret_cast<const float4*>(slot + lane * slots.floats() + slots.v_dim));
+    if (first + lane < pieces)
+      mine = __ldcg(reinterpret_cast<const float4*>(slot + lane * slots.floats() + slots.v_dim));
     float2 values[core::warp_threads] = {};
 #pragma unroll
     for (int i = 0; i < core::warp_threads; ++i) {

@@ -15,11 +15,11 @@ struct Config {
   DType out;
   bool lse;
   bool softcap;
-  bool paged;    // K and V come through the page loader, and FP8 is converted in the kernel; else as whole tiles
-  u8 consumers;  // warpgroups, with 64 query rows each
-  u16 qk_dim;    // a multiple of 32. Narrower rows are filled with zeros.
-  u16 v_dim;     // 64, 128 or 256
-  u16 variant;
+  bool head_scales;  // q has a scale for each head, so the softmax's scale differs within a warp
+  bool paged;        // K and V come through the page loader, and FP8 is converted in the kernel; else as whole tiles
+  u16 consumers;     // warpgroups, with 64 query rows each
+  u16 qk_dim;        // a multiple of 32. Narrower rows are filled with zeros.
+  u16 v_dim;         // 64, 128 or 256
 
   [[nodiscard]] constexpr int block_rows() const { return consumers * core::warpgroup_rows; }
   [[nodiscard]] constexpr int consumer_warps() const { return consumers * core::warpgroup_warps; }
@@ -32,9 +32,9 @@ struct Config {
   [[nodiscard]] constexpr bool wide() const { return qk_dim > 128 || v_dim > 128; }
 
   /// Whether a warpgroup has the registers to hold the next tile's scores during this tile's product with V.
-  [[nodiscard]] constexpr bool overlaps() const { return !wide() && !(fp8() && (paged || consumers == 3)) && !(variant & 4); }
+  [[nodiscard]] constexpr bool overlaps() const { return !wide() && !fp8(); }
   [[nodiscard]] constexpr int consumer_registers() const {
-    return consumers == 3 ? 160 : fp8() && !paged ? 240 : wide() ? 232 : 216;
+    return consumers == 3 ? 160 : wide() ? (fp8() && !paged ? 240 : 232) : 216;
   }
   /// An FP8 V that comes as whole tiles was transposed beforehand, which only a dense batch's is.
   [[nodiscard]] constexpr bool takes_queue() const { return consumers == queue_consumers && (paged || !fp8()); }
@@ -70,8 +70,11 @@ struct Config {
   [[nodiscard]] constexpr int inbox_stages() const { return converts_v() ? 48 * 1024 / inbox_stage_bytes() : 0; }
   static constexpr int box_rows = 16;  // of the page loader's TMA boxes
 
-  /// A warp's sum over finished segments. Where shared memory has no room for it, it lives in the workspace, and so in L2.
-  [[nodiscard]] constexpr int warp_fold_bytes() const { return core::warp_rows * v_dim * 4; }
+  /// A warp's sum over finished segments. Where shared memory has no room for it, it lives in the workspace, and so in
+  /// L2.
+  [[nodiscard]] constexpr int warp_fold_bytes() const {
+    return core::warp_threads * (v_dim / 2 + (folds_in_shared() ? 0 : 8)) * 4;
+  }
   [[nodiscard]] constexpr bool folds_in_shared() const { return !wide() && !widens(); }
   /// A warp's own memory holds that sum, and in the end stages the output.
   [[nodiscard]] constexpr int warp_bytes() const { return folds_in_shared() ? warp_fold_bytes() : 2048; }
@@ -95,7 +98,9 @@ struct Config {
   [[nodiscard]] constexpr int k_barriers() const { return q_barriers() + core::ring_barrier_bytes(1); }
   [[nodiscard]] constexpr int v_barriers() const { return k_barriers() + core::ring_barrier_bytes(k_stages()); }
   [[nodiscard]] constexpr int inbox_barriers() const { return v_barriers() + core::ring_barrier_bytes(v_stages()); }
-  [[nodiscard]] constexpr int scrub_barrier() const { return inbox_barriers() + core::ring_barrier_bytes(inbox_stages()); }
+  [[nodiscard]] constexpr int scrub_barrier() const {
+    return inbox_barriers() + core::ring_barrier_bytes(inbox_stages());
+  }
   [[nodiscard]] constexpr int ask_barrier() const { return scrub_barrier() + 8; }
   [[nodiscard]] constexpr int shared_bytes() const { return ask_barrier() + 8; }
 };
@@ -135,10 +140,10 @@ struct Results {
 struct Params {
   TensorMap q;         // the inputs' maps are unset if there are no keys
   TensorMap q_padded;  // set only if padded packs differ
-  TensorMap k;         
-  TensorMap v;         // unset if V was transposed
-  TensorMap out;       // set only for `tma_store`
-  bool tma_store;      // the output's rows are aligned to 16 bytes
+  TensorMap k;
+  TensorMap v;     // unset if V was transposed
+  TensorMap out;   // set only for `tma_store`
+  bool tma_store;  // the output's rows are aligned to 16 bytes
   View4 k_view;
   View4 v_view;
   Pages pages;

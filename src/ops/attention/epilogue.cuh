@@ -1,4 +1,5 @@
-// Where a warp's folded sums go: to its rows of the output, the LSE and amax, or, as one piece of several, to their slots.
+// Where a warp's folded sums go: to its rows of the output, the LSE and amax, or, as one piece of several, to their
+// slots.
 #pragma once
 
 #include "device/core/store.cuh"
@@ -30,7 +31,8 @@ SB_INLINE void write_results(const Params& p, float (&values)[C.v_dim / 2], cons
 
   // The TMA unit stores whole warps' rows, and stops only at the tensor's end.
   const int end = work.sequence.rows.end;
-  if (p.tma_store && work.pack_log2 == p.heads.exact_log2 && (rows.warp_tokens.end <= end || end == p.sequences.q_rows)) {
+  if (p.tma_store && work.pack_log2 == p.heads.exact_log2 &&
+      (rows.warp_tokens.end <= end || end == p.sequences.q_rows)) {
     return core::store_by_tma<C.out_rows(), C.warp_bytes()>(
         values, staging, p.out, {work.q_batch, rows.warp_tokens.begin, work.heads.begin, 0});
   }
@@ -57,7 +59,8 @@ SB_INLINE void write_pieces(const Params& p, const float (&values)[C.v_dim / 2],
                                                                          values[4 * j + 2 * half + 1]};
     }
     if (core::lane_index() % 4 == 0) {
-      *reinterpret_cast<float4*>(slot + C.v_dim) = {totals[half].reference, totals[half].exact, totals[half].rounded, 0};
+      *reinterpret_cast<float4*>(slot + C.v_dim) = {totals[half].reference, totals[half].exact, totals[half].rounded,
+                                                    0};
     }
   }
 }

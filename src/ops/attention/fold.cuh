@@ -13,11 +13,12 @@ class Fold {
   using Values = float[C.v_dim / 2];
 
   SB_INLINE Fold(const Params& p, u32 shared, int warp) : p_(p) {
-    const u32 first_warp = C.folds_in_shared() ? shared + C.warps_offset() : blockIdx.x * C.consumer_warps() * C.warp_fold_bytes();
+    const u32 first_warp =
+        C.folds_in_shared() ? shared + C.warps_offset() : blockIdx.x * C.consumer_warps() * C.warp_fold_bytes();
     origin_ = first_warp + warp * C.warp_fold_bytes() + core::lane_index() * 16;
   }
 
-  /// Takes a finished segment. `values` is left alone, which spares the main loop a copy of every register.
+  /// Folds a finished segment in. `values` is left alone, which spares the main loop a copy of every register.
   SB_INLINE void take(const Values& values, RowTotals (&totals)[2]) {
     if (empty_) {
 #pragma unroll
@@ -29,8 +30,7 @@ class Fold {
     } else {
       merge(values, totals, [&](int i, const float* sums) { store(i, sums); });
     }
-    totals_[0] = totals[0];
-    totals_[1] = totals[1];
+    keep_totals(totals);
     empty_ = false;
   }
 
@@ -58,6 +58,24 @@ class Fold {
     }
   }
 
+  SB_INLINE void keep_totals(const RowTotals (&totals)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTotals& row = totals[half];
+      if constexpr (C.folds_in_shared()) {
+        totals_[half] = row;
+      } else {
+        __stcg(in_workspace(C.v_dim / 2 + 4 * half), {row.reference, row.exact, row.rounded, 0});
+      }
+    }
+  }
+
+  [[nodiscard]] SB_INLINE RowTotals kept_totals(int half) const {
+    if constexpr (C.folds_in_shared()) return totals_[half];
+    const float4 four = __ldcg(in_workspace(C.v_dim / 2 + 4 * half));
+    return {four.x, four.y, four.z};
+  }
+
   [[nodiscard]] SB_INLINE float4* in_workspace(int i) const {
     return reinterpret_cast<float4*>(reinterpret_cast<u8*>(p_.fold) + origin_) + i / 4 * core::warp_threads;
   }
@@ -68,7 +86,7 @@ class Fold {
     Merge merges[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const RowTotals& old = totals_[half];
+      const RowTotals old = kept_totals(half);
       const RowTotals& added = totals[half];
       const Merge merge = merges[half] = Merge::of(old.reference, added.reference);
       totals[half] = {fmaxf(old.reference, added.reference), merge(old.exact, added.exact),
@@ -90,8 +108,8 @@ class Fold {
   }
 
   const Params& p_;
-  u32 origin_;  // an address in shared memory, or an offset into the workspace
-  RowTotals totals_[2];
+  u32 origin_;           // an address in shared memory, or an offset into the workspace
+  RowTotals totals_[2];  // shared memory has no room for them
   bool empty_ = true;
 };
 

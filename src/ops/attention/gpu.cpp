@@ -33,7 +33,8 @@ class Scratch {
     }
     slots.v_dim = config.v_dim;
     slots.data = take<float>(i64{route.slots} * slots.floats());
-    if (route.folds_away) fold = take<float>(i64{route.max_blocks} * block_rows * config.v_dim);
+    if (route.folds_away)
+      fold = take<float>(i64{route.max_blocks} * config.consumer_warps() * config.warp_fold_bytes() / 4);
   }
 
   /// Enough for any alignment of the workspace.
@@ -97,8 +98,9 @@ void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route
 
 void launch_planner(const runtime::Gpu& gpu, const Route& route, const Params& params, int workers, bool peel_eagerly) {
   const QueueConfig config;
-  const QueueParams arguments = {.planner = {params.sequences, route.heads, 1.0F / static_cast<float>(workers), route.slots, peel_eagerly},
-                                 .queue = params.queue};
+  const QueueParams arguments = {
+      .planner = {params.sequences, route.heads, 1.0F / static_cast<float>(workers), route.slots, peel_eagerly},
+      .queue = params.queue};
   gpu.launch(gpu.function(config), {.threads = config.threads}, &arguments);
 }
 
@@ -106,10 +108,12 @@ CombineConfig combine_config(const Config& config) { return {config.out, config.
 
 void launch_combine(const runtime::Gpu& gpu, const Route& route, const Params& params, int sms) {
   const View4& out = params.results.out;
-  const i64 tasks = out.shape[0] * out.shape[1] * out.shape[2] * ceil_div(params.slots.v_dim, CombineConfig::warp_columns);
+  const i64 tasks =
+      out.shape[0] * out.shape[1] * out.shape[2] * ceil_div(params.slots.v_dim, CombineConfig::warp_columns);
   const CombineParams arguments = {params.sequences, route.heads, params.queue, params.slots.data, params.results};
   gpu.launch(gpu.function(combine_config(route.config)),
-             {.blocks = static_cast<int>(lesser<i64>(ceil_div<i64>(tasks * core::warp_threads, CombineConfig::threads), i64{CombineConfig::blocks_per_sm} * sms)),
+             {.blocks = static_cast<int>(lesser<i64>(ceil_div<i64>(tasks * core::warp_threads, CombineConfig::threads),
+                                                     i64{CombineConfig::blocks_per_sm} * sms)),
               .threads = CombineConfig::threads},
              &arguments);
 }
@@ -128,7 +132,8 @@ std::vector<Kernel> gpu_kernels(const Problem& problem) {
   std::vector<Kernel> kernels = {kernel_of(queued), kernel_of(QueueConfig{}), kernel_of(combine_config(queued))};
   if (!problem.sequences.q_offsets && !problem.sequences.kv_offsets) {
     Config dense = config_for(problem, false);
-    if (transposes_v(dense)) kernels.insert(kernels.begin(), {kernel_of(dense), kernel_of(TransposeConfig{dense.v_dim})});
+    if (transposes_v(dense))
+      kernels.insert(kernels.begin(), {kernel_of(dense), kernel_of(TransposeConfig{dense.v_dim})});
     dense.consumers = 3;
     if (has_room_for_three(dense)) kernels.push_back(kernel_of(dense));
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "common/fail.h"
 
@@ -13,11 +12,13 @@ namespace {
 constexpr int max_sms = 144;
 constexpr i64 max_slot_bytes = 32 << 20;
 
+bool has_head_scales(const Problem& problem) { return problem.q_scale.stride != 0; }
+
 /// A warp's 16 rows must hold whole tokens for the TMA unit to store them. A thread has one softmax scale for its two
 /// rows, which lie 8 apart.
 Heads heads_of(const Problem& problem) {
   const auto group = static_cast<u32>(problem.heads() / problem.kv_heads());
-  const bool scale_per_head = problem.q_scale && problem.q_scale.stride != 0;
+  const bool scale_per_head = has_head_scales(problem);
   return {.count = problem.heads(),
           .group = core::Divisor(static_cast<int>(group)),
           .exact_log2 = std::min(std::countr_zero(group), scale_per_head ? 3 : 4),
@@ -25,7 +26,9 @@ Heads heads_of(const Problem& problem) {
 }
 
 /// The most segments that one sequence's keys can touch.
-int max_segments(const Sequences& s) { return ceil_div(s.kv_rows + (s.kv_positions ? key_segment - 1 : 0), key_segment); }
+int max_segments(const Sequences& s) {
+  return ceil_div(s.kv_rows + (s.kv_positions ? key_segment - 1 : 0), key_segment);
+}
 
 /// Whether a KV head has so few query rows that one block reads its keys, once.
 bool decodes(const Problem& problem) {
@@ -81,12 +84,12 @@ Config config_for(const Problem& problem, bool reads_once) {
           .out = problem.out.dtype,
           .lse = problem.has_lse,
           .softcap = problem.softcap != 0,
+          .head_scales = has_head_scales(problem),
           // To transpose an FP8 V beforehand pays only where many blocks then read it.
           .paged = problem.pages.table || (is_fp8(problem.v.dtype) && (reads_once || !is_fp8(problem.q.dtype))),
           .consumers = queue_consumers,
           .qk_dim = static_cast<u16>(qk_dim),
-          .v_dim = static_cast<u16>(std::max<u64>(std::bit_ceil<u64>(problem.v.shape[3]), least_v_dim)),
-          .variant = static_cast<u16>(std::getenv("V") ? std::atoi(std::getenv("V")) : 0)};
+          .v_dim = static_cast<u16>(std::max<u64>(std::bit_ceil<u64>(problem.v.shape[3]), least_v_dim))};
 }
 
 bool has_room_for_three(const Config& config) {
@@ -95,12 +98,13 @@ bool has_room_for_three(const Config& config) {
 
 Kernel kernel_of(const Config& c) {
   return {.name = concat("attention_", c.q, "_", c.k, "_", c.v, "_to_", c.out, "_d", c.qk_dim, "_", c.v_dim,
-                         c.paged ? "_paged" : "", c.consumers == 3 ? "_192_rows" : "", c.softcap ? "_softcap" : "", c.lse ? "_lse" : ""),
+                         c.paged ? "_paged" : "", c.consumers == 3 ? "_192_rows" : "", c.softcap ? "_softcap" : "",
+                         c.head_scales ? "_head_scales" : "", c.lse ? "_lse" : ""),
           .header = "ops/attention/sm90.cuh",
           .expression = concat("samebits::ops::attention::attention_sm90<samebits::ops::attention::Config{",
                                "samebits::DType::", c.q, ", samebits::DType::", c.k, ", samebits::DType::", c.v,
-                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.softcap, ", ", c.paged, ", ", +c.consumers, ", ",
-                               c.qk_dim, ", ", c.v_dim, ", ", c.variant, "}>")};
+                               ", samebits::DType::", c.out, ", ", c.lse, ", ", c.softcap, ", ", c.head_scales, ", ",
+                               c.paged, ", ", c.consumers, ", ", c.qk_dim, ", ", c.v_dim, "}>")};
 }
 
 Kernel kernel_of(const TransposeConfig& c) {
@@ -142,7 +146,10 @@ Route route(const Problem& problem, const AttentionTuning& tuning) {
           .queued = queued,
           .slots = spreads ? static_cast<int>(std::min(rows * segments, max_slot_bytes / slot_bytes)) : 0,
           // A cluster's spare block counts too.
-          .max_blocks = static_cast<int>(std::min<i64>(blocks * (spreads ? segments : queued ? 1 : 2), max_sms)),
+          .max_blocks = static_cast<int>(std::min<i64>(blocks * (spreads  ? segments
+                                                                 : queued ? 1
+                                                                          : 2),
+                                                       max_sms)),
           .folds_away = segments > 1 && !config.folds_in_shared()};
 }
 
@@ -158,7 +165,8 @@ Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tun
   if (!route.queued) {
     const Heads& heads = route.heads;
     if (has_room_for_three(config)) {
-      config.consumers = tuning.query_tile > 0 ? tuning.query_tile / core::warpgroup_rows : consumers_for(problem, heads, sms);
+      config.consumers =
+          tuning.query_tile > 0 ? tuning.query_tile / core::warpgroup_rows : consumers_for(problem, heads, sms);
     }
     const int tokens = config.block_rows() >> heads.exact_log2;
     if (!config.paged) cluster = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, tokens, sms);

@@ -19,7 +19,7 @@ struct Route {
 
 struct Plan {
   Config config;  // the route's, perhaps with more rows in a block
-  Grid grid;  // unless queued
+  Grid grid;      // unless queued
   runtime::LaunchShape launch;
 };
 

@@ -22,19 +22,18 @@ SB_INLINE int find_entry(const Queue& queue, int entries, T Queue::Sums::* field
   return first;
 }
 
-/// Sums 8-byte values over the block, with `add`. Call it once for each type.
-template <int Threads, class T, class Add>
-SB_INLINE T block_sum(T value, Add add) {
-  __shared__ u64 warp_sums[Threads / core::warp_threads];
-  const auto bits = [](T x) { return __builtin_bit_cast(u64, x); };
+/// The sum over the block, in every thread. Call it once for each type.
+template <int Threads, class T>
+SB_INLINE T block_sum(T value) {
+  __shared__ T warp_sums[Threads / core::warp_threads];
 #pragma unroll
   for (int distance = 1; distance < core::warp_threads; distance *= 2) {
-    value = add(value, __builtin_bit_cast(T, __shfl_xor_sync(core::all_lanes, bits(value), distance)));
+    value += __shfl_xor_sync(core::all_lanes, value, distance);
   }
-  if (core::lane_index() == 0) warp_sums[threadIdx.x / core::warp_threads] = bits(value);
+  if (core::lane_index() == 0) warp_sums[threadIdx.x / core::warp_threads] = value;
   __syncthreads();
-  T sum = {};
-  for (const u64 part : warp_sums) sum = add(sum, __builtin_bit_cast(T, part));
+  T sum = 0;
+  for (const T part : warp_sums) sum += part;
   return sum;
 }
 
@@ -56,19 +55,18 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
   const int me = static_cast<int>(threadIdx.x);
   // A thread keeps its first sequence, and reads any others again at each step.
   const Entry first_whole = me < count ? planner.whole(me) : Entry{};
-  const auto add = [](Load a, Load b) { return Load{a.blocks + b.blocks, a.tiles + b.tiles}; };
-  Load load = planner.load(first_whole);
+  float cost = planner.cost(first_whole);
 #pragma unroll 1
-  for (int i = me + C.threads; i < count; i += C.threads) load = add(load, planner.load(planner.whole(i)));
-  load = block_sum<C.threads>(load, add);
+  for (int i = me + C.threads; i < count; i += C.threads) cost += planner.cost(planner.whole(i));
+  cost = block_sum<C.threads>(cost);
 
-  Entry entry = planner.peeled(first_whole, load);
+  Entry entry = planner.peeled(first_whole, cost);
   i64 wanted_slots = entry.slots(planner.heads);
 #pragma unroll 1
   for (int i = me + C.threads; i < count; i += C.threads) {
-    wanted_slots += planner.peeled(planner.whole(i), load).slots(planner.heads);
+    wanted_slots += planner.peeled(planner.whole(i), cost).slots(planner.heads);
   }
-  wanted_slots = block_sum<C.threads>(wanted_slots, [](i64 a, i64 b) { return a + b; });
+  wanted_slots = block_sum<C.threads>(wanted_slots);
 
   struct Sums : Queue::Sums {
     int slots = 0;
@@ -89,7 +87,7 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
     const int members = lesser(count - first, C.threads);
     Size mine = {};
     if (me < members) {
-      if (first > 0) entry = planner.peeled(planner.whole(first + me), load);
+      if (first > 0) entry = planner.peeled(planner.whole(first + me), cost);
       entry = planner.fitted(entry, wanted_slots);
       sizes[me] = mine = {intersect(entry.last_tiles(), entry.share(0)).size(), entry.blocks(planner.heads),
                           entry.peeled, entry.spread_rows(planner.heads)};

@@ -1,8 +1,8 @@
-// Cuts a call into items, each a block's work: a run of tokens, for a pack of heads that share a KV head, over a range of
-// key tiles. No result depends on the cut.
+// Cuts a call into items, each a block's work: a run of tokens, for a pack of heads that share a KV head, over a range
+// of key tiles. No result depends on the cut.
 //
-// Where the host can see that the shapes balance, items follow from their number (`Grid`). Otherwise a small kernel reads
-// the lengths and plans a queue (`Planner`), which may also give a long sequence's segments to several blocks.
+// Where the host can see that the shapes balance, items follow from their number (`Grid`). Otherwise a small kernel
+// reads the lengths and plans a queue (`Planner`), which may also give a long sequence's segments to several blocks.
 #pragma once
 
 #include "common/base.h"
@@ -35,8 +35,8 @@ struct alignas(16) Work {
   }
 };
 
-/// Packs are powers of 2. An exact one divides the group. A padded one may take in the whole group, so that a few tokens
-/// read their keys only once, whatever the group's size.
+/// Packs are powers of 2. An exact one divides the group. A padded one may take in the whole group, so that a few
+/// tokens read their keys only once, whatever the group's size.
 struct Heads {
   int count = 0;
   core::Divisor group;  // heads for each KV head
@@ -119,7 +119,8 @@ struct alignas(16) Entry {
     const int piece = static_cast<int>(item / packs / runs);
     const int run = static_cast<int>(runs - 1 - item / packs % runs);
     const int kv_head = static_cast<int>(item % packs / packs_per_kv_head);
-    const int first_head = kv_head * heads.group.value() + static_cast<int>(item % packs % packs_per_kv_head << pack_log2);
+    const int first_head =
+        kv_head * heads.group.value() + static_cast<int>(item % packs % packs_per_kv_head << pack_log2);
     const int first_token = sequence.rows.begin + run * (block_rows >> pack_log2);
     return {.q_batch = sequences.q_batch(index),
             .kv_batch = sequences.kv_batch(index),
@@ -139,16 +140,11 @@ struct alignas(16) Entry {
   }
 };
 
-struct Load {
-  float blocks = 0;
-  float tiles = 0;
-};
-
 /// Decides each sequence's entry. The first two steps are summed over the batch, and feed the next.
 struct Planner {
   Sequences sequences;
   Heads heads;
-  float share = 1;  // of one worker
+  float share = 1;            // of one worker
   int slots = 0;              // the workspace's
   bool peel_eagerly = false;  // whether or not it pays
 
@@ -157,23 +153,20 @@ struct Planner {
     return {.sequence = sequence, .index = index, .pack_log2 = heads.best_pack_log2(sequence.rows.size())};
   }
 
-  /// Its blocks that have queries, and about how many tiles they walk.
-  [[nodiscard]] constexpr Load load(const Entry& entry) const {
-    const auto blocks = static_cast<float>(heads.blocks(entry.sequence.queries.size(), entry.pack_log2));
-    return {blocks, blocks * static_cast<float>(entry.first_tiles().size() + entry.last_tiles().size()) / 2};
+  /// About how many tiles its blocks walk.
+  [[nodiscard]] constexpr float cost(const Entry& entry) const {
+    const auto ends = static_cast<float>(entry.first_tiles().size() + entry.last_tiles().size());
+    return static_cast<float>(heads.blocks(entry.sequence.queries.size(), entry.pack_log2)) * ends / 2;
   }
 
   /// Peels segments until no block has much more than a worker's fair share. The pieces of a few rows cost next to
-  /// nothing, so where workers take several items those are cut finer, which lets all end together.
-  [[nodiscard]] constexpr Entry peeled(Entry entry, Load total) const {
-    const Range tiles = peel_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries))
-                                     : entry.first_tiles();
-    const float fair = total.tiles * share;
-    const bool one_even_round = total.blocks * share <= 1 && static_cast<float>(tiles.size()) <= 1.15F * fair;
-    if (one_even_round && !peel_eagerly) return entry;
+  /// nothing, so those are cut finer, which lets all workers end together.
+  [[nodiscard]] constexpr Entry peeled(Entry entry, float total_cost) const {
     const bool few_rows = i64{entry.sequence.rows.size()} * heads.group.value() <= core::warpgroup_rows;
-    const float segments = fair * (few_rows ? 0.125F : 1.0F) / tiles_per_segment;
-    const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(segments, 1e6F));
+    const float fair_segments = total_cost * share * (few_rows ? 0.125F : 1.0F) / tiles_per_segment;
+    const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(fair_segments, 1e6F));
+    const Range tiles =
+        peel_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries)) : entry.first_tiles();
     entry.peeled = greater(ceil_div(tiles.end, tiles_per_segment) - tiles.begin / tiles_per_segment - kept, 0);
     return entry;
   }

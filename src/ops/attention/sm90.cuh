@@ -1,5 +1,5 @@
-// Attention for Hopper: prefill and decode, dense, packed and paged. Persistent blocks take 128 or 192 query rows at a time,
-// and walk their key tiles last to first.
+// Attention for Hopper: prefill and decode, dense, packed and paged. Persistent blocks take 128 or 192 query rows at a
+// time, and walk their key tiles last to first.
 //
 // The producer warpgroup's first warp finds the items, and the others load K and V. Each consumer warpgroup has
 // 64 of the rows.
@@ -10,9 +10,9 @@
 #include "ops/attention/epilogue.cuh"
 #include "ops/attention/sm90_convert.cuh"
 #include "ops/attention/sm90_dispatch.cuh"
-#include "ops/attention/sm90_pages.cuh"
 #include "ops/attention/sm90_load.cuh"
 #include "ops/attention/sm90_overlapped.cuh"
+#include "ops/attention/sm90_pages.cuh"
 #include "ops/attention/sm90_serial.cuh"
 
 namespace samebits::ops::attention {
@@ -56,10 +56,9 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
     } else if (intersect(work.tokens(block_share), work.sequence.queries).empty()) {
       sit_out(rings, turns, work.tiles);
     } else {
-      const Logits<C.softcap> logits(p, work, warp);
       const Fold<C> fold(p, shared, warp);
-      if constexpr (C.overlaps()) OverlappedWalk<C>(rings, turns, warpgroup, logits, fold, values).run(work.tiles, totals);
-      if constexpr (!C.overlaps()) SerialWalk<C>(rings, turns, warpgroup, logits, fold, values).run(work.tiles, totals);
+      if constexpr (C.overlaps()) OverlappedWalk<C>(rings, turns, warp, fold, values).run(p, work, totals);
+      if constexpr (!C.overlaps()) SerialWalk<C>(rings, turns, warp, fold, values).run(p, work, totals);
     }
 
     const Rows rows(work, warp);

@@ -29,8 +29,8 @@ SB_INLINE void widen_keys(u32 from, u32 to, int first_key) {
   }
 }
 
-/// Transposes 32 keys, into the order of transpose.cuh. A transposing load of 16-bit pairs gives lane 4g + c the columns
-/// 2g and 2g + 1 of keys 2c and 2c + 1. Two such words hold each column's keys 2c, 2c + 1, 2c + 8 and 2c + 9.
+/// Transposes 32 keys, into the order of transpose.cuh. A transposing load of 16-bit pairs gives lane 4g + c the
+/// columns 2g and 2g + 1 of keys 2c and 2c + 1. Two such words hold each column's keys 2c, 2c + 1, 2c + 8 and 2c + 9.
 template <core::TileShape From, core::TileShape To>
 SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
   const u32 lane = core::lane_index();
@@ -49,8 +49,9 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
       const u32(&words)[4] = keys[i];
-      const u32 columns[4] = {__byte_perm(words[0], words[1], first_bytes), __byte_perm(words[0], words[1], second_bytes),
-                              __byte_perm(words[2], words[3], first_bytes), __byte_perm(words[2], words[3], second_bytes)};
+      const u32 columns[4] = {
+          __byte_perm(words[0], words[1], first_bytes), __byte_perm(words[0], words[1], second_bytes),
+          __byte_perm(words[2], words[3], first_bytes), __byte_perm(words[2], words[3], second_bytes)};
       ptx::store_matrices(origin + (first + 16 * i) * To.row_bytes(), columns);
     }
   }

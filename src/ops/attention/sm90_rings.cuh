@@ -37,7 +37,7 @@ struct Rings {
   /// The loader of K calls this before each tile. Near an item's end it lets the dispatcher claim the next: soon enough
   /// to hide the claim, but not so soon that a slow block sits on work which an idle one could do.
   SB_INLINE void ask_for_work(Range tiles, int tile) const {
-    if (C.takes_queue() && tile == lesser(tiles.begin + (C.variant & 8 ? 100 : 2), tiles.end - 1) && ptx::elect_one()) {
+    if (C.takes_queue() && tile == lesser(tiles.begin + 2, tiles.end - 1) && ptx::elect_one()) {
       ptx::mbarrier_arrive(ask_barrier);
     }
   }
@@ -74,12 +74,14 @@ struct Rings {
 
   /// Issues the product of a tile's weights with the V stage; in FP8, with its columns from `first_column` on.
   template <int Count, int Steps>
-  SB_INLINE void multiply_values(float (&sums)[Count], const u32 (&weights)[Steps][4], bool accumulate, int first_column = 0) const {
+  SB_INLINE void multiply_values(float (&sums)[Count], const u32 (&weights)[Steps][4], bool accumulate,
+                                 int first_column = 0) const {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
       ptx::wgmma<C.p(), C.v_stage().dtype, !C.fp8()>(
-          sums, weights[step], C.fp8() ? v_stage().from_row(first_column).along_rows(step) : v_stage().down_columns(step),
+          sums, weights[step],
+          C.fp8() ? v_stage().from_row(first_column).along_rows(step) : v_stage().down_columns(step),
           accumulate || step > 0);
     }
     ptx::wgmma_commit();
@@ -98,16 +100,22 @@ SB_INLINE void for_each_tile(Range tiles, K k, V v) {
   }
 }
 
-/// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has the
-/// tensor cores. Warpgroup w waits at named barrier 1 + w.
+/// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has
+/// the tensor cores. Warpgroup w waits at named barrier 1 + w.
 template <int Consumers>
 class Turns {
  public:
   SB_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
     if (warpgroup == Consumers - 1) pass();
   }
-  SB_INLINE void take() const { ptx::barrier_sync(1 + warpgroup_, threads); }
-  SB_INLINE void pass() const { ptx::barrier_arrive(warpgroup_ == Consumers - 1 ? 1 : 2 + warpgroup_, threads); }
+  /// ptxas moves arithmetic across a barrier at will. To keep some before it, pass the bits of its result, whose sign
+  /// must be clear: the barrier's number then depends on them.
+  SB_INLINE void take(u32 after = 0) const {
+    ptx::barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
+  }
+  SB_INLINE void pass(u32 after = 0) const {
+    ptx::barrier_arrive((warpgroup_ == Consumers - 1 ? 1 : 2 + warpgroup_) + static_cast<int>(after >> 31), threads);
+  }
   SB_INLINE void end() const {
     if (warpgroup_ == 0) take();
   }

@@ -14,54 +14,60 @@ class SerialWalk {
  public:
   using Values = float[C.v_dim / 2];
 
-  SB_INLINE SerialWalk(Rings<C>& rings, const Turns<C.consumers>& turns, int warpgroup, const Logits<C.softcap>& logits,
-                       const Fold<C>& fold, Values& values)
-      : rings_(rings),
-        turns_(turns),
-        warpgroup_(warpgroup),
-        logits_(logits),
-        softmax_(logits.scale()),
-        fold_(fold),
-        values_(values) {}
+  SB_INLINE SerialWalk(Rings<C>& rings, const Turns<C.consumers>& turns, int warp, const Fold<C>& fold, Values& values)
+      : rings_(rings), turns_(turns), warp_(warp), fold_(fold), values_(values) {}
 
   /// Leaves the rows' sums of weighted values in `values`, which starts as zeros.
-  SB_INLINE void run(Range tiles, RowTotals (&totals)[2]) {
+  SB_INLINE void run(const Params& p, const Work& work, RowTotals (&totals)[2]) {
+    const Range tiles = work.tiles;
+    const Logits<C> logits(p, work, warp_);
+    softmax_ = Softmax<C.p()>(logits.scale());
     rings_.q.wait_until_full();
 #pragma unroll 1
-    for (int tile = tiles.end - 1;; --tile) {
-      Scores scores;
-      multiply_keys(scores);
-      rings_.q.release(0, tile == tiles.begin);
+    for (int tile = tiles.end;;) {
+      const int last = greater((tile - 1) / tiles_per_segment * tiles_per_segment, tiles.begin);
+      softmax_.start_segment();
+#pragma unroll 1
+      do {
+        --tile;
+        step(logits, tile, tile == tiles.begin);
+      } while (tile > last);
 
-      Weights<C.p()> weights;
-      if constexpr (C.variant % 4 == 1) turns_.take();
-      ptx::pin(scores);
-      logits_.ready(scores, tile);
-      softmax_.raise(scores);
-      if constexpr (C.variant % 4 == 0) turns_.take();
-      ptx::pin(softmax_.reference);
-      softmax_.weigh(scores, weights);
-      if constexpr (C.variant % 4 == 2) turns_.take();
-      if constexpr (C.variant % 4 == 2) turns_.pass();
-
-      if constexpr (C.fp8()) promote_values(weights);
-      if constexpr (!C.fp8()) accumulate_values(weights);
-
+      row_totals<!C.fp8() || C.lse>(softmax_.reference, softmax_.sum, rounded_, totals);
       if (tile == tiles.begin) break;
-      if (tile % tiles_per_segment == 0) {
-        if constexpr (C.folds_in_shared()) core::wait_for_staging();  // the last item's output leaves the fold's memory
-        segment_totals(totals);
-        fold_.take(values_, totals);
-        softmax_.start_segment();
-      }
+      if constexpr (C.folds_in_shared()) core::wait_for_staging();  // the last item's output leaves the fold's memory
+      fold_.take(values_, totals);
     }
-    segment_totals(totals);
     fold_.finish(values_, totals);
     rings_.q.advance();
   }
 
  private:
   static constexpr int part_sums = C.v_columns() / 2;
+  // A turn covers the exponentials. Two warpgroups pass it once the product with V is issued. Three are always queueing
+  // for it, so they pass it when three quarters of the weights are done.
+  static constexpr bool passes_early = C.consumers == 3;
+
+  SB_INLINE void step(const Logits<C>& logits, int tile, bool last) {
+    Scores scores;
+    multiply_keys(scores);
+    rings_.q.release(0, last);
+
+    Weights<C.p()> weights;
+    logits.ready(scores, tile);
+    softmax_.raise(scores);
+    turns_.take(__float_as_uint(softmax_.shrink[0]) | __float_as_uint(softmax_.shrink[1]));
+    softmax_.weigh(scores, weights);
+    if constexpr (passes_early) {
+      u32 most = 0;
+#pragma unroll
+      for (int i = 0; i < 3 * weights.steps; ++i) most |= weights.words[i / 4][i % 4];
+      turns_.pass(most);
+    }
+
+    if constexpr (C.fp8()) promote_values(weights);
+    if constexpr (!C.fp8()) accumulate_values(weights);
+  }
 
   /// Calls `issue(part)` on each of a tile's stages. One is issued before the last is done.
   template <int Parts, class Ring, class Issue>
@@ -83,7 +89,7 @@ class SerialWalk {
   SB_INLINE void multiply_keys(Scores& scores) {
     for_each_part<C.k_parts()>(rings_.k, [&](int part) {
       rings_.wait_for_k();
-      rings_.multiply_keys(scores, warpgroup_, part);
+      rings_.multiply_keys(scores, warp_ / core::warpgroup_warps, part);
     });
     ptx::pin(scores);
   }
@@ -98,8 +104,8 @@ class SerialWalk {
     ptx::pin(values_);
     for_each_part<C.v_parts()>(rings_.v, [&](int part) {
       rings_.wait_for_v();
-      rings_.multiply_values(reinterpret_cast<float(&)[part_sums]>(values_[part * part_sums]), weights.words, true);
-      if (part == 0 && C.variant % 4 != 2) turns_.pass();
+      rings_.multiply_values(reinterpret_cast<float (&)[part_sums]>(values_[part * part_sums]), weights.words, true);
+      if (part == 0 && !passes_early) turns_.pass();
     });
     ptx::pin(values_);
   }
@@ -110,7 +116,7 @@ class SerialWalk {
     for (int part = 0; part < C.v_parts(); ++part) {
       rings_.wait_for_v();
       // Three warpgroups have the registers for only half of a stage's product.
-      constexpr int first_half = C.consumers == 3 && C.v_dim == 128 && !(C.variant & 16) ? part_sums / 2 : 0;
+      constexpr int first_half = C.consumers == 3 && C.v_dim == 128 ? part_sums / 2 : 0;
       if constexpr (first_half > 0) promote_columns<0, first_half>(weights, part);
       promote_columns<first_half, part_sums>(weights, part);
     }
@@ -122,7 +128,7 @@ class SerialWalk {
     constexpr bool last = End == part_sums;
     float sums[End - Begin + (last ? 4 : 0)];
     rings_.multiply_values(sums, weights.words, false, 2 * Begin);
-    if (part == 0 && Begin == 0 && C.variant % 4 != 2) turns_.pass();
+    if (part == 0 && Begin == 0 && !passes_early) turns_.pass();
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     if constexpr (last) rings_.v.release_and_advance();
@@ -140,15 +146,10 @@ class SerialWalk {
     ptx::pin(values_);
   }
 
-  SB_INLINE void segment_totals(RowTotals (&totals)[2]) const {
-    row_totals<!C.fp8() || C.lse>(softmax_.reference, softmax_.sum, rounded_, totals);
-  }
-
   Rings<C>& rings_;
   const Turns<C.consumers>& turns_;
-  int warpgroup_;
-  const Logits<C.softcap>& logits_;
-  Softmax<C.p()> softmax_;
+  int warp_;
+  Softmax<C.p()> softmax_{1};
   Fold<C> fold_;
   Values& values_;
   float rounded_[2] = {};

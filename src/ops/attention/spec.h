@@ -147,7 +147,7 @@ struct Pages {
   [[nodiscard]] constexpr Slot find(int kv_batch, int row) const {
     if (!table) return {kv_batch, row};
     const int place = size.quotient(row);
-    const i64 id = table.index_at(kv_batch * sequence_stride + place * table.stride);
+    const i64 id = table.index_at(kv_batch * sequence_stride + static_cast<u32>(place) * table.stride);
     return {0 <= id && id < count ? static_cast<int>(id) : -1, row - place * size.value()};
   }
 };

@@ -1,5 +1,5 @@
-// A row's arithmetic after its tiles: folding segments, and the step from sums to results. A block that has all of a row
-// and `combine`, which gets it in pieces, both use this, and so return the same bits.
+// A row's arithmetic after its tiles: folding segments, and the step from sums to results. A block that has all of a
+// row and `combine`, which gets it in pieces, both use this, and so return the same bits.
 #pragma once
 
 #include "device/core/store.cuh"

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(C.threads()) transpose_v(const __grid_constant
   for (int i = 0; i < 16; ++i) {
     const int position = tile * key_tile + first_key + i;
     keys[i] = {0, 0};
-    if (live.contains(position)) keys[i] = read_columns(p, head + (position + sequence.key_row) * p.v.stride[1], column);
+    if (live.contains(position))
+      keys[i] = read_columns(p, head + (position + sequence.key_row) * p.v.stride[1], column);
   }
 
   u8* out = p.out.tile(batch, kv_head, sequence, tile, shape.bytes());

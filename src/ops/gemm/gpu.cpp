@@ -19,7 +19,8 @@ std::size_t gpu_workspace_bytes(const Problem& problem) {
 
 std::vector<Kernel> gpu_kernels(const Problem& problem) {
   std::vector<Kernel> kernels;
-  for (const Block block : blocks(reads_b_transposed(problem))) kernels.push_back(kernel_of(config_for(problem, block)));
+  for (const Block block : blocks(reads_b_transposed(problem)))
+    kernels.push_back(kernel_of(config_for(problem, block)));
   repack::list_kernels(problem.a, kernels);
   repack::list_kernels(loaded_b(problem), kernels);
   return kernels;
@@ -42,7 +43,8 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   if (params.k_blocks > 0) {
     auto* workspace = static_cast<std::byte*>(execution.workspace.data);
     params.a = matrix_map(gpu, repack::addressable(gpu, problem.a, workspace), config.a_tile(), schedule.cluster_n);
-    params.b = matrix_map(gpu, repack::addressable(gpu, loaded_b(problem), workspace), config.b_tile(), schedule.cluster_m);
+    params.b =
+        matrix_map(gpu, repack::addressable(gpu, loaded_b(problem), workspace), config.b_tile(), schedule.cluster_m);
   }
   gpu.launch(function, launch, &params);
 }
