@@ -22,7 +22,7 @@ struct Workspace {
 struct Execution {
   Stream stream = nullptr;
   Workspace workspace = {};
-  int max_sms = 0;  ///< use at most this many SMs; 0 means all
+  int max_sms = 0;  ///< the operator's main kernel uses at most this many SMs; 0 means all
 };
 
 }  // namespace samebits

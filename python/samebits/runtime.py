@@ -153,8 +153,8 @@ def attention_kernels(
     operands have that format, and `head_scales` that an FP8 `q` has a scale for each head.
     """
     operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
-    options = out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales
-    return _kernels(_core.plan_attention(*operands, *options)[0])
+    plan = _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales)
+    return _kernels(plan[0])
 
 
 def attention_workspace_bytes(
@@ -175,8 +175,7 @@ def attention_workspace_bytes(
 ) -> int:
     """The most scratch memory that `attention` takes from the framework on a GPU. See `attention_kernels`."""
     operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
-    options = out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales
-    return _core.plan_attention(*operands, *options)[1]
+    return _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales)[1]
 
 
 def quantize_kernels(

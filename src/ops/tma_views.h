@@ -26,12 +26,13 @@ inline TensorMap matrix_map(const runtime::Gpu& gpu, const View4& view, core::Ti
   return gpu.tensor_map(view, {1, 1, tile.rows / sharers, tile.panel_columns()});
 }
 
-/// The map for tiles of `[B, S, H, D]` whose rows run over tokens and, within a token, over `heads` heads.
+/// The map for tiles of `[B, S, H, D]` whose rows run over tokens and, within a token, over `heads` heads. A box is
+/// one of a tile's `slices`.
 inline TensorMap token_map(const runtime::Gpu& gpu, const View4& view, core::TileShape tile, int heads,
-                           int sharers = 1) {
+                           int slices = 1) {
   // A head's row comes a panel at a time, but DRAM is faster when it is asked for all of it at once.
   const bool long_rows = view.shape[3] * size_of(view.dtype) % 256 == 0;
-  return gpu.tensor_map(view, {1, tile.rows / heads / sharers, heads, tile.panel_columns()}, long_rows ? 256 : 128);
+  return gpu.tensor_map(view, {1, tile.rows / heads / slices, heads, tile.panel_columns()}, long_rows ? 256 : 128);
 }
 
 }  // namespace samebits::ops

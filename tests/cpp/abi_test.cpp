@@ -23,7 +23,7 @@ namespace {
 /// What matters of a parameter's type: how many pointers deep it is, and the size of any number at the end.
 template <class T>
 std::string passing() {
-  if constexpr (std::is_pointer_v<T>) return "*" + passing<std::remove_cv_t<std::remove_pointer_t<T>>>();
+  if constexpr (std::is_pointer_v<T>) return passing<std::remove_cv_t<std::remove_pointer_t<T>>>() + '*';
   if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) return std::to_string(sizeof(T));
   return "";
 }

@@ -1,5 +1,4 @@
 #include <gmock/gmock.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <bit>
@@ -20,6 +19,7 @@
 #include "samebits/attention.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
+#include "support/threads.h"
 
 namespace samebits {
 namespace {

@@ -47,7 +47,7 @@ std::vector<std::vector<Work>> deal(const Problem& problem, const Route& route, 
   for (int worker = 0; worker < workers; ++worker) {
     for (int round = 0; core::dealt_item(round, worker, workers) < plan.grid.items; ++round) {
       for (int rank = 0; rank < plan.launch.cluster; ++rank) {
-        const int item = core::dealt_item(round, worker, workers);
+        const auto item = static_cast<int>(core::dealt_item(round, worker, workers));
         dealt[worker].push_back(plan.grid.work(problem.sequences, route.heads, item, plan.launch.cluster, rank));
       }
     }
@@ -149,6 +149,15 @@ TEST(AttentionGrid, BalancesCausalWork) {
     const double mean = std::reduce(tiles.begin(), tiles.end()) / static_cast<double>(tiles.size());
     EXPECT_LT(std::ranges::max(tiles) / mean, 1.04) << batch << " x " << tokens;
   }
+}
+
+TEST(AttentionGrid, ReachesTheLastOfTheMostRows) {
+  constexpr int batch = 0x7ffffffd;
+  const Problem problem = problem_of({batch, 1, 1, 1}, {batch, 1, 1, 1}, {});
+  const Route way = route(problem, {});
+  const Plan chosen = plan(problem, way, {}, h100);
+  EXPECT_EQ(chosen.grid.work(problem.sequences, way.heads, batch - 1, 1, 0).q_batch, batch - 1);
+  EXPECT_GE(core::dealt_item(batch / h100.sms + 1, 0, h100.sms), batch);
 }
 
 TEST(AttentionQueue, GivesEveryRowOnceWithAllOfItsKeys) {

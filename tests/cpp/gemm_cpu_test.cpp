@@ -1,5 +1,4 @@
 #include <gmock/gmock.h>
-#include <omp.h>
 
 #include <cfenv>
 #include <cmath>
@@ -11,6 +10,7 @@
 #include "samebits/gemm.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
+#include "support/threads.h"
 
 namespace samebits {
 namespace {

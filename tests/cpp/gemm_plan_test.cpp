@@ -54,7 +54,7 @@ TEST(GemmPlan, CoversEveryTileOnce) {
         ASSERT_LT(tile.outer, problem.out.shape[0]);
         ASSERT_LT(tile.inner, problem.out.shape[1]);
         ASSERT_GE(std::min(tile.m, tile.n), 0);
-        if (tile.m * config.block_m < problem.m() && tile.n * config.block_n < n) ++inside;
+        if (i64{tile.m} * config.block_m < problem.m() && tile.n * config.block_n < n) ++inside;
       }
     }
     ASSERT_EQ(inside, problem.batch() * ceil_div<i64>(problem.m(), config.block_m) * ceil_div<int>(n, config.block_n));

@@ -216,6 +216,15 @@ def test_stride_zero(device, dtype, axis):
     assert_same_bits(sb.attention(*repeated, kv_lens=lens), expected)
 
 
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("split", [1, 2])
+def test_a_sum_that_overflows_in_one_segment_stays_infinite(device, dim, split):
+    q, k, v = (torch.zeros(1, rows, 1, dim, dtype=BF16, device=device) for rows in (1, 2048, 2048))
+    v[:, 1024:1026] = 3e38
+    out, _ = sb.attention(q, k, v, return_lse=True, tuning=sb.Tuning(split=split))
+    assert_same_bits(out, torch.full_like(out, math.inf))
+
+
 @both_widths
 def test_huge_logits_pick_one_key(device, dtype):
     """Every tile raises the maximum by far more than exp can span, in either direction."""

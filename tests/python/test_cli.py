@@ -86,14 +86,14 @@ def test_demo_shows_a_wrong_kernel(model, capsys, monkeypatch):
         (["demo", "--model", "{tmp}/[/no]/such"], "can't load '{tmp}/[/no]/such'"),
         (["demo", "--model", "{tmp}"], "has no config.json"),
         (["demo", "--model", "{tmp}/encoder"], "not a causal language model"),
-        (["precompile", "--model", "{tmp}/wide"], "head dimension 256"),
+        (["precompile", "--model", "{tmp}/wide"], "head dimension 288"),
         (["precompile", "--arch", "sm_12"], "sm_12"),
         (["precompile", "--out", "{tmp}/wide/config.json"], "File exists"),
     ],
 )
 def test_an_error_is_one_line(args, message, tmp_path, capsys):
     BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path / "encoder")
-    LlamaConfig(**SIZES, head_dim=256).save_pretrained(tmp_path / "wide")
+    LlamaConfig(**SIZES, head_dim=288).save_pretrained(tmp_path / "wide")
     assert main([arg.format(tmp=tmp_path) for arg in args]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"samebits {args[0]}: ")

@@ -39,7 +39,7 @@ class BandOrder {
   /// The rows are shared out evenly, at most `max_band_rows` to a band.
   constexpr BandOrder(int rows, int columns, int max_band_rows)
       : columns_(columns),
-        band_rows_(ceil_div(rows, ceil_div(rows, max_band_rows))),
+        band_rows_(static_cast<int>(ceil_div<i64>(rows, ceil_div<i64>(rows, max_band_rows)))),
         last_band_((rows - 1) / band_rows_.value()),
         last_band_rows_(rows - last_band_ * band_rows_.value()),
         band_cells_(band_rows_.value() * columns) {}
@@ -63,8 +63,8 @@ class BandOrder {
 
 /// The item that `worker` takes in `round`. Rounds are dealt in alternate directions, so that where the items' costs
 /// rise or fall steadily, every worker's total comes out the same.
-constexpr int dealt_item(int round, int worker, int workers) {
-  return round * workers + ((round & 1) == 0 ? worker : workers - 1 - worker);
+constexpr i64 dealt_item(int round, int worker, int workers) {
+  return i64{round} * workers + ((round & 1) == 0 ? worker : workers - 1 - worker);
 }
 
 }  // namespace samebits::core

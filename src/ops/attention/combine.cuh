@@ -17,11 +17,12 @@ SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, 
     // Past the last piece come empty ones, which change nothing.
     float4 mine = {no_maximum, 0, 0, 0};
     if (first + lane < pieces)
-      mine = __ldcg(reinterpret_cast<const float4*>(slot + lane * slots.floats() + slots.v_dim));
+      mine = __ldcg(reinterpret_cast<const float4*>(slots[first_slot + first + lane] + slots.v_dim));
     float2 values[core::warp_threads] = {};
 #pragma unroll
     for (int i = 0; i < core::warp_threads; ++i) {
-      if (first + i < pieces) values[i] = __ldcg(reinterpret_cast<const float2*>(slot + i * slots.floats() + column));
+      if (first + i < pieces)
+        values[i] = __ldcg(reinterpret_cast<const float2*>(slot + i64{i} * slots.floats() + column));
     }
 
     float highest = fmaxf(totals.reference, mine.x);

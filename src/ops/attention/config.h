@@ -32,9 +32,9 @@ struct Config {
   [[nodiscard]] constexpr bool wide() const { return qk_dim > 128 || v_dim > 128; }
 
   /// Whether a warpgroup has the registers to hold the next tile's scores during this tile's product with V.
-  [[nodiscard]] constexpr bool overlaps() const { return !wide() && !fp8(); }
+  [[nodiscard]] constexpr bool overlaps() const { return !fp8() && folds_in_shared(); }
   [[nodiscard]] constexpr int consumer_registers() const {
-    return consumers == 3 ? 160 : wide() ? (fp8() && !paged ? 240 : 232) : 216;
+    return consumers == 3 ? 160 : fp8() && wide() && !paged ? 240 : wide() ? 232 : 216;
   }
   /// An FP8 V that comes as whole tiles was transposed beforehand, which only a dense batch's is.
   [[nodiscard]] constexpr bool takes_queue() const { return consumers == queue_consumers && (paged || !fp8()); }

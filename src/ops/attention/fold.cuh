@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/ptx/global.cuh"
 #include "device/ptx/shared.cuh"
 #include "ops/attention/totals.cuh"
 
@@ -18,17 +19,18 @@ class Fold {
     origin_ = first_warp + warp * C.warp_fold_bytes() + core::lane_index() * 16;
   }
 
-  /// Folds a finished segment in. `values` is left alone, which spares the main loop a copy of every register.
+  /// Folds a finished segment in. It overwrites `totals`, but leaves `values` alone, which spares the main loop a copy
+  /// of every register.
   SB_INLINE void take(const Values& values, RowTotals (&totals)[2]) {
     if (empty_) {
 #pragma unroll
       for (int i = 0; i < C.v_dim / 2; i += 4) {
         // The additions let the sums stay in whatever registers suit the main loop.
         const float sums[4] = {values[i] + 0.0F, values[i + 1] + 0.0F, values[i + 2] + 0.0F, values[i + 3] + 0.0F};
-        store(i, sums);
+        ptx::store_f32x4(address(i), sums);
       }
     } else {
-      merge(values, totals, [&](int i, const float* sums) { store(i, sums); });
+      merge(values, totals, [&](int i, const float* sums) { ptx::store_f32x4(address(i), sums); });
     }
     keep_totals(totals);
     empty_ = false;
@@ -44,17 +46,13 @@ class Fold {
   }
 
  private:
-  SB_INLINE void store(int i, const float* sums) const {
-    if constexpr (C.folds_in_shared()) ptx::store_f32x4(origin_ + i * 4 * core::warp_threads, sums);
-    if constexpr (!C.folds_in_shared()) __stcg(in_workspace(i), {sums[0], sums[1], sums[2], sums[3]});
-  }
-
-  SB_INLINE void load(int i, float* sums) const {
+  /// Where the values from `i` on lie. In the workspace, each row's totals follow the last.
+  [[nodiscard]] SB_INLINE auto address(int i) const {
+    const int offset = i * 4 * core::warp_threads;
     if constexpr (C.folds_in_shared()) {
-      ptx::load_f32x4(origin_ + i * 4 * core::warp_threads, sums);
+      return origin_ + offset;
     } else {
-      const float4 four = __ldcg(in_workspace(i));
-      sums[0] = four.x, sums[1] = four.y, sums[2] = four.z, sums[3] = four.w;
+      return reinterpret_cast<u8*>(p_.fold) + origin_ + offset;
     }
   }
 
@@ -62,22 +60,17 @@ class Fold {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTotals& row = totals[half];
-      if constexpr (C.folds_in_shared()) {
-        totals_[half] = row;
-      } else {
-        __stcg(in_workspace(C.v_dim / 2 + 4 * half), {row.reference, row.exact, row.rounded, 0});
-      }
+      const float four[4] = {row.reference, row.exact, row.rounded, 0};
+      if constexpr (C.folds_in_shared()) totals_[half] = row;
+      if constexpr (!C.folds_in_shared()) ptx::store_f32x4(address(C.v_dim / 2 + 4 * half), four);
     }
   }
 
   [[nodiscard]] SB_INLINE RowTotals kept_totals(int half) const {
     if constexpr (C.folds_in_shared()) return totals_[half];
-    const float4 four = __ldcg(in_workspace(C.v_dim / 2 + 4 * half));
-    return {four.x, four.y, four.z};
-  }
-
-  [[nodiscard]] SB_INLINE float4* in_workspace(int i) const {
-    return reinterpret_cast<float4*>(reinterpret_cast<u8*>(p_.fold) + origin_) + i / 4 * core::warp_threads;
+    float four[4];
+    ptx::load_f32x4(address(C.v_dim / 2 + 4 * half), four);
+    return {four[0], four[1], four[2]};
   }
 
   /// Hands the merged values to `put`, four at a time.
@@ -98,7 +91,7 @@ class Fold {
     for (int first = 0; first < C.v_dim / 2; first += batch) {
       float sums[batch];
 #pragma unroll
-      for (int i = 0; i < batch; i += 4) load(first + i, sums + i);
+      for (int i = 0; i < batch; i += 4) ptx::load_f32x4(address(first + i), sums + i);
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         sums[i] = merges[half_of(i)](sums[i], values[first + i]);

@@ -22,7 +22,7 @@ Heads heads_of(const Problem& problem) {
   return {.count = problem.heads(),
           .group = core::Divisor(static_cast<int>(group)),
           .exact_log2 = std::min(std::countr_zero(group), scale_per_head ? 3 : 4),
-          .padded_log2 = std::min<int>(std::bit_width(group - 1), scale_per_head ? 3 : 7)};
+          .padded_log2 = std::min(std::countr_zero(std::bit_ceil(group)), scale_per_head ? 3 : 7)};
 }
 
 /// The most segments that one sequence's keys can touch.
@@ -154,7 +154,7 @@ Route route(const Problem& problem, const AttentionTuning& tuning) {
 }
 
 Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tuning, const runtime::GpuTraits& gpu) {
-  if (tuning.cluster > gpu.sms) {
+  if (tuning.cluster > gpu.sms && !route.queued && !route.config.paged) {
     fail(Error::Kind::value, "attention: tuning.cluster is ", tuning.cluster, ", but the call may use only ", gpu.sms,
          " SM");
   }

@@ -37,7 +37,7 @@ SB_INLINE T block_sum(T value) {
   return sum;
 }
 
-/// One block. Each thread takes a sequence, and finds its place by adding up the others that cost more.
+/// One block. Each thread takes a sequence, and finds its place by adding up the others whose items are longer.
 template <QueueConfig C>
 __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ QueueParams p) {
   struct Size {
@@ -68,13 +68,14 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
   }
   wanted_slots = block_sum<C.threads>(wanted_slots);
 
-  struct Sums : Queue::Sums {
+  struct Sums {
+    Queue::Sums queue;
     int slots = 0;
 
     SB_INLINE void add(const Size& size) {
-      first_pieces += size.blocks;
-      peeled_pieces += size.blocks * size.peeled;
-      spread_rows += size.spread_rows;
+      queue.first_pieces += size.blocks;
+      queue.peeled_pieces += size.blocks * size.peeled;
+      queue.spread_rows += size.spread_rows;
       slots += size.spread_rows * (size.peeled + 1);
     }
   };
@@ -105,13 +106,13 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
       }
       entry.first_slot = before.slots;
       p.queue.entries[first + place] = entry;
-      p.queue.before[first + place] = before;
+      p.queue.before[first + place] = before.queue;
     }
     __syncthreads();
     if (me < members && place == members - 1) {
       before.add(mine);
       total = before;
-      if (first + members == count) p.queue.before[count] = before;
+      if (first + members == count) p.queue.before[count] = before.queue;
     }
   }
   if (me == 0) *p.queue.tickets = 0;

@@ -144,7 +144,7 @@ struct alignas(16) Entry {
 struct Planner {
   Sequences sequences;
   Heads heads;
-  float share = 1;            // of one worker
+  float fraction = 1;         // of the work, for one worker
   int slots = 0;              // the workspace's
   bool peel_eagerly = false;  // whether or not it pays
 
@@ -163,7 +163,7 @@ struct Planner {
   /// nothing, so those are cut finer, which lets all workers end together.
   [[nodiscard]] constexpr Entry peeled(Entry entry, float total_cost) const {
     const bool few_rows = i64{entry.sequence.rows.size()} * heads.group.value() <= core::warpgroup_rows;
-    const float fair_segments = total_cost * share * (few_rows ? 0.125F : 1.0F) / tiles_per_segment;
+    const float fair_segments = total_cost * fraction * (few_rows ? 0.125F : 1.0F) / tiles_per_segment;
     const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(fair_segments, 1e6F));
     const Range tiles =
         peel_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries)) : entry.first_tiles();
@@ -180,8 +180,8 @@ struct Planner {
   }
 };
 
-/// The plan, in the workspace. Entries are sorted by cost, the highest first. The queue holds piece 0 of each, and then
-/// the peeled pieces, whose small size evens out the end.
+/// The plan, in the workspace. Each 256 entries are sorted, the longest items first. The queue holds piece 0 of each,
+/// and then the peeled pieces, whose small size evens out the end.
 struct Queue {
   /// What the entries before one add up to.
   struct alignas(16) Sums {

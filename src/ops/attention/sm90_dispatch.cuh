@@ -24,9 +24,9 @@ class Dispatcher {
   SB_INLINE void deal_from_grid() {
 #pragma unroll 1
     for (int round = 0;; ++round) {
-      const int item = core::dealt_item(round, ptx::cluster_index(), ptx::cluster_count());
+      const i64 item = core::dealt_item(round, ptx::cluster_index(), ptx::cluster_count());
       if (item >= p_.grid.items) return;
-      start(p_.grid.work(p_.sequences, p_.heads, item, ptx::cluster_size(), ptx::cluster_rank()));
+      start(p_.grid.work(p_.sequences, p_.heads, static_cast<int>(item), ptx::cluster_size(), ptx::cluster_rank()));
     }
   }
 

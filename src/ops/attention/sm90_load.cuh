@@ -49,7 +49,7 @@ class TileLoader {
   SB_INLINE void load_v(const Work& work, int tile, int part) {
     if constexpr (C.fp8()) {
       const u8* from = p_.transposed_v.tile(work.kv_batch, work.kv_head, work.sequence, tile, key_tile * C.v_dim) +
-                       part * C.v_bytes();
+                       i64{part} * C.v_bytes();
       rings_.v.fill(C.v_bytes(), [&](u32 barrier) {
         if (ptx::cluster_size() == 1) return ptx::bulk_load(rings_.v.address(), from, C.v_bytes(), barrier);
         const int half = ptx::cluster_rank() * C.v_bytes() / 2;

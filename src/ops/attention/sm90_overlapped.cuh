@@ -27,7 +27,7 @@ class OverlappedWalk {
     turns_.pass();
     const Logits<C> logits(p, work, warp_);
     Softmax<C.p()> softmax(logits.scale());
-    if constexpr (C.folds_in_shared()) core::wait_for_staging();  // the last item's output leaves the fold's memory
+    core::wait_for_staging();  // the last item's output leaves the fold's memory
     receive_scores<0>(first, tiles.size() == 1);
     logits.ready(first, tiles.end - 1);
     softmax.raise(first);

@@ -119,7 +119,7 @@ class PageLoader {
 #pragma unroll
       for (int i = 0; i < rows_per_lane; ++i) slots[i] = find(first + i * lanes_per_box);
     };
-    // Testing once for a table lets the four reads of it overlap.
+    // Each case gets its own copy, with no test inside, so that the four reads of a table overlap.
     if (p_.pages.table) find_each();
     if (!p_.pages.table) find_each();
     const auto step = [&](int axis, int count) {

@@ -1,5 +1,5 @@
-// A walk that holds one product at a time: scores, then softmax, then the product with V. The other warpgroup has the
-// tensor cores during the softmax. Its arithmetic is that of the overlapped walk.
+// A walk over an item's tiles that holds one product at a time: scores, then softmax, then the product with V. Another
+// warpgroup has the tensor cores during the softmax. It is for FP8 operands, and wide heads.
 #pragma once
 
 #include "ops/attention/fold.cuh"
@@ -26,11 +26,12 @@ class SerialWalk {
 #pragma unroll 1
     for (int tile = tiles.end;;) {
       const int last = greater((tile - 1) / tiles_per_segment * tiles_per_segment, tiles.begin);
+      const int first = tile - 1;
       softmax_.start_segment();
 #pragma unroll 1
       do {
         --tile;
-        step(logits, tile, tile == tiles.begin);
+        step(logits, tile, tile == first, tile == tiles.begin);
       } while (tile > last);
 
       row_totals<!C.fp8() || C.lse>(softmax_.reference, softmax_.sum, rounded_, totals);
@@ -47,11 +48,12 @@ class SerialWalk {
   // A turn covers the exponentials. Two warpgroups pass it once the product with V is issued. Three are always queueing
   // for it, so they pass it when three quarters of the weights are done.
   static constexpr bool passes_early = C.consumers == 3;
+  static_assert(C.fp8() || !passes_early);
 
-  SB_INLINE void step(const Logits<C>& logits, int tile, bool last) {
+  SB_INLINE void step(const Logits<C>& logits, int tile, bool starts_segment, bool ends_item) {
     Scores scores;
     multiply_keys(scores);
-    rings_.q.release(0, last);
+    rings_.q.release(0, ends_item);
 
     Weights<C.p()> weights;
     logits.ready(scores, tile);
@@ -66,7 +68,7 @@ class SerialWalk {
     }
 
     if constexpr (C.fp8()) promote_values(weights);
-    if constexpr (!C.fp8()) accumulate_values(weights);
+    if constexpr (!C.fp8()) accumulate_values(weights, starts_segment);
   }
 
   /// Calls `issue(part)` on each of a tile's stages. One is issued before the last is done.
@@ -94,18 +96,18 @@ class SerialWalk {
     ptx::pin(scores);
   }
 
-  /// 16-bit: the tensor core's accumulator carries the segment's sums. A new segment's `shrink` is 0, and unless the
-  /// weights' type is too narrow for a new logit it is otherwise 1.
-  SB_INLINE void accumulate_values(const Weights<C.p()>& weights) {
-    if (__any_sync(core::all_lanes, softmax_.shrink[0] != 1.0F || softmax_.shrink[1] != 1.0F)) {
+  /// 16-bit: the tensor core's accumulator carries the segment's sums. `shrink` is 1 unless the reference moved.
+  SB_INLINE void accumulate_values(const Weights<C.p()>& weights, bool starts_segment) {
+    if (!starts_segment && __any_sync(core::all_lanes, softmax_.shrink[0] != 1.0F || softmax_.shrink[1] != 1.0F)) {
 #pragma unroll
       for (int i = 0; i < C.v_dim / 2; ++i) values_[i] *= softmax_.shrink[half_of(i)];
     }
     ptx::pin(values_);
     for_each_part<C.v_parts()>(rings_.v, [&](int part) {
       rings_.wait_for_v();
-      rings_.multiply_values(reinterpret_cast<float (&)[part_sums]>(values_[part * part_sums]), weights.words, true);
-      if (part == 0 && !passes_early) turns_.pass();
+      rings_.multiply_values(reinterpret_cast<float (&)[part_sums]>(values_[part * part_sums]), weights.words,
+                             !starts_segment);
+      if (part == 0) turns_.pass();
     });
     ptx::pin(values_);
   }

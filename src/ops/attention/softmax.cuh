@@ -22,10 +22,11 @@ struct Weights {
     for (int i = 0; i < 4 * steps; ++i) {
       if constexpr (is_fp8(Type)) {
         // transpose.cuh orders V's keys to match.
-        const float* w = exact + i / 2 * 8 + i % 2 * 2;
-        words[i / 4][i % 4] = ptx::pack_quad<Type>(w[0], w[1], w[4], w[5]);
+        const int j = i / 2 * 8 + i % 2 * 2;
+        words[i / 4][i % 4] = ptx::pack_quad<Type>(exact[j], exact[j + 1], exact[j + 4], exact[j + 5]);
       } else {
-        words[i / 4][i % 4] = ptx::pack_pair<Type>(exact[2 * i], exact[2 * i + 1]);
+        const int j = 2 * i;
+        words[i / 4][i % 4] = ptx::pack_pair<Type>(exact[j], exact[j + 1]);
       }
     }
   }

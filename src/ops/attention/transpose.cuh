@@ -22,8 +22,8 @@ SB_INLINE u32 gather_byte(u32 a, u32 b, u32 c, u32 d, int index) {
 }
 
 /// Of each 16 scores, a thread holds those of keys 2c, 2c + 1, 2c + 8 and 2c + 9, but an FP8 operand wants its places
-/// 4c to 4c + 3. Storing the keys in that order saves the main loop a shuffle. It changes no bit, since a tensor core
-/// adds each 32 products exactly.
+/// 4c to 4c + 3. Storing the keys in that order saves the main loop a shuffle. It changes no bit, since the order
+/// within a tensor core's 32 products doesn't matter.
 template <TransposeConfig C>
 __global__ void __launch_bounds__(C.threads()) transpose_v(const __grid_constant__ TransposeParams p) {
   constexpr core::TileShape shape = {DType::e4m3, C.v_dim, key_tile};
