@@ -121,8 +121,8 @@ ops::gemm::Problem ops::gemm::describe(const Operand& a, const Operand& b, const
             {outer.extent, inner.extent, n, k},
             {outer.b, inner.b, b.data.strides[-2], b.data.strides[-1]}},
       .out = {out.data, out.dtype, {outer.extent, inner.extent, rows.extent, n}, {outer.out, inner.out, rows.out, 1}},
-      .a_scale = check::scale_of(a),
-      .b_scale = check::scale_of(b),
+      .a_scale = {check::scale_of(a)},
+      .b_scale = {check::scale_of(b)},
       .alpha = options.alpha,
       .bias = check::vector("bias", options.bias, n, floats, device),
   };

@@ -36,8 +36,8 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   params.schedule = schedule;
   params.k_blocks = ceil_div(static_cast<int>(problem.k()), config.block_k());
   params.alpha = problem.alpha;
-  params.a_scale = problem.a_scale;
-  params.b_scale = problem.b_scale;
+  params.a_scale = problem.a_scale.data;
+  params.b_scale = problem.b_scale.data;
   params.bias = problem.bias;
   if (config.tma_store) params.out = matrix_map(gpu, problem.out, config.out_rows());
   if (params.k_blocks > 0) {

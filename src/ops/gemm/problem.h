@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "common/base.h"
+#include "ops/gemm/spec.h"
+#include "samebits/activation.h"
 #include "samebits/gemm.h"
 
 namespace samebits::ops::gemm {
@@ -17,10 +20,16 @@ struct Problem {
   View4 a;    // [outer batch, inner batch, M, K], any strides
   View4 b;    // [outer batch, inner batch, N, K], any strides
   View4 out;  // [outer batch, inner batch, M, N], stride 1 along N
-  const float* a_scale = nullptr;
-  const float* b_scale = nullptr;
+  Scales a_scale;
+  Scales b_scale;  // block scales serve 128 rows each
   float alpha = 1.0F;
   Vector bias;
+  Activation activation = {};
+  // Under a gated activation, `b`, `b_scale` and `bias` are the gates' half, and these are the other. N is the output's.
+  View4 up = {};
+  Scales up_scale = {};
+  Vector up_bias = {};
+  std::optional<View4> residual = std::nullopt;  // in the shape of `out`, with stride 1 along N; it may be `out` itself
 
   [[nodiscard]] i64 batch() const { return out.shape[0] * out.shape[1]; }
   [[nodiscard]] i64 m() const { return out.shape[2]; }
