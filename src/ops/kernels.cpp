@@ -16,25 +16,22 @@ namespace {
 using enum DType;
 
 void add_gemms(std::vector<Kernel>& kernels) {
-  const auto add = [&](DType a, DType b, DType out, ops::gemm::Block block, bool transposed, bool tma_store) {
-    kernels.push_back(kernel_of(ops::gemm::Config{.a = a,
-                                                  .b = b,
-                                                  .out = out,
-                                                  .b_transposed = transposed,
-                                                  .tma_store = tma_store,
-                                                  .block_m = static_cast<u8>(block.m),
-                                                  .block_n = static_cast<u16>(block.n)}));
-  };
-  for (const auto block : ops::gemm::blocks(false)) {
-    add(bf16, bf16, bf16, block, false, true);
-    add(e4m3, e4m3, bf16, block, false, true);
+  namespace gemm = ops::gemm;
+  const gemm::Blocks blocks = gemm::blocks({bf16, bf16, bf16});
+  for (const gemm::Block block : blocks.span()) {
+    kernels.push_back(kernel_of(gemm::with_block({bf16, bf16, bf16}, block)));
+    kernels.push_back(kernel_of(gemm::with_block({e4m3, e4m3, bf16}, block)));
   }
   // The other options, on the tile that has the fewest registers to spare.
-  const auto widest = ops::gemm::blocks(false).front();
-  add(f16, f16, f16, widest, true, true);
-  add(bf16, bf16, f32, widest, false, false);
-  add(e4m3, e5m2, f32, widest, false, true);
-  add(e5m2, e5m2, f16, widest, false, false);
+  using enum ActivationKind;
+  constexpr gemm::Config others[] = {
+      {.a = f16, .b = f16, .out = f16, .b_transposed = true, .activation = geglu},
+      {.a = bf16, .b = bf16, .out = f32, .aligned = false, .has_residual = true},
+      {.a = e4m3, .b = e4m3, .out = bf16, .block_scales = true},
+      {.a = e4m3, .b = e5m2, .out = f32, .block_scales = true, .row_scales = true, .activation = swiglu},
+      {.a = e5m2, .b = e5m2, .out = f16, .activation = gelu_tanh, .has_residual = true, .residual = bf16},
+  };
+  for (const gemm::Config& config : others) kernels.push_back(kernel_of(gemm::with_block(config, blocks.all[0])));
 }
 
 void add_attentions(std::vector<Kernel>& kernels) {

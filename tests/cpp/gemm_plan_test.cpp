@@ -40,7 +40,7 @@ TEST(GemmPlan, CoversEveryTileOnce) {
     const int shape = random(0, 2);
     const GemmTuning tuning = {.cluster_m = shape == 0 ? 0 : shape, .cluster_n = shape == 0 ? 0 : 3 - shape};
     const auto problem = gemm_problem(trial % 2 == 0 ? DType::bf16 : DType::e4m3, batch, m, n, 16 * random(0, 300));
-    const auto [config, schedule, launch] = ops::gemm::plan(problem, tuning, {.sms = sms, .l2_bytes = 1 << 20});
+    const auto [config, schedule, a_rows, launch] = ops::gemm::plan(problem, tuning, {.sms = sms, .l2_bytes = 1 << 20});
     ASSERT_LE(launch.blocks, sms);
     ASSERT_EQ(launch.blocks % launch.cluster, 0);
     ASSERT_LE(launch.shared_bytes, core::sm90_shared_bytes);

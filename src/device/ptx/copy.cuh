@@ -1,9 +1,13 @@
-// Asynchronous copies of 16 bytes, from global to shared memory. Each thread issues its own.
+// Asynchronous copies of a few bytes, from global to shared memory. Each thread issues its own.
 #pragma once
 
 #include "device/ptx/grid.cuh"
 
 namespace samebits::ptx {
+
+SB_INLINE void copy_4_bytes(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
 
 SB_INLINE void copy_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");

@@ -4,6 +4,8 @@
 #include "common/base.h"
 #include "device/core/layout.h"
 #include "device/core/order.h"
+#include "ops/gemm/spec.h"
+#include "samebits/activation.h"
 
 namespace samebits::ops::gemm {
 
@@ -11,10 +13,18 @@ struct Config {
   DType a;
   DType b;
   DType out;
-  bool b_transposed;  // N is b's dense axis; 16-bit types only
-  bool tma_store;     // the output's rows are aligned to 16 bytes
-  u8 block_m;         // 64 rows for each consumer warpgroup
-  u16 block_n;
+  bool b_transposed = false;  // N is b's dense axis; 16-bit types only
+  bool aligned = true;        // the rows of the output, and of any residual, are aligned to 16 bytes
+  bool block_scales = false;  // of either operand
+  bool row_scales = false;
+  ActivationKind activation = ActivationKind::none;
+  bool has_residual = false;
+  DType residual = DType::f32;
+  u16 block_m = 0;  // 64 rows for each consumer warpgroup
+  u16 block_n = 0;  // under a gated activation, the gates' columns and then as many of the up values'
+
+  [[nodiscard]] constexpr bool gated() const { return is_gated(activation); }
+  [[nodiscard]] constexpr int out_columns() const { return gated() ? block_n / 2 : block_n; }
 
   /// A stage holds 128 bytes of K, which in FP8 is also the stretch after which sums move to FP32.
   [[nodiscard]] constexpr int block_k() const { return 128 / size_of(a); }
@@ -23,26 +33,32 @@ struct Config {
   [[nodiscard]] constexpr int threads() const { return (consumers() + 1) * core::warpgroup_threads; }
 
   [[nodiscard]] constexpr core::TileShape a_tile() const { return {a, block_m, block_k()}; }
-  [[nodiscard]] constexpr core::TileShape b_tile() const {
-    return b_transposed ? core::TileShape{b, block_k(), block_n} : core::TileShape{b, block_n, block_k()};
+  [[nodiscard]] constexpr core::TileShape b_tile() const { return b_columns(block_n); }
+  /// What one tensor map loads: all of b's tile, or a gated one's half.
+  [[nodiscard]] constexpr core::TileShape b_load() const { return b_columns(out_columns()); }
+  [[nodiscard]] constexpr core::TileShape b_columns(int count) const {
+    return b_transposed ? core::TileShape{b, block_k(), count} : core::TileShape{b, count, block_k()};
   }
   /// One warp's part of the output tile.
-  [[nodiscard]] constexpr core::TileShape out_rows() const { return {out, core::warp_rows, block_n}; }
+  [[nodiscard]] constexpr core::TileShape out_rows() const { return {out, core::warp_rows, out_columns()}; }
 
   // Shared memory: the stages (a tile of a, then one of b), each warp's output staging, each warpgroup's copy of the
-  // bias in FP32, and the barriers. The stages take what the rest leaves.
+  // columns' bias and scales, each stage's block scales, and the barriers. The stages take what the rest leaves.
   static constexpr int max_stages = 16;
-  static constexpr int warp_staging_bytes = 4096;
   [[nodiscard]] constexpr int stage_bytes() const { return a_tile().bytes() + b_tile().bytes(); }
-  [[nodiscard]] constexpr int bias_bytes() const { return block_n * 4; }
+  [[nodiscard]] constexpr int warp_staging_bytes() const { return block_scales || row_scales ? 2048 : 4096; }
+  [[nodiscard]] constexpr int columns_bytes() const { return block_n * (row_scales ? 8 : 4); }
+  /// One for each row of a, and then one for each half of b's tile.
+  [[nodiscard]] constexpr int stage_scale_bytes() const { return block_scales ? (block_m + 2) * 4 : 0; }
   [[nodiscard]] constexpr int stages() const {
     const int rest =
-        consumer_warps() * warp_staging_bytes + consumers() * bias_bytes() + core::ring_barrier_bytes(max_stages);
-    return lesser((core::sm90_shared_bytes - rest) / stage_bytes(), max_stages);
+        consumer_warps() * warp_staging_bytes() + consumers() * columns_bytes() + core::ring_barrier_bytes(max_stages);
+    return lesser((core::sm90_shared_bytes - rest) / (stage_bytes() + stage_scale_bytes()), max_stages);
   }
   [[nodiscard]] constexpr int staging_offset() const { return stages() * stage_bytes(); }
-  [[nodiscard]] constexpr int bias_offset() const { return staging_offset() + consumer_warps() * warp_staging_bytes; }
-  [[nodiscard]] constexpr int barrier_offset() const { return bias_offset() + consumers() * bias_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const { return staging_offset() + consumer_warps() * warp_staging_bytes(); }
+  [[nodiscard]] constexpr int scales_offset() const { return columns_offset() + consumers() * columns_bytes(); }
+  [[nodiscard]] constexpr int barrier_offset() const { return scales_offset() + stages() * stage_scale_bytes(); }
   [[nodiscard]] constexpr int shared_bytes() const { return barrier_offset() + core::ring_barrier_bytes(stages()); }
 };
 
@@ -79,14 +95,20 @@ struct Schedule {
 struct Params {
   TensorMap a;  // unset if K is 0
   TensorMap b;
-  TensorMap out;  // set only for `tma_store`
+  TensorMap up;   // set only if `gated`
+  TensorMap out;  // and only if `aligned`
   View4 out_view;
   Schedule schedule;
   int k_blocks;
+  int a_rows;  // that are loaded. The rest of a's tile keeps whatever it held, and gives sums that nobody stores.
   float alpha;
-  const float* a_scale;
-  const float* b_scale;
+  Scales a_scale;
+  Scales b_scale;
   Vector bias;
+  Activation activation;
+  Scales up_scale;
+  Vector up_bias;
+  View4 residual;
 };
 
 }  // namespace samebits::ops::gemm

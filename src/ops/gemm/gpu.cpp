@@ -8,27 +8,30 @@
 namespace samebits::ops::gemm {
 namespace {
 
-/// `b` as the kernel loads it.
-View4 loaded_b(const Problem& problem) { return reads_b_transposed(problem) ? transposed(problem.b) : problem.b; }
+/// `b` or `up`, as the kernel loads it. An absent `up` is empty.
+View4 loaded(const Problem& problem, const View4& view) { return reads_b_transposed(problem) ? transposed(view) : view; }
 
 }  // namespace
 
 std::size_t gpu_workspace_bytes(const Problem& problem) {
-  return repack::workspace_bytes(problem.a) + repack::workspace_bytes(loaded_b(problem));
+  return repack::workspace_bytes(problem.a) + repack::workspace_bytes(loaded(problem, problem.b)) +
+         repack::workspace_bytes(loaded(problem, problem.up));
 }
 
 std::vector<Kernel> gpu_kernels(const Problem& problem) {
+  const Config features = features_of(problem);
+  const Blocks possible = blocks(features);
   std::vector<Kernel> kernels;
-  for (const Block block : blocks(reads_b_transposed(problem)))
-    kernels.push_back(kernel_of(config_for(problem, block)));
-  repack::list_kernels(problem.a, kernels);
-  repack::list_kernels(loaded_b(problem), kernels);
+  for (const Block block : possible.span()) kernels.push_back(kernel_of(with_block(features, block)));
+  for (const View4& view : {problem.a, loaded(problem, problem.b), loaded(problem, problem.up)}) {
+    repack::list_kernels(view, kernels);
+  }
   return kernels;
 }
 
 void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
   const runtime::Gpu gpu(problem.device.index, execution.stream);
-  const auto [config, schedule, launch] = plan(problem, tuning, gpu.traits().limited_to(execution.max_sms));
+  const auto [config, schedule, a_rows, launch] = plan(problem, tuning, gpu.traits().limited_to(execution.max_sms));
   const runtime::Function function = gpu.function(config);
 
   Params params = {};
@@ -36,15 +39,23 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   params.schedule = schedule;
   params.k_blocks = ceil_div(static_cast<int>(problem.k()), config.block_k());
   params.alpha = problem.alpha;
-  params.a_scale = problem.a_scale.data;
-  params.b_scale = problem.b_scale.data;
+  params.a_scale = problem.a_scale;
+  params.b_scale = problem.b_scale;
   params.bias = problem.bias;
-  if (config.tma_store) params.out = matrix_map(gpu, problem.out, config.out_rows());
+  params.a_rows = a_rows;
+  params.activation = problem.activation;
+  params.up_scale = problem.up_scale;
+  params.up_bias = problem.up_bias;
+  if (problem.residual) params.residual = *problem.residual;
+  if (config.aligned) params.out = matrix_map(gpu, problem.out, config.out_rows());
   if (params.k_blocks > 0) {
     auto* workspace = static_cast<std::byte*>(execution.workspace.data);
-    params.a = matrix_map(gpu, repack::addressable(gpu, problem.a, workspace), config.a_tile(), schedule.cluster_n);
-    params.b =
-        matrix_map(gpu, repack::addressable(gpu, loaded_b(problem), workspace), config.b_tile(), schedule.cluster_m);
+    const auto map = [&](const View4& view, core::TileShape tile, int sharers) {
+      return matrix_map(gpu, repack::addressable(gpu, view, workspace), tile, sharers);
+    };
+    params.a = map(problem.a, {config.a, a_rows, config.block_k()}, schedule.cluster_n);
+    params.b = map(loaded(problem, problem.b), config.b_load(), schedule.cluster_m);
+    if (config.gated()) params.up = map(loaded(problem, problem.up), config.b_load(), schedule.cluster_m);
   }
   gpu.launch(function, launch, &params);
 }

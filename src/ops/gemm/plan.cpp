@@ -12,7 +12,6 @@
 namespace samebits::ops::gemm {
 namespace {
 
-// A transposed b comes in panels of 64 columns, so it can't use the last one.
 constexpr std::array<Block, 7> all_blocks = {
     {{128, 256}, {128, 192}, {128, 128}, {128, 64}, {64, 128}, {64, 64}, {64, 32}}};
 constexpr std::array<Block, 3> all_clusters = {{{1, 1}, {2, 1}, {1, 2}}};
@@ -23,7 +22,13 @@ struct Choice {
 
   [[nodiscard]] int cluster_size() const { return cluster.m * cluster.n; }
   [[nodiscard]] int rows(const Problem& p) const { return ceil_div(static_cast<int>(p.m()), block.m * cluster.m); }
-  [[nodiscard]] int columns(const Problem& p) const { return ceil_div(static_cast<int>(p.n()), block.n * cluster.n); }
+  [[nodiscard]] int columns(const Problem& p) const { 
+    return ceil_div(static_cast<int>(p.n()), block.n * cluster.n / (is_gated(p.activation.kind) ? 2 : 1));
+  }
+  /// The TMA unit is slow to fill in rows past the end of `a`, so a block that loads its tile alone asks for none.
+  [[nodiscard]] int a_rows(const Problem& p) const {
+    return cluster.n == 1 ? static_cast<int>(std::min<i64>(p.m(), block.m)) : block.m;
+  }
   [[nodiscard]] i64 items(const Problem& p) const { return p.batch() * rows(p) * columns(p); }
   [[nodiscard]] i64 rounds(const Problem& p, int sms) const { return ceil_div<i64>(items(p), sms / cluster_size()); }
   /// The fewest that finish in as many rounds, which leaves each more power and bandwidth.
@@ -50,11 +55,11 @@ float cost(const Problem& p, Choice choice, int sms) {
   const float promotion = is_fp8(p.a.dtype) && choice.block.m == core::warpgroup_rows ? 104 + n / 2 : 0;
   const float tensor = m * n / 32 + promotion;
   const float shared = m + n * m / core::warpgroup_rows;
-  // The TMA unit is slow to fill in the rows past the end of `a`.
-  const float load = (m + n) / into_one_sm + 1.15F * std::max(m - static_cast<float>(p.m()), 0.0F) / cluster_n;
-  const float l2 = (m / cluster_n + n / cluster_m) * busy_sms / out_of_l2;
+  const auto a_rows = static_cast<float>(choice.a_rows(p));
+  const float load = (a_rows + n) / into_one_sm + 1.15F * std::max(a_rows - static_cast<float>(p.m()), 0.0F);
+  const float l2 = (a_rows / cluster_n + n / cluster_m) * busy_sms / out_of_l2;
   // A row of `b` that two clusters need may have to reach both halves of L2.
-  const float b_rows = static_cast<float>(p.n()) * (choice.rows(p) > 1 ? 1.15F : 1.0F);
+  const float b_rows = static_cast<float>(is_gated(p.activation.kind) ? 2 * p.n() : p.n()) * (choice.rows(p) > 1 ? 1.15F : 1.0F);
   const float dram = static_cast<float>(p.batch()) * (static_cast<float>(p.m()) + b_rows) / out_of_dram / rounds;
 
   // The slowest part sets a stage's time, but one that comes close adds to it.
@@ -83,8 +88,9 @@ std::span<const Block> narrowed(std::span<const Block> shapes, Block wanted, con
   return {found, 1};
 }
 
-Choice choose(const Problem& p, const GemmTuning& tuning, int sms) {
-  const auto tiles = narrowed(blocks(reads_b_transposed(p)), {tuning.block_m, tuning.block_n}, "block");
+Choice choose(const Problem& p, const Config& features, const GemmTuning& tuning, int sms) {
+  const Blocks possible = blocks(features);
+  const auto tiles = narrowed(possible.span(), {tuning.block_m, tuning.block_n}, "block");
   const auto clusters = narrowed(all_clusters, {tuning.cluster_m, tuning.cluster_n}, "cluster");
   Choice best = {tiles.front(), clusters.front()};
   if (best.cluster_size() > sms) {
@@ -109,34 +115,61 @@ Choice choose(const Problem& p, const GemmTuning& tuning, int sms) {
 
 bool reads_b_transposed(const Problem& problem) {
   return is_16_bit(problem.b.dtype) && !runtime::tma_can_address(problem.b) &&
-         runtime::tma_can_address(transposed(problem.b));
+         runtime::tma_can_address(transposed(problem.b)) &&
+         (!is_gated(problem.activation.kind) || runtime::tma_can_address(transposed(problem.up)));
 }
 
-std::span<const Block> blocks(bool b_transposed) {
-  return std::span(all_blocks).first(all_blocks.size() - (b_transposed ? 1 : 0));
-}
-
-Config config_for(const Problem& problem, Block block) {
+Config features_of(const Problem& problem) {
+  const auto has = [&](Scaling kind) { return problem.a_scale.kind == kind || problem.b_scale.kind == kind; };
   return {.a = problem.a.dtype,
           .b = problem.b.dtype,
           .out = problem.out.dtype,
           .b_transposed = reads_b_transposed(problem),
-          .tma_store = tma_can_store(problem.out),
-          .block_m = static_cast<u8>(block.m),
-          .block_n = static_cast<u16>(block.n)};
+          .aligned = tma_can_store(problem.out) && (!problem.residual || runtime::tma_can_address(*problem.residual)),
+          .block_scales = has(Scaling::block),
+          .row_scales = has(Scaling::row),
+          .activation = problem.activation.kind,
+          .has_residual = problem.residual.has_value(),
+          .residual = problem.residual ? problem.residual->dtype : DType::f32};
+}
+
+Config with_block(Config config, Block block) {
+  config.block_m = static_cast<u16>(block.m);
+  config.block_n = static_cast<u16>(block.n);
+  return config;
+}
+
+Blocks blocks(const Config& features) {
+  Blocks result;
+  for (const Block block : all_blocks) {
+    // A transposed b comes in panels of 64 columns. Each half of a tile must lie within one block of scales, and a gated
+    // tile's must be whole panels of the output.
+    const int least_columns = features.b_transposed ? 64 : 32;
+    const bool needs_power_of_2 = features.block_scales || features.gated();
+    if (with_block(features, block).out_columns() < least_columns || (needs_power_of_2 && block.n == 192)) continue;
+    result.all[result.count++] = block;
+  }
+  return result;
 }
 
 Kernel kernel_of(const Config& c) {
-  return {.name = concat("gemm_", c.a, "_", c.b, c.b_transposed ? "t" : "", "_to_", c.out, "_", +c.block_m, "x",
-                         c.block_n, c.tma_store ? "" : "_unaligned"),
+  constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
+  const char* activation = activations[static_cast<int>(c.activation)];
+  return {.name = concat("gemm_", c.a, "_", c.b, c.b_transposed ? "t" : "", "_to_", c.out, "_", c.block_m, "x", c.block_n,
+                         c.block_scales ? "_blocks" : "", c.row_scales ? "_rows" : "",
+                         c.activation != ActivationKind::none ? concat("_", activation) : "",
+                         c.has_residual ? concat("_plus_", c.residual) : "", c.aligned ? "" : "_unaligned"),
           .header = "ops/gemm/sm90.cuh",
           .expression = concat("samebits::ops::gemm::gemm_sm90<samebits::ops::gemm::Config{samebits::DType::", c.a,
                                ", samebits::DType::", c.b, ", samebits::DType::", c.out, ", ", c.b_transposed, ", ",
-                               c.tma_store, ", ", +c.block_m, ", ", c.block_n, "}>")};
+                               c.aligned, ", ", c.block_scales, ", ", c.row_scales, ", samebits::ActivationKind::",
+                               activation, ", ", c.has_residual, ", samebits::DType::", c.residual, ", ", c.block_m, ", ",
+                               c.block_n, "}>")};
 }
 
 Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
-  const Choice choice = choose(problem, tuning, gpu.sms);
+  const Config features = features_of(problem);
+  const Choice choice = choose(problem, features, tuning, gpu.sms);
   const i64 items = choice.items(problem);
   if (items > max_extent) {
     fail(Error::Kind::value, "gemm: out has ", items, " tiles, but a call may have at most ", max_extent);
@@ -151,11 +184,12 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
                              .items_per_matrix = core::Divisor(rows * columns),
                              .inner_batch = core::Divisor(static_cast<int>(problem.out.shape[1])),
                              .order = {rows, columns, band_height / (choice.block.m * choice.cluster.m)}};
-  const Config config = config_for(problem, choice.block);
+  const Config config = with_block(features, choice.block);
   const int cluster = choice.cluster_size();
   const int workers = choice.workers(problem, gpu.sms);
   return {.config = config,
           .schedule = schedule,
+          .a_rows = choice.a_rows(problem),
           .launch = {.blocks = workers * cluster,
                      .threads = config.threads(),
                      .cluster = cluster,

@@ -1,6 +1,8 @@
 // Chooses a kernel and a schedule. Planning is a pure function, and no choice changes a result's bits.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <span>
 
 #include "ops/gemm/config.h"
@@ -14,19 +16,29 @@ struct Block {
   int n;
 };
 
+/// A list that needs no allocation.
+struct Blocks {
+  std::array<Block, 7> all = {};
+  std::size_t count = 0;
+
+  [[nodiscard]] std::span<const Block> span() const { return {all.data(), count}; }
+};
+
 struct Plan {
   Config config;
   Schedule schedule;
+  int a_rows;
   runtime::LaunchShape launch;
 };
 
 /// Whether the kernel reads `b` as it lies, with N dense.
 bool reads_b_transposed(const Problem& problem);
 
-/// The output tiles that have a kernel.
-std::span<const Block> blocks(bool b_transposed);
-
-Config config_for(const Problem& problem, Block block);
+/// All of the `Config` but its tile.
+Config features_of(const Problem& problem);
+/// The tiles that have a kernel with these features.
+Blocks blocks(const Config& features);
+Config with_block(Config config, Block block);
 Kernel kernel_of(const Config& config);
 
 /// Throws if `tuning` asks for what has no kernel. The output is not empty.

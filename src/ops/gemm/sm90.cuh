@@ -5,9 +5,10 @@
 
 #include "device/core/ring.cuh"
 #include "device/core/roles.cuh"
-#include "device/core/store.cuh"
 #include "device/core/tile.cuh"
+#include "device/ptx/copy.cuh"
 #include "ops/gemm/config.h"
+#include "ops/gemm/epilogue.cuh"
 
 namespace samebits::ops::gemm {
 
@@ -19,12 +20,16 @@ struct Sm90 {
   using ATile = core::Tile<C.a_tile()>;
   using BTile = core::Tile<C.b_tile()>;
   using Sums = float[C.block_n / 2];
+  static constexpr int loader_warps = C.block_scales ? 2 : 1;
   static constexpr int steps = C.a_tile().row_bytes() / core::mma_step_bytes;
 
   static SB_INLINE ATile a_tile(const Ring& ring) { return {ring.address()}; }
   static SB_INLINE BTile b_tile(const Ring& ring) { return {ring.address() + C.a_tile().bytes()}; }
+  static SB_INLINE u32 scales(const Ring& ring, u32 shared) {
+    return shared + C.scales_offset() + ring.stage() * C.stage_scale_bytes();
+  }
 
-  static SB_INLINE void produce(const Params& p, Ring ring) {
+  static SB_INLINE void load_tiles(const Params& p, Ring ring) {
     if (!ptx::elect_one()) return;
     const Schedule& schedule = p.schedule;
     const int rank = ptx::cluster_rank();
@@ -40,17 +45,55 @@ struct Sm90 {
       ptx::Coordinates a = {tile.outer, tile.inner, tile.m * C.block_m, 0};
       ptx::Coordinates b = {tile.outer, tile.inner, 0, 0};
       constexpr int b_k_axis = C.b_transposed ? 2 : 3;
-      b.axis[C.b_transposed ? 3 : 2] = tile.n * C.block_n;
+      b.axis[C.b_transposed ? 3 : 2] = tile.n * C.out_columns();
 #pragma unroll 1
       for (int block = 0; block < p.k_blocks; ++block, ring.advance()) {
         a.axis[3] = b.axis[b_k_axis] = block * C.block_k();
         ring.wait_until_empty();
-        ptx::mbarrier_arrive_expecting(ring.full_barrier(), C.stage_bytes());
+        ptx::mbarrier_arrive_expecting(ring.full_barrier(), p.a_rows * C.a_tile().row_bytes() + C.b_tile().bytes());
         a_tile(ring).template load<2>(p.a, a, ring.full_barrier(), a_sharers);
-        b_tile(ring).template load<2>(p.b, b, ring.full_barrier(), b_sharers);
+        const core::Tile<C.b_load()> first = {b_tile(ring).address};
+        const core::Tile<C.b_load()> second = {first.address + C.b_load().bytes()};
+        first.template load<2>(p.b, b, ring.full_barrier(), b_sharers);
+        if constexpr (C.gated()) second.template load<2>(p.up, b, ring.full_barrier(), b_sharers);
       }
     }
     if (ptx::cluster_size() > 1) ring.drain();
+  }
+
+  /// A second warp brings each stage's block scales, one at a time, so they may lie in any order. Those of an operand that
+  /// has none stay at the 1 that they start with.
+  static SB_INLINE void load_scales(const Params& p, Ring ring, u32 shared) {
+    constexpr int rows_per_lane = C.block_m / core::warp_threads;
+    const int lane = core::lane_index();
+    const bool of_a = p.a_scale.kind == Scaling::block;
+    const bool of_b = p.b_scale.kind == Scaling::block && lane < 2;
+    const Scales& b_scales = C.gated() && lane == 1 ? p.up_scale : p.b_scale;
+
+    for (int item = ptx::cluster_index(); item < p.schedule.items; item += ptx::cluster_count()) {
+      const TileIndex tile = p.schedule.tile(item, ptx::cluster_rank());
+      const float* a[rows_per_lane];
+#pragma unroll
+      for (int i = 0; i < rows_per_lane; ++i) {
+        const int row = tile.m * C.block_m + i * core::warp_threads + lane;
+        a[i] = p.a_scale.of_row(tile.outer, tile.inner, lesser<i64>(row, p.out_view.shape[2] - 1));
+      }
+      const int column = tile.n * C.out_columns() + (C.gated() ? 0 : lane % 2 * C.block_n / 2);
+      const float* b = b_scales.of_row(tile.outer, tile.inner, lesser<i64>(column, p.out_view.shape[3] - 1));
+#pragma unroll 1
+      for (int block = 0; block < p.k_blocks; ++block, ring.advance(), b += p.b_scale.stride[3]) {
+        ring.wait_until_empty();
+        const u32 to = scales(ring, shared) + 4 * lane;
+#pragma unroll
+        for (int i = 0; i < rows_per_lane; a[i++] += p.a_scale.stride[3]) {
+          if (of_a) ptx::copy_4_bytes(to + 4 * core::warp_threads * i, a[i]);
+        }
+        if (of_b) ptx::copy_4_bytes(to + 4 * C.block_m, b);
+        ptx::hold_for_copies(ring.full_barrier());
+        ring.publish();
+      }
+    }
+    ptx::wait_for_copies();
   }
 
   /// Issues one stage's products for this warpgroup's rows, and the columns that `sums` covers from `column` on.
@@ -86,106 +129,66 @@ struct Sm90 {
 
   /// FP8 operands: the tensor core keeps only 13 bits, so each stage's sum starts from zero and is added in FP32. The
   /// other warpgroup has the tensor core meanwhile. The widest tile goes in halves, for want of registers.
-  static SB_INLINE void sum_with_promotion(Sums& sums, Ring& ring, int row, int k_blocks) {
+  static SB_INLINE void sum_with_promotion(Sums& sums, Ring& ring, u32 shared, int warp, int k_blocks) {
     constexpr int parts = C.block_n > 192 ? 2 : 1;
     constexpr int count = C.block_n / parts / 2;
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block) {
       ring.wait_until_full();
+      float of_a[2] = {1, 1};
+      float of_b[2] = {1, 1};
 #pragma unroll
       for (int part = 0; part < parts; ++part) {
         float partial[count];
-        multiply(partial, ring, row, part * 2 * count, false);
+        multiply(partial, ring, first_row(warp), part * 2 * count, false);
+        if (C.block_scales && part == 0) {
+          const u32 row = scales(ring, shared) + 4 * (warp * core::warp_rows + core::lane_index() / 4);
+          of_a[0] = ptx::load_f32(row);
+          of_a[1] = ptx::load_f32(row + 4 * 8);
+          ptx::load_f32x2(scales(ring, shared) + 4 * C.block_m, of_b);
+          __syncwarp();  // one lane releases the stage for all
+        }
         ptx::wgmma_wait<0>();
         ptx::pin(partial);
         if (part == parts - 1) ring.release_and_advance();
 #pragma unroll
-        for (int i = 0; i < count; ++i) sums[part * count + i] += partial[i];
+        for (int i = part * count; i < (part + 1) * count; ++i) {
+          const float scale = of_a[i / 2 % 2] * of_b[i / (C.block_n / 4)];
+          sums[i] = C.block_scales ? __fmaf_rn(partial[i % count], scale, sums[i]) : sums[i] + partial[i % count];
+        }
         ptx::pin(sums);
       }
     }
   }
 
-  /// The bias of one tile. Each thread fetches a share before the main loop, which hides the latency.
-  class Bias {
-   public:
-    SB_INLINE Bias(const Params& p, int first_column) {
-#pragma unroll
-      for (int i = 0; i < share; ++i) {
-        const int column = first_column + place(i);
-        values_[i] = p.bias && column < p.out_view.shape[3] ? core::read_float(p.bias, column) : 0.0F;
-      }
-    }
-
-    /// sums = sums · scale + bias, with one rounding.
-    SB_INLINE void apply(Sums& sums, float scale, u32 shared, int warpgroup) const {
-      const u32 copy = shared + C.bias_offset() + warpgroup * C.bias_bytes();
-      ptx::barrier_sync(1 + warpgroup, core::warpgroup_threads);  // every warp has read the last tile's
-#pragma unroll
-      for (int i = 0; i < share; ++i) {
-        if (place(i) < C.block_n) ptx::store_f32(copy + 4 * place(i), values_[i]);
-      }
-      ptx::barrier_sync(1 + warpgroup, core::warpgroup_threads);
-#pragma unroll
-      for (int j = 0; j < C.block_n / 8; ++j) {
-        float pair[2];
-        ptx::load_f32x2(copy + 32 * j + core::lane_index() % 4 * 8, pair);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[4 * j + i] = __fmaf_rn(sums[4 * j + i], scale, pair[i % 2]);
-      }
-    }
-
-   private:
-    static constexpr int share = ceil_div<int>(C.block_n, core::warpgroup_threads);
-    static SB_INLINE int place(int i) {
-      return i * core::warpgroup_threads + static_cast<int>(threadIdx.x % core::warpgroup_threads);
-    }
-
-    float values_[share];
-  };
-
-  static SB_INLINE void store(const Params& p, const Sums& sums, TileIndex tile, u32 shared, int warp) {
-    const int first_row = tile.m * C.block_m + warp * core::warp_rows;
-    const int first_column = tile.n * C.block_n;
-    if constexpr (C.tma_store) {
-      core::store_by_tma<C.out_rows(), C.warp_staging_bytes>(sums,
-                                                             shared + C.staging_offset() + warp * C.warp_staging_bytes,
-                                                             p.out, {tile.outer, tile.inner, first_row, first_column});
-    } else {
-      const View4& out = p.out_view;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = first_row + core::lane_index() / 4 + 8 * half;
-        if (row >= out.shape[2]) continue;
-        const i64 offset = tile.outer * out.stride[0] + tile.inner * out.stride[1] + row * out.stride[2] + first_column;
-        core::store_row<C.out>(sums, half, out.data, offset, static_cast<int>(out.shape[3]) - first_column);
-      }
-    }
-  }
+  /// Of the warp's warpgroup, in the tile.
+  static SB_INLINE int first_row(int warp) { return warp / core::warpgroup_warps * core::warpgroup_rows; }
 
   static SB_INLINE void consume(const Params& p, Ring ring, u32 shared, int warp) {
-    const int warpgroup = warp / core::warpgroup_warps;
-    const float scale = p.alpha * (p.a_scale ? *p.a_scale : 1.0F) * (p.b_scale ? *p.b_scale : 1.0F);
-
+    const float tensor_scale = p.alpha * p.a_scale.for_sum(0, 0, 0) * p.b_scale.for_sum(0, 0, 0);
     for (int item = ptx::cluster_index(); item < p.schedule.items; item += ptx::cluster_count()) {
-      const TileIndex tile = p.schedule.tile(item, ptx::cluster_rank());
-      const Bias bias(p, tile.n * C.block_n);
+      const Epilogue<C> epilogue(p, p.schedule.tile(item, ptx::cluster_rank()), warp);
       Sums sums = {};
-      if constexpr (is_fp8(C.a)) {
-        sum_with_promotion(sums, ring, warpgroup * core::warpgroup_rows, p.k_blocks);
-      } else {
-        sum_in_tensor_core(sums, ring, warpgroup * core::warpgroup_rows, p.k_blocks);
-      }
-
-      if (p.bias) {
-        bias.apply(sums, scale, shared, warpgroup);
-      } else if (scale != 1.0F) {
-#pragma unroll
-        for (float& sum : sums) sum *= scale;
-      }
-      store(p, sums, tile, shared, warp);
+      if constexpr (is_fp8(C.a)) sum_with_promotion(sums, ring, shared, warp, p.k_blocks);
+      if constexpr (!is_fp8(C.a)) sum_in_tensor_core(sums, ring, first_row(warp), p.k_blocks);
+      epilogue.finish(sums, tensor_scale, shared);
     }
-    if constexpr (C.tma_store) core::wait_for_staging();
+    if constexpr (C.aligned) core::wait_for_staging();
+  }
+
+  static SB_INLINE void set_up(const Params& p, const Ring& ring, u32 shared) {
+#pragma unroll 1
+    for (int byte = 4 * static_cast<int>(threadIdx.x); byte < C.stages() * C.stage_scale_bytes(); byte += 4 * C.threads()) {
+      ptx::store_f32(shared + C.scales_offset() + byte, 1);
+    }
+    if (threadIdx.x != 0) return;
+    if (p.k_blocks > 0) {
+      ptx::prefetch(p.a);
+      ptx::prefetch(p.b);
+      if constexpr (C.gated()) ptx::prefetch(p.up);
+    }
+    if constexpr (C.aligned) ptx::prefetch(p.out);
+    ring.init(C.consumer_warps(), loader_warps);
   }
 };
 
@@ -194,17 +197,12 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
   using Body = Sm90<C>;
   const u32 shared = ptx::shared_base();
   const typename Body::Ring ring(shared, shared + C.barrier_offset());
-  core::run_roles<1, C.consumers(), 232>(
-      [&] {
-        if (threadIdx.x != 0) return;
-        if (p.k_blocks > 0) {
-          ptx::prefetch(p.a);
-          ptx::prefetch(p.b);
-        }
-        if constexpr (C.tma_store) ptx::prefetch(p.out);
-        ring.init(C.consumer_warps());
-      },
-      [&](int /*warp*/) { Body::produce(p, ring); }, [&](int warp) { Body::consume(p, ring, shared, warp); });
+  const auto produce = [&](int warp) {
+    if (warp == 0) return Body::load_tiles(p, ring);
+    if constexpr (C.block_scales) Body::load_scales(p, ring, shared);
+  };
+  core::run_roles<Body::loader_warps, C.consumers(), 232>([&] { Body::set_up(p, ring, shared); }, produce,
+                                                          [&](int warp) { Body::consume(p, ring, shared, warp); });
 }
 
 }  // namespace samebits::ops::gemm
