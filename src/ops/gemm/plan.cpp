@@ -16,29 +16,32 @@ constexpr std::array<Block, 7> all_blocks = {
     {{128, 256}, {128, 192}, {128, 128}, {128, 64}, {64, 128}, {64, 64}, {64, 32}}};
 constexpr std::array<Block, 3> all_clusters = {{{1, 1}, {2, 1}, {1, 2}}};
 
+/// A tile and a cluster, and what follows from them.
 struct Choice {
-  Block block;
-  Block cluster;
+  Choice(const Problem& p, Block block, Block cluster, int sms)
+      : block(block),
+        cluster(cluster),
+        rows(ceil_div(static_cast<int>(p.m()), block.m * cluster.m)),
+        columns(ceil_div(static_cast<int>(p.n()), block.n * cluster.n / (is_gated(p.activation.kind) ? 2 : 1))),
+        items(p.batch() * rows * columns),
+        rounds(ceil_div<i64>(items, sms / cluster_size())),
+        workers(static_cast<int>(ceil_div(items, rounds))),
+        a_rows(cluster.n == 1 ? static_cast<int>(std::min<i64>(p.m(), block.m)) : block.m) {}
 
   [[nodiscard]] int cluster_size() const { return cluster.m * cluster.n; }
-  [[nodiscard]] int rows(const Problem& p) const { return ceil_div(static_cast<int>(p.m()), block.m * cluster.m); }
-  [[nodiscard]] int columns(const Problem& p) const { 
-    return ceil_div(static_cast<int>(p.n()), block.n * cluster.n / (is_gated(p.activation.kind) ? 2 : 1));
-  }
-  /// The TMA unit is slow to fill in rows past the end of `a`, so a block that loads its tile alone asks for none.
-  [[nodiscard]] int a_rows(const Problem& p) const {
-    return cluster.n == 1 ? static_cast<int>(std::min<i64>(p.m(), block.m)) : block.m;
-  }
-  [[nodiscard]] i64 items(const Problem& p) const { return p.batch() * rows(p) * columns(p); }
-  [[nodiscard]] i64 rounds(const Problem& p, int sms) const { return ceil_div<i64>(items(p), sms / cluster_size()); }
-  /// The fewest that finish in as many rounds, which leaves each more power and bandwidth.
-  [[nodiscard]] int workers(const Problem& p, int sms) const {
-    return static_cast<int>(ceil_div(items(p), rounds(p, sms)));
-  }
+
+  Block block;
+  Block cluster;
+  int rows;  // of clusters' tiles
+  int columns;
+  i64 items;
+  i64 rounds;
+  int workers;  // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+  int a_rows;   // the TMA unit is slow to fill in rows past the end of `a`, so a block that loads alone asks for none
 };
 
 /// Estimated SM clocks. The constants are fitted to an H100's times for every choice on 34 problems.
-float cost(const Problem& p, Choice choice, int sms) {
+float cost(const Problem& p, const Choice& choice) {
   // A stage holds 128 bytes of each row. These are rows a clock.
   constexpr float into_one_sm = 0.57F;
   constexpr float out_of_l2 = 63;
@@ -48,18 +51,18 @@ float cost(const Problem& p, Choice choice, int sms) {
   const auto n = static_cast<float>(choice.block.n);
   const auto cluster_m = static_cast<float>(choice.cluster.m);
   const auto cluster_n = static_cast<float>(choice.cluster.n);
-  const auto rounds = static_cast<float>(choice.rounds(p, sms));
-  const auto busy_sms = static_cast<float>(choice.workers(p, sms) * choice.cluster_size());
+  const auto rounds = static_cast<float>(choice.rounds);
+  const auto busy_sms = static_cast<float>(choice.workers * choice.cluster_size());
 
   // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
   const float promotion = is_fp8(p.a.dtype) && choice.block.m == core::warpgroup_rows ? 104 + n / 2 : 0;
   const float tensor = m * n / 32 + promotion;
   const float shared = m + n * m / core::warpgroup_rows;
-  const auto a_rows = static_cast<float>(choice.a_rows(p));
+  const auto a_rows = static_cast<float>(choice.a_rows);
   const float load = (a_rows + n) / into_one_sm + 1.15F * std::max(a_rows - static_cast<float>(p.m()), 0.0F);
   const float l2 = (a_rows / cluster_n + n / cluster_m) * busy_sms / out_of_l2;
   // A row of `b` that two clusters need may have to reach both halves of L2.
-  const float b_rows = static_cast<float>(is_gated(p.activation.kind) ? 2 * p.n() : p.n()) * (choice.rows(p) > 1 ? 1.15F : 1.0F);
+  const float b_rows = static_cast<float>(is_gated(p.activation.kind) ? 2 * p.n() : p.n()) * (choice.rows > 1 ? 1.15F : 1.0F);
   const float dram = static_cast<float>(p.batch()) * (static_cast<float>(p.m()) + b_rows) / out_of_dram / rounds;
 
   // The slowest part sets a stage's time, but one that comes close adds to it.
@@ -92,17 +95,18 @@ Choice choose(const Problem& p, const Config& features, const GemmTuning& tuning
   const Blocks possible = blocks(features);
   const auto tiles = narrowed(possible.span(), {tuning.block_m, tuning.block_n}, "block");
   const auto clusters = narrowed(all_clusters, {tuning.cluster_m, tuning.cluster_n}, "cluster");
-  Choice best = {tiles.front(), clusters.front()};
-  if (best.cluster_size() > sms) {
-    fail(Error::Kind::value, "gemm: tuning asks for clusters of ", best.cluster_size(), " SMs, but max_sms is ", sms);
+  if (const int size = clusters.front().m * clusters.front().n; size > sms) {
+    fail(Error::Kind::value, "gemm: tuning asks for clusters of ", size, " SMs, but max_sms is ", sms);
   }
+  Choice best(p, tiles.front(), clusters.front(), sms);
   float least = std::numeric_limits<float>::infinity();
   for (const Block block : tiles) {
     for (const Block cluster : clusters) {
-      const Choice choice = {block, cluster};
-      if (choice.cluster_size() > sms) continue;
-      const float estimate = cost(p, choice, sms);
-      if (estimate < least) {
+      // Unless it is asked for, no cluster has a block that would always be spare.
+      const bool spare = clusters.size() > 1 && cluster.m > 1 && p.m() <= block.m;
+      if (spare || cluster.m * cluster.n > sms) continue;
+      const Choice choice(p, block, cluster, sms);
+      if (const float estimate = cost(p, choice); estimate < least) {
         least = estimate;
         best = choice;
       }
@@ -170,12 +174,12 @@ Kernel kernel_of(const Config& c) {
 Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
   const Config features = features_of(problem);
   const Choice choice = choose(problem, features, tuning, gpu.sms);
-  const i64 items = choice.items(problem);
+  const i64 items = choice.items;
   if (items > max_extent) {
     fail(Error::Kind::value, "gemm: out has ", items, " tiles, but a call may have at most ", max_extent);
   }
-  const int rows = choice.rows(problem);
-  const int columns = choice.columns(problem);
+  const int rows = choice.rows;
+  const int columns = choice.columns;
   // The tiles in flight read the least when they form a square, which for a full chip is about this tall.
   constexpr int band_height = 2048;
   const Schedule schedule = {.items = static_cast<int>(items),
@@ -186,10 +190,10 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
                              .order = {rows, columns, band_height / (choice.block.m * choice.cluster.m)}};
   const Config config = with_block(features, choice.block);
   const int cluster = choice.cluster_size();
-  const int workers = choice.workers(problem, gpu.sms);
+  const int workers = choice.workers;
   return {.config = config,
           .schedule = schedule,
-          .a_rows = choice.a_rows(problem),
+          .a_rows = choice.a_rows,
           .launch = {.blocks = workers * cluster,
                      .threads = config.threads(),
                      .cluster = cluster,
