@@ -8,6 +8,19 @@ namespace {
 const Imported real_type("numbers", "Real");
 const Imported integral_type("numbers", "Integral");
 const Imported dtype_name("samebits._frameworks", "dtype_name");
+const Imported activation_type("samebits._operators", "Activation");
+
+ActivationKind to_activation_kind(Name name, nb::handle value) {
+  using enum ActivationKind;
+  return to_choice<ActivationKind>(name, value,
+                                   {{"relu", relu},
+                                    {"gelu", gelu},
+                                    {"gelu_tanh", gelu_tanh},
+                                    {"silu", silu},
+                                    {"swiglu", swiglu},
+                                    {"geglu", geglu},
+                                    {"geglu_tanh", geglu_tanh}});
+}
 
 }  // namespace
 
@@ -95,6 +108,20 @@ Format to_format(Name name, nb::handle value) {
   return to_choice<Format>(name, value,
                            {choice(fp8_tensor), choice(fp8_row), choice(fp8_1x128), choice(fp8_128x128), choice(mxfp8),
                             choice(mxfp4), choice(nvfp4)});
+}
+
+Activation to_activation(nb::handle value) {
+  if (value.is_none()) return {};
+  if (PyUnicode_Check(value.ptr())) return {.kind = to_activation_kind("activation", value)};
+  if (!nb::isinstance(value, *activation_type)) wrong_type("activation", value, "a name or a samebits.Activation");
+  const std::optional<float> limit = unless_none(to_float, {"activation", "limit"}, value.attr("limit"));
+  if (limit && !(*limit > 0))
+    fail(Error::Kind::value, "activation.limit is ", *limit, "; it must be positive, or None");
+  return {.kind = to_activation_kind({"activation", "kind"}, value.attr("kind")),
+          .slope = to_float({"activation", "slope"}, value.attr("slope")),
+          .limit = limit.value_or(0.0F),
+          .up_offset = to_float({"activation", "up_offset"}, value.attr("up_offset")),
+          .interleaved = to_flag({"activation", "interleaved"}, value.attr("interleaved"))};
 }
 
 Dims to_dims(Name name, nb::handle value) {

@@ -13,6 +13,7 @@
 
 #include "common/fail.h"
 #include "dlpack.h"
+#include "samebits/activation.h"
 #include "samebits/tensor.h"
 
 namespace samebits::python {
@@ -85,6 +86,8 @@ DType to_dtype(Name name, nb::handle value);
 /// The type of the data that `quantize` writes, given its `element` argument.
 DType to_element(nb::handle value, Format format);
 Format to_format(Name name, nb::handle value);
+/// `None`, a name, or a `samebits.Activation`.
+Activation to_activation(nb::handle value);
 Dims to_dims(Name name, nb::handle value);
 
 nb::tuple to_tuple(const Dims& dims);

@@ -30,20 +30,22 @@ Window to_window(handle value) {
   return {.left = unless_none(to_int64, "window[0]", value[0]), .right = unless_none(to_int64, "window[1]", value[1])};
 }
 
-nb::object run_gemm(handle a_array, handle b_array, handle alpha, handle bias, handle out_dtype, handle out_array,
-                    handle tuning) {
+nb::object run_gemm(handle a_array, handle b_array, handle alpha, handle bias, handle activation, handle residual,
+                    handle out_dtype, handle out_array, handle tuning) {
   Call call;
   const Operand a = call.operand("a", a_array);
   const Operand b = call.operand("b", b_array);
   const GemmOptions options = {
       .alpha = to_float("alpha", alpha),
       .bias = call.optional_input("bias", bias),
+      .activation = to_activation(activation),
+      .residual = call.optional_input("residual", residual),
       .tuning = {.block_m = tuned(tuning, "block_m"),
                  .block_n = tuned(tuning, "block_n"),
                  .cluster_m = tuned(tuning, "cluster_m"),
                  .cluster_n = tuned(tuning, "cluster_n")},
   };
-  const Output out = call.output(out_array, out_dtype, gemm_output(a, b));
+  const Output out = call.output(out_array, out_dtype, gemm_output(a, b, options));
   call.run([&] { return gemm_workspace_bytes(a, b, out.view, options); },
            [&](const Execution& execution) { gemm(a, b, out.view, options, execution); }, tuned(tuning, "max_sms"));
   return out.array;

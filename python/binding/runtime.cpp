@@ -84,24 +84,32 @@ Operand imagined_operand(Name shape_name, handle shape, Name dtype_name, handle 
   return is_fp8(data.dtype) ? Operand(data, imagined({}, DType::f32), Format::fp8_tensor) : Operand(data);
 }
 
-nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype, handle out_dtype,
-                    handle b_transposed) {
-  const Operand a = imagined_operand("a_shape", a_shape, "dtype", dtype);
+/// The same data, with the scales of `format`.
+Operand in_format(const Operand& operand, Format format, int axis = -1) {
+  const TensorView values = imagined(operand.data.shape, DType::bf16);
+  const OutputSpec scale = quantize_output(values, {.format = format, .axis = axis}).scale;
+  return {operand.data, imagined(scale.shape, scale.dtype), format, axis};
+}
+
+nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype, handle out_dtype, handle b_transposed,
+                    handle a_format, handle b_format, handle activation, handle residual_dtype) {
+  Operand a = imagined_operand("a_shape", a_shape, "dtype", dtype);
   Operand b = imagined_operand("b_shape", b_shape, "b_dtype", b_dtype);
-  const MutableTensorView out = imagined_output(gemm_output(a, b), out_dtype);
+  if (!a_format.is_none()) a = in_format(a, to_format("a_format", a_format));
+  if (!b_format.is_none()) b = in_format(b, to_format("b_format", b_format));
+  GemmOptions options = {.activation = to_activation(activation)};
+  const MutableTensorView out = imagined_output(gemm_output(a, b, options), out_dtype);
+  if (!residual_dtype.is_none()) options.residual = imagined(out.shape, to_dtype("residual_dtype", residual_dtype));
   if (to_flag("b_transposed", b_transposed)) {
     b.data.strides[-2] = 1;
     b.data.strides[-1] = b.data.shape[-2];
   }
-  return nb::make_tuple(to_list(gemm_kernels(a, b, out)), gemm_workspace_bytes(a, b, out));
+  return nb::make_tuple(to_list(gemm_kernels(a, b, out, options)), gemm_workspace_bytes(a, b, out, options));
 }
 
 /// A 16-bit operand stays as it is.
 Operand as_mxfp8(const Operand& operand, int axis) {
-  if (!is_fp8(operand.data.dtype)) return operand;
-  const TensorView values = imagined(operand.data.shape, DType::bf16);
-  const OutputSpec scale = quantize_output(values, {.format = Format::mxfp8, .axis = axis}).scale;
-  return {operand.data, imagined(scale.shape, scale.dtype), Format::mxfp8, axis};
+  return is_fp8(operand.data.dtype) ? in_format(operand, Format::mxfp8, axis) : operand;
 }
 
 /// Operands of three axes are packed, and `max_pages` makes K and V paged.

@@ -8,10 +8,20 @@ from pathlib import Path
 
 from samebits import _core, runtime
 from samebits._core import UnsupportedError, numerics_version
-from samebits._operators import Tuning, attention, gemm
+from samebits._operators import Activation, Tuning, attention, gemm
 from samebits._quantized import Quantized, quantize
 
-__all__ = ["Quantized", "Tuning", "UnsupportedError", "attention", "gemm", "numerics_version", "quantize", "runtime"]
+__all__ = [
+    "Activation",
+    "Quantized",
+    "Tuning",
+    "UnsupportedError",
+    "attention",
+    "gemm",
+    "numerics_version",
+    "quantize",
+    "runtime",
+]
 __version__ = _core.version
 
 

@@ -9,7 +9,9 @@ numerics_version: int
 
 class UnsupportedError(ValueError, RuntimeError): ...
 
-def gemm(a: Any, b: Any, alpha: float, bias: Any, out_dtype: Any, out: Any, tuning: Any, /) -> Any: ...
+def gemm(
+    a: Any, b: Any, alpha: float, bias: Any, activation: Any, residual: Any, out_dtype: Any, out: Any, tuning: Any, /
+) -> Any: ...
 def attention(
     q: Any,
     k: Any,
@@ -54,6 +56,10 @@ def plan_gemm(
     b_dtype: str,
     out_dtype: str | None,
     b_transposed: bool,
+    a_format: str | None,
+    b_format: str | None,
+    activation: Any,
+    residual_dtype: str | None,
     /,
 ) -> _Plan: ...
 def plan_attention(

@@ -1,6 +1,6 @@
 """The operators' signatures and manuals. The extension does all the work, checks included."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from samebits import _core
@@ -31,31 +31,61 @@ class Tuning:
     query_tile: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Activation:
+    """An activation function with its parameters. One that has none can be given by its name alone.
+
+    A gated kind computes `f(gate) * up`, and so halves the width. gpt-oss has
+    `Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)`.
+
+    Attributes:
+        kind: "relu", "gelu", "gelu_tanh" or "silu"; or the gated "swiglu", "geglu" or "geglu_tanh".
+        slope: "silu" and "swiglu" compute `x * sigmoid(slope * x)`. It is positive.
+        limit: For gated kinds: the gate is held to at most this, and the up value to within this of 0.
+        up_offset: For gated kinds: added to the up value, after the limit.
+        interleaved: For gated kinds: gates and up values alternate. Otherwise the first half are the gates.
+    """
+
+    kind: str
+    _: KW_ONLY
+    slope: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+    interleaved: bool = False
+
+
 def gemm(
     a: Array | Quantized,
     b: Array | Quantized,
     *,
     alpha: float = 1.0,
     bias: Array | None = None,
+    activation: str | Activation | None = None,
+    residual: Array | None = None,
     out_dtype: DType | None = None,
     out: Array | None = None,
     tuning: Tuning | None = None,
 ) -> Array:
-    """Computes `alpha * a @ b.mT + bias`.
+    """Computes `activation(alpha * a @ b.mT + bias) + residual`, and rounds it once.
 
-    An element's bits depend only on its row of `a`, its row of `b`, the scales, `alpha` and its bias. The CPU returns
-    the H100's bits.
+    An element's bits depend only on its rows of `a` and `b`, their scales, and its own part of the other arguments. The
+    CPU returns the H100's bits.
 
     Args:
-        a: `[..., M, K]`. Both operands are BF16, both FP16, or both FP8 (E4M3 and E5M2 mix).
-        b: `[..., N, K]`, as `nn.Linear` stores it. The leading dimensions broadcast.
+        a: `[..., M, K]`. Both operands are BF16, both FP16, or both FP8 (E4M3 and E5M2 mix). An FP8 `a` may be
+            "fp8_tensor", "fp8_row", "fp8_1x128" or "fp8_128x128", along K.
+        b: `[..., N, K]`, as `nn.Linear` stores it. The leading dimensions broadcast. An FP8 `b` may be "fp8_tensor",
+            "fp8_row" or "fp8_128x128".
         alpha: Multiplies the product.
         bias: `[N]`, in BF16, FP16 or FP32.
+        activation: An `Activation`, or the name of its kind. A gated kind gives N / 2 columns.
+        residual: BF16, FP16 or FP32, with the result's last axis and stride 1 along it. Its other axes broadcast.
         out_dtype: BF16, FP16 or FP32. By default BF16 for FP8 operands, else their type.
-        out: Receives the result, `[..., M, N]`. Its last axis has stride 1, and it overlaps no input.
+        out: Receives the result, `[..., M, N]`. Its last axis has stride 1. It may be `residual` itself, and otherwise
+            overlaps no input.
         tuning: Overrides the planner.
     """
-    return _core.gemm(a, b, alpha, bias, out_dtype, out, tuning)
+    return _core.gemm(a, b, alpha, bias, activation, residual, out_dtype, out, tuning)
 
 
 def attention(

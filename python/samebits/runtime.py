@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samebits import _core
+from samebits._operators import Activation
 
 
 @dataclass(frozen=True)
@@ -115,19 +116,33 @@ def gemm_kernels(
     b_dtype: str | None = None,
     out_dtype: str | None = None,
     b_transposed: bool = False,
+    a_format: str | None = None,
+    b_format: str | None = None,
+    activation: str | Activation | None = None,
+    residual_dtype: str | None = None,
 ) -> list[Kernel]:
     """Every kernel that `gemm` may run for these operands, at any M.
 
     `b_dtype` defaults to `dtype`. `b_transposed` says that `b [..., N, K]` is a view of a dense `[..., K, N]` array.
+    An FP8 operand's format defaults to "fp8_tensor". `residual_dtype` says that there is a dense residual.
     """
-    return _kernels(_core.plan_gemm(a_shape, b_shape, dtype, b_dtype or dtype, out_dtype, b_transposed)[0])
+    operands = a_shape, b_shape, dtype, b_dtype or dtype
+    plan = _core.plan_gemm(*operands, out_dtype, b_transposed, a_format, b_format, activation, residual_dtype)
+    return _kernels(plan[0])
 
 
 def gemm_workspace_bytes(
-    a_shape: Sequence[int], b_shape: Sequence[int], dtype: str, *, b_transposed: bool = False
+    a_shape: Sequence[int],
+    b_shape: Sequence[int],
+    dtype: str,
+    *,
+    b_transposed: bool = False,
+    a_format: str | None = None,
+    b_format: str | None = None,
+    activation: str | Activation | None = None,
 ) -> int:
-    """The scratch memory that `gemm` takes from the framework on a GPU."""
-    return _core.plan_gemm(a_shape, b_shape, dtype, dtype, None, b_transposed)[1]
+    """The scratch memory that `gemm` takes from the framework on a GPU. A residual adds none."""
+    return _core.plan_gemm(a_shape, b_shape, dtype, dtype, None, b_transposed, a_format, b_format, activation, None)[1]
 
 
 def attention_kernels(

@@ -1,6 +1,7 @@
 #include "common/checks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <string>
 
@@ -159,6 +160,24 @@ void shape(const Named& view, const Dims& expected) {
 void dense_rows(const Named& view) {
   if ((*view.strides)[-1] != 1 && (*view.shape)[-1] > 1 && !is_empty(view)) {
     fail(value, view.name, " has strides ", *view.strides, "; its last axis must have stride 1");
+  }
+}
+
+void activation(const Activation& activation) {
+  const auto [kind, slope, limit, up_offset, interleaved] = activation;
+  if (kind > ActivationKind::geglu_tanh) {
+    fail(value, "activation.kind is ", static_cast<int>(kind), "; it must be one of ActivationKind's values");
+  }
+  if (!std::isnormal(slope) || slope < 0)
+    fail(value, "activation.slope is ", slope, "; it must be positive and finite");
+  if (std::isnan(limit) || limit < 0)
+    fail(value, "activation.limit is ", limit, "; it must be positive, or 0 for none");
+  if (!std::isfinite(up_offset)) fail(value, "activation.up_offset is ", up_offset, "; it must be finite");
+  if (slope != 1 && kind != ActivationKind::silu && kind != ActivationKind::swiglu) {
+    fail(value, "activation.slope is ", slope, "; only silu and swiglu have a slope");
+  }
+  if ((limit != 0 || up_offset != 0 || interleaved) && !is_gated(kind)) {
+    fail(value, "activation has a limit, an up_offset or interleaving; only swiglu, geglu and geglu_tanh have those");
   }
 }
 

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "common/base.h"
+#include "samebits/activation.h"
 #include "samebits/execution.h"
 #include "samebits/tensor.h"
 
@@ -75,6 +76,9 @@ void shape(const Named& view, const Dims& expected);
 
 /// The last axis has stride 1, unless no two elements lie along it. The view has an axis.
 void dense_rows(const Named& view);
+
+/// The kind is known, its parameters are in range, and those that it doesn't use have their defaults.
+void activation(const Activation& activation);
 
 /// The memory that one call touches. Every view has passed `tensor`, and outlives this object.
 ///

@@ -10,6 +10,16 @@ bool needs_gpu(const ops::gemm::Problem& problem) {
   return problem.device.is_cuda() && problem.batch() > 0 && problem.m() > 0 && problem.n() > 0;
 }
 
+/// Each element of the residual is the one that `out` puts in its place.
+bool adds_in_place(const ops::gemm::Problem& problem) {
+  if (!problem.residual) return false;
+  const View4& residual = *problem.residual;
+  for (int axis = 0; axis < 4; ++axis) {
+    if (residual.shape[axis] > 1 && residual.stride[axis] != problem.out.stride[axis]) return false;
+  }
+  return residual.data == problem.out.data && residual.dtype == problem.out.dtype;
+}
+
 }  // namespace
 
 void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options,
@@ -20,6 +30,7 @@ void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, cons
   memory.reads("a", "a.scale", a);
   memory.reads("b", "b.scale", b);
   memory.reads("bias", options.bias);
+  if (!adds_in_place(problem)) memory.reads("residual", options.residual);
   memory.writes({"out", out});
   memory.runs_with(execution, needs_gpu(problem) ? ops::gemm::gpu_workspace_bytes(problem) : 0);
 
@@ -36,8 +47,9 @@ std::size_t gemm_workspace_bytes(const Operand& a, const Operand& b, const Mutab
   return needs_gpu(problem) ? ops::gemm::gpu_workspace_bytes(problem) : 0;
 }
 
-std::vector<Kernel> gemm_kernels(const Operand& a, const Operand& b, const MutableTensorView& out) {
-  return ops::gemm::gpu_kernels(ops::gemm::describe(a, b, out, {}));
+std::vector<Kernel> gemm_kernels(const Operand& a, const Operand& b, const MutableTensorView& out,
+                                 const GemmOptions& options) {
+  return ops::gemm::gpu_kernels(ops::gemm::describe(a, b, out, options));
 }
 
 }  // namespace samebits

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "common/activate.h"
 #include "cpu/formats.h"
 #include "cpu/machine.h"
 #include "cpu/tensor_core.h"
@@ -15,7 +16,8 @@ using cpu::Panel;
 using cpu::panel_depth;
 using cpu::panel_rows;
 
-static_assert(panel_depth == 128, "FP8 sums move to FP32 after each panel");
+static_assert(panel_depth == promotion_k, "FP8 sums move to FP32 after each panel");
+static_assert(128 % panel_rows == 0, "a tile's columns share their block scales");
 
 /// The part of the output that one task computes.
 struct Tile {
@@ -73,13 +75,35 @@ class PanelReader {
   u8 copy_[panel_rows][2 * panel_depth];
 };
 
+/// All of `b`, or under a gated activation one half.
+struct Weights {
+  const View4& matrix;
+  const Scales& scales;
+  const Vector& bias;
+};
+
+/// Adds the partial sums of one block of K to the totals.
+void promote(const Scales& a, const Scales& b, const Tile& tile, i64 block, const Accumulators& partials,
+             Accumulators& totals) {
+  const float b_scale = b.for_block(tile.outer, tile.inner, tile.column, block);
+  for (int i = 0; i < tile.rows; ++i) {
+    const float scale = a.for_block(tile.outer, tile.inner, tile.row + i, block) * b_scale;
+    if (scale == 1) {  // the same bits, without a call for each element
+      for (int j = 0; j < panel_rows; ++j) totals[i][j] += partials[i][j];
+    } else {
+      for (int j = 0; j < tile.columns; ++j) totals[i][j] = std::fma(partials[i][j], scale, totals[i][j]);
+    }
+  }
+}
+
 /// A 16-bit sum stays in the tensor core's accumulator. FP8's is too narrow for that, and starts afresh on each panel.
-void accumulate(const Problem& problem, const Tile& tile, Accumulators& totals) {
+void accumulate(const Problem& problem, const Weights& weights, const Tile& tile, Accumulators& totals) {
   const bool fp8 = is_fp8(problem.a.dtype);
   const int block = fp8 ? cpu::core_fp8.block : cpu::core_16_bit.block;
   PanelReader a(problem.a, tile.offset_in(problem.a, tile.row), tile.rows, tile.rows);
-  PanelReader b(problem.b, tile.offset_in(problem.b, tile.column), tile.columns, panel_rows);
+  PanelReader b(weights.matrix, tile.offset_in(weights.matrix, tile.column), tile.columns, panel_rows);
 
+  std::memset(totals, 0, tile.rows * sizeof totals[0]);
   for (i64 k = 0; k < problem.k(); k += panel_depth) {
     const int depth = round_up(static_cast<int>(lesser<i64>(panel_depth, problem.k() - k)), block);
     if (!fp8) {
@@ -89,20 +113,47 @@ void accumulate(const Problem& problem, const Tile& tile, Accumulators& totals) 
     Accumulators partials;
     std::memset(partials, 0, tile.rows * sizeof partials[0]);
     cpu::multiply_add(a.read(k, depth), b.read(k, depth), depth, partials);
-    for (int i = 0; i < tile.rows; ++i) {
-      for (int j = 0; j < panel_rows; ++j) totals[i][j] += partials[i][j];
+    promote(problem.a_scale, weights.scales, tile, k / promotion_k, partials, totals);
+  }
+}
+
+/// alpha · a bᵀ + bias.
+void linear(const Problem& problem, const Weights& weights, const Tile& tile, Accumulators& values) {
+  accumulate(problem, weights, tile, values);
+  for (int i = 0; i < tile.rows; ++i) {
+    const float row_scale = problem.alpha * problem.a_scale.for_sum(tile.outer, tile.inner, tile.row + i);
+    for (int j = 0; j < tile.columns; ++j) {
+      const float scale = row_scale * weights.scales.for_sum(tile.outer, tile.inner, tile.column + j);
+      float& value = values[i][j];
+      value = weights.bias ? std::fma(value, scale, cpu::load(weights.bias, tile.column + j)) : value * scale;
     }
   }
 }
 
-void write(const Problem& problem, const Tile& tile, const Accumulators& totals) {
-  const auto or_one = [](const float* scale) { return scale != nullptr ? *scale : 1.0F; };
-  const float scale = problem.alpha * or_one(problem.a_scale) * or_one(problem.b_scale);
+/// Only a gated kind reads `up`.
+float activated(const Activation& activation, float x, const float& up) {
+  using enum ActivationKind;
+  switch (activation.kind) {
+    case none: break;
+    case relu: return activate<relu>(activation, x);
+    case gelu: return activate<gelu>(activation, x);
+    case gelu_tanh: return activate<gelu_tanh>(activation, x);
+    case silu: return activate<silu>(activation, x);
+    case swiglu: return activate<swiglu>(activation, x, up);
+    case geglu: return activate<geglu>(activation, x, up);
+    case geglu_tanh: return activate<geglu_tanh>(activation, x, up);
+  }
+  return x;
+}
+
+void write(const Problem& problem, const Tile& tile, const Accumulators& values, const Accumulators& ups) {
+  const std::optional<View4>& residual = problem.residual;
   for (int i = 0; i < tile.rows; ++i) {
     const i64 offset = tile.offset_in(problem.out, tile.row + i) + tile.column;
+    const i64 residual_offset = residual ? tile.offset_in(*residual, tile.row + i) + tile.column : 0;
     for (int j = 0; j < tile.columns; ++j) {
-      const float total = totals[i][j];
-      const float y = problem.bias ? std::fma(total, scale, cpu::load(problem.bias, tile.column + j)) : total * scale;
+      float y = activated(problem.activation, values[i][j], ups[i][j]);
+      if (residual) y += cpu::load(residual->data, residual->dtype, residual_offset + j);
       cpu::store(problem.out.data, problem.out.dtype, offset + j, y);
     }
   }
@@ -123,10 +174,11 @@ void run_cpu(const Problem& problem) {
                        .column = column,
                        .rows = static_cast<int>(lesser<i64>(panel_rows, problem.m() - row)),
                        .columns = static_cast<int>(lesser<i64>(panel_rows, problem.n() - column))};
-    Accumulators totals;
-    std::memset(totals, 0, tile.rows * sizeof totals[0]);
-    accumulate(problem, tile, totals);
-    write(problem, tile, totals);
+    Accumulators values;
+    Accumulators ups;
+    linear(problem, {problem.b, problem.b_scale, problem.bias}, tile, values);
+    if (is_gated(problem.activation.kind)) linear(problem, {problem.up, problem.up_scale, problem.up_bias}, tile, ups);
+    write(problem, tile, values, ups);
   });
 }
 
