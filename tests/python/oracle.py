@@ -19,6 +19,24 @@ def gemm(a, b, alpha=1.0, bias=None):
     return alpha * (a @ b) + bias, abs(alpha) * (a.abs() @ b.abs()) + abs(bias)
 
 
+def activation(x, kind, slope=1.0, limit=None, up_offset=0.0, interleaved=False):
+    """The result, and what the function of the gate is multiplied by."""
+    x, up = x.double(), torch.ones((), device=x.device)
+    if kind in ("swiglu", "geglu", "geglu_tanh"):
+        x, up = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.tensor_split(2, -1)
+        limit = limit or math.inf
+        x, up = x.clamp(max=limit), up.clamp(-limit, limit) + up_offset
+    if kind == "relu":
+        share = x > 0
+    elif kind in ("silu", "swiglu"):
+        share = torch.sigmoid(slope * x)
+    elif kind in ("gelu", "geglu"):
+        share = torch.erfc(-x / math.sqrt(2)) / 2
+    else:
+        share = (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return (x * share).masked_fill(x == -math.inf, 0) * up, up
+
+
 def head_values(x):
     """`values`, where an "fp8_tensor" operand may have a scale for each head."""
     if isinstance(x, torch.Tensor) or x.format != "fp8_tensor":
