@@ -87,6 +87,15 @@ def test_the_goal_is_against_the_best_peer():
     assert "* Not measured in this run" in text_of(report)
 
 
+def test_block_scaled_gemm_is_checked_and_has_a_recorded_peer_for_every_row(untimed):
+    group = GROUPS["gemm-fp8-block"]
+    assert tuple(group.recorded["DeepGEMM"]) == group.rows
+    race = Contest(replace(group.rows[0], m=48, n=160, k=272), "cpu")
+    assert [operand.format for operand in race.inputs[0]] == ["fp8_1x128", "fp8_128x128"]
+    entries = race.race({"right": race.ours(), "wrong": race.ours(alpha=1.1)})
+    assert {name: entry.microseconds for name, entry in entries.items()} == {"right": 1.0, "wrong": None}
+
+
 def test_a_partial_run_meets_no_floor():
     assert [summary.meets_floor for summary in report_of("gemm-fp8", [2] * 6).summaries("gemm-fp8")] == [None, True]
 

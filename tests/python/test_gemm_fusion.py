@@ -5,6 +5,7 @@ import math
 import random
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -136,7 +137,7 @@ class Case:
         n = width * (1 + gated)
         batches = [((), ()), ((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (2,)), ((2, 2), (2, 1))]
         a_batch, b_batch = batches[0] if shape else rng.choice(batches)
-        self.shape = (*torch.broadcast_shapes(a_batch, b_batch), m, width)
+        self.shape = (*np.broadcast_shapes(a_batch, b_batch), m, width)
 
         self.a = scaled_operand((*a_batch, m, k), variant.types[0], variant.a_format, 10 * seed)
         self.b = scaled_operand((*b_batch, n, k), variant.types[1], variant.b_format, 10 * seed + 2)

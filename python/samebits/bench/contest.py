@@ -49,11 +49,14 @@ class Contest:
         return self.contestant(sb.gemm if isinstance(self.workload, Gemm) else sb.attention, **self._options, **options)
 
     def peers(self) -> Rivals:
-        """cuBLAS, or cuDNN on the dense form of the shape. Decoding has only BF16 cuDNN for a peer."""
+        """cuBLAS, or cuDNN on the dense form of the shape. Decoding has only BF16 cuDNN for a peer.
+
+        Block-scaled GEMM has no peer here: it is held to DeepGEMM's recorded times.
+        """
         work = self.workload
         if isinstance(work, Gemm):
             cublas = self.contestant(peers.cublas_fp8 if work.fp8 else peers.cublas_bf16)
-            return {"cuBLAS": [Leg(self, cublas, PEER_TOLERANCE)]}
+            return {} if work.blocks else {"cuBLAS": [Leg(self, cublas, PEER_TOLERANCE)]}
         if len(work.requests) > 1:
             return {}
         name, dense = ("cuDNN BF16", replace(work.dense, formats="BF16")) if work.decodes else ("cuDNN", work.dense)

@@ -32,7 +32,7 @@ def values(operand: Any) -> torch.Tensor:
         return torch.Tensor.double(operand)
     if operand.format == "fp8_tensor":
         return torch.Tensor.double(operand.data).mul_(operand.scale)
-    return torch.Tensor.double(operand.dequantize())  # exact, since the scales are powers of two
+    return torch.Tensor.double(operand.dequantize())  # through FP32, which is far finer than any tolerance
 
 
 def attention_options(work: Attention, device: str) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Gemm:
     n: int
     k: int
     fp8: bool = False
+    blocks: bool = False  # FP8 scales for each 1 x 128 of `a` and 128 x 128 of `b`, in place of one for each tensor
 
     @property
     def name(self) -> str:
@@ -44,12 +45,14 @@ class Gemm:
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return tuple(Input((rows, self.k), "fp8_tensor" if self.fp8 else None) for rows in (self.m, self.n))
+        formats = ("fp8_1x128", "fp8_128x128") if self.blocks else ("fp8_tensor", "fp8_tensor")
+        sides = zip((self.m, self.n), formats, strict=True)
+        return tuple(Input((rows, self.k), format if self.fp8 else None) for rows, format in sides)
 
     @property
     def kernels(self) -> list[runtime.Kernel]:
         a, b = self.inputs
-        return runtime.gemm_kernels(a.shape, b.shape, a.dtype)
+        return runtime.gemm_kernels(a.shape, b.shape, a.dtype, a_format=a.format, b_format=b.format)
 
 
 class Requests(NamedTuple):
@@ -209,18 +212,18 @@ class Group:
         return "the peer's" if self.floor else "the plain form's"
 
 
-# M, N, K: DeepGEMM 2.6.1 in BF16
+# M, N, K: DeepGEMM 2.6.1 in BF16, and in block-scaled FP8
 _GEMMS = {
-    (8192, 8192, 8192): None,
-    (4096, 4096, 4096): 176.0,
-    (4096, 7168, 2048): None,
-    (4096, 12288, 2048): None,
-    (4096, 4096, 14336): None,
-    (512, 4096, 4096): 24.9,
-    (128, 12288, 2048): None,
-    (16, 12288, 2048): 19.8,
-    (16, 2048, 4096): 9.3,
-    (1, 4096, 14336): 40.8,
+    (8192, 8192, 8192): (None, 762.0),
+    (4096, 4096, 4096): (176.0, 100.0),
+    (4096, 7168, 2048): (None, 93.8),
+    (4096, 12288, 2048): (None, 157.0),
+    (4096, 4096, 14336): (None, 329.0),
+    (512, 4096, 4096): (24.9, 15.7),
+    (128, 12288, 2048): (None, 13.3),
+    (16, 12288, 2048): (19.8, 12.1),
+    (16, 2048, 4096): (9.3, 7.6),
+    (1, 4096, 14336): (40.8, 27.3),
 }
 
 # Batch, heads, KV heads, length, D, causal: FlashAttention-3 of August 2026, in BF16 and in FP8
@@ -271,11 +274,12 @@ _FP8_FEATURES = (
 )
 
 
-def _gemm_group(title: str, *, fp8: bool, floor: Target, goal: Target) -> Group:
-    rows = {Gemm(*shape, fp8=fp8): time for shape, time in _GEMMS.items()}
+def _gemm_group(title: str, *, fp8: bool, blocks: bool = False, floor: Target, goal: Target) -> Group:
+    rows = {Gemm(*shape, fp8=fp8, blocks=blocks): times[blocks] for shape, times in _GEMMS.items()}
     large = tuple(row for row in rows if row.m >= 512)
     deepgemm: dict[Workload, float] = {row: time for row, time in rows.items() if time}
-    return Group(title, tuple(rows), floor, goal, {"M >= 512": large}, {} if fp8 else {"DeepGEMM": deepgemm})
+    recorded = {"DeepGEMM": deepgemm} if blocks or not fp8 else {}
+    return Group(title, tuple(rows), floor, goal, {"M >= 512": large}, recorded)
 
 
 def _prefill_group(title: str, formats: Formats, *, floor: Target, goal: Target) -> Group:
@@ -304,6 +308,13 @@ GROUPS = {
     ),
     "gemm-fp8": _gemm_group(
         "GEMM, per-tensor FP8", fp8=True, floor=Target(0.97, ("cuBLAS",)), goal=Target(1.05, ("cuBLAS",))
+    ),
+    "gemm-fp8-block": _gemm_group(
+        "GEMM, block-scaled FP8",
+        fp8=True,
+        blocks=True,
+        floor=Target(0.95, ("DeepGEMM",)),
+        goal=Target(1.05, ("DeepGEMM",)),
     ),
     "prefill-bf16": _prefill_group(
         "Attention prefill, BF16", "BF16", floor=Target(1.0, ("cuDNN",)), goal=Target(1.05, ("FA3",))
