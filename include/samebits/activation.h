@@ -20,9 +20,9 @@ constexpr bool is_gated(ActivationKind kind) { return kind >= ActivationKind::sw
 /// A kind, and what gpt-oss adds to it: {swiglu, 1.702, 7, 1, true}.
 struct Activation {
   ActivationKind kind = ActivationKind::none;
-  float slope = 1;           ///< for `silu` and `swiglu`
-  float limit = 0;           ///< gated kinds: the gate is at most this, and the up value within ± this; 0 means no limit
-  float up_offset = 0;       ///< gated kinds: added to the up value, after the limit
+  float slope = 1;      ///< for `silu` and `swiglu`
+  float limit = 0;      ///< gated kinds: the gate is at most this, and the up value within ± this; 0 means no limit
+  float up_offset = 0;  ///< gated kinds: added to the up value, after the limit
   bool interleaved = false;  ///< gated kinds: gates and up values alternate. Otherwise the first half are the gates.
 };
 

@@ -77,6 +77,10 @@ TEST(GemmPlan, FillsTheChip) {
   }
 }
 
+TEST(GemmPlan, ASingleColumnOfKIsNotTransposed) {
+  EXPECT_FALSE(ops::gemm::features_of(gemm_problem(DType::bf16, 1, 64, 64, 1)).b_transposed);
+}
+
 TEST(GemmPlan, RefusesATuningWithoutAKernel) {
   const auto problem = gemm_problem(DType::bf16, 1, 64, 64, 64);
   const auto message = [&](const GemmTuning& tuning, int sms) -> std::string {

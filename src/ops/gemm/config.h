@@ -23,6 +23,8 @@ struct Config {
   u16 block_m = 0;  // 64 rows for each consumer warpgroup
   u16 block_n = 0;  // under a gated activation, the gates' columns and then as many of the up values'
 
+  bool operator==(const Config&) const = default;
+
   [[nodiscard]] constexpr bool gated() const { return is_gated(activation); }
   [[nodiscard]] constexpr int out_columns() const { return gated() ? block_n / 2 : block_n; }
 
@@ -56,7 +58,9 @@ struct Config {
     return lesser((core::sm90_shared_bytes - rest) / (stage_bytes() + stage_scale_bytes()), max_stages);
   }
   [[nodiscard]] constexpr int staging_offset() const { return stages() * stage_bytes(); }
-  [[nodiscard]] constexpr int columns_offset() const { return staging_offset() + consumer_warps() * warp_staging_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const {
+    return staging_offset() + consumer_warps() * warp_staging_bytes();
+  }
   [[nodiscard]] constexpr int scales_offset() const { return columns_offset() + consumers() * columns_bytes(); }
   [[nodiscard]] constexpr int barrier_offset() const { return scales_offset() + stages() * stage_scale_bytes(); }
   [[nodiscard]] constexpr int shared_bytes() const { return barrier_offset() + core::ring_barrier_bytes(stages()); }

@@ -23,7 +23,8 @@ class Epilogue {
       // Adding −0 changes nothing, not even a zero's sign.
       bias_[i] = p.bias && inside ? core::read_float(C.gated() && up ? p.up_bias : p.bias, column) : -0.0F;
       if constexpr (C.row_scales) {
-        column_scale_[i] = inside ? (C.gated() && up ? p.up_scale : p.b_scale).for_sum(tile.outer, tile.inner, column) : 0;
+        column_scale_[i] =
+            inside ? (C.gated() && up ? p.up_scale : p.b_scale).for_sum(tile.outer, tile.inner, column) : 0;
       }
     }
     if constexpr (C.row_scales) {
@@ -129,9 +130,9 @@ class Epilogue {
 
   SB_INLINE void store(const Outputs& outputs, u32 shared) const {
     if constexpr (C.aligned) {
-      core::store_by_tma<C.out_rows(), C.warp_staging_bytes()>(outputs,
-                                                               shared + C.staging_offset() + warp_ * C.warp_staging_bytes(),
-                                                               p_.out, {tile_.outer, tile_.inner, first_row(), first_column()});
+      core::store_by_tma<C.out_rows(), C.warp_staging_bytes()>(
+          outputs, shared + C.staging_offset() + warp_ * C.warp_staging_bytes(), p_.out,
+          {tile_.outer, tile_.inner, first_row(), first_column()});
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -1,4 +1,6 @@
+#include <array>
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "ops/gemm/plan.h"
@@ -9,7 +11,28 @@ namespace samebits::ops::gemm {
 namespace {
 
 /// `b` or `up`, as the kernel loads it. An absent `up` is empty.
-View4 loaded(const Problem& problem, const View4& view) { return reads_b_transposed(problem) ? transposed(view) : view; }
+View4 loaded(const Problem& problem, const View4& view) {
+  return reads_b_transposed(problem) ? transposed(view) : view;
+}
+
+/// Weighing the choices takes a fifth of a call's host time, and a model repeats a few shapes. So each thread keeps its
+/// recent plans.
+const Plan& recent_plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
+  struct Key {
+    Config features;
+    std::array<i64, 5> extents;
+    std::array<int, 5> limits;  // the SMs are never 0, so an unused entry matches nothing
+    bool operator==(const Key&) const = default;
+  };
+  thread_local std::array<std::pair<Key, Plan>, 61> recent = {};
+
+  const Key key = {features_of(problem),
+                   {problem.out.shape[0], problem.out.shape[1], problem.m(), problem.n(), problem.k()},
+                   {gpu.sms, tuning.block_m, tuning.block_n, tuning.cluster_m, tuning.cluster_n}};
+  auto& entry = recent[static_cast<std::size_t>(problem.m() + 3 * problem.n() + 7 * problem.k()) % recent.size()];
+  if (entry.first != key) entry = {key, plan(problem, tuning, gpu)};
+  return entry.second;
+}
 
 }  // namespace
 
@@ -31,7 +54,8 @@ std::vector<Kernel> gpu_kernels(const Problem& problem) {
 
 void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
   const runtime::Gpu gpu(problem.device.index, execution.stream);
-  const auto [config, schedule, a_rows, launch] = plan(problem, tuning, gpu.traits().limited_to(execution.max_sms));
+  const auto [config, schedule, a_rows, launch] =
+      recent_plan(problem, tuning, gpu.traits().limited_to(execution.max_sms));
   const runtime::Function function = gpu.function(config);
 
   Params params = {};

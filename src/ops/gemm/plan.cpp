@@ -16,13 +16,15 @@ constexpr std::array<Block, 7> all_blocks = {
     {{128, 256}, {128, 192}, {128, 128}, {128, 64}, {64, 128}, {64, 64}, {64, 32}}};
 constexpr std::array<Block, 3> all_clusters = {{{1, 1}, {2, 1}, {1, 2}}};
 
+i64 b_rows(const Problem& p) { return is_gated(p.activation.kind) ? 2 * p.n() : p.n(); }
+
 /// A tile and a cluster, and what follows from them.
 struct Choice {
   Choice(const Problem& p, Block block, Block cluster, int sms)
       : block(block),
         cluster(cluster),
-        rows(ceil_div(static_cast<int>(p.m()), block.m * cluster.m)),
-        columns(ceil_div(static_cast<int>(p.n()), block.n * cluster.n / (is_gated(p.activation.kind) ? 2 : 1))),
+        rows(static_cast<int>(ceil_div(p.m(), i64{block.m} * cluster.m))),
+        columns(static_cast<int>(ceil_div(b_rows(p), i64{block.n} * cluster.n))),
         items(p.batch() * rows * columns),
         rounds(ceil_div<i64>(items, sms / cluster_size())),
         workers(static_cast<int>(ceil_div(items, rounds))),
@@ -40,12 +42,18 @@ struct Choice {
   int a_rows;   // the TMA unit is slow to fill in rows past the end of `a`, so a block that loads alone asks for none
 };
 
-/// Estimated SM clocks. The constants are fitted to an H100's times for every choice on 34 problems.
+/// Of two things that run side by side, the slower sets the time, but one that comes close adds to it.
+float slower(float a, float b) {
+  const float ratio = std::min(a, b) / std::max({a, b, 1.0F});
+  return std::max(a, b) * (1 + 0.19F * ratio * ratio * ratio * ratio);
+}
+
+/// Estimated SM clocks. The constants are fitted to an H100's times for every choice on 38 problems.
 float cost(const Problem& p, const Choice& choice) {
   // A stage holds 128 bytes of each row. These are rows a clock.
-  constexpr float into_one_sm = 0.57F;
-  constexpr float out_of_l2 = 63;
-  constexpr float out_of_dram = 13;
+  constexpr float into_one_sm = 0.52F;
+  constexpr float out_of_l2 = 85;
+  constexpr float out_of_dram = 14;
 
   const auto m = static_cast<float>(choice.block.m);
   const auto n = static_cast<float>(choice.block.n);
@@ -55,23 +63,23 @@ float cost(const Problem& p, const Choice& choice) {
   const auto busy_sms = static_cast<float>(choice.workers * choice.cluster_size());
 
   // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
-  const float promotion = is_fp8(p.a.dtype) && choice.block.m == core::warpgroup_rows ? 104 + n / 2 : 0;
+  const float promotion = is_fp8(p.a.dtype) && choice.block.m == core::warpgroup_rows ? 25 + n / 2 : 0;
   const float tensor = m * n / 32 + promotion;
   const float shared = m + n * m / core::warpgroup_rows;
   const auto a_rows = static_cast<float>(choice.a_rows);
-  const float load = (a_rows + n) / into_one_sm + 1.15F * std::max(a_rows - static_cast<float>(p.m()), 0.0F);
+  const float load = (a_rows + n) / into_one_sm + 1.2F * std::max(a_rows - static_cast<float>(p.m()), 0.0F);
   const float l2 = (a_rows / cluster_n + n / cluster_m) * busy_sms / out_of_l2;
-  // A row of `b` that two clusters need may have to reach both halves of L2.
-  const float b_rows = static_cast<float>(is_gated(p.activation.kind) ? 2 * p.n() : p.n()) * (choice.rows > 1 ? 1.15F : 1.0F);
-  const float dram = static_cast<float>(p.batch()) * (static_cast<float>(p.m()) + b_rows) / out_of_dram / rounds;
-
-  // The slowest part sets a stage's time, but one that comes close adds to it.
-  const auto fourth = [](float x) { return x * x * x * x; };
-  const float stage = std::sqrt(std::sqrt(fourth(std::max({tensor, shared, load})) + fourth(l2) + fourth(dram)));
+  // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
+  const float stage = slower(std::max({tensor, shared, load}), l2) + 0.2F * l2;
   const auto stages = static_cast<float>(ceil_div<i64>(p.k() * size_of(p.a.dtype), 128));
-  const float epilogue = 420 + 8.3F * n;
-  const float cluster_start = choice.cluster_size() > 1 ? 520 : 0;
-  return rounds * (stages * stage + epilogue) + cluster_start;
+  const float epilogue = 590 + 8.1F * n;
+
+  // A row of `b` that two clusters need may have to reach both halves of L2. Fewer SMs keep DRAM a little less busy.
+  const float of_b = static_cast<float>(b_rows(p)) * (choice.rows > 1 ? 1.25F : 1);
+  const float rows = static_cast<float>(p.batch()) * (static_cast<float>(p.m()) + of_b);
+  const float dram = stages * rows / out_of_dram * (1 + 2.8F / busy_sms);
+  const float cluster_start = choice.cluster_size() > 1 ? 330 : 0;
+  return slower(rounds * (stages * stage + epilogue), dram) + cluster_start;
 }
 
 std::string listed(std::span<const Block> shapes) {
@@ -118,7 +126,7 @@ Choice choose(const Problem& p, const Config& features, const GemmTuning& tuning
 }  // namespace
 
 bool reads_b_transposed(const Problem& problem) {
-  return is_16_bit(problem.b.dtype) && !runtime::tma_can_address(problem.b) &&
+  return is_16_bit(problem.b.dtype) && problem.k() > 1 && !runtime::tma_can_address(problem.b) &&
          runtime::tma_can_address(transposed(problem.b)) &&
          (!is_gated(problem.activation.kind) || runtime::tma_can_address(transposed(problem.up)));
 }
@@ -146,8 +154,8 @@ Config with_block(Config config, Block block) {
 Blocks blocks(const Config& features) {
   Blocks result;
   for (const Block block : all_blocks) {
-    // A transposed b comes in panels of 64 columns. Each half of a tile must lie within one block of scales, and a gated
-    // tile's must be whole panels of the output.
+    // A transposed b comes in panels of 64 columns. Each half of a tile must lie within one block of scales, and a
+    // gated tile's must be whole panels of the output.
     const int least_columns = features.b_transposed ? 64 : 32;
     const bool needs_power_of_2 = features.block_scales || features.gated();
     if (with_block(features, block).out_columns() < least_columns || (needs_power_of_2 && block.n == 192)) continue;
@@ -159,16 +167,16 @@ Blocks blocks(const Config& features) {
 Kernel kernel_of(const Config& c) {
   constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
   const char* activation = activations[static_cast<int>(c.activation)];
-  return {.name = concat("gemm_", c.a, "_", c.b, c.b_transposed ? "t" : "", "_to_", c.out, "_", c.block_m, "x", c.block_n,
-                         c.block_scales ? "_blocks" : "", c.row_scales ? "_rows" : "",
+  return {.name = concat("gemm_", c.a, "_", c.b, c.b_transposed ? "t" : "", "_to_", c.out, "_", c.block_m, "x",
+                         c.block_n, c.block_scales ? "_blocks" : "", c.row_scales ? "_rows" : "",
                          c.activation != ActivationKind::none ? concat("_", activation) : "",
                          c.has_residual ? concat("_plus_", c.residual) : "", c.aligned ? "" : "_unaligned"),
           .header = "ops/gemm/sm90.cuh",
-          .expression = concat("samebits::ops::gemm::gemm_sm90<samebits::ops::gemm::Config{samebits::DType::", c.a,
-                               ", samebits::DType::", c.b, ", samebits::DType::", c.out, ", ", c.b_transposed, ", ",
-                               c.aligned, ", ", c.block_scales, ", ", c.row_scales, ", samebits::ActivationKind::",
-                               activation, ", ", c.has_residual, ", samebits::DType::", c.residual, ", ", c.block_m, ", ",
-                               c.block_n, "}>")};
+          .expression =
+              concat("samebits::ops::gemm::gemm_sm90<samebits::ops::gemm::Config{samebits::DType::", c.a,
+                     ", samebits::DType::", c.b, ", samebits::DType::", c.out, ", ", c.b_transposed, ", ", c.aligned,
+                     ", ", c.block_scales, ", ", c.row_scales, ", samebits::ActivationKind::", activation, ", ",
+                     c.has_residual, ", samebits::DType::", c.residual, ", ", c.block_m, ", ", c.block_n, "}>")};
 }
 
 Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {

@@ -25,7 +25,8 @@ struct Problem {
   float alpha = 1.0F;
   Vector bias;
   Activation activation = {};
-  // Under a gated activation, `b`, `b_scale` and `bias` are the gates' half, and these are the other. N is the output's.
+  // Under a gated activation, `b`, `b_scale` and `bias` are the gates' half, and these are the other. N is the
+  // output's.
   View4 up = {};
   Scales up_scale = {};
   Vector up_bias = {};

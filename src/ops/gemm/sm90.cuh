@@ -61,8 +61,8 @@ struct Sm90 {
     if (ptx::cluster_size() > 1) ring.drain();
   }
 
-  /// A second warp brings each stage's block scales, one at a time, so they may lie in any order. Those of an operand that
-  /// has none stay at the 1 that they start with.
+  /// A second warp brings each stage's block scales, one at a time, so they may lie in any order. Those of an operand
+  /// that has none stay at the 1 that they start with.
   static SB_INLINE void load_scales(const Params& p, Ring ring, u32 shared) {
     constexpr int rows_per_lane = C.block_m / core::warp_threads;
     const int lane = core::lane_index();
@@ -178,7 +178,8 @@ struct Sm90 {
 
   static SB_INLINE void set_up(const Params& p, const Ring& ring, u32 shared) {
 #pragma unroll 1
-    for (int byte = 4 * static_cast<int>(threadIdx.x); byte < C.stages() * C.stage_scale_bytes(); byte += 4 * C.threads()) {
+    for (int byte = 4 * static_cast<int>(threadIdx.x); byte < C.stages() * C.stage_scale_bytes();
+         byte += 4 * C.threads()) {
       ptx::store_f32(shared + C.scales_offset() + byte, 1);
     }
     if (threadIdx.x != 0) return;
