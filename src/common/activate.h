@@ -9,11 +9,18 @@
 #include "common/e8m0.h"
 #include "samebits/activation.h"
 
+// These can't be constexpr, which is how other code serves both the host and kernels.
+#ifdef __CUDA_ARCH__
+#define SB_EITHER_SIDE __device__ inline
+#else
+#define SB_EITHER_SIDE inline
+#endif
+
 namespace samebits {
 namespace activation_steps {
 
 /// A NaN `x` stays. `bound` is neither NaN nor −0.
-inline float at_least(float x, float bound) {
+SB_EITHER_SIDE float at_least(float x, float bound) {
 #ifdef __CUDA_ARCH__
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
   return x;
@@ -23,7 +30,7 @@ inline float at_least(float x, float bound) {
 }
 
 /// A NaN `x` stays. `bound` is positive.
-inline float at_most(float x, float bound) {
+SB_EITHER_SIDE float at_most(float x, float bound) {
 #ifdef __CUDA_ARCH__
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
   return x;
@@ -33,16 +40,16 @@ inline float at_most(float x, float bound) {
 }
 
 #ifdef __CUDA_ARCH__
-inline float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-inline float magnitude(float x) { return fabsf(x); }
+SB_EITHER_SIDE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+SB_EITHER_SIDE float magnitude(float x) { return fabsf(x); }
 #else
-inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-inline float magnitude(float x) { return __builtin_fabsf(x); }
+SB_EITHER_SIDE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+SB_EITHER_SIDE float magnitude(float x) { return __builtin_fabsf(x); }
 #endif
 
 /// Horner's rule, given the constant term first.
 template <class... Higher>
-float polynomial(float x, float constant, Higher... higher) {
+SB_EITHER_SIDE float polynomial(float x, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
     return constant;
   } else {
@@ -51,7 +58,7 @@ float polynomial(float x, float constant, Higher... higher) {
 }
 
 /// 2^y, for y from −127.5 to 0. It is 0 below −126.5.
-inline float two_to_the(float y) {
+SB_EITHER_SIDE float two_to_the(float y) {
   // The sum rounds y to an integer, and leaves it in the low bits with an exponent's bias.
   constexpr float shifter = 0x1.8p23F + 127;
   const float shifted = y + shifter;
@@ -61,31 +68,31 @@ inline float two_to_the(float y) {
 }
 
 /// 1 / (1 + e), for e from 0 to 1: a seed of 9 bits, and one step that triples them.
-inline float reciprocal_of_one_plus(float e) {
+SB_EITHER_SIDE float reciprocal_of_one_plus(float e) {
   const float seed = polynomial(e, 1.0F, -0.95649475F, 0.69249254F, -0.23707819F);
   const float error = fused(-e, seed, 1.0F - seed);
   return fused(seed, fused(error, error, error), seed);
 }
 
 /// x · sigmoid(z), given t = |x| and y = −|z| · log2(e), for a z of the sign of x.
-inline float times_sigmoid(float x, float t, float y) {
+SB_EITHER_SIDE float times_sigmoid(float x, float t, float y) {
   const float e = two_to_the(y);
   return fused(-t * e, reciprocal_of_one_plus(e), at_least(x, 0));
 }
 
-inline float silu(float x, float slope) {
+SB_EITHER_SIDE float silu(float x, float slope) {
   const float y = at_least(magnitude(x) * (slope * -1.442695F), -127);
   return times_sigmoid(x, at_most(magnitude(x), 0x1.FFFFFEp127F), y);
 }
 
 /// (1 + tanh(u)) / 2 is sigmoid(2u).
-inline float gelu_tanh(float x) {
+SB_EITHER_SIDE float gelu_tanh(float x) {
   const float t = at_most(magnitude(x), 10.03F);
   return times_sigmoid(x, t, t * fused(t * t, -0.10294324F, -2.3022082F));
 }
 
 /// The polynomial is a minimax fit of log2 Φ(−t), weighted by what it adds to the result.
-inline float gelu(float x) {
+SB_EITHER_SIDE float gelu(float x) {
   const float t = at_most(magnitude(x), 10.293F);
   const float y = polynomial(t, -1.0F, -1.1511078F, -0.45918232F, -0.05257991F, 0.0071889437F, -0.00023525002F,
                              -0.00014484258F, 3.057877e-05F, -2.0938876e-06F);
@@ -96,7 +103,7 @@ inline float gelu(float x) {
 
 /// For a gated kind, the function of the gate. The slope is positive and finite.
 template <ActivationKind Kind>
-float activate(const Activation& activation, float x) {
+SB_EITHER_SIDE float activate(const Activation& activation, float x) {
   if constexpr (Kind == ActivationKind::relu) {
     return activation_steps::at_least(x, 0);
   } else if constexpr (Kind == ActivationKind::gelu || Kind == ActivationKind::geglu) {
@@ -111,7 +118,7 @@ float activate(const Activation& activation, float x) {
 }
 
 template <ActivationKind Kind>
-float activate(const Activation& activation, float gate, float up) {
+SB_EITHER_SIDE float activate(const Activation& activation, float gate, float up) {
   using activation_steps::at_least;
   using activation_steps::at_most;
   const float limit = activation.limit > 0 ? activation.limit : float_of(0x7F800000);
