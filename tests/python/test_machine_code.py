@@ -191,3 +191,14 @@ def test_a_loop_is_found_by_its_jumps_and_not_its_addresses():
 
 def test_a_kernel_without_wgmma_may_not_spill_anywhere():
     assert faults(OUT_OF_LINE.replace("HGMMA", "HMMA"), "") == ["spill: STL [R1], R2", "spill: LDL R2, [R1]"]
+
+
+def test_a_layout_over_the_shared_memory_budget_fails_to_compile_with_the_numbers():
+    (kernel,) = (
+        kernel
+        for kernel in runtime.representative_kernels("sm_90a")
+        if kernel.name.endswith("bf16_d256_256_paged") and "e4m3" not in kernel.name
+    )
+    too_wide = kernel._replace(expression=kernel.expression.replace("256, 256}", "1024, 256}"))
+    with pytest.raises(RuntimeError, match=r"(?s)over the architecture's budget.*Bytes=\d{6}, Budget=232448"):
+        runtime.compile(too_wide, "sm_90a")
