@@ -30,7 +30,7 @@ std::string passing() {
 
 template <class Result, class... Args>
 std::string signature(Result (*)(Args...)) {
-  return (passing<Result>() + ... + (" " + passing<Args>()));
+  return ((passing<Result>() + ' ') + ... + (passing<Args>() + ' '));
 }
 
 // The headers rename a function to its current version with a macro, which has to be expanded before it is quoted.
