@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "common/fail.h"
+#include "ops/kernels.h"
 
 namespace samebits::ops::attention {
 namespace {
@@ -183,6 +184,33 @@ Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tun
                      .threads = config.threads(),
                      .cluster = cluster,
                      .shared_bytes = config.shared_bytes()}};
+}
+
+void add_representatives(std::vector<Kernel>& kernels) {
+  using enum DType;
+  constexpr Config configs[] = {
+      // q, k, v, out, lse, softcap, head_scales, paged, consumers, qk_dim, v_dim
+      {bf16, bf16, bf16, bf16, false, false, false, false, 2, 64, 64},
+      {bf16, bf16, bf16, bf16, false, false, false, false, 2, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, false, 2, 256, 256},
+      {bf16, bf16, bf16, bf16, false, false, false, true, 2, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, true, 2, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 2, 64, 64},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 2, 128, 128},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 2, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, true, 2, 128, 128},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, true, 2, 256, 256},
+      {e4m3, e4m3, e4m3, bf16, false, false, false, false, 3, 128, 128},
+      {bf16, bf16, bf16, bf16, false, false, false, false, 3, 64, 64},
+      {bf16, e4m3, e4m3, bf16, false, false, false, true, 2, 128, 128},
+      {f16, f16, f16, f32, true, true, false, false, 2, 192, 128},
+      {e5m2, e4m3, e5m2, e4m3, true, false, true, false, 2, 96, 128},
+  };
+  for (const Config& config : configs) kernels.push_back(kernel_of(config));
+  kernels.push_back(kernel_of(TransposeConfig{128}));
+  kernels.push_back(kernel_of(QueueConfig{}));
+  kernels.push_back(kernel_of(CombineConfig{bf16, false, 128}));
+  kernels.push_back(kernel_of(CombineConfig{e4m3, true, 256}));
 }
 
 }  // namespace samebits::ops::attention

@@ -1,6 +1,10 @@
 // The public functions: check everything, then hand the problem to a back end.
+#include <algorithm>
+#include <iterator>
+
 #include "common/block_shapes.h"
 #include "common/checks.h"
+#include "ops/kernels.h"
 #include "ops/quantize/problem.h"
 #include "samebits/quantize.h"
 
@@ -102,6 +106,30 @@ OutputSpec dequantize_output(const Operand& x) {
 std::vector<Kernel> dequantize_kernels(const Operand& x, const MutableTensorView& out) {
   const Problem problem = ops::quantize::describe(x, out);
   return is_block_scaled(x.format) ? dequantize_blocks_kernels(ops::quantize::pair_up(out, x)) : gpu_kernels(problem);
+}
+
+void ops::quantize::add_representatives(std::vector<Kernel>& kernels) {
+  using enum DType;
+  const auto view = [](DType type) { return MutableTensorView(nullptr, type, {1}); };
+  std::ranges::copy(quantize_kernels(view(bf16), view(e4m3)), std::back_inserter(kernels));
+  std::ranges::copy(quantize_kernels(view(f32), view(e5m2)), std::back_inserter(kernels));
+  std::ranges::copy(dequantize_kernels({view(e4m3), view(f32), Format::fp8_tensor}, view(f32)),
+                    std::back_inserter(kernels));
+  const auto add_blocks = [&](Format format, DType values, DType element) {
+    const MutableTensorView x(nullptr, values, {2, 2});
+    const QuantizeOutput spec = quantize_output(x, {.format = format});
+    const MutableTensorView data(nullptr, element, spec.data.shape);
+    Operand operand(data, {nullptr, spec.scale.dtype, spec.scale.shape}, format);
+    if (spec.global_scale) operand.global_scale = view(f32);
+    std::ranges::copy(quantize_kernels(x, data, {.format = format}), std::back_inserter(kernels));
+    std::ranges::copy(dequantize_kernels(operand, x), std::back_inserter(kernels));
+  };
+  add_blocks(Format::fp8_row, f32, e4m3);
+  add_blocks(Format::fp8_1x128, f16, e5m2);
+  add_blocks(Format::fp8_128x128, bf16, e4m3);
+  add_blocks(Format::mxfp8, bf16, e4m3);
+  add_blocks(Format::mxfp4, bf16, e2m1x2);
+  add_blocks(Format::nvfp4, f16, e2m1x2);
 }
 
 }  // namespace samebits

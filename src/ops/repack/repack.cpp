@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/fail.h"
+#include "ops/kernels.h"
 #include "ops/repack/config.h"
 
 namespace samebits::ops::repack {
@@ -91,6 +92,10 @@ View4 addressable(const runtime::Gpu& gpu, const View4& view, std::byte*& worksp
              &params);
   workspace += copy.bytes;
   return copy.view;
+}
+
+void add_representatives(std::vector<Kernel>& kernels) {
+  for (const DType type : {DType::bf16, DType::e4m3}) kernels.push_back(kernel_of({size_of(type)}));
 }
 
 }  // namespace samebits::ops::repack

@@ -1,0 +1,17 @@
+// Each operator's part of the representative set: every kernel template of its own, with each option at least once.
+#pragma once
+
+#include <vector>
+
+#include "samebits/kernels.h"
+
+namespace samebits::ops {
+
+// clang-format off
+namespace gemm { void add_representatives(std::vector<Kernel>& kernels); }
+namespace attention { void add_representatives(std::vector<Kernel>& kernels); }
+namespace quantize { void add_representatives(std::vector<Kernel>& kernels); }
+namespace repack { void add_representatives(std::vector<Kernel>& kernels); }
+// clang-format on
+
+}  // namespace samebits::ops
