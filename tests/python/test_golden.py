@@ -1,23 +1,38 @@
-"""Every back end returns the bits that an H100 returned. record_golden.py regenerates the record."""
+"""Every back end returns the bits that an H100 returned. record_golden.py regenerates the records."""
 
+import functools
 import json
 
 import pytest
 
+import record_golden
 import samebits as sb
-from golden_cases import CASES, CHECKSUMS, checksum, run
+from golden import CASES, RECORDS, checksum, run
 
 
-@pytest.fixture(scope="module")
-def record():
-    return json.loads(CHECKSUMS.read_text())
+@functools.cache
+def record(operator):
+    return json.loads((RECORDS / f"{operator}.json").read_text())
 
 
-def test_the_record_is_current(record):
-    assert record["numerics_version"] == sb.numerics_version
-    assert record["checksums"].keys() == CASES.keys()
+def test_every_operator_has_a_record_and_no_other_does():
+    assert {path.stem for path in RECORDS.glob("*.json")} == CASES.keys()
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_bits_match_the_h100(name, device, record):
-    assert checksum(run(name, device)) == record["checksums"][name]
+@pytest.mark.parametrize("operator", CASES)
+def test_the_record_is_current(operator):
+    assert record(operator)["numerics_version"] == sb.numerics_version
+    assert record(operator)["checksums"].keys() == CASES[operator].keys()
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"), [pytest.param(operator, name, id=name) for operator in CASES for name in CASES[operator]]
+)
+def test_bits_match_the_h100(operator, name, device):
+    assert checksum(run(operator, name, device)) == record(operator)["checksums"][name]
+
+
+def test_one_operator_is_recorded_in_another_folder(device, tmp_path):
+    record_golden.record("quantize", device, record("quantize")["gpu"], tmp_path / "new")
+    (written,) = (tmp_path / "new").iterdir()
+    assert written.read_text() == (RECORDS / written.name).read_text()
