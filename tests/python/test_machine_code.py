@@ -1,7 +1,6 @@
 """The release build's machine code: no spill in a main loop, and no serialized `wgmma`. No GPU is needed."""
 
 import ctypes
-import importlib.metadata
 import os
 import re
 import subprocess
@@ -10,75 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from machine_code import EXPECTED, SPILL, disassemble, faults, findings
 from samebits import runtime
-
-WGMMA = re.compile(r"\b[HQ]GMMA\b")
-ASYNC_LOAD = re.compile(r"\b(UTMALDG|UBLKCP|LDGSTS)\b")
-SPILL = re.compile(r"\b(LDL|STL)\b")
-MATRIX_KERNEL = re.compile(r"(gemm|attention)_(bf16|f16|e4m3|e5m2)_")  # and not their helpers, such as a merge
-
-
-def disassemble(cubin):
-    (tool,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-    return subprocess.run([tool, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
-
-
-def control_flow(listing):
-    """The instructions, and for each the indices of those that can run next."""
-    code, labels = [], {}
-    for line in listing.splitlines():
-        if label := re.fullmatch(r"(\S+):", line.strip()):
-            labels[label[1]] = len(code)
-        elif instruction := re.match(r"\s*/\*[0-9a-f]+\*/\s+(.*?)\s*;", line):
-            code.append(" ".join(instruction[1].split()))
-    successors = []
-    for index, text in enumerate(code):
-        jumps = re.match(r"(@\S+\s+)?(BRA|BRX|JMP|JMX)", text)
-        targets = [labels[label] for label in re.findall(r"\.L_x_\d+", text)] if jumps else []
-        never_falls_through = re.match(r"(BRA|JMP)\s+`|BRX|JMX|EXIT|RET", text) or index + 1 == len(code)
-        successors.append(targets if never_falls_through else [*targets, index + 1])
-    return code, successors
-
-
-def main_loops(code, successors):
-    """The innermost loops that hold a `wgmma`, as sets of indices.
-
-    Addresses can't tell: ptxas moves a loop's cold blocks, such as a barrier's retries, to the kernel's end, and their
-    jumps back look like loops over all that lies between. So a loop is a set of instructions that all reach each other,
-    and the loops inside it are those that remain once its entries are cut.
-    """
-    predecessors = [[] for _ in code]
-    for index, targets in enumerate(successors):
-        for target in targets:
-            predecessors[target].append(index)
-
-    def reached(start, edges, region):
-        seen, stack = set(), [start]
-        while stack:
-            new = region.intersection(edges[stack.pop()]) - seen
-            seen |= new
-            stack += new
-        return seen
-
-    def innermost(region):
-        loops, left = [], {index for index in region if WGMMA.search(code[index])}
-        while left:
-            start = left.pop()
-            if loop := reached(start, successors, region) & reached(start, predecessors, region):
-                left -= loop
-                entries = {index for index in loop if index == 0 or not loop.issuperset(predecessors[index])}
-                loops += innermost(loop - entries) or [loop]
-        return loops
-
-    return innermost(set(range(len(code))))
-
-
-def faults(listing, log):
-    """A kernel with `wgmma` may spill outside its main loops. Another may not spill at all."""
-    code, successors = control_flow(listing)
-    hot = set().union(*main_loops(code, successors)) or range(len(code))
-    spills = [f"spill: {code[index]}" for index in sorted(hot) if SPILL.search(code[index])]
-    return spills[:3] + [f"serialized: {line}" for line in log.splitlines() if re.search(r"\bC75\d\d\b", line)]
 
 
 def test_the_precompiled_set(tmp_path):
@@ -89,19 +21,13 @@ def test_the_precompiled_set(tmp_path):
     assert done.returncode == 0, done.stderr
     names = sorted(cubin.stem for cubin in tmp_path.glob("*.cubin"))
     assert names == sorted({kernel.name for kernel in runtime.representative_kernels("sm_90a")})
-    assert {match[1] for name in names if (match := MATRIX_KERNEL.match(name))} == {"gemm", "attention"}
+    assert [pattern for pattern in EXPECTED if not any(re.match(pattern, name) for name in names)] == []
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         listings = list(pool.map(disassemble, (tmp_path / f"{name}.cubin" for name in names)))
     found = []
     for name, listing in zip(names, listings, strict=True):
-        log = (tmp_path / f"{name}.log").read_text()
-        assert "registers" in log, f"{name}'s log lacks ptxas's report"
-        assert "GLOBALTIMER" not in listing, f"{name} has bounded waits"
-        if MATRIX_KERNEL.match(name):
-            assert main_loops(*control_flow(listing)), f"{name} has no wgmma in a loop"
-            assert ASYNC_LOAD.search(listing), f"{name} has no TMA or asynchronous copy"
-        found += [f"{name}: {fault}" for fault in faults(listing, log)]
+        found += findings(name, listing, (tmp_path / f"{name}.log").read_text())
     assert not found, "\n".join(found)
 
 
@@ -191,6 +117,12 @@ def test_a_loop_is_found_by_its_jumps_and_not_its_addresses():
 
 def test_a_kernel_without_wgmma_may_not_spill_anywhere():
     assert faults(OUT_OF_LINE.replace("HGMMA", "HMMA"), "") == ["spill: STL [R1], R2", "spill: LDL R2, [R1]"]
+
+
+def test_a_kernel_is_held_to_its_operators_expectations():
+    assert findings("other", OUT_OF_LINE, "8 registers") == []
+    assert findings("other", OUT_OF_LINE + "GLOBALTIMER", "8 registers") == ["other: expected no bounded waits"]
+    assert findings("gemm_f16_x", OUT_OF_LINE, "8 registers") == ["gemm_f16_x: expected TMA or an asynchronous copy"]
 
 
 def test_a_layout_over_the_shared_memory_budget_fails_to_compile_with_the_numbers():
