@@ -7,9 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import samebits as sb
 from samebits import check, runtime
+from samebits.check.backend import Updated
+from samebits.check.gpu import Gpu
 from samebits.cli import check as command
 from samebits.cli import main
 
@@ -79,6 +82,32 @@ def test_a_planted_fault_is_caught(operator, promise, fault, monkeypatch):
 def test_a_gpu_must_have_the_bits_of_the_cpu():
     assert check.gemm.replayable(check.Cpu(), "BF16").passed
     assert not check.gemm.replayable(Other(), "BF16").passed
+
+
+def step(x, *, state, tuning=None):
+    state += x
+    return sb.quantize(x, "nvfp4"), state
+
+
+def assert_stepped(result, x):
+    quantized, state = result
+    np.testing.assert_array_equal(quantized.dequantize(), sb.quantize(x, "nvfp4").dequantize())
+    np.testing.assert_array_equal(state, x + 1)
+
+
+def test_each_call_updates_a_copy_and_may_return_several_results(device):
+    x, state = np.arange(64, dtype=np.float32).reshape(2, 32), Updated(np.ones((2, 32), np.float32))
+    backend = check.Cpu() if device == "cpu" else Gpu(0)
+    for result in backend.run(step, x, state=state), *backend.rerun(step, x, state=state):
+        assert_stepped(result, x)
+
+
+def test_arrays_survive_the_trip_through_pytorch(monkeypatch):
+    x, state = np.arange(64, dtype=np.float32).reshape(2, 32), Updated(np.ones((2, 32), np.float32))
+    backend = Gpu(0)
+    monkeypatch.setattr(backend, "_device", torch.device("cpu"))
+    for _ in range(2):
+        assert_stepped(backend.run(step, x, state=state), x)
 
 
 def test_a_miss_fails_the_command(monkeypatch, capsys):

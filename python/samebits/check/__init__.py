@@ -6,6 +6,12 @@ from samebits.check.trial import Finding, Trial
 
 __all__ = ["Backend", "Cpu", "Finding", "Trial", "trials"]
 
+# Each has a `trials(backend)`.
+_OPERATORS = (
+    gemm,
+    attention,
+)
+
 
 def trials(backend: Backend) -> list[Trial]:
-    return [*gemm.trials(backend), *attention.trials(backend)]
+    return [trial for operator in _OPERATORS for trial in operator.trials(backend)]

@@ -92,7 +92,8 @@ def _requests(count: int, tokens: int, seed: int) -> list[Array]:
 
 def _causal(backend: Backend, element: str, *operands: Array, **options: Any) -> Array:
     encoded = (encode(x, element) for x in operands)
-    return backend.run(sb.attention, *encoded, causal=True, out_dtype="float32", **options)
+    out: Array = backend.run(sb.attention, *encoded, causal=True, out_dtype="float32", **options)
+    return out
 
 
 def repeatable(backend: Backend, element: str) -> Finding:

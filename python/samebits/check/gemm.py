@@ -33,7 +33,8 @@ def trials(backend: Backend) -> Iterator[Trial]:
 
 
 def _gemm(backend: Backend, element: str, a: Array, b: Array) -> Array:
-    return backend.run(sb.gemm, encode(a, element), encode(b, element), out_dtype="float32")
+    out: Array = backend.run(sb.gemm, encode(a, element), encode(b, element), out_dtype="float32")
+    return out
 
 
 def accurate(backend: Backend, element: str) -> Finding:
