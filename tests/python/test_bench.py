@@ -1,21 +1,25 @@
 """The benchmark's checks, arithmetic and files. No test looks at a measured time."""
 
+import importlib
 import json
 import math
 import os
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from rich.console import Console
 
-from samebits.bench import accuracy, contest, operands, timing
+from samebits.bench import accuracy, contest, timing
 from samebits.bench.contest import Contest, Leg
+from samebits.bench.operands import Input
 from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
-from samebits.bench.workloads import GROUPS, OURS, PLAIN, Attention, Gemm, Requests, decode, prefill
+from samebits.bench.workloads import GROUPS, OURS, PLAIN, Attention, Gemm, Requests, attention, decode, prefill
+from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
+from samebits.bench.workloads.copy import COPY, copy_peer
 from samebits.cli import main
 
 DENSE = [prefill(2, 4, 2, 144, 64), prefill(1, 8, 1, 144, 64, causal=True), decode(3, 8, 2, 200, 64)]
@@ -175,17 +179,17 @@ def test_a_feature_races_against_its_plain_form(workload, untimed):
 
 
 def test_pages_are_shuffled_and_have_one_owner():
-    table = operands.attention_options(decode(4, 1, 1, 256, 8, page=16), "cpu")["page_table"].flatten().tolist()
+    table = attention.attention_options(decode(4, 1, 1, 256, 8, page=16), "cpu")["page_table"].flatten().tolist()
     assert table != sorted(table) == list(range(64))
 
 
 def test_the_reference_is_pytorchs_attention(monkeypatch):
-    monkeypatch.setattr(operands, "SAMPLE_FROM", 0)
+    monkeypatch.setattr(attention, "SAMPLE_FROM", 0)
     work = prefill(2, 4, 2, 50, 8, causal=True)
     inputs = Contest(work, "cpu").inputs[0]
     q, k, v = (x.double().transpose(1, 2) for x in inputs)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    tokens, reference = operands.attention_reference(work, inputs)
+    tokens, reference = attention.attention_reference(work, inputs)
     assert tokens.tolist() == [0, 13, 26, 39, 49, 51, 64, 77, 90, 99]
     torch.testing.assert_close(reference, expected.transpose(1, 2).reshape(100, -1)[tokens])
 
@@ -193,7 +197,7 @@ def test_the_reference_is_pytorchs_attention(monkeypatch):
 @pytest.mark.parametrize("tile", [16, 128, 192])
 def test_the_sample_touches_every_tile_and_every_place_in_one(tile):
     for row in GROUPS["prefill-bf16"].rows:
-        samples, length = operands.sampled_tokens(row), row.requests[0].queries
+        samples, length = attention.sampled_tokens(row), row.requests[0].queries
         assert {token % tile for sample in samples for token in sample} == set(range(min(tile, length)))
         assert all({token // tile for token in sample} == set(range(math.ceil(length / tile))) for sample in samples)
 
@@ -238,6 +242,84 @@ def test_redraw_gives_the_errors_and_the_features(tmp_path, capsys):
     assert (tmp_path / "fp8-error.png").read_bytes().startswith(b"\x89PNG")
 
 
+@dataclass(frozen=True)
+class Step(Workload):
+    """Adds `x` to a state in place, and finds each row's largest. It stands for any new operator."""
+
+    rows: int
+
+    name = property(lambda self: f"R{self.rows}")
+    inputs = property(lambda self: (Input((self.rows, 32), element="float32"),) * 2)
+    kernels, updated, most_sets = (), (1,), 2
+
+    def run(self, x, state):
+        return state.add_(x).argmax(1), state
+
+    def reference(self, operands, options):
+        total = operands[0].double() + operands[1]
+        return total.argmax(1), total
+
+    @property
+    def peers(self):
+        return {
+            "absent": Peer(self.run, prepare=lambda *_: importlib.import_module("no_such_package")),
+            "wider": Peer(self.run, prepare=lambda x, state: (x, state.double())),
+            "same": Peer(self.run),
+            COPY: copy_peer(1024),
+            "in place": copy_peer(1024, in_place=True),
+        }
+
+
+def test_results_may_be_tuples_integers_and_updated_operands(untimed):
+    race = Contest(Step(8), "cpu")
+
+    def spoiled(x, state, *, part, by):
+        out = Step(8).run(x, state)
+        out[part][-1] += by
+        return out
+
+    faults = {"index": (0, 1), "state": (1, 1.0), "nan": (1, math.nan)}
+    ours = {name: race.contestant(spoiled, part=part, by=by) for name, (part, by) in faults.items()}
+    race.ours()[0]()  # as the timing of an earlier race would
+    entries = race.race({OURS: race.ours(), **ours})
+    assert [name for name, entry in entries.items() if entry.microseconds] == [OURS, "wider", "same", COPY, "in place"]
+    assert all(entries[name].failure.startswith("wrong result") for name in faults)
+    assert entries["absent"].failure.startswith("ModuleNotFoundError")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_copy_reads_half_of_the_bytes_and_writes_half(in_place):
+    peer = copy_peer(4096, in_place=in_place)
+    (x,) = Contest(peer.on, "cpu").inputs[0]
+    out = peer.call(x)
+    assert (x.nbytes, out.nbytes, out is x) == (2048, 2048, in_place)
+
+
+def test_subsets_may_have_targets_of_their_own(monkeypatch, tmp_path, capsys):
+    rows = Step(1), Step(2), Step(3)
+    subsets = {
+        "short": Subset(rows[:1], Target(1.4, (COPY, "same"))),
+        "long": Subset(rows[2:], Target(0.75, (COPY,)), Target(0.9, (COPY,))),
+    }
+    monkeypatch.setitem(GROUPS, "steps", Group("Steps", rows, subsets=subsets, memory_bound=True))
+    entries = {OURS: Entry(10.0), COPY: Entry(20.0), "same": Entry(12.0)}
+    report = Report({"device": "none"}, [Row("steps", row.name, 0, entries, 10**7, 3 * 10**7) for row in rows])
+    report.save(tmp_path / "old.json")
+
+    assert main(["bench", "--redraw", str(tmp_path / "old.json"), "--out", str(tmp_path)]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "R2 10.0 3.00 20.0 2.000 12.0 1.200" in lines
+    assert [line for line in lines if line.startswith("steps,")] == [
+        "steps, short 1.200 R1: 1.200 1.40 best missed - -",
+        "steps, long 2.000 R3: 2.000 0.75 copy met 2.000 0.90 copy met",
+    ]
+
+
+def test_a_group_races_against_its_plain_form_unless_a_target_names_a_peer():
+    floors = None, Target(0.9, (PLAIN,)), Target(0.9, (COPY,))
+    assert [Group("", (), floor).against_plain for floor in floors] == [True, True, False]
+
+
 def process_id(device):
     return os.getpid()
 
@@ -269,6 +351,8 @@ def test_a_job_that_hangs_is_stopped():
 @pytest.mark.gpu
 def test_scratch_is_what_a_call_holds_beside_its_result():
     assert contest.scratch_bytes(lambda: torch.ones(1000, 250, device="cuda")[0].clone()) == 1_000_000
+    state = torch.ones(250, device="cuda")
+    assert contest.scratch_bytes(lambda: (state.add_(torch.ones_like(state)), None)) == 1000
 
 
 @pytest.mark.gpu

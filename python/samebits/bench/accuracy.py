@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 import samebits as sb
-from samebits.bench import peers
-from samebits.bench.operands import attention_reference, random_operand
+from samebits.bench.operands import random_operand
 from samebits.bench.report import ErrorPoint
 from samebits.bench.workloads import ERROR_LIMITS, OURS, Attention, Requests
+from samebits.bench.workloads.attention import attention_reference, cudnn_fp8
 
 CONTESTANTS = OURS, "cuDNN"
 QUERIES, DIM = 128, 128
@@ -33,4 +33,4 @@ def measure(contestant: str, keys: int, v_mean: int, device: str) -> ErrorPoint:
 def _cudnn(operands: list[Any], largest: float) -> torch.Tensor:
     """Its FP8 output gets the scale that suits it: a power of two, so that 1 is exact, with room to spare."""
     scale = torch.tensor(2.0 ** math.floor(math.log2(128 / largest)), device=operands[0].data.device)
-    return peers.cudnn_fp8(*operands, causal=False, out_scale=scale).double() / scale
+    return cudnn_fp8(*operands, causal=False, out_scale=scale).double() / scale

@@ -1,5 +1,6 @@
 """A report as pictures: its speeds, and FP8 attention's error against context length."""
 
+import itertools
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -9,6 +10,10 @@ from samebits.bench.report import CpuRow, Report, Row
 from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS
 
 _MEASURED, _RECORDED, _PEER, _LIMIT = "#2a6fb0", "#b9c4cf", "#e08a1e", "#c0392b"
+_PEER_COLORS = {
+    False: (_MEASURED, _PEER, "#3f9b6d", "#8465b5"),
+    True: (_RECORDED, "#8794a1", "#59646f"),
+}  # by `recorded`
 
 
 def plot_speeds(report: Report, path: Path) -> None:
@@ -68,6 +73,7 @@ def _label_rows(axes: Axes, names: list[str]) -> None:
 def _group(axes: Axes, name: str, rows: list[Row]) -> None:
     group = GROUPS[name]
     recorded = {peer: entry.recorded for row in rows for peer, entry in row.entries.items() if peer != OURS}
+    colors = {old: itertools.cycle(own) for old, own in _PEER_COLORS.items()}
     for index, (peer, old) in enumerate(recorded.items()):
         height = 0.8 / len(recorded)
         ratios = [row.ratio((peer,)) for row in rows]
@@ -75,7 +81,7 @@ def _group(axes: Axes, name: str, rows: list[Row]) -> None:
             [y - 0.4 + (index + 0.5) * height for y in range(len(rows))],
             [ratio or 0 for ratio in ratios],
             height,
-            color=_RECORDED if old else _MEASURED,
+            color=next(colors[old]),
             label=f"against {peer}" + " (recorded)" * old,
         )
         labels = [
@@ -83,9 +89,13 @@ def _group(axes: Axes, name: str, rows: list[Row]) -> None:
             for row, ratio in zip(rows, ratios, strict=True)
         ]
         axes.bar_label(bars, labels, padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5})
-    if group.floor:
-        axes.axvline(group.floor.ratio, color=_LIMIT, linestyle="--", label=f"floor, {group.floor.ratio:g}")
-    else:
+    floors: dict[float, str] = {}
+    for label, subset in group.judged.items():
+        if subset.floor:
+            floors.setdefault(subset.floor.ratio, "" if subset.floor == group.floor else f" ({label})")
+    for (floor, where), style in zip(floors.items(), itertools.cycle(("--", ":", "-."))):
+        axes.axvline(floor, color=_LIMIT, linestyle=style, label=f"floor, {floor:g}{where}")
+    if not floors:
         axes.axvline(1, color=_RECORDED, linestyle="--", label="no cost")
     _label_rows(axes, [row.name for row in rows])
     axes.set(title=group.title, xlabel=f"{group.rival} time over ours: higher is better")

@@ -12,7 +12,6 @@ from samebits.bench.workloads import (
     SCRATCH_ALLOWANCE,
     SCRATCH_PER_INPUT_BYTE,
     WORST_ROW_SHARE,
-    Attention,
     Target,
 )
 
@@ -40,6 +39,7 @@ class Row:
     multiply_adds: int
     entries: dict[str, Entry]
     input_bytes: int = 0
+    moved_bytes: int | None = None  # saved only where they are not just the inputs
 
     def microseconds(self, contestant: str) -> float | None:
         return self.entries.get(contestant, Entry()).microseconds
@@ -54,7 +54,7 @@ class Row:
 
     @property
     def scratch_share(self) -> float | None:
-        """Our scratch memory over the most that attention may take."""
+        """Our scratch memory over the most that a limited operator may take."""
         scratch = self.entries[OURS].scratch_bytes
         return None if scratch is None else scratch / (SCRATCH_PER_INPUT_BYTE * self.input_bytes + SCRATCH_ALLOWANCE)
 
@@ -96,21 +96,21 @@ class Summary:
     label: str
     rows_run: int
     rows_in_all: int
-    floor: Target
+    floor: Target | None
     mean: float | None
     worst: tuple[float, str] | None  # the ratio, and its row
-    goal: Target
+    goal: Target | None
     goal_mean: float | None
 
     @property
     def meets_floor(self) -> bool | None:
-        if self.mean is None or self.worst is None or self.rows_run < self.rows_in_all:
+        if self.floor is None or self.mean is None or self.worst is None or self.rows_run < self.rows_in_all:
             return None
         return self.mean >= self.floor.ratio and self.worst[0] >= WORST_ROW_SHARE * self.floor.ratio
 
     @property
     def meets_goal(self) -> bool | None:
-        if self.goal_mean is None or self.rows_run < self.rows_in_all:
+        if self.goal is None or self.goal_mean is None or self.rows_run < self.rows_in_all:
             return None
         return self.goal_mean >= self.goal.ratio
 
@@ -138,12 +138,12 @@ class Report:
         )
 
     @property
-    def attention_rows(self) -> list[Row]:
-        return [row for row in self.rows if isinstance(GROUPS[row.group].rows[0], Attention)]
+    def scratch_rows(self) -> list[Row]:
+        return [row for row in self.rows if GROUPS[row.group].rows[0].scratch_owner]
 
     @property
     def meets_memory_floor(self) -> bool | None:
-        shares = [row.scratch_share for row in self.attention_rows]
+        shares = [row.scratch_share for row in self.scratch_rows]
         if any(share > 1 for share in filter(None, shares)):
             return False
         return None if None in shares else True
@@ -156,27 +156,28 @@ class Report:
         return curves
 
     def summaries(self, group_name: str) -> Iterator[Summary]:
-        group = GROUPS[group_name]
-        if group.floor is None or group.goal is None:
-            return
-        for label, workloads in {"all rows": group.rows, **group.subsets}.items():
-            names = {workload.name for workload in workloads}
+        for label, subset in GROUPS[group_name].judged.items():
+            names = {workload.name for workload in subset.rows}
             if rows := [row for row in self.groups[group_name] if row.name in names]:
-                to_floor, to_goal = _ratios(rows, group.floor), _ratios(rows, group.goal)
+                to_floor, to_goal = _ratios(rows, subset.floor), _ratios(rows, subset.goal)
                 yield Summary(
                     label=label,
                     rows_run=len(rows),
                     rows_in_all=len(names),
-                    floor=group.floor,
+                    floor=subset.floor,
                     mean=_mean(to_floor),
                     worst=min(to_floor, default=None),
-                    goal=group.goal,
+                    goal=subset.goal,
                     goal_mean=_mean(to_goal),
                 )
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
+        saved = asdict(self)
+        for row in saved["rows"]:
+            if row["moved_bytes"] in (None, row["input_bytes"]):
+                del row["moved_bytes"]
+        path.write_text(json.dumps(saved, indent=1, allow_nan=False) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Report":
@@ -192,8 +193,10 @@ class Report:
             raise ValueError(f"{path} is not a report of `samebits bench` ({describe(error)})") from error
 
 
-def _ratios(rows: list[Row], target: Target) -> list[tuple[float, str]]:
+def _ratios(rows: list[Row], target: Target | None) -> list[tuple[float, str]]:
     """Every row's ratio and name, or nothing: a mean that skips the failed rows would flatter."""
+    if target is None:
+        return []
     ratios = [(ratio, row.name) for row in rows if (ratio := row.ratio(target.peers)) is not None]
     return ratios if len(ratios) == len(rows) else []
 

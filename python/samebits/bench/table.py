@@ -16,7 +16,6 @@ from samebits.bench.workloads import (
     SCRATCH_ALLOWANCE,
     SCRATCH_PER_INPUT_BYTE,
     WORST_ROW_SHARE,
-    Attention,
     Target,
 )
 
@@ -30,9 +29,9 @@ def tables(report: Report) -> Iterator[RenderableType]:
         yield from _failures(rows)
     if any(entry.recorded for row in report.rows for entry in row.entries.values()):
         yield Text(f"* Not measured in this run: recorded on an {RECORDED_ON}.\n")
-    if any(GROUPS[name].floor for name in report.groups):
+    if any(GROUPS[name].judged for name in report.groups):
         yield _targets(report)
-    if report.attention_rows:
+    if report.scratch_rows:
         yield _memory(report)
     if report.errors:
         yield _errors(report)
@@ -57,12 +56,12 @@ def _group(name: str, rows: list[Row]) -> Table:
     recorded = {peer: entry.recorded for row in rows for peer, entry in row.entries.items() if peer != OURS}
     headers = [header for peer, old in recorded.items() for header in (f"{peer}{'*' * old} µs", "ratio")]
     group = GROUPS[name]
-    memory = ["inputs MB", "scratch MB"] if isinstance(group.rows[0], Attention) else []
+    memory = ["inputs MB", "scratch MB"] if group.rows[0].scratch_owner else []
     title = f"{group.title} (ratio: {group.rival} time over ours)"
     table = _table(title, "Shape", "ours µs", "TB/s" if group.memory_bound else "TFLOP/s", *headers, *memory)
     for row in rows:
         ours = row.microseconds(OURS)
-        work, decimals = (row.input_bytes, 2) if group.memory_bound else (2 * row.multiply_adds, 1)
+        work, decimals = (row.moved_bytes or row.input_bytes, 2) if group.memory_bound else (2 * row.multiply_adds, 1)
         cells = [Text(row.name), _time(row, OURS), _number(ours and 1e-6 * work / ours, decimals)]
         for peer in recorded:
             cells += [_time(row, peer), _number(row.ratio((peer,)), 3)]
@@ -90,8 +89,10 @@ def _failures(rows: list[Row]) -> Iterator[Text]:
         yield Text(f"{contestant} failed on {where}: {failure}\n", "red")
 
 
-def _target(target: Target) -> str:
-    return f"{target.ratio:.2f} {target.peers[0] if len(target.peers) == 1 else 'best'}"
+def _target(target: Target | None, met: bool | None) -> tuple[RenderableType, RenderableType]:
+    if target is None:
+        return "-", ""
+    return f"{target.ratio:.2f} {target.peers[0] if len(target.peers) == 1 else 'best'}", _VERDICTS[met]
 
 
 def _targets(report: Report) -> Table:
@@ -104,21 +105,19 @@ def _targets(report: Report) -> Table:
                 f"{name}, {summary.label}{partial}",
                 _number(summary.mean, 3),
                 Text(f"{summary.worst[1]}: {summary.worst[0]:.3f}" if summary.worst else "-"),
-                _target(summary.floor),
-                _VERDICTS[summary.meets_floor],
+                *_target(summary.floor, summary.meets_floor),
                 _number(summary.goal_mean, 3),
-                _target(summary.goal),
-                _VERDICTS[summary.meets_goal],
+                *_target(summary.goal, summary.meets_goal),
             )
     return table
 
 
 def _memory(report: Report) -> Text:
-    line = Text(
-        f"Attention's scratch is at most {SCRATCH_PER_INPUT_BYTE}x its inputs plus {SCRATCH_ALLOWANCE / 1e6:g} MB: "
-    )
+    owners = dict.fromkeys(f"{GROUPS[row.group].rows[0].scratch_owner}'s" for row in report.scratch_rows)
+    limit = f"{SCRATCH_PER_INPUT_BYTE}x its inputs plus {SCRATCH_ALLOWANCE / 1e6:g} MB"
+    line = Text(f"{' and '.join(owners)} scratch is at most {limit}: ")
     line += _VERDICTS[report.meets_memory_floor]
-    fullest = max(report.attention_rows, key=lambda row: row.scratch_share or 0)
+    fullest = max(report.scratch_rows, key=lambda row: row.scratch_share or 0)
     if fullest.scratch_share:
         line += f". {fullest.group}, {fullest.name} takes the largest share of that, {fullest.scratch_share:.0%}"
     return line + ".\n"

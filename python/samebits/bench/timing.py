@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ REPLAYS = 7
 REPLAY_MICROSECONDS = 5000
 PAUSE_SECONDS = 0.02  # sustained load lowers the clocks, which would punish whoever runs second
 
-Contestant = Sequence[Callable[[], torch.Tensor]]
+Contestant = Sequence[Callable[[], Any]]
 """The same work on each of several input sets. Calls rotate through them, so that L2 is cold."""
 
 

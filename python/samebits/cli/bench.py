@@ -13,7 +13,7 @@ from samebits import runtime
 from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
-from samebits.bench.workloads import CPU_ROWS, ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, RECORDED_ON, Attention, Workload
+from samebits.bench.workloads import CPU_ROWS, ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, RECORDED_ON, Workload
 from samebits.cli.precompile import ARCH, compile_all
 from samebits.cli.terminal import console, track
 
@@ -123,7 +123,7 @@ def _kernels(workload: Workload) -> list[runtime.Kernel]:
 
 
 def _precompile(rows: list[Workload]) -> None:
-    plain = [part for row in rows if isinstance(row, Attention) for part in row.plain]
+    plain = [part for row in rows for part in row.plain]
     with contextlib.suppress(RuntimeError):  # a row that needs the kernel reports the error
         compile_all(kernel for row in (*rows, *plain) for kernel in _kernels(row))
 
@@ -132,13 +132,13 @@ def _race(worker: Worker, group: str, workload: Workload, device_name: str) -> R
     from samebits.bench.contest import race
 
     try:
-        entries = worker.run(race, workload, GROUPS[group].floor is None)
+        entries = worker.run(race, workload, GROUPS[group].against_plain)
     except WorkerError as error:
         entries = {OURS: Entry(failure=str(error))}
     for peer, times in GROUPS[group].recorded.items():
         if device_name == RECORDED_ON and workload in times:
             entries[peer] = Entry(times[workload], recorded=True)
-    return Row(group, workload.name, workload.multiply_adds, entries, sum(each.bytes for each in workload.inputs))
+    return Row(group, workload.name, workload.multiply_adds, entries, workload.input_bytes, workload.moved_bytes)
 
 
 def _errors(worker: Worker, keys: int, v_mean: int) -> list[ErrorPoint]:
@@ -159,7 +159,7 @@ def _host_costs(worker: Worker) -> Iterator[HostCost]:
     for name in host.WARM_CALLS:
         cost = HostCost(f"warm {name}", "µs", floor=12, goal=6)
         yield _filled(cost, functools.partial(worker.run, host.warm_microseconds, name))
-    first_rows = (group.rows[0] for group in GROUPS.values() if group.floor)
+    first_rows = (group.rows[0] for group in GROUPS.values() if group.judged)
     for kernel in dict.fromkeys(kernel for row in first_rows for kernel in _kernels(row)[:1]):
         cost = HostCost(f"cold {kernel.name}", "s", floor=5, goal=2)
         yield _filled(cost, functools.partial(host.cold_seconds, kernel, ARCH))

@@ -1,0 +1,155 @@
+"""What an operator's module describes: its workloads, their peers, and the groups that hold them to targets."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from samebits import runtime
+from samebits.bench.lazy import torch
+from samebits.bench.operands import Input, random_operand, worst_error
+
+OURS = "samebits"
+PLAIN = "plain"
+# Limited scratch is linear in the inputs: at most a copy of them widened from 8 bits to 16, and this allowance.
+SCRATCH_PER_INPUT_BYTE, SCRATCH_ALLOWANCE = 2, 64_000_000
+WORST_ROW_SHARE = 0.85  # no single row may fall under this share of its group's floor
+RECORDED_ON = "NVIDIA H100 80GB HBM3"
+
+
+class Workload(ABC):
+    """One call of an operator. A subclass is a frozen dataclass of shapes and options, and holds no tensor."""
+
+    most_sets: ClassVar[int] = 64  # of inputs, for the calls to rotate through
+    scratch_owner: ClassVar[str | None] = None  # the operator's name, if its scratch is held to the limit
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Unique in its group."""
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Input, ...]:
+        """The operands of one input set."""
+
+    @property
+    @abstractmethod
+    def kernels(self) -> list[runtime.Kernel]:
+        """Compiled before the timing starts."""
+
+    @abstractmethod
+    def run(self, *operands: Any, **options: Any) -> Any:
+        """Our call. Returns a tensor, a `Quantized` or a tuple of them. An updated operand is checked if returned."""
+
+    @abstractmethod
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """What `error` compares a result with: FP64 or integers, in the form of the result. It writes to no operand."""
+
+    @property
+    def multiply_adds(self) -> int:
+        return 0
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(each.bytes for each in self.inputs)
+
+    @property
+    def moved_bytes(self) -> int:
+        """Read and written, for a memory-bound group's rate. Override it unless the writes are negligible."""
+        return self.input_bytes
+
+    @property
+    def updated(self) -> tuple[int, ...]:
+        """The operands that a call writes to. They are restored for each check, but not between timed calls."""
+        return ()
+
+    def operands(self, generator: torch.Generator) -> list[Any]:
+        """A new input set, on the generator's device."""
+        return [random_operand(each, generator) for each in self.inputs]
+
+    def options(self, device: str) -> dict[str, Any]:
+        """The keyword arguments of `run`, which all input sets share."""
+        return {}
+
+    def error(self, out: Any, reference: Any) -> float:
+        return worst_error(out, reference)
+
+    @property
+    def tolerance(self) -> float:
+        """Of our `error`: about twice the accuracy limit, which is stated for a whole output and not its worst row."""
+        return 1e-2
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {}
+
+    @property
+    def plain(self) -> tuple[Workload, ...]:
+        """Our own calls without this one's features. Their times add up to that of the peer PLAIN."""
+        return ()
+
+    def on_cpu(self) -> tuple[str, Callable[[], object]]:
+        """For a group's `cpu_rows`: a label, and our call on NumPy arrays."""
+        raise NotImplementedError(f"{type(self).__name__} has no row for the CPU")
+
+
+class Peer(NamedTuple):
+    """Another way to a workload's result. It imports its package inside `call` or `prepare`, so that it fails alone."""
+
+    call: Callable[..., Any]  # takes the operands, and returns a result in the form of ours
+    on: Workload | None = None  # runs on this workload's inputs, and is checked against its reference
+    prepare: Callable[..., Sequence[Any]] | None = None  # not timed: from `run`'s arguments to those of `call`
+
+
+@dataclass(frozen=True)
+class Target:
+    """The best of these peers' times over ours should reach `ratio`, as a geometric mean over the rows."""
+
+    ratio: float
+    peers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Rows that are summarized on their own. A target that they lack is the group's, if it has one."""
+
+    rows: tuple[Workload, ...]
+    floor: Target | None = None
+    goal: Target | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Its rows race against their `peers`, or against their `plain` forms if no target names another peer."""
+
+    title: str
+    rows: tuple[Workload, ...]
+    floor: Target | None = None
+    goal: Target | None = None
+    subsets: Mapping[str, Subset] = field(default_factory=dict)
+    # Peers that must be built from source. Their microseconds were taken with the same method, on RECORDED_ON.
+    recorded: Mapping[str, Mapping[Workload, float]] = field(default_factory=dict)
+    memory_bound: bool = False  # its rate is in bytes and not in FLOPs
+    cpu_rows: tuple[Workload, ...] = ()  # timed in place of `rows` on a machine with no GPU
+
+    @property
+    def judged(self) -> dict[str, Subset]:
+        """The sets of rows that have a target, by label."""
+        subsets = {"all rows": Subset(self.rows), **self.subsets}
+        return {
+            label: Subset(each.rows, each.floor or self.floor, each.goal or self.goal)
+            for label, each in subsets.items()
+            if each.floor or each.goal or self.floor or self.goal
+        }
+
+    @property
+    def against_plain(self) -> bool:
+        targets = (target for each in self.judged.values() for target in (each.floor, each.goal) if target)
+        return all(target.peers == (PLAIN,) for target in targets)
+
+    @property
+    def rival(self) -> str:
+        return "the plain form's" if self.against_plain else "the peer's"
