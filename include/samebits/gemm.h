@@ -11,12 +11,22 @@
 
 namespace samebits {
 
+/// How clusters come by their tiles.
+enum class GemmScheduler : unsigned char {
+  planned,
+  fixed,  ///< each has a share that is known beforehand
+  queue,  ///< each takes the next from a counter, in 16 more bytes of workspace
+};
+
 /// Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.
 struct GemmTuning {
   int block_m = 0;  ///< the output tile of one SM; give both or neither
   int block_n = 0;
   int cluster_m = 0;  ///< tiles along M and N that share their loads; give both or neither
   int cluster_n = 0;
+  int fallback_m = 0;  ///< a smaller shape that divides that one, for the SMs that can't form it; give both or neither
+  int fallback_n = 0;
+  GemmScheduler scheduler = GemmScheduler::planned;
 };
 
 struct GemmOptions {

@@ -12,39 +12,55 @@ namespace samebits::ops::gemm {
 
 /// M, N, K, and the product of the batch dimensions, are each at most this.
 inline constexpr i64 max_extent = i64{1} << 30;
+inline constexpr int max_groups = 1024;
+
+struct Matrices {
+  View4 elements;  // [outer batch, inner batch, rows, K], any strides. FP4 has the type e2m1x2, and K / 2 columns.
+  SumScales scales;
+  BlockScales blocks;
+};
 
 /// A checked call. The leading dimensions are merged as far as their strides allow: into M where `b` is shared, and
-/// otherwise into the two batch axes, which all three views have in full.
+/// otherwise into the two batch axes, which all views have in full. In a grouped call they have extent 1, but for the
+/// inner one of `b` and `up`, which counts the groups.
 struct Problem {
   Device device;
-  View4 a;    // [outer batch, inner batch, M, K], any strides
-  View4 b;    // [outer batch, inner batch, N, K], any strides
-  View4 out;  // [outer batch, inner batch, M, N], stride 1 along N
-  Scales a_scale;
-  Scales b_scale;  // block scales serve 128 rows each
+  Matrices a;
+  Matrices b;
+  View4 out;  // [outer batch, inner batch, M, N], stride 1 along N. FP4 has the type e2m1x2, and N / 2 columns.
   float alpha = 1.0F;
-  Vector bias;
+  Bias bias = {};
   Activation activation = {};
-  // Under a gated activation, `b`, `b_scale` and `bias` are the gates' half, and these are the other. N is the
-  // output's.
-  View4 up = {};
-  Scales up_scale = {};
-  Vector up_bias = {};
-  std::optional<View4> residual = std::nullopt;  // in the shape of `out`, with stride 1 along N; it may be `out` itself
+  // Under a gated activation, `b` and `bias` are the gates' half, and these are the other. N is the output's.
+  Matrices up = {};
+  Bias up_bias = {};
+  std::optional<View4> residual = std::nullopt;  // [.., M, N] with stride 1 along N; it may be `out` itself
+  OutScales out_scales = {};
+  Groups groups = {};  // none in a dense call
 
   [[nodiscard]] i64 batch() const { return out.shape[0] * out.shape[1]; }
   [[nodiscard]] i64 m() const { return out.shape[2]; }
-  [[nodiscard]] i64 n() const { return out.shape[3]; }
-  [[nodiscard]] i64 k() const { return a.shape[3]; }
+  [[nodiscard]] i64 n() const { return b.elements.shape[2]; }
+  [[nodiscard]] i64 k() const { return a.elements.shape[3] * (a.elements.dtype == DType::e2m1x2 ? 2 : 1); }
+  [[nodiscard]] bool grouped() const { return groups.count > 0; }
+  [[nodiscard]] bool decoded() const {
+    return is_decoded(a.elements.dtype, a.blocks.format, b.elements.dtype, b.blocks.format);
+  }
 };
+
+/// Whether the GPU's epilogue can quantize to `format` under a scale that is given or its block's own. A warp must hold
+/// a whole block, and where the operands are decoded it holds only 32 or 64 columns.
+constexpr bool epilogue_quantizes(Format format, bool decoded) {
+  return format == Format::fp8_tensor || scales_elements(format) || (format == Format::fp8_1x128 && !decoded);
+}
 
 /// Checks devices, types, shapes and strides, and looks at no pointer.
 Problem describe(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options);
 
 void run_cpu(const Problem& problem);
 
-std::size_t gpu_workspace_bytes(const Problem& problem);
-std::vector<Kernel> gpu_kernels(const Problem& problem);
+std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning);
+std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning);
 /// The output is not empty, and the workspace is large enough.
 void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution);
 

@@ -5,35 +5,69 @@
 
 namespace samebits::ops::gemm {
 
-/// FP8 sums move to FP32 after this much of K, which is also where block scales apply.
+/// Partial sums move to FP32 after this much of K, which is also where FP32 block scales apply.
 inline constexpr int promotion_k = 128;
 
-enum class Scaling : u8 {
-  tensor,  // one scale or none, applied at the end
-  row,     // applied at the end too
-  block,   // one for each `promotion_k` of K, and each row or 128 rows
+/// Scales that multiply the whole sum, as (alpha × a's) × b's: a tensor's, a row's, or NVFP4's global one.
+struct SumScales {
+  const float* data = nullptr;  // null: 1
+  i64 stride[3] = {};           // along the two batch axes and the rows
+
+  [[nodiscard]] constexpr bool vary() const { return stride[0] != 0 || stride[1] != 0 || stride[2] != 0; }
+  [[nodiscard]] constexpr float of_row(i64 outer, i64 inner, i64 row) const {
+    return data != nullptr ? data[outer * stride[0] + inner * stride[1] + row * stride[2]] : 1.0F;
+  }
 };
 
-/// An operand's FP32 scales.
-struct Scales {
-  const float* data = nullptr;  // null: 1
-  i64 stride[4] = {};           // along the two batch axes, the rows or blocks of rows, and the blocks of K
-  int rows_log2 = 0;            // 7 where 128 rows share a scale
-  Scaling kind = Scaling::tensor;
+/// Scales of blocks along K. FP32 ones multiply a partial sum, as fma(partial, a's × b's, sum). One-byte ones multiply
+/// the elements, which are then rounded to 16 bits.
+struct BlockScales {
+  const void* data = nullptr;
+  i64 stride[4] = {};  // in elements, along the two batch axes, the rows or blocks of rows, and the blocks of K
+  int rows_log2 = 0;   // 7 where 128 rows share a scale
+  Format format = Format::plain;  // or fp8_1x128, fp8_128x128, mxfp8, mxfp4, nvfp4
 
-  [[nodiscard]] constexpr const float* of_row(i64 outer, i64 inner, i64 row) const {
-    return data + outer * stride[0] + inner * stride[1] + (row >> rows_log2) * stride[2];
+  /// Of the row's first scale, in elements.
+  [[nodiscard]] constexpr i64 offset(i64 outer, i64 inner, i64 row) const {
+    return outer * stride[0] + inner * stride[1] + (row >> rows_log2) * stride[2];
   }
+};
 
-  /// A partial sum is added as fma(partial, a's × b's, sum).
-  [[nodiscard]] constexpr float for_block(i64 outer, i64 inner, i64 row, i64 block) const {
-    return kind == Scaling::block ? of_row(outer, inner, row)[block * stride[3]] : 1.0F;
-  }
+constexpr bool scales_partial_sums(Format format) {
+  return format == Format::fp8_1x128 || format == Format::fp8_128x128;
+}
 
-  /// The whole sum is multiplied by (alpha × a's) × b's.
-  [[nodiscard]] constexpr float for_sum(i64 outer, i64 inner, i64 row) const {
-    return kind != Scaling::block && data != nullptr ? *of_row(outer, inner, row) : 1.0F;
-  }
+constexpr bool scales_elements(Format format) { return format == Format::mxfp8 || is_fp4(format); }
+
+/// What the tensor core multiplies: the operands as they are, or else both decoded to this type.
+constexpr bool is_decoded(DType a, Format a_blocks, DType b, Format b_blocks) {
+  return is_16_bit(a) != is_16_bit(b) || scales_elements(a_blocks) || scales_elements(b_blocks);
+}
+
+constexpr DType decoded_type(DType a) { return a == DType::f16 ? DType::f16 : DType::bf16; }
+
+/// A row of each matrix of `b`.
+struct Bias {
+  Vector columns;
+  i64 group_stride = 0;  // in elements
+};
+
+/// How the output is quantized: as `quantize` would the FP32 result.
+struct OutScales {
+  Format format = Format::plain;  // or fp8_tensor, fp8_1x128, mxfp8, mxfp4, nvfp4
+  View4 blocks = {};              // [outer batch, inner batch, M, blocks of N], any strides
+  // The scale of fp8_tensor, or NVFP4's global one: `*given`, or `value` if that is null. It is copied to `*used`.
+  const float* given = nullptr;
+  float value = 1.0F;
+  float* used = nullptr;
+};
+
+/// Rows `offsets[g]` up to `offsets[g + 1]` of `a` meet matrix g of `b`. Each offset is held to [0, M], and a group
+/// that would end before it starts is empty.
+struct Groups {
+  Vector offsets;
+  int count = 0;
+  bool zero_rest = true;  // the rows before the first offset and from the last one on get +0; else they are left alone
 };
 
 }  // namespace samebits::ops::gemm
