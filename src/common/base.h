@@ -40,6 +40,9 @@ constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/// Values in one element.
+constexpr int values_in(DType type) { return type == DType::e2m1x2 ? 2 : 1; }
+
 /// An optional vector whose element type is known only at run time.
 struct Vector {
   const void* data = nullptr;

@@ -79,6 +79,7 @@ struct Driver {
   Call<Function, FunctionAttribute, int> set_function_attribute{library, "cuFuncSetAttribute"};
 
   Call<const LaunchConfig*, Function, void**, void**> launch{library, "cuLaunchKernelEx"};
+  Call<int*, Function, const LaunchConfig*> resident_clusters{library, "cuOccupancyMaxActiveClusters"};
   Call<u64, u32, std::size_t, Stream> set_words{library, "cuMemsetD32Async"};
   Call<TensorMap*, Element, u32, void*, const u64*, const u64*, const u32*, const u32*, Interleave, Swizzle,
        L2Promotion, Fill>

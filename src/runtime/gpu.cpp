@@ -48,6 +48,25 @@ cu::Function load(const Kernel& kernel, int max_shared_bytes) {
   return function;
 }
 
+/// A launch as the driver takes it.
+struct Launch {
+  using Id = cu::LaunchAttribute::Id;
+
+  Launch(const LaunchShape& shape, Stream stream)
+      : attributes{{Id::programmatic_serialization, {1}}, {Id::cluster_shape, {static_cast<u32>(shape.cluster), 1, 1}}},
+        config{.grid = {static_cast<u32>(shape.blocks), 1, 1},
+               .block = {static_cast<u32>(shape.threads), 1, 1},
+               .shared_bytes = static_cast<u32>(shape.shared_bytes),
+               .stream = stream,
+               .attributes = attributes,
+               .attribute_count = shape.cluster > 1 ? 2U : 1U} {}
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+
+  cu::LaunchAttribute attributes[2];
+  cu::LaunchConfig config;
+};
+
 }  // namespace
 
 /// What the process knows of one GPU. It is never destroyed, because the driver may shut down first.
@@ -112,17 +131,9 @@ Function Gpu::find(std::string_view config_bytes, Namer namer) const {
 }
 
 void Gpu::launch(Function function, const LaunchShape& shape, const void* params) const {
-  using Id = cu::LaunchAttribute::Id;
-  const cu::LaunchAttribute attributes[] = {{Id::programmatic_serialization, {1}},
-                                            {Id::cluster_shape, {static_cast<u32>(shape.cluster), 1, 1}}};
-  const cu::LaunchConfig config = {.grid = {static_cast<u32>(shape.blocks), 1, 1},
-                                   .block = {static_cast<u32>(shape.threads), 1, 1},
-                                   .shared_bytes = static_cast<u32>(shape.shared_bytes),
-                                   .stream = stream_,
-                                   .attributes = attributes,
-                                   .attribute_count = shape.cluster > 1 ? 2U : 1U};
+  const Launch launch(shape, stream_);
   void* arguments[] = {const_cast<void*>(params)};
-  const int code = driver().launch.unchecked(&config, function->handle, arguments, nullptr);
+  const int code = driver().launch.unchecked(&launch.config, function->handle, arguments, nullptr);
   if (code == 0) return;
 
   // The driver refuses a foreign stream itself, so a warm call needn't pay to ask.
@@ -134,6 +145,14 @@ void Gpu::launch(Function function, const LaunchShape& shape, const void* params
   const std::string what = concat("launching ", function->name, " as ", shape.blocks, " blocks of ", shape.threads,
                                   " threads and ", shape.shared_bytes, " shared bytes, in clusters of ", shape.cluster);
   cu::fail_call(what.c_str(), code);
+}
+
+int Gpu::resident_clusters(Function function, const LaunchShape& shape) const {
+  const Launch launch(shape, nullptr);
+  const RelaxedCapture relaxed;
+  int clusters = 0;
+  driver().resident_clusters(&clusters, function->handle, &launch.config);
+  return clusters;
 }
 
 void Gpu::zero_word(void* address) const { driver().set_words(reinterpret_cast<u64>(address), 0, 1, stream_); }

@@ -16,10 +16,11 @@ namespace samebits::runtime {
 struct GpuTraits {
   int sms = 0;
   i64 l2_bytes = 0;
+  int clusters_of_4 = 0;  // that can run at once, with one block on an SM; 0 if nobody has asked `resident_clusters`
 
   /// The same GPU, held to `Execution::max_sms`.
   [[nodiscard]] GpuTraits limited_to(int max_sms) const {
-    return {.sms = max_sms > 0 ? lesser(sms, max_sms) : sms, .l2_bytes = l2_bytes};
+    return {.sms = max_sms > 0 ? lesser(sms, max_sms) : sms, .l2_bytes = l2_bytes, .clusters_of_4 = clusters_of_4};
   }
 };
 
@@ -55,6 +56,9 @@ class Gpu {
   /// Launches a kernel whose one argument is `*params`. It may start while the stream's previous kernel drains, so
   /// every kernel calls `ptx::wait_for_prior_grid()` before it touches global memory.
   void launch(Function function, const LaunchShape& shape, const void* params) const;
+
+  /// How many clusters of that launch can run at once. A cluster needs SMs that lie together, and chips differ.
+  [[nodiscard]] int resident_clusters(Function function, const LaunchShape& shape) const;
 
   /// Sets one 32-bit word to 0, in stream order.
   void zero_word(void* address) const;

@@ -64,6 +64,7 @@ TEST(Abi, DriverFunctions) {
   EXPECT_DECLARES(api.get_function_attribute, cuFuncGetAttribute);
   EXPECT_DECLARES(api.set_function_attribute, cuFuncSetAttribute);
   EXPECT_DECLARES(api.launch, cuLaunchKernelEx);
+  EXPECT_DECLARES(api.resident_clusters, cuOccupancyMaxActiveClusters);
   EXPECT_DECLARES(api.set_words, cuMemsetD32Async);
   EXPECT_DECLARES(api.encode_tensor_map, cuTensorMapEncodeTiled);
 }

@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "ops/gemm/plan.h"
@@ -30,40 +31,125 @@ TEST(Divisor, EqualsDivision) {
   }
 }
 
-TEST(GemmPlan, CoversEveryTileOnce) {
+using ops::gemm::ClusterShape;
+using ops::gemm::Fleet;
+using ops::gemm::Schedule;
+using ops::gemm::Tile;
+
+constexpr ClusterShape all_shapes[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
+
+/// Any cluster shape and any fallback that goes with it, or the planner's own choice.
+GemmTuning random_clusters(Random& random) {
+  if (random(0, 5) == 0) return {};
+  const ClusterShape cluster = all_shapes[random(0, 5)];
+  const ClusterShape fallback = all_shapes[random(0, 2)];
+  const bool pair = cluster.m % fallback.m == 0 && cluster.n % fallback.n == 0 && fallback.size() < cluster.size();
+  return {.cluster_m = cluster.m,
+          .cluster_n = cluster.n,
+          .fallback_m = pair ? fallback.m : 0,
+          .fallback_n = pair ? fallback.n : 0};
+}
+
+/// Has the clusters take turns in a random order, as the kernel does: from their fixed shares, or from one counter.
+/// A fleet that is `stalled` never runs.
+std::vector<Tile> run(const ops::gemm::Plan& plan, bool queued, const Fleet* stalled, Random& random) {
+  struct Cluster {
+    int size;
+    int index;
+    int turn = 0;
+    int item = 0;
+  };
+  const Schedule& schedule = plan.schedule;
+  std::vector<Cluster> running;
+  for (const Fleet* fleet : {&schedule.preferred, &schedule.fallback}) {
+    for (int i = 0; fleet != stalled && i < fleet->clusters; ++i) running.push_back({fleet->shape.size(), i});
+  }
+  std::vector<Tile> tiles;
+  for (int counter = 0; !running.empty();) {
+    const auto cluster = running.begin() + random(0, static_cast<int>(running.size()) - 1);
+    const Fleet& fleet = schedule.fleet(cluster->size);
+    if (!queued) cluster->item = fleet.fixed_item(cluster->index, cluster->turn);
+    if (queued && fleet.part(cluster->turn) == 0) cluster->item = counter++;
+    if (cluster->item >= schedule.items) {
+      running.erase(cluster);
+      continue;
+    }
+    for (int rank = 0; rank < cluster->size; ++rank) {
+      tiles.push_back(schedule.tile(schedule.dense_item(cluster->item), fleet.place(rank, cluster->turn),
+                                    {plan.config.block_m, plan.config.block_n}, 0));
+    }
+    ++cluster->turn;
+  }
+  return tiles;
+}
+
+TEST(GemmPlan, CoversEveryTileOnceUnderAnyMixOfClusters) {
   Random random;
-  for (int trial = 0; trial < 500; ++trial) {
-    const int batch = random(1, 3);
+  int mixed = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
     const int m = random(1, 6000);
     const int n = random(1, 3000);
-    const int sms = random(2, 160);
-    const int shape = random(0, 2);
-    const GemmTuning tuning = {.cluster_m = shape == 0 ? 0 : shape, .cluster_n = shape == 0 ? 0 : 3 - shape};
-    const auto problem = gemm_problem(trial % 2 == 0 ? DType::bf16 : DType::e4m3, batch, m, n, 16 * random(0, 300));
-    const auto [config, schedule, a_rows, launch] = ops::gemm::plan(problem, tuning, {.sms = sms, .l2_bytes = 1 << 20});
-    ASSERT_LE(launch.blocks, sms);
-    ASSERT_EQ(launch.blocks % launch.cluster, 0);
-    ASSERT_LE(launch.shared_bytes, core::sm90_shared_bytes);
+    const auto problem =
+        gemm_problem(trial % 2 == 0 ? DType::bf16 : DType::e4m3, random(1, 3), m, n, 16 * random(0, 300));
+    const int sms = random(4, 160);
+    const auto plan = ops::gemm::plan(problem, random_clusters(random), {.sms = sms, .clusters_of_4 = random(1, 40)});
+    const Schedule& schedule = plan.schedule;
+    ASSERT_LE(plan.launch(schedule.preferred).blocks + plan.launch(schedule.fallback).blocks, sms);
+    ASSERT_LE(plan.config.shared_bytes(), core::sm90_shared_bytes);
+
+    // From a queue, either launch alone can finish the work.
+    const bool queued = random(0, 1) == 0;
+    const Fleet* stalls[] = {nullptr, &schedule.preferred, &schedule.fallback};
+    const Fleet* stalled = queued && schedule.fallback.clusters > 0 ? stalls[random(0, 2)] : nullptr;
+    mixed += schedule.fallback.clusters > 0 ? 1 : 0;
 
     std::set<std::tuple<int, int, int, int>> seen;
-    int inside = 0;
-    for (int item = 0; item < schedule.items; ++item) {
-      for (int rank = 0; rank < launch.cluster; ++rank) {
-        const auto tile = schedule.tile(item, rank);
-        ASSERT_TRUE(seen.emplace(tile.outer, tile.inner, tile.m, tile.n).second);
-        ASSERT_LT(tile.outer, problem.out.shape[0]);
-        ASSERT_LT(tile.inner, problem.out.shape[1]);
-        ASSERT_GE(std::min(tile.m, tile.n), 0);
-        if (i64{tile.m} * config.block_m < problem.m() && tile.n * config.block_n < n) ++inside;
+    i64 outputs = 0;
+    for (const Tile& tile : run(plan, queued, stalled, random)) {
+      ASSERT_TRUE(seen.emplace(tile.outer, tile.inner, tile.row, tile.column).second);
+      ASSERT_LT(tile.outer, problem.out.shape[0]);
+      ASSERT_LT(tile.inner, problem.out.shape[1]);
+      ASSERT_GE(std::min(tile.row, tile.column), 0);
+      ASSERT_EQ(tile.row % plan.config.block_m + tile.column % plan.config.block_n, 0);
+      outputs += i64{std::max(tile.row_end - tile.row, 0)} * std::clamp<int>(n - tile.column, 0, plan.config.block_n);
+    }
+    ASSERT_EQ(outputs, problem.batch() * problem.m() * n);
+  }
+  EXPECT_GT(mixed, 100);
+}
+
+TEST(GemmPlan, BlocksShareLoadsWithThoseThatNeedTheSameTile) {
+  for (const ClusterShape shape : all_shapes) {
+    for (int rank = 0; rank < shape.size(); ++rank) {
+      for (int other = 0; other < 16; ++other) {
+        const bool exists = other < shape.size();
+        EXPECT_EQ(shape.same_row(rank) >> other & 1, exists && shape.place(other).row == shape.place(rank).row);
+        EXPECT_EQ(shape.same_column(rank) >> other & 1,
+                  exists && shape.place(other).column == shape.place(rank).column);
       }
     }
-    ASSERT_EQ(inside, problem.batch() * ceil_div<i64>(problem.m(), config.block_m) * ceil_div<int>(n, config.block_n));
+  }
+}
+
+TEST(GemmPlan, CoversEveryItemOfAGroupOnce) {
+  Random random;
+  for (int trial = 0; trial < 300; ++trial) {
+    const int rows = random(1, 70);
+    const int columns = random(1, 20);
+    Schedule schedule = {};
+    schedule.band_rows = 1 << random(0, 5);
+    schedule.columns = core::Divisor(columns);
+    std::set<std::pair<int, int>> seen;
+    for (int index = 0; index < rows * columns; ++index) {
+      const auto [row, column] = schedule.group_cell(index, rows);
+      ASSERT_TRUE(row >= 0 && row < rows && column >= 0 && column < columns && seen.emplace(row, column).second);
+    }
   }
 }
 
 TEST(GemmPlan, PicksOnlyKernelsThatCanBeListedAhead) {
   for (const DType type : {DType::bf16, DType::e4m3}) {
-    const auto listed = ops::gemm::gpu_kernels(gemm_problem(type, 1, 1, 4096, 4096));
+    const auto listed = ops::gemm::gpu_kernels(gemm_problem(type, 1, 1, 4096, 4096), {});
     for (int m = 1; m <= 4096; ++m) {
       const Kernel kernel = kernel_of(ops::gemm::plan(gemm_problem(type, 1, m, 4096, 4096), {}, h100).config);
       ASSERT_NE(std::ranges::find(listed, kernel), listed.end()) << kernel.name << " at M = " << m;
@@ -73,7 +159,8 @@ TEST(GemmPlan, PicksOnlyKernelsThatCanBeListedAhead) {
 
 TEST(GemmPlan, FillsTheChip) {
   for (const int m : {1, 64, 512, 8192}) {
-    EXPECT_GE(ops::gemm::plan(gemm_problem(DType::bf16, 1, m, 4096, 4096), {}, h100).launch.blocks, 128) << m;
+    const auto plan = ops::gemm::plan(gemm_problem(DType::bf16, 1, m, 4096, 4096), {}, h100);
+    EXPECT_GE(plan.launch(plan.schedule.preferred).blocks, 128) << m;
   }
 }
 
@@ -94,6 +181,11 @@ TEST(GemmPlan, RefusesATuningWithoutAKernel) {
   EXPECT_NE(message({.block_m = 96, .block_n = 96}, 0).find("96x96"), std::string::npos);
   EXPECT_NE(message({.cluster_m = 3, .cluster_n = 1}, 0).find("1x1, 2x1, 1x2"), std::string::npos);
   EXPECT_NE(message({.cluster_m = 2, .cluster_n = 1}, 1).find("max_sms is 1"), std::string::npos);
+  EXPECT_NE(message({.fallback_m = 2, .fallback_n = 1}, 0).find("needs cluster_m"), std::string::npos);
+  for (const ClusterShape fallback : {ClusterShape{1, 2}, {4, 1}, {2, 2}}) {
+    const GemmTuning tuning = {.cluster_m = 4, .cluster_n = 1, .fallback_m = fallback.m, .fallback_n = fallback.n};
+    EXPECT_NE(message(tuning, 0).find("must be smaller and divide"), std::string::npos);
+  }
 }
 
 }  // namespace

@@ -11,9 +11,11 @@ inline constexpr u32 all_lanes = 0xffffffff;
 
 SB_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_threads); }
 
-/// The shuffle shows the compiler that the value is the same in all lanes, so what follows from it, descriptors above
-/// all, stays in uniform registers.
-SB_INLINE int warp_index() { return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_threads), 0); }
+/// Shows the compiler that a value is the same in all lanes, so that what follows from it, descriptors above all, stays
+/// in uniform registers.
+SB_INLINE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+
+SB_INLINE int warp_index() { return uniform(static_cast<int>(threadIdx.x / warp_threads)); }
 
 /// In this order, the next kernel can read at its start whatever was written before this one.
 SB_INLINE void follow_prior_grid() {
@@ -23,9 +25,9 @@ SB_INLINE void follow_prior_grid() {
 
 /// Runs `set_up()` in every thread while the previous kernel drains. Then it runs `produce(warp)` in the first
 /// `ProducerWarps` warps and `consume(warp)` in each consumer warp, both numbered from 0. `set_up` initializes
-/// barriers, and must not touch global memory.
+/// barriers, and must not touch global memory. Nor may a role, until it has waited for the previous kernel.
 template <int ProducerWarps, int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
-SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
+SB_INLINE void start_roles(SetUp set_up, Produce produce, Consume consume) {
   // The warpgroups start with equal shares of the SM's registers. Two have enough without trading.
   constexpr bool trade_registers = Consumers > 1;
   constexpr int share = 512 / (Consumers + 1) / 8 * 8;
@@ -41,13 +43,23 @@ SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
   const int warp = warp_index();
   if (warp < warpgroup_warps) {
     if constexpr (trade_registers) ptx::shrink_registers<producer_registers>();
-    follow_prior_grid();
     if (warp < ProducerWarps) produce(warp);
   } else {
     if constexpr (trade_registers) ptx::grow_registers<ConsumerRegisters>();
-    follow_prior_grid();
     consume(warp - warpgroup_warps);
   }
+}
+
+/// The same, with roles that start once the previous kernel has ended.
+template <int ProducerWarps, int Consumers, int ConsumerRegisters, class SetUp, class Produce, class Consume>
+SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
+  const auto following = [](auto& role) {
+    return [&](int warp) {
+      follow_prior_grid();
+      role(warp);
+    };
+  };
+  start_roles<ProducerWarps, Consumers, ConsumerRegisters>(set_up, following(produce), following(consume));
 }
 
 }  // namespace samebits::core

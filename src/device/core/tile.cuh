@@ -20,16 +20,19 @@ template <TileShape Shape>
 struct Tile {
   u32 address;
 
-  /// Starts the load of this block's slice, which is the tensor map's box. The tile's rows run along `RowAxis`.
-  template <int RowAxis>
-  SB_INLINE void load(const TensorMap& map, ptx::Coordinates origin, u32 barrier, Sharers sharers = {}) const {
+  /// Starts the load of this block's slice, which is the tensor map's box. The tile's rows run along `RowAxis`. A
+  /// `ptx::l2_policy` holds for a tile that is not shared.
+  template <int RowAxis, class... Policy>
+  SB_INLINE void load(const TensorMap& map, ptx::Coordinates origin, u32 barrier, Sharers sharers = {},
+                      Policy... policy) const {
     const int first_row = sharers.index * slice_rows(sharers.count);
     if (sharers.count > 1) {
       for_each_panel<RowAxis>(origin, first_row, [&](u32 to, ptx::Coordinates at) {
         ptx::tma_load_multicast(to, map, at, barrier, sharers.ranks);
       });
     } else {
-      for_each_panel<RowAxis>(origin, 0, [&](u32 to, ptx::Coordinates at) { ptx::tma_load(to, map, at, barrier); });
+      for_each_panel<RowAxis>(origin, 0,
+                              [&](u32 to, ptx::Coordinates at) { ptx::tma_load(to, map, at, barrier, policy...); });
     }
   }
 

@@ -25,6 +25,15 @@ SB_INLINE void mbarrier_arrive_at(u32 barrier, u32 rank) {
       : "memory");
 }
 
+/// Writes a word to `address` in the cluster's block `rank`, and counts its 4 bytes at that block's `barrier`.
+SB_INLINE void send_word(u32 address, u32 word, u32 barrier, u32 rank) {
+  asm volatile(
+      "{ .reg .b32 to, signal; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 signal, %2, %3;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [signal]; }" ::"r"(address),
+      "r"(word), "r"(barrier), "r"(rank)
+      : "memory");
+}
+
 /// Arrives, and holds the phase open until copies have delivered `bytes`.
 SB_INLINE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");

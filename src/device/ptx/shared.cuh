@@ -11,6 +11,10 @@ SB_INLINE u32 shared_base() {
   return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared));
 }
 
+SB_INLINE void store_u8(u32 address, u32 value) {
+  asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
 SB_INLINE void store_u16(u32 address, u32 value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(static_cast<u16>(value)) : "memory");
 }
@@ -40,6 +44,28 @@ SB_INLINE void store_u32x4(u32 address, const u32 (&words)[4]) {
 /// Sets 16 bytes to copies of `word`.
 SB_INLINE void fill_16_bytes(u32 address, u32 word) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(address), "r"(word) : "memory");
+}
+
+SB_INLINE u32 load_u8(u32 address) {
+  u32 value = 0;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+SB_INLINE u32 load_u16(u32 address) {
+  u32 value = 0;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+SB_INLINE u32 load_u32(u32 address) {
+  u32 value = 0;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+SB_INLINE void load_u32x2(u32 address, u32* words) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address) : "memory");
 }
 
 SB_INLINE float load_f32(u32 address) {

@@ -43,9 +43,17 @@ SB_INLINE void pin(u32 (&words)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
+/// Whatever a register holds, for rows of `a` whose sums nobody reads.
+SB_INLINE u32 any_word() {
+  u32 word = 0;
+  asm volatile("" : "=r"(word));
+  return word;
+}
+
 // An asm statement needs its operands spelled out, so each width is a row of the table at the end.
 // clang-format off
-#define SB_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SB_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SB_LIST_32 SB_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SB_LIST_64 SB_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SB_LIST_72 SB_LIST_64 ", %32, %33, %34, %35"
 #define SB_LIST_128 SB_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
@@ -58,6 +66,7 @@ SB_INLINE void pin(u32 (&words)[Count]) {
 
 #define SB_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define SB_D16(i) SB_D4(i), SB_D4((i) + 4), SB_D4((i) + 8), SB_D4((i) + 12)
+#define SB_SUMS_16 SB_D4(0), SB_D4(4)
 #define SB_SUMS_32 SB_D16(0)
 #define SB_SUMS_64 SB_SUMS_32, SB_D16(16)
 #define SB_SUMS_72 SB_SUMS_64, SB_D4(32)
@@ -93,6 +102,7 @@ SB_INLINE void pin(u32 (&words)[Count]) {
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                       \
   }
 
+SB_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 SB_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 SB_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 SB_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)

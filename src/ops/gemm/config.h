@@ -2,98 +2,135 @@
 #pragma once
 
 #include "common/base.h"
+#include "common/blocks.h"
 #include "device/core/layout.h"
-#include "device/core/order.h"
+#include "ops/gemm/schedule.h"
 #include "ops/gemm/spec.h"
 #include "samebits/activation.h"
 
 namespace samebits::ops::gemm {
 
+/// In a product of decoded operands the roles are swapped, because only the tensor core's first operand can come from
+/// registers: a consumer warpgroup sums 64 columns of the tile (or all 32) for all its rows. In the others it sums 64
+/// rows for all its columns.
 struct Config {
   DType a;
   DType b;
   DType out;
+  Format a_blocks = Format::plain;  // fp8_1x128 stands for any FP32 block scales that are loaded row by row
+  Format b_blocks = Format::plain;
+  Format out_format = Format::plain;
   bool b_transposed = false;  // N is b's dense axis; 16-bit types only
   bool aligned = true;        // the rows of the output, and of any residual, are aligned to 16 bytes
-  bool block_scales = false;  // of either operand
-  bool row_scales = false;
+  bool row_scales = false;    // the scales of the whole sum vary
+  bool grouped = false;
+  bool queued = false;  // items come from a counter
   ActivationKind activation = ActivationKind::none;
   bool has_residual = false;
   DType residual = DType::f32;
-  u16 block_m = 0;  // 64 rows for each consumer warpgroup
+  u16 block_m = 0;
   u16 block_n = 0;  // under a gated activation, the gates' columns and then as many of the up values'
+  u16 knob = 0;
 
   bool operator==(const Config&) const = default;
 
   [[nodiscard]] constexpr bool gated() const { return is_gated(activation); }
-  [[nodiscard]] constexpr int out_columns() const { return gated() ? block_n / 2 : block_n; }
+  [[nodiscard]] constexpr bool decoded() const { return is_decoded(a, a_blocks, b, b_blocks); }
+  [[nodiscard]] constexpr bool decodes_a() const { return decoded() && !is_16_bit(a); }
+  /// The type in which the tensor core gets `a`.
+  [[nodiscard]] constexpr DType multiplied() const { return decoded() ? decoded_type(a) : a; }
+  /// Tiles that only the loader can work out reach the other warps by a mailbox.
+  [[nodiscard]] constexpr bool mails_tiles() const { return grouped || queued; }
 
-  /// A stage holds 128 bytes of K, which in FP8 is also the stretch after which sums move to FP32.
-  [[nodiscard]] constexpr int block_k() const { return 128 / size_of(a); }
-  [[nodiscard]] constexpr int consumers() const { return block_m / core::warpgroup_rows; }
+  [[nodiscard]] constexpr int out_columns() const { return gated() ? block_n / 2 : block_n; }
+  /// What a warp holds in the epilogue: the columns of its sums, and of its outputs.
+  [[nodiscard]] constexpr int warp_sums() const { return decoded() ? lesser<int>(block_n, 64) : block_n; }
+  [[nodiscard]] constexpr int warp_columns() const { return gated() ? warp_sums() / 2 : warp_sums(); }
+
+  /// A stage holds 128 bytes of each row, which in FP8 is also the stretch after which sums move to FP32. Decoded
+  /// operands take as much of K as their rows of `a` leave room for.
+  [[nodiscard]] constexpr int block_k() const {
+    if (!decoded()) return 128 / size_of(a);
+    return block_m < 64 ? 256 : block_m < 256 ? 128 : 64;
+  }
+  [[nodiscard]] constexpr int consumers() const { return ceil_div<int>(decoded() ? block_n : block_m, 64); }
   [[nodiscard]] constexpr int consumer_warps() const { return consumers() * core::warpgroup_warps; }
   [[nodiscard]] constexpr int threads() const { return (consumers() + 1) * core::warpgroup_threads; }
+  /// One for the scales of `a`, and one for those of each half of b's tile.
+  [[nodiscard]] constexpr int scale_warps() const {
+    return (a_blocks != Format::plain ? 1 : 0) + (b_blocks != Format::plain ? 2 : 0);
+  }
 
-  [[nodiscard]] constexpr core::TileShape a_tile() const { return {a, block_m, block_k()}; }
+  [[nodiscard]] constexpr core::TileShape a_tile() const { return {multiplied(), block_m, block_k()}; }
+  [[nodiscard]] constexpr core::TileShape a_load() const { return {a, block_m, block_k() / values_in(a)}; }
   [[nodiscard]] constexpr core::TileShape b_tile() const { return b_columns(block_n); }
   /// What one tensor map loads: all of b's tile, or a gated one's half.
   [[nodiscard]] constexpr core::TileShape b_load() const { return b_columns(out_columns()); }
   [[nodiscard]] constexpr core::TileShape b_columns(int count) const {
-    return b_transposed ? core::TileShape{b, block_k(), count} : core::TileShape{b, count, block_k()};
+    return b_transposed ? core::TileShape{b, block_k(), count} : core::TileShape{b, count, block_k() / values_in(b)};
   }
   /// One warp's part of the output tile.
-  [[nodiscard]] constexpr core::TileShape out_rows() const { return {out, core::warp_rows, out_columns()}; }
+  [[nodiscard]] constexpr core::TileShape out_rows() const {
+    return {out, core::warp_rows, warp_columns() / values_in(out)};
+  }
 
-  // Shared memory: the stages (a tile of a, then one of b), each warp's output staging, each warpgroup's copy of the
-  // columns' bias and scales, each stage's block scales, and the barriers. The stages take what the rest leaves.
+  /// Block scales that a row has in a stage, and the words that hold them. One-byte scales keep their place within a
+  /// word, so they may start up to 3 bytes in.
+  [[nodiscard]] constexpr int scales_in_stage(Format blocks) const { return block_k() / block_length(blocks); }
+  [[nodiscard]] constexpr int scale_words(Format blocks) const {
+    if (blocks == Format::plain) return 0;
+    return scales_elements(blocks) ? ceil_div(scales_in_stage(blocks) + 3, 4) : scales_in_stage(blocks);
+  }
+  /// Rows of scales for each half of b's tile.
+  [[nodiscard]] constexpr int b_scale_rows() const { return b_blocks == Format::fp8_128x128 ? 1 : block_n / 2; }
+
+  // A stage: a's tile, b's, and `a` as it was loaded if it has to be decoded. Apart from these: a's scales, then b's.
+  [[nodiscard]] constexpr int a_load_offset() const { return decodes_a() ? a_tile().bytes() + b_tile().bytes() : 0; }
+  [[nodiscard]] constexpr int stage_bytes() const {
+    return a_tile().bytes() + b_tile().bytes() + (decodes_a() ? a_load().bytes() : 0);
+  }
+  [[nodiscard]] constexpr int b_scales_offset() const { return 4 * block_m * scale_words(a_blocks); }
+  [[nodiscard]] constexpr int stage_scale_bytes() const {
+    return b_scales_offset() + 2 * 4 * b_scale_rows() * scale_words(b_blocks);
+  }
+
+  // Shared memory: the stages, each warp's output staging, each warpgroup's room to transpose its sums and its copy of
+  // the columns' bias and scales, each stage's block scales, the mail, and the barriers. The stages take what the rest
+  // leaves.
   static constexpr int max_stages = 16;
-  [[nodiscard]] constexpr int stage_bytes() const { return a_tile().bytes() + b_tile().bytes(); }
-  [[nodiscard]] constexpr int warp_staging_bytes() const { return block_scales || row_scales ? 2048 : 4096; }
-  [[nodiscard]] constexpr int columns_bytes() const { return block_n * (row_scales ? 8 : 4); }
-  /// One for each row of a, and then one for each half of b's tile.
-  [[nodiscard]] constexpr int stage_scale_bytes() const { return block_scales ? (block_m + 2) * 4 : 0; }
+  static constexpr int ticket_slots = 2;
+  [[nodiscard]] constexpr int warp_staging_bytes() const {
+    return decoded() || scale_warps() > 0 || row_scales ? 2048 : 4096;
+  }
+  [[nodiscard]] constexpr int transposed_rows() const { return decoded() ? lesser<int>(block_m, 64) : 0; }
+  [[nodiscard]] constexpr int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
+  [[nodiscard]] constexpr int columns_bytes() const { return warp_sums() * (row_scales ? 8 : 4); }
+  [[nodiscard]] constexpr int mailbox_bytes() const { return mails_tiles() ? core::mailbox_bytes(sizeof(Tile)) : 0; }
+  [[nodiscard]] constexpr int tickets_bytes() const {
+    return queued ? 4 * ticket_slots + core::ring_barrier_bytes(ticket_slots) : 0;
+  }
   [[nodiscard]] constexpr int stages() const {
-    const int rest =
-        consumer_warps() * warp_staging_bytes() + consumers() * columns_bytes() + core::ring_barrier_bytes(max_stages);
+    const int rest = consumer_warps() * warp_staging_bytes() + consumers() * (transposed_bytes() + columns_bytes()) +
+                     mailbox_bytes() + tickets_bytes() + core::ring_barrier_bytes(max_stages);
     return lesser((core::sm90_shared_bytes - rest) / (stage_bytes() + stage_scale_bytes()), max_stages);
   }
   [[nodiscard]] constexpr int staging_offset() const { return stages() * stage_bytes(); }
-  [[nodiscard]] constexpr int columns_offset() const {
+  [[nodiscard]] constexpr int transposed_offset() const {
     return staging_offset() + consumer_warps() * warp_staging_bytes();
   }
-  [[nodiscard]] constexpr int scales_offset() const { return columns_offset() + consumers() * columns_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const { return transposed_offset() + consumers() * transposed_bytes(); }
+  [[nodiscard]] constexpr int mailbox_offset() const { return columns_offset() + consumers() * columns_bytes(); }
+  [[nodiscard]] constexpr int tickets_offset() const { return mailbox_offset() + mailbox_bytes(); }
+  [[nodiscard]] constexpr int scales_offset() const { return tickets_offset() + tickets_bytes(); }
   [[nodiscard]] constexpr int barrier_offset() const { return scales_offset() + stages() * stage_scale_bytes(); }
   [[nodiscard]] constexpr int shared_bytes() const { return barrier_offset() + core::ring_barrier_bytes(stages()); }
 };
 
-/// A block's tile: the two batch indices, and the tile's place along M and N.
-struct TileIndex {
-  int outer;
-  int inner;
-  int m;
-  int n;
-};
-
-/// Cuts the output into items, one tile for each block of a cluster. Ranks run along M first.
-struct Schedule {
-  int items = 0;
-  int cluster_m = 1;  // 1 or 2
-  int cluster_n = 1;
-  core::Divisor items_per_matrix;
-  core::Divisor inner_batch;
-  core::BandOrder order;
-
-  [[nodiscard]] constexpr int place_m(int rank) const { return rank & (cluster_m - 1); }
-  [[nodiscard]] constexpr int place_n(int rank) const { return rank >> (cluster_m - 1); }
-
-  /// A cluster's spare block gets a tile outside the output: it loads zeros and its share for others, and stores
-  /// nothing.
-  [[nodiscard]] constexpr TileIndex tile(int item, int rank) const {
-    const int matrix = items_per_matrix.quotient(item);
-    const core::Cell cell = order[items_per_matrix.remainder(item)];
-    return {inner_batch.quotient(matrix), inner_batch.remainder(matrix), cell.row * cluster_m + place_m(rank),
-            cell.column * cluster_n + place_n(rank)};
-  }
+/// What goes with the rows of `b`, or of one half of a gated one.
+struct Columns {
+  SumScales scales;
+  BlockScales blocks;  // one-byte scales have stride 1 along K
+  Bias bias;
 };
 
 struct Params {
@@ -101,18 +138,23 @@ struct Params {
   TensorMap b;
   TensorMap up;   // set only if `gated`
   TensorMap out;  // and only if `aligned`
-  View4 out_view;
   Schedule schedule;
+  int n;
+  int k;
   int k_blocks;
   int a_rows;  // that are loaded. The rest of a's tile keeps whatever it held, and gives sums that nobody stores.
+  int streams_b;
   float alpha;
-  Scales a_scale;
-  Scales b_scale;
-  Vector bias;
+  View4 out_view;
+  SumScales a_scales;
+  BlockScales a_blocks;
+  Columns b_columns;
+  Columns up_columns;
   Activation activation;
-  Scales up_scale;
-  Vector up_bias;
   View4 residual;
+  OutScales out_scales;
+  Groups groups;
+  u32* queue;  // starts at 0
 };
 
 }  // namespace samebits::ops::gemm

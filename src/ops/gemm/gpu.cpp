@@ -1,5 +1,6 @@
 #include <array>
 #include <cstddef>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -10,78 +11,132 @@
 namespace samebits::ops::gemm {
 namespace {
 
-/// `b` or `up`, as the kernel loads it. An absent `up` is empty.
-View4 loaded(const Problem& problem, const View4& view) {
-  return reads_b_transposed(problem) ? transposed(view) : view;
+constexpr std::size_t queue_bytes = 16;
+
+/// The elements of `b` or `up`, as the kernel loads them. An absent `up` is empty.
+View4 loaded(const Problem& problem, const Matrices& matrices) {
+  return reads_b_transposed(problem) ? transposed(matrices.elements) : matrices.elements;
+}
+
+/// One-byte scales that have to be copied, because they are not dense along K. Otherwise it is empty.
+View4 strided_scales(const Problem& problem, const Matrices& matrices) {
+  const BlockScales& scales = matrices.blocks;
+  if (!scales_elements(scales.format) || scales.stride[3] == 1 || problem.k() <= block_length(scales.format)) return {};
+  const i64* shape = matrices.elements.shape;
+  return {const_cast<void*>(scales.data),
+          DType::uint8,
+          {shape[0], shape[1], shape[2], ceil_div<i64>(problem.k(), block_length(scales.format))},
+          {scales.stride[0], scales.stride[1], scales.stride[2], scales.stride[3]}};
+}
+
+/// Whatever `repack` may have to copy.
+std::array<View4, 6> inputs(const Problem& p) {
+  return {p.a.elements,           loaded(p, p.b),         loaded(p, p.up),
+          strided_scales(p, p.a), strided_scales(p, p.b), strided_scales(p, p.up)};
+}
+
+Plan plan_for(const runtime::Gpu& gpu, const Problem& problem, const GemmTuning& tuning, runtime::GpuTraits traits) {
+  const Plan first = plan(problem, tuning, traits);
+  if (first.schedule.preferred.shape.size() < 4) return first;
+  // Only the driver knows, and only of a loaded kernel.
+  traits.clusters_of_4 = gpu.resident_clusters(gpu.function(first.config), first.launch(first.schedule.preferred));
+  return plan(problem, tuning, traits);
 }
 
 /// Weighing the choices takes a fifth of a call's host time, and a model repeats a few shapes. So each thread keeps its
 /// recent plans.
-const Plan& recent_plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
+const Plan& recent_plan(const runtime::Gpu& gpu, const Problem& problem, const GemmTuning& tuning, int max_sms) {
   struct Key {
     Config features;
-    std::array<i64, 5> extents;
-    std::array<int, 5> limits;  // the SMs are never 0, so an unused entry matches nothing
+    std::array<i64, 6> extents;
+    std::array<int, 8> limits;  // the SMs are never 0, so an unused entry matches nothing
     bool operator==(const Key&) const = default;
   };
   thread_local std::array<std::pair<Key, Plan>, 61> recent = {};
 
-  const Key key = {features_of(problem),
-                   {problem.out.shape[0], problem.out.shape[1], problem.m(), problem.n(), problem.k()},
-                   {gpu.sms, tuning.block_m, tuning.block_n, tuning.cluster_m, tuning.cluster_n}};
+  const runtime::GpuTraits traits = gpu.traits().limited_to(max_sms);
+  const Key key = {
+      features_of(problem, tuning),
+      {problem.out.shape[0], problem.out.shape[1], problem.groups.count, problem.m(), problem.n(), problem.k()},
+      {traits.sms, problem.device.index, tuning.block_m, tuning.block_n, tuning.cluster_m, tuning.cluster_n,
+       tuning.fallback_m, tuning.fallback_n}};
   auto& entry = recent[static_cast<std::size_t>(problem.m() + 3 * problem.n() + 7 * problem.k()) % recent.size()];
-  if (entry.first != key) entry = {key, plan(problem, tuning, gpu)};
+  if (entry.first != key) entry = {key, plan_for(gpu, problem, tuning, traits)};
   return entry.second;
+}
+
+BlockScales dense_scales(const runtime::Gpu& gpu, const Problem& problem, const Matrices& matrices,
+                         std::byte*& workspace) {
+  const View4 strided = strided_scales(problem, matrices);
+  if (strided.data == nullptr) return matrices.blocks;
+  const View4 copy = repack::addressable(gpu, strided, workspace);
+  return {.data = copy.data,
+          .stride = {copy.stride[0], copy.stride[1], copy.stride[2], 1},
+          .format = matrices.blocks.format};
 }
 
 }  // namespace
 
-std::size_t gpu_workspace_bytes(const Problem& problem) {
-  return repack::workspace_bytes(problem.a) + repack::workspace_bytes(loaded(problem, problem.b)) +
-         repack::workspace_bytes(loaded(problem, problem.up));
+std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning) {
+  std::size_t bytes = tuning.scheduler == GemmScheduler::queue ? queue_bytes : 0;
+  for (const View4& view : inputs(problem)) bytes += repack::workspace_bytes(view);
+  return bytes;
 }
 
-std::vector<Kernel> gpu_kernels(const Problem& problem) {
-  const Config features = features_of(problem);
+std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning) {
+  const Config features = features_of(problem, tuning);
   const Blocks possible = blocks(features);
   std::vector<Kernel> kernels;
   for (const Block block : possible.span()) kernels.push_back(kernel_of(with_block(features, block)));
-  for (const View4& view : {problem.a, loaded(problem, problem.b), loaded(problem, problem.up)}) {
-    repack::list_kernels(view, kernels);
-  }
+  for (const View4& view : inputs(problem)) repack::list_kernels(view, kernels);
   return kernels;
 }
 
 void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
   const runtime::Gpu gpu(problem.device.index, execution.stream);
-  const auto [config, schedule, a_rows, launch] =
-      recent_plan(problem, tuning, gpu.traits().limited_to(execution.max_sms));
+  const Plan& plan = recent_plan(gpu, problem, tuning, execution.max_sms);
+  const Config& config = plan.config;
   const runtime::Function function = gpu.function(config);
+  auto* workspace = static_cast<std::byte*>(execution.workspace.data);
+  const int hints = std::getenv("HINTS") ? std::atoi(std::getenv("HINTS")) : 0;
 
   Params params = {};
-  params.out_view = problem.out;
-  params.schedule = schedule;
-  params.k_blocks = ceil_div(static_cast<int>(problem.k()), config.block_k());
+  params.schedule = plan.schedule;
+  params.n = static_cast<int>(problem.n());
+  params.k = static_cast<int>(problem.k());
+  params.k_blocks = ceil_div(params.k, config.block_k());
+  params.a_rows = plan.a_rows;
+  params.streams_b = plan.streams_b && (hints & 1) != 0 ? 1 : 0;
   params.alpha = problem.alpha;
-  params.a_scale = problem.a_scale;
-  params.b_scale = problem.b_scale;
-  params.bias = problem.bias;
-  params.a_rows = a_rows;
+  params.out_view = problem.out;
+  params.a_scales = problem.a.scales;
+  params.a_blocks = dense_scales(gpu, problem, problem.a, workspace);
+  params.b_columns = {problem.b.scales, dense_scales(gpu, problem, problem.b, workspace), problem.bias};
+  params.up_columns = {problem.up.scales, dense_scales(gpu, problem, problem.up, workspace), problem.up_bias};
   params.activation = problem.activation;
-  params.up_scale = problem.up_scale;
-  params.up_bias = problem.up_bias;
   if (problem.residual) params.residual = *problem.residual;
+  params.out_scales = problem.out_scales;
+  params.groups = problem.groups;
   if (config.aligned) params.out = matrix_map(gpu, problem.out, config.out_rows());
-  if (params.k_blocks > 0) {
-    auto* workspace = static_cast<std::byte*>(execution.workspace.data);
-    const auto map = [&](const View4& view, core::TileShape tile, int sharers) {
-      return matrix_map(gpu, repack::addressable(gpu, view, workspace), tile, sharers);
-    };
-    params.a = map(problem.a, {config.a, a_rows, config.block_k()}, schedule.cluster_n);
-    params.b = map(loaded(problem, problem.b), config.b_load(), schedule.cluster_m);
-    if (config.gated()) params.up = map(loaded(problem, problem.up), config.b_load(), schedule.cluster_m);
+  const View4 a = repack::addressable(gpu, problem.a.elements, workspace);
+  const View4 b = repack::addressable(gpu, loaded(problem, problem.b), workspace);
+  const View4 up = repack::addressable(gpu, loaded(problem, problem.up), workspace);
+  if (config.queued) {
+    params.queue = reinterpret_cast<u32*>(workspace);
+    gpu.zero_word(workspace);
   }
-  gpu.launch(function, launch, &params);
+
+  // Each block loads a slice for its neighbours, so the boxes differ between the shapes.
+  for (const Fleet* fleet : {&plan.schedule.preferred, &plan.schedule.fallback}) {
+    if (fleet->clusters == 0) continue;
+    if (params.k_blocks > 0) {
+      const int fetch = (hints & 2) != 0 ? 256 : 128;
+      params.a = matrix_map(gpu, a, {config.a, plan.a_rows, config.a_load().columns}, fleet->shape.n);
+      params.b = matrix_map(gpu, b, config.b_load(), fleet->shape.m, fetch);
+      if (config.gated()) params.up = matrix_map(gpu, up, config.b_load(), fleet->shape.m, fetch);
+    }
+    gpu.launch(function, plan.launch(*fleet), &params);
+  }
 }
 
 }  // namespace samebits::ops::gemm

@@ -7,21 +7,31 @@ namespace samebits::ops::gemm {
 
 void add_representatives(std::vector<Kernel>& kernels) {
   using enum DType;
-  const Blocks tiles = blocks({bf16, bf16, bf16});
-  for (const Block block : tiles.span()) {
-    kernels.push_back(kernel_of(with_block({bf16, bf16, bf16}, block)));
-    kernels.push_back(kernel_of(with_block({e4m3, e4m3, bf16}, block)));
+  using enum Format;
+  using enum ActivationKind;
+  constexpr Config every_tile[] = {{bf16, bf16, bf16}, {e4m3, e4m3, bf16}, {bf16, e2m1x2, bf16, plain, mxfp4}};
+  for (const Config& config : every_tile) {
+    const Blocks tiles = blocks(config);
+    for (const Block block : tiles.span()) kernels.push_back(kernel_of(with_block(config, block)));
   }
   // The other options, on the tile that has the fewest registers to spare.
-  using enum ActivationKind;
   constexpr Config others[] = {
-      {.a = f16, .b = f16, .out = f16, .b_transposed = true, .activation = geglu},
-      {.a = bf16, .b = bf16, .out = f32, .aligned = false, .has_residual = true},
-      {.a = e4m3, .b = e4m3, .out = bf16, .block_scales = true},
-      {.a = e4m3, .b = e5m2, .out = f32, .block_scales = true, .row_scales = true, .activation = swiglu},
-      {.a = e5m2, .b = e5m2, .out = f16, .activation = gelu_tanh, .has_residual = true, .residual = bf16},
+      {.a = f16, .b = f16, .out = f16, .b_transposed = true, .grouped = true, .activation = geglu},
+      {.a = bf16, .b = bf16, .out = f32, .aligned = false, .queued = true, .has_residual = true},
+      {.a = e4m3, .b = e4m3, .out = bf16, .a_blocks = fp8_1x128, .b_blocks = fp8_128x128},
+      {.a = e4m3,
+       .b = e5m2,
+       .out = e4m3,
+       .a_blocks = fp8_1x128,
+       .b_blocks = fp8_1x128,
+       .out_format = fp8_1x128,
+       .grouped = true,
+       .activation = swiglu},
+      {.a = e5m2, .b = e5m2, .out = f16, .row_scales = true, .activation = gelu_tanh, .has_residual = true},
+      {.a = f16, .b = e4m3, .out = f16, .b_blocks = fp8_1x128},
+      {.a = e2m1x2, .b = e4m3, .out = e2m1x2, .a_blocks = nvfp4, .b_blocks = mxfp8, .out_format = nvfp4},
   };
-  for (const Config& config : others) kernels.push_back(kernel_of(with_block(config, tiles.all[0])));
+  for (const Config& config : others) kernels.push_back(kernel_of(with_block(config, blocks(config).all[0])));
 }
 
 }  // namespace samebits::ops::gemm

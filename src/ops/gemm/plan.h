@@ -18,7 +18,7 @@ struct Block {
 
 /// A list that needs no allocation.
 struct Blocks {
-  std::array<Block, 7> all = {};
+  std::array<Block, 8> all = {};
   std::size_t count = 0;
 
   [[nodiscard]] std::span<const Block> span() const { return {all.data(), count}; }
@@ -28,14 +28,21 @@ struct Plan {
   Config config;
   Schedule schedule;
   int a_rows;
-  runtime::LaunchShape launch;
+  bool streams_b;  // no row of `b` is loaded twice, so L2 needn't keep it
+
+  [[nodiscard]] runtime::LaunchShape launch(const Fleet& fleet) const {
+    return {.blocks = fleet.clusters * fleet.shape.size(),
+            .threads = config.threads(),
+            .cluster = fleet.shape.size(),
+            .shared_bytes = config.shared_bytes()};
+  }
 };
 
 /// Whether the kernel reads `b` as it lies, with N dense.
 bool reads_b_transposed(const Problem& problem);
 
 /// All of the `Config` but its tile.
-Config features_of(const Problem& problem);
+Config features_of(const Problem& problem, const GemmTuning& tuning = {});
 /// The tiles that have a kernel with these features.
 Blocks blocks(const Config& features);
 Config with_block(Config config, Block block);

@@ -5,6 +5,7 @@
 #include "ops/quantize/block_scale.h"
 #include "ops/quantize/config.h"
 #include "ops/quantize/packed_run.cuh"
+#include "ops/quantize/store_scale.cuh"
 
 namespace samebits::ops::quantize {
 
@@ -97,13 +98,6 @@ SB_INLINE u32 weigh(const Values& values) {
 #pragma unroll
   for (int i = 0; i < long_run_length; ++i) amax = greater(amax, weight_of(F, __float_as_uint(values[i])));
   return amax;
-}
-
-template <DType Type>
-SB_INLINE void store_scale(void* scales, i64 index, float scale) {
-  if constexpr (Type == DType::f32) static_cast<float*>(scales)[index] = scale;
-  if constexpr (Type == DType::e8m0) static_cast<u8*>(scales)[index] = e8m0_code(scale);
-  if constexpr (Type == DType::e4m3) static_cast<u8*>(scales)[index] = static_cast<u8>(ptx::pack_pair<Type>(scale, 0));
 }
 
 template <QuantizeBlocksConfig C>

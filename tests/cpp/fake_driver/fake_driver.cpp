@@ -97,6 +97,10 @@ int cuFuncSetAttribute(Function* function, cu::FunctionAttribute which, int valu
   return give(&function->max_dynamic_shared_bytes, value);
 }
 
+int cuOccupancyMaxActiveClusters(int* clusters, const Function* /*function*/, const cu::LaunchConfig* config) {
+  return give(clusters, 120 / static_cast<int>(config->attributes[1].value[0]));
+}
+
 int cuLaunchKernelEx(const cu::LaunchConfig* config, const Function* function, void** arguments, void** /*extra*/) {
   if (thread.current() == nullptr) return invalid_context;
   if (function->context != thread.current() || context_of(config->stream) != thread.current()) return invalid_handle;

@@ -1,0 +1,112 @@
+// How long a GEMM takes with a given tile and cluster. The constants are fitted to an H100's times for every choice on
+// some fifty problems.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/gemm/config.h"
+#include "ops/gemm/problem.h"
+
+namespace samebits::ops::gemm {
+
+/// A tile and a cluster, and what follows from them.
+struct Choice {
+  /// At most `clusters` can run at once.
+  Choice(const Problem& p, const Config& config, ClusterShape cluster, int clusters)
+      : config(config),
+        cluster(cluster),
+        columns(static_cast<int>(ceil_div(p.n(), i64{config.out_columns()} * cluster.n))),
+        a_rows(cluster.n == 1 ? static_cast<int>(std::min<i64>(p.m(), config.block_m)) : config.block_m) {
+    const i64 height = i64{config.block_m} * cluster.m;
+    const i64 dense_rows = ceil_div(p.m(), height);
+    matrices = static_cast<float>(p.batch());
+    rows = static_cast<float>(dense_rows);
+    items = p.batch() * dense_rows * columns;
+    if (p.grouped()) guess_groups(p, height);
+    const i64 expected = p.grouped() ? std::lround(matrices * rows) * columns : items;
+    rounds = ceil_div<i64>(std::max<i64>(expected, 1), clusters);
+    workers = static_cast<int>(p.grouped() ? std::min<i64>(items, clusters) : ceil_div(items, rounds));
+  }
+
+  Config config;
+  ClusterShape cluster;
+  int columns;  // of items
+  int a_rows;   // the TMA unit is slow to fill in rows past the end of `a`, so a block that loads alone asks for none
+  float matrices;  // of `b` that are read
+  float rows;      // of items, for each of them
+  i64 items;       // at most
+  i64 rounds;
+  int workers;  // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+
+ private:
+  /// The groups' sizes are on the device. Take the rows as routed at random.
+  void guess_groups(const Problem& p, i64 height) {
+    const auto m = static_cast<float>(p.m());
+    const auto groups = static_cast<float>(p.groups.count);
+    matrices = groups * (1 - std::exp(-m / groups));
+    const auto item_rows = [&](float size) { return std::max(std::ceil(size / static_cast<float>(height)), 1.0F); };
+    const float size = m / matrices;
+    const float spread = std::sqrt(size * (1 - 1 / groups));
+    rows = (item_rows(size - spread) + item_rows(size + spread)) / 2;
+    // Each group can end in a short row of items, and so can the rows on either side of them all.
+    items = std::min(p.m(), p.m() / height + p.groups.count + 2) * columns;
+  }
+};
+
+/// Of two things that run side by side, the slower sets the time, but one that comes close adds to it.
+inline float slower(float a, float b) {
+  const float ratio = std::min(a, b) / std::max({a, b, 1.0F});
+  return std::max(a, b) * (1 + 0.19F * ratio * ratio * ratio * ratio);
+}
+
+/// The clocks that the consumers take over 128 bytes of K, as the tensor core gets them.
+inline float arithmetic_clocks(const Config& c) {
+  const auto m = static_cast<float>(c.block_m);
+  const auto n = static_cast<float>(c.block_n);
+  const auto warpgroups = static_cast<float>(c.consumers());
+  if (c.decoded()) {
+    const float decoding = 1.7F * n + 30 * warpgroups + (c.decodes_a() ? 3 * m : 0);
+    return slower(2 * m * warpgroups, decoding);
+  }
+  // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
+  const float promotion = is_fp8(c.a) && c.consumers() == 1 ? 25 + n / 2 : 0;
+  const float shared_memory = m + n * warpgroups;
+  return std::max(m * n / 32 + promotion, shared_memory);
+}
+
+/// Estimated SM clocks.
+inline float cost(const Problem& p, const Choice& choice) {
+  // Traffic counts in lines of 128 bytes. These are lines a clock.
+  constexpr float into_one_sm = 0.52F;
+  constexpr float out_of_l2 = 85;
+  constexpr float out_of_dram = 14;
+
+  const Config& c = choice.config;
+  const int line_k = 128 / size_of(c.multiplied());
+  const auto lines = [&](DType type) { return static_cast<float>(line_k * size_of(type) / values_in(type)) / 128; };
+  const auto m = static_cast<float>(p.m());
+  const auto a_rows = static_cast<float>(choice.a_rows);
+  const float a_lines = a_rows * lines(c.a);
+  const float b_lines = static_cast<float>(c.block_n) * lines(c.b);
+  const auto busy_sms = static_cast<float>(choice.workers * choice.cluster.size());
+
+  const float load = (a_lines + b_lines) / into_one_sm + 1.2F * std::max(a_rows - m, 0.0F);
+  const float from_l2 = a_lines / static_cast<float>(choice.cluster.n) + b_lines / static_cast<float>(choice.cluster.m);
+  const float l2 = from_l2 * busy_sms / out_of_l2;
+  // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
+  const float stage = slower(std::max(arithmetic_clocks(c), load), l2) + 0.2F * l2;
+  const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
+  const float epilogue =
+      590 + (c.decoded() ? 16.0F * static_cast<float>(c.block_m) : 8.1F * static_cast<float>(c.block_n));
+
+  // A row of `b` that two clusters need may have to reach both halves of L2. Fewer SMs keep DRAM a little less busy.
+  const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
+  const float of_b = choice.matrices * b_rows * lines(c.b) * (choice.rows > 1 ? 1.25F : 1);
+  const float of_a = static_cast<float>(p.batch()) * m * lines(c.a);
+  const float dram = stages * (of_a + of_b) / out_of_dram * (1 + 2.8F / busy_sms);
+  const float cluster_start = choice.cluster.size() > 1 ? 330 : 0;
+  return slower(static_cast<float>(choice.rounds) * (stages * stage + epilogue), dram) + cluster_start;
+}
+
+}  // namespace samebits::ops::gemm
