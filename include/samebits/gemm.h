@@ -7,6 +7,7 @@
 #include "samebits/activation.h"
 #include "samebits/execution.h"
 #include "samebits/kernels.h"
+#include "samebits/quantize.h"
 #include "samebits/tensor.h"
 
 namespace samebits {
@@ -36,21 +37,29 @@ struct GemmOptions {
   /// BF16, FP16 or FP32, with the last axis of `out` and stride 1 along it. Its other axes broadcast. It may be `out`.
   std::optional<TensorView> residual = std::nullopt;
   GemmTuning tuning = {};
+  /// Makes `out` and `out_scales` the data and scales that `quantize` would give for the FP32 result. Its axis is the
+  /// last.
+  std::optional<QuantizeOptions> quantize = std::nullopt;
+  std::optional<MutableTensorView> out_scales = std::nullopt;  ///< as `gemm_out_scales` gives it, with any strides
 };
 
 /// out = activation(alpha · a bᵀ + bias) + residual, for `a [..., M, K]` and `b [..., N, K]`, whose leading dimensions
 /// broadcast.
 ///
-/// Both operands are BF16, both FP16, or both FP8 (E4M3 and E5M2 mix). An FP8 operand may have the format `fp8_tensor`,
-/// `fp8_row` or `fp8_128x128`, and `a` also `fp8_1x128`, along K. `out` is BF16, FP16 or FP32, and its last axis has
-/// stride 1. An element's bits depend only on its rows of `a` and `b`, their scales, and its own part of the options.
+/// An operand is 16-bit, FP8, or quantized along K in any format; docs/gemm.md has the table of pairs. `out` is BF16,
+/// FP16 or FP32 unless it is quantized, and its last axis has stride 1. An element's bits depend only on its rows of `a`
+/// and `b`, their scales, and its own part of the options.
 void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {},
           const Execution& execution = {});
 
-/// The shape of `out`, and its default type: BF16 for FP8 operands, else theirs.
+/// The shape of `out`, and its default type: that of a 16-bit `a`, else BF16, or under `options.quantize` the data's.
 OutputSpec gemm_output(const Operand& a, const Operand& b, const GemmOptions& options = {});
 
-/// Bytes of workspace that the call needs: 0, unless an operand has to be copied to rows aligned to 16 bytes.
+/// The shape and default type of `options.out_scales`, given `options.quantize`.
+OutputSpec gemm_out_scales(const Operand& a, const Operand& b, const GemmOptions& options);
+
+/// Bytes of workspace that the call needs: for a queue of tiles, for operands that have to be copied to rows aligned to
+/// 16 bytes, and for the FP32 result where quantizing it is not fused. Most calls need none.
 std::size_t gemm_workspace_bytes(const Operand& a, const Operand& b, const MutableTensorView& out,
                                  const GemmOptions& options = {});
 

@@ -7,6 +7,7 @@
 #include "samebits/error.h"
 #include "samebits/execution.h"
 #include "samebits/gemm.h"
+#include "samebits/grouped_gemm.h"
 #include "samebits/kernels.h"
 #include "samebits/quantize.h"
 #include "samebits/runtime.h"
