@@ -179,7 +179,7 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
   Schedule schedule = {
       .preferred = {.shape = cluster, .parts = {}, .clusters = fallback.clusters > 0 ? resident : choice.workers},
       .fallback = fallback,
-      .items = static_cast<int>(choice.items),
+      .items = static_cast<int>(problem.grouped() ? max_extent : choice.items),
       .rows = static_cast<int>(problem.m()),
       .band_rows = band_rows,
       .columns = core::Divisor(choice.columns),

@@ -77,7 +77,7 @@ struct Item {
 struct Schedule {
   Fleet preferred;
   Fleet fallback;         // no clusters unless shapes are mixed
-  int items = 0;          // in a grouped call, an upper bound
+  int items = 0;          // in a grouped call the offsets decide, and this is only a limit
   int rows = 0;           // M
   int band_rows = 1;      // in items
   core::Divisor columns;  // likewise

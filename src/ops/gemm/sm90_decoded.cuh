@@ -11,6 +11,8 @@ namespace samebits::ops::gemm {
 template <Config C>
 class DecodingConsumer {
  public:
+  static_assert(!is_16_bit(C.b) && !scales_partial_sums(C.a_blocks));
+
   SB_INLINE DecodingConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
 
   SB_INLINE void compute(const Tile& tile, Stages<C>& stages, float tensor_scale) {
