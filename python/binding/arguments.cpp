@@ -9,6 +9,7 @@ const Imported real_type("numbers", "Real");
 const Imported integral_type("numbers", "Integral");
 const Imported dtype_name("samebits._frameworks", "dtype_name");
 const Imported activation_type("samebits._operators", "Activation");
+const Imported tuning_type("samebits._operators", "Tuning");
 
 ActivationKind to_activation_kind(Name name, nb::handle value) {
   using enum ActivationKind;
@@ -122,6 +123,27 @@ Activation to_activation(nb::handle value) {
           .limit = limit.value_or(0.0F),
           .up_offset = to_float({"activation", "up_offset"}, value.attr("up_offset")),
           .interleaved = to_flag({"activation", "interleaved"}, value.attr("interleaved"))};
+}
+
+int tuned(nb::handle tuning, const char* field) {
+  if (tuning.is_none()) return 0;
+  if (!nb::isinstance(tuning, *tuning_type)) wrong_type("tuning", tuning, "a samebits.Tuning");
+  return to_int({"tuning", field}, tuning.attr(field));
+}
+
+GemmTuning to_gemm_tuning(nb::handle tuning) {
+  if (tuning.is_none()) return {};
+  GemmTuning result = {.block_m = tuned(tuning, "block_m"),
+                       .block_n = tuned(tuning, "block_n"),
+                       .cluster_m = tuned(tuning, "cluster_m"),
+                       .cluster_n = tuned(tuning, "cluster_n"),
+                       .fallback_m = tuned(tuning, "fallback_m"),
+                       .fallback_n = tuned(tuning, "fallback_n")};
+  if (const nb::object scheduler = tuning.attr("scheduler"); !scheduler.is_none()) {
+    result.scheduler = to_choice<GemmScheduler>({"tuning", "scheduler"}, scheduler,
+                                                {{"fixed", GemmScheduler::fixed}, {"queue", GemmScheduler::queue}});
+  }
+  return result;
 }
 
 Dims to_dims(Name name, nb::handle value) {

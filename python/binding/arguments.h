@@ -14,6 +14,7 @@
 #include "common/fail.h"
 #include "dlpack.h"
 #include "samebits/activation.h"
+#include "samebits/gemm.h"
 #include "samebits/tensor.h"
 
 namespace samebits::python {
@@ -88,6 +89,9 @@ DType to_element(nb::handle value, Format format);
 Format to_format(Name name, nb::handle value);
 /// `None`, a name, or a `samebits.Activation`.
 Activation to_activation(nb::handle value);
+/// A field of a `samebits.Tuning`, or 0 if it is `None`.
+int tuned(nb::handle tuning, const char* field);
+GemmTuning to_gemm_tuning(nb::handle tuning);
 Dims to_dims(Name name, nb::handle value);
 
 nb::tuple to_tuple(const Dims& dims);

@@ -15,6 +15,10 @@ const Framework* framework_of(nb::handle value) {
   return torch != nullptr ? torch : adapted_framework(value);
 }
 
+bool is_quantized(nb::handle value) {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>((*quantized_type).ptr())) != 0;
+}
+
 }  // namespace
 
 std::optional<TensorView> Call::optional_input(Name name, nb::handle array) {
@@ -31,9 +35,7 @@ std::variant<float, TensorView> Call::number_or_input(Name name, nb::handle valu
 }
 
 Operand Call::operand(const char* name, nb::handle value) {
-  if (!PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>((*quantized_type).ptr()))) {
-    return input(name, value);
-  }
+  if (!is_quantized(value)) return input(name, value);
   static const nb::handle data = interned("data");
   static const nb::handle scale = interned("scale");
   static const nb::handle format = interned("format");
@@ -59,8 +61,55 @@ Output Call::output(nb::handle out, nb::handle out_dtype, const OutputSpec& spec
     fail(Error::Kind::type, "out is ", python_name(view.dtype), " and out_dtype is ", python_name(*dtype),
          "; they must agree");
   }
-  written_ = out;
+  written_[0] = nb::borrow(out);
   return {nb::borrow(out), view};
+}
+
+std::optional<QuantizeOptions> Call::quantization(const OutArguments& wanted) {
+  std::optional<Format> format = unless_none(to_format, "out_format", wanted.out_format);
+  int axis = -1;
+  if (is_quantized(wanted.out)) {
+    const Format own = to_format({"out", "format"}, wanted.out.attr("format"));
+    if (format && *format != own) {
+      fail(Error::Kind::value, "out has format ", own, " and out_format is ", *format, "; they must agree");
+    }
+    format = own;
+    axis = to_int({"out", "axis"}, wanted.out.attr("axis"));
+  } else if (format && !wanted.out.is_none()) {
+    wrong_type("out", wanted.out, "a samebits.Quantized, since out_format is given");
+  }
+  const bool has_scale = !wanted.quantize_scale.is_none();
+  if (!format) {
+    if (has_scale) fail(Error::Kind::value, "quantize_scale is given without out_format; it needs a quantized result");
+    return std::nullopt;
+  }
+  QuantizeOptions how = {.format = *format, .axis = axis};
+  if (has_scale) {
+    std::visit([&](const auto& scale) { how.scale = scale; }, number_or_input("quantize_scale", wanted.quantize_scale));
+  }
+  return how;
+}
+
+Output Call::quantized_output(const OutArguments& wanted, const OutputSpec& data_spec, const OutputSpec& scale_spec,
+                              QuantizeOptions& how, MutableTensorView& scales) {
+  if (!wanted.out.is_none()) {
+    const MutableTensorView data = output(wanted.out.attr("data"), wanted.out_dtype, data_spec).view;
+    written_[1] = wanted.out.attr("scale");
+    scales = borrow({"out", "scale"}, written_[1], Access::write);
+    if (const nb::object global = wanted.out.attr("global_scale"); !global.is_none()) {
+      written_[2] = global;
+      how.global_scale = borrow({"out", "global_scale"}, global, Access::write);
+    }
+    return {nb::borrow(wanted.out), data};
+  }
+  const Output data = output(wanted.out, wanted.out_dtype, data_spec);
+  const Output scale = allocate(scale_spec);
+  scales = scale.view;
+  if (how.format != Format::nvfp4) return {(*quantized_type)(data.array, scale.array, name_of(how.format)), data.view};
+  const Output global = allocate({{}, DType::f32});
+  how.global_scale = global.view;
+  return {(*quantized_type)(data.array, scale.array, name_of(how.format), nb::arg("global_scale") = global.array),
+          data.view};
 }
 
 MutableTensorView Call::borrow(Name name, nb::handle array, Access access) {

@@ -7,12 +7,21 @@
 #include <variant>
 
 #include "framework.h"
+#include "samebits/quantize.h"
 
 namespace samebits::python {
 
 struct Output {
   nb::object array;
   MutableTensorView view;
+};
+
+/// The arguments that describe a result which may be quantized. Any may be `None`.
+struct OutArguments {
+  nb::handle out;
+  nb::handle out_dtype;
+  nb::handle out_format;
+  nb::handle quantize_scale;
 };
 
 /// Views stay valid while the call lives. Read an input before asking for an output.
@@ -27,6 +36,11 @@ class Call {
   Output allocate(const OutputSpec& spec);
   /// The caller's `out`, or else a new array of `spec`, with `out_dtype` in place of its type.
   Output output(nb::handle out, nb::handle out_dtype, const OutputSpec& spec);
+  /// How the result is quantized, if `out_format` or a `Quantized` `out` asks for that. It reads an input.
+  std::optional<QuantizeOptions> quantization(const OutArguments& wanted);
+  /// `output` for a `Quantized`, with the view of its data. Sets `scales`, and `how.global_scale` if there is one.
+  Output quantized_output(const OutArguments& wanted, const OutputSpec& data_spec, const OutputSpec& scale_spec,
+                          QuantizeOptions& how, MutableTensorView& scales);
 
   /// Calls `launch(execution)` without the GIL: it may compute on the CPU, compile, or wait for a full queue.
   template <class WorkspaceBytes, class Launch>
@@ -46,7 +60,9 @@ class Call {
       settle();  // a call of several kernels may have launched some
       throw;
     }
-    if (written_.is_valid()) framework_->mark_written(written_);
+    for (const nb::object& array : written_) {
+      if (array.is_valid()) framework_->mark_written(array);
+    }
   }
 
  private:
@@ -59,7 +75,7 @@ class Call {
   nb::object first_;
   Device device_;
   bool must_wait_ = false;
-  nb::handle written_;
+  std::array<nb::object, 3> written_;  // `out`, or the parts of a `Quantized` one
   std::array<nb::object, 24> owners_;  // more than any operator has arrays
   std::size_t borrowed_ = 0;
 };

@@ -4,22 +4,13 @@
 #include "call.h"
 #include "module.h"
 #include "samebits/attention.h"
-#include "samebits/gemm.h"
+#include "samebits/grouped_gemm.h"
 #include "samebits/quantize.h"
 
 namespace samebits::python {
 namespace {
 
 using nb::handle;
-
-const Imported tuning_type("samebits._operators", "Tuning");
-
-/// A field of a `Tuning`, or 0 if there is none.
-int tuned(handle tuning, const char* field) {
-  if (tuning.is_none()) return 0;
-  if (!nb::isinstance(tuning, *tuning_type)) wrong_type("tuning", tuning, "a samebits.Tuning");
-  return to_int({"tuning", field}, tuning.attr(field));
-}
 
 Window to_window(handle value) {
   if (value.is_none()) return {};
@@ -30,25 +21,51 @@ Window to_window(handle value) {
   return {.left = unless_none(to_int64, "window[0]", value[0]), .right = unless_none(to_int64, "window[1]", value[1])};
 }
 
-nb::object run_gemm(handle a_array, handle b_array, handle alpha, handle bias, handle activation, handle residual,
-                    handle out_dtype, handle out_array, handle tuning) {
+/// `gemm`, or with offsets `grouped_gemm`.
+nb::object run_product(handle a_array, handle b_array, std::optional<handle> offsets, handle alpha, handle bias,
+                       handle activation, handle residual, const OutArguments& wanted, handle tuning) {
   Call call;
   const Operand a = call.operand("a", a_array);
   const Operand b = call.operand("b", b_array);
-  const GemmOptions options = {
+  std::optional<RowGroups> groups;
+  if (offsets) groups = RowGroups{call.input("offsets", *offsets)};
+  GemmOptions options = {
       .alpha = to_float("alpha", alpha),
       .bias = call.optional_input("bias", bias),
       .activation = to_activation(activation),
       .residual = call.optional_input("residual", residual),
-      .tuning = {.block_m = tuned(tuning, "block_m"),
-                 .block_n = tuned(tuning, "block_n"),
-                 .cluster_m = tuned(tuning, "cluster_m"),
-                 .cluster_n = tuned(tuning, "cluster_n")},
+      .tuning = to_gemm_tuning(tuning),
+      .quantize = call.quantization(wanted),
   };
-  const Output out = call.output(out_array, out_dtype, gemm_output(a, b, options));
-  call.run([&] { return gemm_workspace_bytes(a, b, out.view, options); },
-           [&](const Execution& execution) { gemm(a, b, out.view, options, execution); }, tuned(tuning, "max_sms"));
+  const OutputSpec spec = (groups ? grouped_gemm_output : gemm_output)(a, b, options);
+  const Output out =
+      options.quantize
+          ? call.quantized_output(wanted, spec, (groups ? grouped_gemm_out_scales : gemm_out_scales)(a, b, options),
+                                  *options.quantize, options.out_scales.emplace())
+          : call.output(wanted.out, wanted.out_dtype, spec);
+  call.run(
+      [&] {
+        return groups ? grouped_gemm_workspace_bytes(a, b, *groups, out.view, options)
+                      : gemm_workspace_bytes(a, b, out.view, options);
+      },
+      [&](const Execution& execution) {
+        groups ? grouped_gemm(a, b, *groups, out.view, options, execution) : gemm(a, b, out.view, options, execution);
+      },
+      tuned(tuning, "max_sms"));
   return out.array;
+}
+
+nb::object run_gemm(handle a, handle b, handle alpha, handle bias, handle activation, handle residual, handle out_dtype,
+                    handle out_format, handle quantize_scale, handle out, handle tuning) {
+  return run_product(a, b, std::nullopt, alpha, bias, activation, residual,
+                     {out, out_dtype, out_format, quantize_scale}, tuning);
+}
+
+nb::object run_grouped_gemm(handle a, handle b, handle offsets, handle alpha, handle bias, handle activation,
+                            handle residual, handle out_dtype, handle out_format, handle quantize_scale, handle out,
+                            handle tuning) {
+  return run_product(a, b, offsets, alpha, bias, activation, residual, {out, out_dtype, out_format, quantize_scale},
+                     tuning);
 }
 
 nb::object run_attention(handle q_array, handle k_array, handle v_array, handle causal, handle window, handle align,
@@ -139,6 +156,7 @@ nb::object run_dequantize(handle quantized, handle out_dtype, handle out_array) 
 
 void define_operators(nb::module_& module) {
   define(module, "gemm", run_gemm);
+  define(module, "grouped_gemm", run_grouped_gemm);
   define(module, "attention", run_attention);
   define(module, "quantize", run_quantize);
   define(module, "dequantize", run_dequantize);

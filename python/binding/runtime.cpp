@@ -8,7 +8,7 @@
 #include "arguments.h"
 #include "module.h"
 #include "samebits/attention.h"
-#include "samebits/gemm.h"
+#include "samebits/grouped_gemm.h"
 #include "samebits/quantize.h"
 
 namespace samebits::python {
@@ -91,20 +91,47 @@ Operand in_format(const Operand& operand, Format format, int axis = -1) {
   return {operand.data, imagined(scale.shape, scale.dtype), format, axis};
 }
 
+/// `shape` is that of the values. An FP4 format decides the data's type.
+Operand imagined_matrices(Name shape_name, handle shape, Name dtype_name, handle dtype, Name format_name,
+                          handle format) {
+  Operand operand = imagined_operand(shape_name, shape, dtype_name, dtype);
+  if (format.is_none()) return operand;
+  const Format chosen = to_format(format_name, format);
+  const QuantizeOutput spec = quantize_output(imagined(operand.data.shape, DType::bf16), {.format = chosen});
+  operand = in_format(operand, chosen);
+  if (is_fp4(chosen)) operand.data = imagined(spec.data.shape, spec.data.dtype);
+  if (spec.global_scale) operand.global_scale = imagined({}, DType::f32);
+  return operand;
+}
+
 nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype, handle out_dtype, handle b_transposed,
-                    handle a_format, handle b_format, handle activation, handle residual_dtype) {
-  Operand a = imagined_operand("a_shape", a_shape, "dtype", dtype);
-  Operand b = imagined_operand("b_shape", b_shape, "b_dtype", b_dtype);
-  if (!a_format.is_none()) a = in_format(a, to_format("a_format", a_format));
-  if (!b_format.is_none()) b = in_format(b, to_format("b_format", b_format));
-  GemmOptions options = {.activation = to_activation(activation)};
-  const MutableTensorView out = imagined_output(gemm_output(a, b, options), out_dtype);
-  if (!residual_dtype.is_none()) options.residual = imagined(out.shape, to_dtype("residual_dtype", residual_dtype));
+                    handle a_format, handle b_format, handle activation, handle residual_dtype, handle out_format,
+                    handle measure, handle grouped, handle tuning) {
+  const Operand a = imagined_matrices("a_shape", a_shape, "dtype", dtype, "a_format", a_format);
+  Operand b = imagined_matrices("b_shape", b_shape, "b_dtype", b_dtype, "b_format", b_format);
+  const bool in_groups = to_flag("grouped", grouped);
+  const auto output = in_groups ? grouped_gemm_output : gemm_output;
+  GemmOptions options = {.activation = to_activation(activation), .tuning = to_gemm_tuning(tuning)};
+  const Dims result = output(a, b, options).shape;
+  if (!residual_dtype.is_none()) options.residual = imagined(result, to_dtype("residual_dtype", residual_dtype));
+  if (!out_format.is_none()) {
+    QuantizeOptions& how = options.quantize.emplace(QuantizeOptions{.format = to_format("out_format", out_format)});
+    if (!to_flag("measure", measure)) how.scale = 1.0F;
+    if (how.format == Format::nvfp4) how.global_scale = imagined({}, DType::f32);
+    const OutputSpec scales = (in_groups ? grouped_gemm_out_scales : gemm_out_scales)(a, b, options);
+    options.out_scales = imagined(scales.shape, scales.dtype);
+  }
+  const MutableTensorView out = imagined_output(output(a, b, options), out_dtype);
   if (to_flag("b_transposed", b_transposed)) {
     b.data.strides[-2] = 1;
     b.data.strides[-1] = b.data.shape[-2];
   }
-  return nb::make_tuple(to_list(gemm_kernels(a, b, out, options)), gemm_workspace_bytes(a, b, out, options));
+  if (!in_groups) {
+    return nb::make_tuple(to_list(gemm_kernels(a, b, out, options)), gemm_workspace_bytes(a, b, out, options));
+  }
+  const RowGroups groups = {imagined({b.data.shape[0] + 1}, DType::i32)};
+  return nb::make_tuple(to_list(grouped_gemm_kernels(a, b, groups, out, options)),
+                        grouped_gemm_workspace_bytes(a, b, groups, out, options));
 }
 
 /// A 16-bit operand stays as it is.

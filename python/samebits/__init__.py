@@ -8,7 +8,7 @@ from pathlib import Path
 
 from samebits import _core, runtime
 from samebits._core import UnsupportedError, numerics_version
-from samebits._operators import Activation, Tuning, attention, gemm
+from samebits._operators import Activation, Tuning, attention, gemm, grouped_gemm
 from samebits._quantized import Quantized, quantize
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "gemm",
+    "grouped_gemm",
     "numerics_version",
     "quantize",
     "runtime",

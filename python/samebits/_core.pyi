@@ -10,7 +10,33 @@ numerics_version: int
 class UnsupportedError(ValueError, RuntimeError): ...
 
 def gemm(
-    a: Any, b: Any, alpha: float, bias: Any, activation: Any, residual: Any, out_dtype: Any, out: Any, tuning: Any, /
+    a: Any,
+    b: Any,
+    alpha: float,
+    bias: Any,
+    activation: Any,
+    residual: Any,
+    out_dtype: Any,
+    out_format: str | None,
+    quantize_scale: Any,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
+def grouped_gemm(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    alpha: float,
+    bias: Any,
+    activation: Any,
+    residual: Any,
+    out_dtype: Any,
+    out_format: str | None,
+    quantize_scale: Any,
+    out: Any,
+    tuning: Any,
+    /,
 ) -> Any: ...
 def attention(
     q: Any,
@@ -60,6 +86,10 @@ def plan_gemm(
     b_format: str | None,
     activation: Any,
     residual_dtype: str | None,
+    out_format: str | None,
+    measure: bool,
+    grouped: bool,
+    tuning: Any,
     /,
 ) -> _Plan: ...
 def plan_attention(

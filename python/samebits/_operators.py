@@ -15,7 +15,10 @@ class Tuning:
     Attributes:
         max_sms: Use at most this many SMs.
         block_m: With `block_n`, the output tile of one SM in `gemm`.
-        cluster_m: With `cluster_n`, the tiles along M and N that share their loads in `gemm`.
+        cluster_m: With `cluster_n`, the tiles along M and N that share their loads in `gemm`: 1x1, 2x1, 1x2, 2x2, 4x1
+            or 1x4.
+        fallback_m: With `fallback_n`, a smaller cluster that divides that one, for the SMs that can't form it.
+        scheduler: In `gemm`, each cluster has a "fixed" share of the tiles, or takes the next from a "queue".
         cluster: 1 or 2 SMs share their loads of K and V in `attention`. Only some dense calls heed it.
         split: In `attention`, 1 never spreads a sequence's segments of keys over SMs, and 2 spreads all that it can.
         query_tile: 128 or 192 query rows for each SM in `attention`. Only some dense calls heed it.
@@ -26,6 +29,9 @@ class Tuning:
     block_n: int = 0
     cluster_m: int = 0
     cluster_n: int = 0
+    fallback_m: int = 0
+    fallback_n: int = 0
+    scheduler: Literal["fixed", "queue"] | None = None
     cluster: int = 0
     split: int = 0
     query_tile: int = 0
@@ -63,29 +69,66 @@ def gemm(
     activation: str | Activation | None = None,
     residual: Array | None = None,
     out_dtype: DType | None = None,
-    out: Array | None = None,
+    out_format: str | None = None,
+    quantize_scale: float | Array | None = None,
+    out: Array | Quantized | None = None,
     tuning: Tuning | None = None,
-) -> Array:
+) -> Any:
     """Computes `activation(alpha * a @ b.mT + bias) + residual`, and rounds it once.
 
     An element's bits depend only on its rows of `a` and `b`, their scales, and its own part of the other arguments. The
     CPU returns the H100's bits.
 
     Args:
-        a: `[..., M, K]`. Both operands are BF16, both FP16, or both FP8 (E4M3 and E5M2 mix). An FP8 `a` may be
-            "fp8_tensor", "fp8_row", "fp8_1x128" or "fp8_128x128", along K.
-        b: `[..., N, K]`, as `nn.Linear` stores it. The leading dimensions broadcast. An FP8 `b` may be "fp8_tensor",
-            "fp8_row" or "fp8_128x128".
+        a: `[..., M, K]`: BF16, FP16, FP8, or quantized along K in any format.
+        b: `[..., N, K]`, as `nn.Linear` stores it. The leading dimensions broadcast. It is FP8, quantized along K in
+            any format, or of a 16-bit `a`'s type. "mxfp8", "mxfp4" and "nvfp4" don't go with an `a` in "fp8_1x128" or
+            "fp8_128x128".
         alpha: Multiplies the product.
         bias: `[N]`, in BF16, FP16 or FP32.
         activation: An `Activation`, or the name of its kind. A gated kind gives N / 2 columns.
         residual: BF16, FP16 or FP32, with the result's last axis and stride 1 along it. Its other axes broadcast.
-        out_dtype: BF16, FP16 or FP32. By default BF16 for FP8 operands, else their type.
+        out_dtype: BF16, FP16 or FP32. By default the type of a 16-bit `a`, else BF16. Under an FP8 `out_format` it is
+            that of the elements, E4M3 by default.
+        out_format: Returns the `Quantized` that `quantize(result, out_format)` gives for the FP32 result.
+        quantize_scale: The `scale` of that `quantize`, for "fp8_tensor" and "nvfp4". By default it is measured.
         out: Receives the result, `[..., M, N]`. Its last axis has stride 1. It may be `residual` itself, and otherwise
-            overlaps no input.
+            overlaps no input. A `Quantized` implies its `out_format`, and receives its scales too.
         tuning: Overrides the planner.
     """
-    return _core.gemm(a, b, alpha, bias, activation, residual, out_dtype, out, tuning)
+    return _core.gemm(a, b, alpha, bias, activation, residual, out_dtype, out_format, quantize_scale, out, tuning)
+
+
+def grouped_gemm(
+    a: Array | Quantized,
+    b: Array | Quantized,
+    offsets: Array,
+    *,
+    alpha: float = 1.0,
+    bias: Array | None = None,
+    activation: str | Activation | None = None,
+    residual: Array | None = None,
+    out_dtype: DType | None = None,
+    out_format: str | None = None,
+    quantize_scale: float | Array | None = None,
+    out: Array | Quantized | None = None,
+    tuning: Tuning | None = None,
+) -> Any:
+    """For each group g, computes `gemm(a[offsets[g] : offsets[g + 1]], b[g])`, bit for bit, into the same rows.
+
+    The result is 0 in the rows before the first offset and from the last one on. Formats, and the arguments not listed
+    here, are those of `gemm`.
+
+    Args:
+        a: `[rows, K]`, sorted by group, with no padding.
+        b: `[E, N, K]`, with E from 1 to 1024. The scale of "fp8_tensor" and the global scale of "nvfp4" may be `[E]`.
+        offsets: `[E + 1]`, int32 or int64, on the operands' device. Each is clamped to the rows of `a`, and a group
+            that would end before it starts is empty.
+        bias: `[E, N]` or `[N]`.
+    """
+    return _core.grouped_gemm(
+        a, b, offsets, alpha, bias, activation, residual, out_dtype, out_format, quantize_scale, out, tuning
+    )
 
 
 def attention(

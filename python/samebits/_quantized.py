@@ -23,7 +23,7 @@ class Quantized:
         "fp8_128x128"  E4M3 or E5M2     FP32 `[..., rows/128, K/128]`
         "mxfp8"        E4M3 or E5M2     E8M0 or uint8 `[..., rows, K/32]`
         "mxfp4"        FP4 pairs        E8M0 or uint8 `[..., rows, K/32]`
-        "nvfp4"        FP4 pairs        E4M3 `[..., rows, K/16]`
+        "nvfp4"        FP4 pairs        E4M3 or uint8 `[..., rows, K/16]`
 
     Attributes:
         data: The elements. FP4 pairs are uint8 or `torch.float4_e2m1fn_x2`, `[..., rows, K/2]`, low nibble first.

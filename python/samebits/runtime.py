@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samebits import _core
-from samebits._operators import Activation
+from samebits._operators import Activation, Tuning
 
 
 @dataclass(frozen=True)
@@ -120,15 +120,20 @@ def gemm_kernels(
     b_format: str | None = None,
     activation: str | Activation | None = None,
     residual_dtype: str | None = None,
+    out_format: str | None = None,
+    measure: bool = True,
+    grouped: bool = False,
+    tuning: Tuning | None = None,
 ) -> list[Kernel]:
-    """Every kernel that `gemm` may run for these operands, at any M.
+    """Every kernel that `gemm`, or if `grouped` then `grouped_gemm`, may run for these operands, at any M.
 
-    `b_dtype` defaults to `dtype`. `b_transposed` says that `b [..., N, K]` is a view of a dense `[..., K, N]` array.
-    An FP8 operand's format defaults to "fp8_tensor". `residual_dtype` says that there is a dense residual.
+    Shapes are those of the values. `b_dtype` defaults to `dtype`, and an FP4 format overrides its operand's type.
+    `b_transposed` says that `b [..., N, K]` is a view of a dense `[..., K, N]` array. An FP8 operand's format defaults
+    to "fp8_tensor". `residual_dtype` says that there is a dense residual. `measure` is false if `quantize_scale` is
+    given.
     """
-    operands = a_shape, b_shape, dtype, b_dtype or dtype
-    plan = _core.plan_gemm(*operands, out_dtype, b_transposed, a_format, b_format, activation, residual_dtype)
-    return _kernels(plan[0])
+    operands = a_shape, b_shape, dtype, b_dtype or dtype, out_dtype, b_transposed, a_format, b_format
+    return _kernels(_core.plan_gemm(*operands, activation, residual_dtype, out_format, measure, grouped, tuning)[0])
 
 
 def gemm_workspace_bytes(
@@ -136,13 +141,19 @@ def gemm_workspace_bytes(
     b_shape: Sequence[int],
     dtype: str,
     *,
+    b_dtype: str | None = None,
     b_transposed: bool = False,
     a_format: str | None = None,
     b_format: str | None = None,
     activation: str | Activation | None = None,
+    out_format: str | None = None,
+    measure: bool = True,
+    grouped: bool = False,
+    tuning: Tuning | None = None,
 ) -> int:
-    """The scratch memory that `gemm` takes from the framework on a GPU. A residual adds none."""
-    return _core.plan_gemm(a_shape, b_shape, dtype, dtype, None, b_transposed, a_format, b_format, activation, None)[1]
+    """The scratch memory that the call takes from the framework on a GPU. See `gemm_kernels`. A residual adds none."""
+    operands = a_shape, b_shape, dtype, b_dtype or dtype, None, b_transposed, a_format, b_format
+    return _core.plan_gemm(*operands, activation, None, out_format, measure, grouped, tuning)[1]
 
 
 def attention_kernels(

@@ -138,8 +138,8 @@ void scale(const Named& view, const char* suffix, Format format, const Dims& val
     check_scalar(view, suffix, device);
     return;
   }
-  scale_type(format) == DType::e8m0 ? check_part(view, suffix, {DType::uint8, DType::e8m0}, format, device)
-                                    : check_part(view, suffix, {scale_type(format)}, format, device);
+  scale_type(format) == DType::f32 ? check_part(view, suffix, {DType::f32}, format, device)
+                                   : check_part(view, suffix, {DType::uint8, scale_type(format)}, format, device);
   if (const Dims expected = scale_shape(format, values, axis); *view.shape != expected) {
     fail(value, view.name, suffix, " has shape ", *view.shape, "; for ", format, " values of shape ", values,
          " along axis ", axis, " it must be ", expected);

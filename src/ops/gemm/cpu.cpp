@@ -1,131 +1,96 @@
 // GEMM on the CPU, in the GPU's order of arithmetic and with its bits.
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "common/activate.h"
 #include "cpu/formats.h"
 #include "cpu/machine.h"
 #include "cpu/tensor_core.h"
+#include "ops/gemm/cpu_panels.h"
 #include "ops/gemm/problem.h"
 
 namespace samebits::ops::gemm {
 namespace {
 
 using cpu::Accumulators;
-using cpu::Panel;
 using cpu::panel_depth;
 using cpu::panel_rows;
 
 static_assert(panel_depth == promotion_k, "FP8 sums move to FP32 after each panel");
-static_assert(128 % panel_rows == 0, "a tile's columns share their block scales");
 
 /// The part of the output that one task computes.
 struct Tile {
-  i64 outer;
-  i64 inner;
-  i64 row;
-  i64 column;
-  int rows;
-  int columns;
+  i64 outer = 0;
+  i64 inner = 0;  // or the group, along which only the weights, their scales and the bias have a stride
+  i64 row = 0;
+  i64 column = 0;
+  int rows = 0;
+  int columns = 0;
 
   [[nodiscard]] i64 offset_in(const View4& view, i64 matrix_row) const {
     return outer * view.stride[0] + inner * view.stride[1] + matrix_row * view.stride[2];
   }
 };
 
-/// Cuts some rows of an operand into panels along K.
-class PanelReader {
- public:
-  PanelReader(const View4& view, i64 offset, int rows, int padded_rows)
-      : view_(view), offset_(offset), rows_(rows), padded_rows_(padded_rows) {}
-
-  /// The elements from `k` on: in place if they are dense and all there, else a copy that is padded with zeros.
-  Panel read(i64 k, int depth) {
-    const i64 size = size_of(view_.dtype);
-    const u8* first = static_cast<const u8*>(view_.data) + (offset_ + k * view_.stride[3]) * size;
-    const i64 row_bytes = rows_ > 1 ? view_.stride[2] * size : 0;
-    const i64 present = lesser<i64>(depth, view_.shape[3] - k);
-    if (view_.stride[3] == 1 && present == depth && rows_ == padded_rows_)
-      return {first, row_bytes, view_.dtype, rows_};
-
-    std::memset(copy_, 0, padded_rows_ * sizeof copy_[0]);
-    size == 1 ? gather<1>(first, row_bytes, present) : gather<2>(first, row_bytes, present);
-    return {copy_[0], sizeof copy_[0], view_.dtype, padded_rows_};
-  }
-
- private:
-  template <i64 size>
-  void gather(const u8* first, i64 row_bytes, i64 count) {
-    const i64 step = count > 1 ? view_.stride[3] * size : 0;
-    const int rows = rows_;
-    for (i64 k = 0; k < count; ++k) {
-      // In a transposed operand each k is a cache line of its own, and far from the last.
-      const u8* ahead = first + lesser(k + 16, count - 1) * step;
-      __builtin_prefetch(ahead);
-      __builtin_prefetch(ahead + (rows - 1) * row_bytes);
-#pragma GCC unroll 8
-      for (int row = 0; row < rows; ++row) std::memcpy(&copy_[row][k * size], first + row * row_bytes + k * step, size);
-    }
-  }
-
-  const View4& view_;
-  i64 offset_;
-  int rows_;
-  int padded_rows_;
-  u8 copy_[panel_rows][2 * panel_depth];
-};
-
-/// All of `b`, or under a gated activation one half.
-struct Weights {
-  const View4& matrix;
-  const Scales& scales;
-  const Vector& bias;
-};
+/// The FP32 scale of one block of K in one of the tile's rows of an operand, or 1 if it has none.
+float block_scale(const BlockScales& blocks, const Tile& tile, i64 row, i64 block) {
+  if (!scales_partial_sums(blocks.format)) return 1;
+  return static_cast<const float*>(blocks.data)[blocks.offset(tile.outer, tile.inner, row) + block * blocks.stride[3]];
+}
 
 /// Adds the partial sums of one block of K to the totals.
-void promote(const Scales& a, const Scales& b, const Tile& tile, i64 block, const Accumulators& partials,
+void promote(const BlockScales& a, const BlockScales& b, const Tile& tile, i64 block, const Accumulators& partials,
              Accumulators& totals) {
-  const float b_scale = b.for_block(tile.outer, tile.inner, tile.column, block);
-  for (int i = 0; i < tile.rows; ++i) {
-    const float scale = a.for_block(tile.outer, tile.inner, tile.row + i, block) * b_scale;
-    if (scale == 1) {  // the same bits, without a call for each element
+  if (!scales_partial_sums(a.format) && !scales_partial_sums(b.format)) {  // the same bits, without a call for each
+    for (int i = 0; i < tile.rows; ++i) {
       for (int j = 0; j < panel_rows; ++j) totals[i][j] += partials[i][j];
-    } else {
-      for (int j = 0; j < tile.columns; ++j) totals[i][j] = std::fma(partials[i][j], scale, totals[i][j]);
     }
+    return;
+  }
+  float of_b[panel_rows];
+  for (int j = 0; j < tile.columns; ++j) of_b[j] = block_scale(b, tile, tile.column + j, block);
+  for (int i = 0; i < tile.rows; ++i) {
+    const float of_a = block_scale(a, tile, tile.row + i, block);
+    for (int j = 0; j < tile.columns; ++j) totals[i][j] = std::fma(partials[i][j], of_a * of_b[j], totals[i][j]);
   }
 }
 
-/// A 16-bit sum stays in the tensor core's accumulator. FP8's is too narrow for that, and starts afresh on each panel.
-void accumulate(const Problem& problem, const Weights& weights, const Tile& tile, Accumulators& totals) {
-  const bool fp8 = is_fp8(problem.a.dtype);
-  const int block = fp8 ? cpu::core_fp8.block : cpu::core_16_bit.block;
-  PanelReader a(problem.a, tile.offset_in(problem.a, tile.row), tile.rows, tile.rows);
-  PanelReader b(weights.matrix, tile.offset_in(weights.matrix, tile.column), tile.columns, panel_rows);
+/// A 16-bit sum stays in the tensor core's accumulator, unless FP32 scales must multiply its parts. FP8's is too narrow
+/// for that, and always starts afresh on each panel.
+void accumulate(const Problem& problem, const Matrices& weights, const Tile& tile, Accumulators& totals) {
+  const DType a_type = problem.decoded() ? decoded_type(problem.a.elements.dtype) : problem.a.elements.dtype;
+  const DType b_type = problem.decoded() ? a_type : weights.elements.dtype;
+  const int block = is_fp8(a_type) ? cpu::core_fp8.block : cpu::core_16_bit.block;
+  const bool promotes = is_fp8(a_type) || scales_partial_sums(weights.blocks.format);
+  PanelReader a(problem.a, a_type, {tile.outer, tile.inner, tile.row, tile.rows, tile.rows});
+  PanelReader b(weights, b_type, {tile.outer, tile.inner, tile.column, tile.columns, panel_rows});
 
   std::memset(totals, 0, tile.rows * sizeof totals[0]);
   for (i64 k = 0; k < problem.k(); k += panel_depth) {
     const int depth = round_up(static_cast<int>(lesser<i64>(panel_depth, problem.k() - k)), block);
-    if (!fp8) {
+    if (!promotes) {
       cpu::multiply_add(a.read(k, depth), b.read(k, depth), depth, totals);
       continue;
     }
     Accumulators partials;
     std::memset(partials, 0, tile.rows * sizeof partials[0]);
     cpu::multiply_add(a.read(k, depth), b.read(k, depth), depth, partials);
-    promote(problem.a_scale, weights.scales, tile, k / promotion_k, partials, totals);
+    promote(problem.a.blocks, weights.blocks, tile, k / promotion_k, partials, totals);
   }
 }
 
-/// alpha · a bᵀ + bias.
-void linear(const Problem& problem, const Weights& weights, const Tile& tile, Accumulators& values) {
+/// alpha · a bᵀ + bias, for all of `b`, or under a gated activation for one half.
+void linear(const Problem& problem, const Matrices& weights, const Bias& bias, const Tile& tile, Accumulators& values) {
   accumulate(problem, weights, tile, values);
+  const Vector& terms = bias.columns;
   for (int i = 0; i < tile.rows; ++i) {
-    const float row_scale = problem.alpha * problem.a_scale.for_sum(tile.outer, tile.inner, tile.row + i);
+    const float row_scale = problem.alpha * problem.a.scales.of_row(tile.outer, tile.inner, tile.row + i);
     for (int j = 0; j < tile.columns; ++j) {
-      const float scale = row_scale * weights.scales.for_sum(tile.outer, tile.inner, tile.column + j);
+      const float scale = row_scale * weights.scales.of_row(tile.outer, tile.inner, tile.column + j);
+      const i64 at = tile.inner * bias.group_stride + (tile.column + j) * terms.stride;
       float& value = values[i][j];
-      value = weights.bias ? std::fma(value, scale, cpu::load(weights.bias, tile.column + j)) : value * scale;
+      value = terms ? std::fma(value, scale, cpu::load(terms.data, terms.dtype, at)) : value * scale;
     }
   }
 }
@@ -159,27 +124,62 @@ void write(const Problem& problem, const Tile& tile, const Accumulators& values,
   }
 }
 
-}  // namespace
+/// The tile that starts at `column` in a band of rows.
+void compute(const Problem& problem, Tile tile, i64 column) {
+  tile.column = column;
+  tile.columns = static_cast<int>(lesser<i64>(panel_rows, problem.n() - column));
+  Accumulators values;
+  Accumulators ups;
+  linear(problem, problem.b, problem.bias, tile, values);
+  if (is_gated(problem.activation.kind)) linear(problem, problem.up, problem.up_bias, tile, ups);
+  write(problem, tile, values, ups);
+}
 
-void run_cpu(const Problem& problem) {
+Tile band(i64 outer, i64 inner, i64 row, i64 end) {
+  return {.outer = outer, .inner = inner, .row = row, .rows = static_cast<int>(lesser<i64>(panel_rows, end - row))};
+}
+
+void run_dense(const Problem& problem) {
   const i64 tiles_m = ceil_div<i64>(problem.m(), panel_rows);
   const i64 tiles_n = ceil_div<i64>(problem.n(), panel_rows);
+  const i64 inner = problem.out.shape[1];
   cpu::parallel_for(problem.batch() * tiles_n * tiles_m, [&](i64 index) {
-    const i64 row = index % tiles_m * panel_rows;
-    const i64 column = index / tiles_m % tiles_n * panel_rows;
     const i64 batch = index / tiles_m / tiles_n;
-    const Tile tile = {.outer = batch / problem.out.shape[1],
-                       .inner = batch % problem.out.shape[1],
-                       .row = row,
-                       .column = column,
-                       .rows = static_cast<int>(lesser<i64>(panel_rows, problem.m() - row)),
-                       .columns = static_cast<int>(lesser<i64>(panel_rows, problem.n() - column))};
-    Accumulators values;
-    Accumulators ups;
-    linear(problem, {problem.b, problem.b_scale, problem.bias}, tile, values);
-    if (is_gated(problem.activation.kind)) linear(problem, {problem.up, problem.up_scale, problem.up_bias}, tile, ups);
-    write(problem, tile, values, ups);
+    compute(problem, band(batch / inner, batch % inner, index % tiles_m * panel_rows, problem.m()),
+            index / tiles_m % tiles_n * panel_rows);
   });
 }
+
+void zero_rows(const View4& out, i64 begin, i64 end) {
+  const i64 size = size_of(out.dtype);
+  for (i64 row = begin; row < end; ++row) {
+    std::memset(static_cast<u8*>(out.data) + row * out.stride[2] * size, 0, out.shape[3] * size);
+  }
+}
+
+void run_grouped(const Problem& problem) {
+  const Groups& groups = problem.groups;
+  const auto offset = [&](int group) { return clamped<i64>(groups.offsets.index_or(group, 0), 0, problem.m()); };
+  std::vector<Tile> bands;
+  i64 taken = 0;  // where offsets fall, a row goes to its first group, so no two tasks write it
+  for (int group = 0; group < groups.count; ++group) {
+    const i64 end = offset(group + 1);
+    for (i64 row = greater(offset(group), taken); row < end; row += panel_rows) {
+      bands.push_back(band(0, group, row, end));
+      taken = end;
+    }
+  }
+  const i64 tiles_n = ceil_div<i64>(problem.n(), panel_rows);
+  cpu::parallel_for(std::ssize(bands) * tiles_n,
+                    [&](i64 index) { compute(problem, bands[index / tiles_n], index % tiles_n * panel_rows); });
+  if (groups.zero_rest) {
+    zero_rows(problem.out, 0, offset(0));
+    zero_rows(problem.out, offset(groups.count), problem.m());
+  }
+}
+
+}  // namespace
+
+void run_cpu(const Problem& problem) { problem.grouped() ? run_grouped(problem) : run_dense(problem); }
 
 }  // namespace samebits::ops::gemm

@@ -1,0 +1,39 @@
+// The rules for the arguments of `gemm` and `grouped_gemm`. Nothing here looks at a pointer.
+#pragma once
+
+#include "ops/gemm/problem.h"
+#include "samebits/grouped_gemm.h"
+
+namespace samebits::ops::gemm {
+
+/// It refers to the caller's arguments.
+struct Call {
+  const Operand& a;
+  const Operand& b;
+  const RowGroups* groups;  // null in a dense call
+  const MutableTensorView& out;
+  const GemmOptions& options;
+};
+
+/// Checks the operands and the activation. Returns the result's shape and default type before any quantization.
+OutputSpec result_of(const Operand& a, const Operand& b, const GemmOptions& options, bool grouped);
+
+/// Checks `options.quantize`, which must be there, against a result of this shape.
+QuantizeOutput quantized_result(const Dims& shape, const GemmOptions& options);
+
+/// Checks everything. Returns the shape of the result's values.
+Dims check_call(const Call& call);
+
+/// The call has passed `check_call`. Its output is plain, or one that the epilogue can quantize.
+Problem reduce(const Call& call);
+
+/// Where the operand keeps a scale that serves a whole matrix, if its format has one.
+inline const std::optional<TensorView>* matrix_scale(const Operand& operand) {
+  if (operand.format == Format::fp8_tensor) return &operand.scale;
+  return operand.format == Format::nvfp4 ? &operand.global_scale : nullptr;
+}
+
+/// `axis` counts from the end. A tensor broadcasts along the axes that it lacks.
+inline i64 extent_along(const TensorView& view, int axis) { return -axis <= view.rank() ? view.shape[axis] : 1; }
+
+}  // namespace samebits::ops::gemm
