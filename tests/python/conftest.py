@@ -18,7 +18,7 @@ import torch
 
 import samebits as sb
 
-pytest.register_assert_rewrite("support", "attention_support")
+pytest.register_assert_rewrite("support", "attention_support", "gemm_support")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -47,7 +47,7 @@ GEMM = [
     (TypeError, "a is torch.float64", lambda z: {"a": z(4, 16, dtype=torch.float64)}),
     (TypeError, "a is torch.float8_e4m3fnuz", lambda z: {"a": z(4, 16, dtype=torch.float8_e4m3fnuz)}),
     (TypeError, "bf16 and b has type f16", lambda z: {"b": z(8, 16, dtype=F16)}),
-    (TypeError, "bf16 and b has type e4m3", lambda z: {"b": z(8, 16, dtype=E4M3)}),
+    (TypeError, "e4m3 and b has type bf16", lambda z: {"a": z(4, 16, dtype=E4M3)}),
     (TypeError, "a has type bf16.*fp8_tensor", lambda z: {"a": quantized(z(4, 16), z(dtype=F32))}),
     (TypeError, "a.scale is of type float", lambda z: {"a": quantized(z(4, 16, dtype=E4M3), 1.0)}),
     (TypeError, "a.scale has type bf16", lambda z: {"a": quantized(z(4, 16, dtype=E4M3), z())}),
@@ -243,8 +243,8 @@ def test_operators_refuse_formats_that_they_do_not_compute(format):
     if format != "mxfp8":
         with pytest.raises(sb.UnsupportedError, match=f"q has format {format}; this operator takes"):
             sb.attention(x, x, x)
-    with pytest.raises(sb.UnsupportedError, match=f"b has format {format}; ") as caught:
-        sb.gemm(plain, x)
+    with pytest.raises(sb.UnsupportedError, match=f"a has format {format} and b has type bf16; ") as caught:
+        sb.gemm(x, plain)
     assert isinstance(caught.value, ValueError)
     assert isinstance(caught.value, RuntimeError)
 

@@ -2,60 +2,52 @@
 
 import dataclasses
 import math
-import random
-from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 
 import block_oracle
 import oracle
 import samebits as sb
+from gemm_support import (
+    GATED,
+    GPT_OSS,
+    KINDS,
+    ROW,
+    SPECIAL,
+    SQUARE,
+    STRIP,
+    TENSOR,
+    Case,
+    Variant,
+    assert_right_in_any_layout,
+    assert_the_gpu_gives_the_cpu_bits,
+    each_part,
+    label,
+    on,
+    scaled_operand,
+    values,
+)
 from support import (
     BF16,
-    DENSE_ROW_LAYOUTS,
     E4M3,
     E5M2,
     F16,
     F32,
-    FP8,
-    LAYOUTS,
     POISON,
     Guarded,
     assert_same_bits,
     assert_within,
     bits,
-    elements,
-    laid_out,
     name,
     normal,
     relative_error,
 )
 
-TENSOR, ROW, STRIP, SQUARE = "fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128"
-A_FORMATS, B_FORMATS = (None, TENSOR, ROW, STRIP, SQUARE), (None, TENSOR, ROW, SQUARE)
-GATED = ("swiglu", "geglu", "geglu_tanh")
-KINDS = ("relu", "gelu", "gelu_tanh", "silu", *GATED)
-GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)
-SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-30, 3e38]
+FP8_FORMATS = (None, TENSOR, ROW, STRIP, SQUARE)
 
 GATED_BLOCKS = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64)]
 SCALED_BLOCKS = [*GATED_BLOCKS, (64, 32)]
-CLUSTERS = [(1, 1), (2, 1), (1, 2)]
-
-
-class Variant(NamedTuple):
-    """What a kernel is compiled for, beside its tile."""
-
-    a_format: str | None = None
-    b_format: str | None = None
-    activation: str | None = None
-    residual: torch.dtype | None = None
-    types: tuple = (E4M3, E4M3, BF16)  # of a, b and out
-    aligned: bool = True  # the output's rows
-    transposed: bool = False  # b
-
 
 HALVES = (BF16, BF16, BF16)
 BLOCK = Variant(STRIP, SQUARE)
@@ -88,149 +80,13 @@ VARIANTS = [
 ]
 
 
-def label(variant):
-    traits = ["unaligned"] * (not variant.aligned) + ["transposed"] * variant.transposed
-    return name([*(each or "no" for each in variant[:4]), variant.types, *traits]).replace("fp8_", "")
-
-
-def each_part(function, x):
-    """Rearranges an array, or both the data and the scales of an operand."""
-    if isinstance(x, sb.Quantized):
-        return sb.Quantized(function(x.data), x.scale if x.scale.ndim == 0 else function(x.scale), x.format)
-    return function(x) if isinstance(x, torch.Tensor) else x
-
-
-def values(x):
-    return block_oracle.dequantize(x) if isinstance(x, sb.Quantized) and x.format != TENSOR else x
-
-
-def scaled_operand(shape, dtype, format, seed):
-    """On the CPU. No two scales are the same, so taking the wrong one shows."""
-    data = normal(shape, "cpu", seed).to(dtype)
-    if format is None:
-        return data
-    *batch, rows, k = shape
-    blocks = (*batch, math.ceil(rows / 128) if format == SQUARE else rows, 1 if format == ROW else math.ceil(k / 128))
-    return sb.Quantized(data, normal(() if format == TENSOR else blocks, "cpu", seed + 1).mul_(0.4).exp_(), format)
-
-
-def on(device, x):
-    if isinstance(x, sb.Quantized):
-        return sb.Quantized(x.data.to(device), x.scale.to(device), x.format)
-    return x.to(device) if isinstance(x, torch.Tensor) else x
-
-
-class Case:
-    """A random call of one variant, with dense arguments on the CPU."""
-
-    def __init__(self, variant, seed, shape=None):
-        self.variant, self.rng = variant, random.Random(f"{label(variant)} {seed}")
-        rng, gated = self.rng, variant.activation in GATED
-        m, width, k = shape or (
-            rng.choice([1, rng.randint(2, 70), rng.randint(120, 200), 128]),
-            rng.choice([1, 32, 96, rng.randint(2, 70), rng.randint(120, 280)]),
-            rng.choice([0, rng.randint(1, 127), 128, rng.randint(129, 400), 16 * rng.randint(9, 30), 384]),
-        )
-        whole_blocks = gated and variant.b_format == SQUARE
-        multiple = 128 if whole_blocks else 8 if variant.aligned else 1
-        width = math.ceil(width / multiple) * multiple
-        n = width * (1 + gated)
-        batches = [((), ()), ((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (2,)), ((2, 2), (2, 1))]
-        a_batch, b_batch = batches[0] if shape else rng.choice(batches)
-        self.shape = (*np.broadcast_shapes(a_batch, b_batch), m, width)
-
-        self.a = scaled_operand((*a_batch, m, k), variant.types[0], variant.a_format, 10 * seed)
-        self.b = scaled_operand((*b_batch, n, k), variant.types[1], variant.b_format, 10 * seed + 2)
-        self.alpha = rng.choice([1.0, 0.37, -2.0]) / math.sqrt(max(k, 1))
-        bias_type = rng.choice([None, BF16, F16, F32])
-        self.bias = bias_type and normal((n,), "cpu", 10 * seed + 4).to(bias_type)
-        self.activation = variant.activation and sb.Activation(
-            variant.activation,
-            slope=rng.choice([1.0, 1.702]) if variant.activation in ("silu", "swiglu") else 1.0,
-            limit=rng.choice([None, 1.5]) if gated else None,
-            up_offset=rng.choice([0.0, 1.0]) * gated,
-            interleaved=gated and not whole_blocks and rng.random() < 0.5,
-        )
-        residual_shape = rng.choice([self.shape] * 3 + [self.shape[-2:], (*self.shape[:-2], 1, width), (width,)])
-        self.residual = variant.residual and normal(residual_shape, "cpu", 10 * seed + 5).to(variant.residual)
-
-        self.special = not shape and seed % 4 == 3
-        scales = [x.scale for x in (self.a, self.b) if isinstance(x, sb.Quantized) and x.scale.numel() > 1]
-        for x in (*scales, self.bias, self.residual) if self.special else ():
-            for value in rng.sample(SPECIAL, min(4, x.numel() // 2)) if x is not None else ():
-                x.view(-1)[rng.randrange(x.numel())] = torch.tensor(value).to(x.dtype)
-        print(f"{seed=} {a_batch=} {b_batch=} {m=} {n=} {k=} {bias_type=} {residual_shape=} special={self.special}")
-        print(f"  {self.activation}")
-
-    def expected(self):
-        """One matrix at a time, so that no axes merge."""
-        batch = self.shape[:-2]
-        a, b = (each_part(lambda x: x.expand(*batch, *x.shape[-2:]), x) for x in (self.a, self.b))
-        residual = each_part(lambda x: x.expand(self.shape), self.residual)
-        out = torch.empty(self.shape, dtype=self.variant.types[2])
-        for index in torch.ones(batch).nonzero().tolist():
-            one_a, one_b, added, target = (each_part(lambda x, i=tuple(index): x[i], x) for x in (a, b, residual, out))
-            sb.gemm(
-                one_a, one_b, alpha=self.alpha, bias=self.bias, activation=self.activation, residual=added, out=target
-            )
-        return out
-
-    def assert_right(self, out):
-        """The product is near FP64's, and the epilogue is within a few FP32 ulps of what follows from it."""
-        linear = sb.gemm(self.a, self.b, alpha=self.alpha, bias=self.bias, out_dtype=F32)
-        exact, magnitude = oracle.gemm(values(self.a), values(self.b), self.alpha, self.bias)
-        assert_within(linear, exact, magnitude * (2e-3 if self.variant.types[0] in FP8 else 2e-5), "the product")
-        exact, up = oracle.activation(linear, *dataclasses.astuple(self.activation)) if self.activation else (linear, 0)
-        tolerance = 1e-6 * exact.abs() + 1e-7 * abs(up)
-        assert_within(out, exact.double() + (0 if self.residual is None else self.residual.double()), tolerance)
-
-    def assert_gives(self, expected, device, tuning=None):
-        """With every argument in a random layout, and inside its output."""
-        rng, variant, chosen = self.rng, self.variant, {}
-
-        def arranged(what, x, layouts):
-            chosen[what] = rng.choice(layouts)
-            return None if x is None else laid_out(x.to(device), chosen[what])
-
-        def operand(what, x, layouts):
-            data = arranged(what, elements(x), layouts)
-            if not isinstance(x, sb.Quantized):
-                return data
-            return sb.Quantized(data, arranged(f"{what}.scale", x.scale, LAYOUTS), x.format)
-
-        layouts = ["padded"] * 4 + list(DENSE_ROW_LAYOUTS)
-        a = operand("a", self.a, [*layouts, "transposed"])
-        b = operand("b", self.b, ["transposed"] if variant.transposed else layouts)
-        bias = arranged("bias", self.bias, ["dense", "misaligned", "stepped"])
-        residual = arranged("residual", self.residual, DENSE_ROW_LAYOUTS)
-        chosen["out"] = rng.choice(["dense", "padded", "outer_swapped"]) if variant.aligned else "misaligned"
-        out = Guarded(self.shape, variant.types[2], device, chosen["out"])
-        if variant.residual == variant.types[2] and rng.random() < 0.4:
-            residual, chosen["residual"] = out.tensor.copy_(residual), "out itself"
-        print(f"  {chosen}")
-
-        options = {"alpha": self.alpha, "bias": bias, "activation": self.activation, "residual": residual}
-        sb.gemm(a, b, **options, out=out.tensor, tuning=tuning)
-        assert_same_bits(out.tensor, expected, str(tuning))
-        out.assert_guards_intact()
-
-
-def assert_right_in_any_layout(variant, count):
-    for seed in range(count):
-        case = Case(variant, seed)
-        expected = case.expected()
-        if not case.special:
-            case.assert_right(expected)
-        case.assert_gives(expected, "cpu")
-
-
 @pytest.mark.parametrize("variant", [variant for variant, *_ in VARIANTS], ids=label)
 def test_random_calls_on_the_cpu(variant):
     assert_right_in_any_layout(variant, 12)
 
 
-@pytest.mark.parametrize("b_format", B_FORMATS)
-@pytest.mark.parametrize("a_format", A_FORMATS)
+@pytest.mark.parametrize("b_format", FP8_FORMATS)
+@pytest.mark.parametrize("a_format", FP8_FORMATS)
 def test_every_pair_on_the_cpu(a_format, b_format):
     assert_right_in_any_layout(Variant(a_format, b_format, types=(E5M2, E4M3, F32)), 3)
 
@@ -247,26 +103,7 @@ def test_every_pair_on_the_cpu(a_format, b_format):
     ],
 )
 def test_the_gpu_gives_the_cpu_bits(variant, block):
-    """The last output printed is that of the call that failed."""
-
-    def tuning(cluster, max_sms):
-        return sb.Tuning(
-            max_sms=max_sms, block_m=block[0], block_n=block[1], cluster_m=cluster[0], cluster_n=cluster[1]
-        )
-
-    # An odd count of ragged tiles, so that clusters have spare blocks, and several tiles for each SM.
-    case = Case(variant, sum(block), (300, 275, 656))
-    expected = case.expected()
-    for cluster, max_sms in [((1, 1), 0), *((cluster, 2) for cluster in CLUSTERS)]:
-        case.assert_gives(expected, "cuda", tuning(cluster, max_sms))
-
-    # K wraps every ring, and ends within a block.
-    case = Case(variant, sum(block) + 1, (3, 96, 2880))
-    case.assert_gives(case.expected(), "cuda", tuning((1, 1), 0))
-
-    for seed in range(block[0] + 2 * block[1], block[0] + 2 * block[1] + 8):
-        case = Case(variant, seed)
-        case.assert_gives(case.expected(), "cuda", tuning(case.rng.choice(CLUSTERS), case.rng.choice([0, 2, 7])))
+    assert_the_gpu_gives_the_cpu_bits(variant, block)
 
 
 @pytest.mark.parametrize("formats", [(STRIP, SQUARE), (ROW, ROW)], ids=name)
@@ -371,12 +208,7 @@ UNSUPPORTED = sb.UnsupportedError
 
 # An exception, what its message says, and the changes to a good call.
 REFUSALS = [
-    (UNSUPPORTED, "b has format fp8_1x128; this operator takes", lambda: {"b": fp8(STRIP, 8)}),
-    (UNSUPPORTED, "a has format mxfp8; this operator takes", lambda: {"a": fp8("mxfp8", 4)}),
-    (UNSUPPORTED, "b has format nvfp4; this operator takes", lambda: {"b": fp8("nvfp4", 8)}),
-    (UNSUPPORTED, "a has type bf16 and b has format fp8_128x128", lambda: {"a": zeros(4, 16), "b": fp8(SQUARE, 8)}),
-    (UNSUPPORTED, "a has type bf16 and b has format fp8_tensor", lambda: {"a": zeros(4, 16), "b": fp8(TENSOR, 8)}),
-    (TypeError, "a has type e4m3 and b has type bf16", lambda: {"b": zeros(8, 16)}),
+    (UNSUPPORTED, "a has format fp8_1x128 and b has type bf16", lambda: {"b": zeros(8, 16)}),
     (UNSUPPORTED, "a is fp8_1x128 along axis 0.*along K", lambda: {"a": fp8(STRIP, 4, axis=0)}),
     (UNSUPPORTED, "b is fp8_row along axis -2.*along K", lambda: {"b": fp8(ROW, 8, axis=-2)}),
     (
