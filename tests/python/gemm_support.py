@@ -124,7 +124,7 @@ def kernels(variant):
 
 def tiles(variant):
     """Those that the planner may pick, as its kernels' names give them."""
-    names = (re.sub("fp8_1(28)?x128", "", kernel.name) for kernel in kernels(variant) if "gemm" in kernel.name)
+    names = (re.sub(r"\bfp8_\d+x128", "", kernel.name) for kernel in kernels(variant) if "gemm" in kernel.name)
     return sorted({tuple(map(int, re.findall(r"_(\d+)x(\d+)", each)[-1])) for each in names})
 
 
@@ -411,5 +411,5 @@ def assert_the_gpu_gives_the_cpu_bits(variant, tile, count=5):
 
     for seed in range(tile[0] + 2 * tile[1], tile[0] + 2 * tile[1] + count):
         case = Case(variant, seed)
-        choices = {"max_sms": case.rng.choice([0, 4, 7]), "scheduler": case.rng.choice([None, "fixed", "queue"])}
-        case.assert_gives(case.expected(), "cuda", tuning(tile, case.rng.choice(clusters(tile)), **choices))
+        cluster, max_sms = case.rng.choice(clusters(tile)), case.rng.choice([0, 4, 7])
+        case.assert_gives(case.expected(), "cuda", tuning(tile, cluster, max_sms=max_sms))

@@ -8,6 +8,7 @@ import torch
 
 import oracle
 import samebits as sb
+from gemm_support import product, tiles
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
@@ -41,7 +42,7 @@ KINDS = [
     (F16, F16, F16),
     (E5M2, E4M3, F16),
 ]
-BLOCKS = [(128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+BLOCKS = tiles(product(BF16, BF16))
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=name)

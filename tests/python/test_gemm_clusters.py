@@ -50,10 +50,9 @@ def arrangements(tile, max_sms):
     for cluster in [(0, 0), *clusters(tile)]:
         if math.prod(cluster) > (max_sms or math.inf):
             continue
-        for scheduler in "fixed", "queue":
-            yield tuning(tile, cluster, scheduler=scheduler, max_sms=max_sms)
-        for fallback in filter(lambda small, large=cluster: any(large) and divides(small, large), CLUSTERS):
-            yield tuning(tile, cluster, fallback, max_sms=max_sms)
+        fallbacks = [(0, 0), *(small for small in CLUSTERS if any(cluster) and divides(small, cluster))]
+        for fallback, scheduler in itertools.product(fallbacks, ["fixed", "queue"]):
+            yield tuning(tile, cluster, fallback, scheduler=scheduler, max_sms=max_sms)
 
 
 @functools.cache
@@ -101,7 +100,9 @@ def test_few_tiles(variant, place):
 @pytest.mark.parametrize(("variant", "place"), KERNELS[::3], ids=[label(row[0]) for row in KERNELS[::3]])
 def test_a_mix_on_seven_sms(variant, place):
     case = Case(variant, 0, (300, 530, 144))
-    case.assert_gives(case.expected(), "cuda", tuning(tiles(variant)[place], (2, 2), (1, 1), max_sms=7))
+    for scheduler in "fixed", "queue":
+        choice = tuning(tiles(variant)[place], (2, 2), (1, 1), max_sms=7, scheduler=scheduler)
+        case.assert_gives(case.expected(), "cuda", choice)
 
 
 @pytest.mark.gpu
@@ -109,8 +110,9 @@ def test_a_mix_on_seven_sms(variant, place):
 def test_in_a_graph(variant, place):
     """Each replay must find its queue at the start again, and each call must wait for the one before it."""
     arguments, expected = large_call(variant)
-    choices = list(arrangements(tiles(variant)[place], 0))[::2]
-    run(**arguments, tuning=choices[0])
+    choices = list(arrangements(tiles(variant)[place], 0))[::3]
+    for choice in choices:
+        run(**arguments, tuning=choice)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outs = [run(**arguments, tuning=choice) for choice in choices]
@@ -123,10 +125,9 @@ def test_in_a_graph(variant, place):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "choice", [tuning(cluster=(2, 2), fallback=(2, 1)), tuning(scheduler="queue")], ids=["mix", "queue"]
-)
-def test_a_chain_of_dependent_calls(choice):
+@pytest.mark.parametrize("scheduler", ["fixed", "queue"])
+@pytest.mark.parametrize("shapes", [((1, 1), (0, 0)), ((2, 2), (2, 1))], ids=name)
+def test_a_chain_of_dependent_calls(shapes, scheduler):
     """The launches queue up, and the allocator hands each the workspace that the one before has just given back."""
     case = Case(product(BF16, BF16), 0, (4000, 1024, 1024))
     a, b = case.a.cuda(), case.b.cuda()
@@ -134,7 +135,7 @@ def test_a_chain_of_dependent_calls(choice):
     def chain(choice):
         return functools.reduce(lambda x, _: sb.gemm(x, b, alpha=1 / 32, tuning=choice), range(8), a)
 
-    expected = chain(tuning(cluster=(1, 1), scheduler="fixed"))
+    expected, choice = chain(tuning((128, 256))), tuning((128, 256), *shapes, scheduler=scheduler)
     chain(choice)
     torch.cuda._sleep(10**7)
     assert_same_bits(chain(choice), expected)
@@ -148,7 +149,9 @@ def test_queues_on_two_streams_at_once():
     outs = []
     for choice in choices:
         with torch.cuda.stream(torch.cuda.Stream()):
-            outs += [run(**arguments, tuning=tuning(tiles(variant)[place], *choice)) for _ in range(4)]
+            outs += [
+                run(**arguments, tuning=tuning(tiles(variant)[place], *choice, scheduler="queue")) for _ in range(4)
+            ]
     torch.cuda.synchronize()
     for out in outs:
         assert_same_bits(out, expected)
@@ -160,6 +163,7 @@ def test_queues_on_two_streams_at_once():
     [
         ("3x1", tuning(cluster=(3, 1))),
         ("4x2", tuning(cluster=(4, 2))),
+        ("fallback", tuning(fallback=(1, 1))),
         ("fallback", tuning(cluster=(2, 1), fallback=(2, 1))),
         ("fallback", tuning(cluster=(2, 1), fallback=(2, 2))),
         ("fallback", tuning(cluster=(4, 1), fallback=(1, 2))),

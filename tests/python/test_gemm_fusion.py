@@ -26,6 +26,7 @@ from gemm_support import (
     label,
     on,
     scaled_operand,
+    tiles,
     values,
 )
 from support import (
@@ -46,16 +47,13 @@ from support import (
 
 FP8_FORMATS = (None, TENSOR, ROW, STRIP, SQUARE)
 
-GATED_BLOCKS = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64)]
-SCALED_BLOCKS = [*GATED_BLOCKS, (64, 32)]
-
 HALVES = (BF16, BF16, BF16)
 BLOCK = Variant(STRIP, SQUARE)
 
-# Each variant, the tiles that it runs with, and those among them that run under the sanitizer too.
+# Each variant, the tiles that it runs with (None: all), and those among them that run under the sanitizer too.
 VARIANTS = [
-    (BLOCK, SCALED_BLOCKS, [(128, 256), (64, 32)]),
-    (Variant(STRIP, SQUARE, "swiglu"), GATED_BLOCKS, [(128, 256)]),
+    (BLOCK, None, [(128, 256), (64, 32)]),
+    (Variant(STRIP, SQUARE, "swiglu"), None, [(128, 256)]),
     (Variant(STRIP, SQUARE, "gelu", F32, (E5M2, E4M3, F32), aligned=False), [(128, 128), (64, 64)], [(64, 64)]),
     (Variant(STRIP, SQUARE, None, BF16), [(128, 256), (64, 128)], []),
     (Variant(STRIP, ROW, "geglu", F16, (E4M3, E5M2, F16)), [(128, 128), (64, 64)], [(128, 128)]),
@@ -66,12 +64,12 @@ VARIANTS = [
     (Variant(ROW, SQUARE), [(128, 256), (64, 32)], []),
     (Variant(TENSOR, SQUARE, "swiglu"), [(128, 128)], []),
     (Variant(None, SQUARE), [(128, 128)], []),
-    (Variant(ROW, ROW), [*SCALED_BLOCKS, (128, 192)], [(128, 192)]),
+    (Variant(ROW, ROW), None, [(128, 192)]),
     (Variant(ROW, ROW, "swiglu", BF16, aligned=False), [(128, 256), (64, 64)], [(128, 256)]),
     (Variant(ROW, TENSOR, "relu", None, (E5M2, E5M2, F32)), [(128, 128)], []),
     (Variant(TENSOR, ROW), [(64, 128)], []),
     (Variant(TENSOR, TENSOR, "geglu_tanh"), [(128, 256), (128, 64)], []),
-    (Variant(activation="swiglu", types=HALVES), GATED_BLOCKS, [(64, 64)]),
+    (Variant(activation="swiglu", types=HALVES), None, [(64, 64)]),
     (Variant(activation="swiglu", types=HALVES, transposed=True), [(128, 256), (64, 128)], [(128, 256)]),
     (Variant(activation="geglu", residual=F32, types=(F16, F16, F32)), [(128, 256), (64, 64)], []),
     (Variant(residual=BF16, types=HALVES), [(128, 256), (128, 192), (64, 32)], [(128, 256)]),
@@ -99,7 +97,7 @@ def test_every_pair_on_the_cpu(a_format, b_format):
             variant, block, marks=[pytest.mark.sanitize] * (block in sanitized), id=f"{label(variant)}-{name(block)}"
         )
         for variant, blocks, sanitized in VARIANTS
-        for block in blocks
+        for block in blocks or tiles(variant)
     ],
 )
 def test_the_gpu_gives_the_cpu_bits(variant, block):
