@@ -22,9 +22,8 @@ inline bool tma_can_store(const View4& view) {
 }
 
 /// The map for tiles whose rows run along axis 2, and which `sharers` blocks load a slice each.
-inline TensorMap matrix_map(const runtime::Gpu& gpu, const View4& view, core::TileShape tile, int sharers = 1,
-                            int l2_fetch_bytes = 128) {
-  return gpu.tensor_map(view, {1, 1, tile.rows / sharers, tile.panel_columns()}, l2_fetch_bytes);
+inline TensorMap matrix_map(const runtime::Gpu& gpu, const View4& view, core::TileShape tile, int sharers = 1) {
+  return gpu.tensor_map(view, {1, 1, tile.rows / sharers, tile.panel_columns()});
 }
 
 /// The map for tiles of `[B, S, H, D]` whose rows run over tokens and, within a token, over `heads` heads. A box is

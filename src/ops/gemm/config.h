@@ -37,6 +37,8 @@ struct Config {
   [[nodiscard]] constexpr bool gated() const { return is_gated(activation); }
   [[nodiscard]] constexpr bool decoded() const { return is_decoded(a, a_blocks, b, b_blocks); }
   [[nodiscard]] constexpr bool decodes_a() const { return decoded() && !is_16_bit(a); }
+  /// Decoding is bound by its instructions, and a table takes the fewest for FP4.
+  [[nodiscard]] constexpr bool looks_up_b() const { return b == DType::e2m1x2 && (knob & 16) == 0; }
   /// The type in which the tensor core gets `a`.
   [[nodiscard]] constexpr DType multiplied() const { return decoded() ? decoded_type(a) : a; }
   /// Tiles that only the loader can work out reach the other warps by a mailbox.
@@ -51,7 +53,7 @@ struct Config {
   /// operands take as much of K as their rows of `a` leave room for.
   [[nodiscard]] constexpr int block_k() const {
     if (!decoded()) return 128 / size_of(a);
-    return block_m < 64 ? 256 : block_m < 256 ? 128 : 64;
+    return block_m < 64 ? (knob & 32 ? 512 : 256) : block_m < 256 ? 128 : 64;
   }
   [[nodiscard]] constexpr int consumers() const { return ceil_div<int>(decoded() ? block_n : block_m, 64); }
   [[nodiscard]] constexpr int consumer_warps() const { return consumers() * core::warpgroup_warps; }
@@ -104,6 +106,7 @@ struct Config {
   }
   [[nodiscard]] constexpr int transposed_rows() const { return decoded() ? lesser<int>(block_m, 64) : 0; }
   [[nodiscard]] constexpr int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
+  [[nodiscard]] constexpr int table_bytes() const { return looks_up_b() ? 256 * 4 * core::warp_threads : 0; }
   [[nodiscard]] constexpr int columns_bytes() const { return warp_sums() * (row_scales ? 8 : 4); }
   [[nodiscard]] constexpr int mailbox_bytes() const { return mails_tiles() ? core::mailbox_bytes(sizeof(Tile)) : 0; }
   [[nodiscard]] constexpr int tickets_bytes() const {
@@ -111,14 +114,15 @@ struct Config {
   }
   [[nodiscard]] constexpr int stages() const {
     const int rest = consumer_warps() * warp_staging_bytes() + consumers() * (transposed_bytes() + columns_bytes()) +
-                     mailbox_bytes() + tickets_bytes() + core::ring_barrier_bytes(max_stages);
+                     table_bytes() + mailbox_bytes() + tickets_bytes() + core::ring_barrier_bytes(max_stages);
     return lesser((core::sm90_shared_bytes - rest) / (stage_bytes() + stage_scale_bytes()), max_stages);
   }
   [[nodiscard]] constexpr int staging_offset() const { return stages() * stage_bytes(); }
   [[nodiscard]] constexpr int transposed_offset() const {
     return staging_offset() + consumer_warps() * warp_staging_bytes();
   }
-  [[nodiscard]] constexpr int columns_offset() const { return transposed_offset() + consumers() * transposed_bytes(); }
+  [[nodiscard]] constexpr int table_offset() const { return transposed_offset() + consumers() * transposed_bytes(); }
+  [[nodiscard]] constexpr int columns_offset() const { return table_offset() + table_bytes(); }
   [[nodiscard]] constexpr int mailbox_offset() const { return columns_offset() + consumers() * columns_bytes(); }
   [[nodiscard]] constexpr int tickets_offset() const { return mailbox_offset() + mailbox_bytes(); }
   [[nodiscard]] constexpr int scales_offset() const { return tickets_offset() + tickets_bytes(); }

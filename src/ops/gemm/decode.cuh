@@ -36,11 +36,17 @@ struct Decoder {
     }
   }
 
-  /// `elements` holds two, and nothing else. Their scale is that `half` of the pair `scales`.
-  static SB_INLINE u32 pair(u32 elements, u32 scales, int half) {
-    u32 values = 0;
-    if constexpr (From == DType::e2m1x2) values = widen_e2m1_pair<working>(elements);
-    if constexpr (From != DType::e2m1x2) values = ptx::widen_pair<From, working>(elements);
+  /// `elements` holds two, and nothing else.
+  static SB_INLINE u32 widen(u32 elements) {
+    if constexpr (From == DType::e2m1x2) {
+      return widen_e2m1_pair<working>(elements);
+    } else {
+      return ptx::widen_pair<From, working>(elements);
+    }
+  }
+
+  /// What `widen` gave, times that `half` of the pair `scales`.
+  static SB_INLINE u32 scale(u32 values, u32 scales, int half) {
     if constexpr (scales_elements(F)) values = ptx::multiply_pairs<working>(values, ptx::twice(scales, half));
     if constexpr (working == To) return values;
     return ptx::pack_pair<To>(ptx::widen<working>(values), ptx::widen<working>(values >> 16));

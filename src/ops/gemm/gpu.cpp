@@ -1,6 +1,5 @@
 #include <array>
 #include <cstddef>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -98,7 +97,6 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   const Config& config = plan.config;
   const runtime::Function function = gpu.function(config);
   auto* workspace = static_cast<std::byte*>(execution.workspace.data);
-  const int hints = std::getenv("HINTS") ? std::atoi(std::getenv("HINTS")) : 0;
 
   Params params = {};
   params.schedule = plan.schedule;
@@ -106,7 +104,7 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   params.k = static_cast<int>(problem.k());
   params.k_blocks = ceil_div(params.k, config.block_k());
   params.a_rows = plan.a_rows;
-  params.streams_b = plan.streams_b && (hints & 1) != 0 ? 1 : 0;
+  params.streams_b = plan.streams_b ? 1 : 0;
   params.alpha = problem.alpha;
   params.out_view = problem.out;
   params.a_scales = problem.a.scales;
@@ -130,10 +128,9 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   for (const Fleet* fleet : {&plan.schedule.preferred, &plan.schedule.fallback}) {
     if (fleet->clusters == 0) continue;
     if (params.k_blocks > 0) {
-      const int fetch = (hints & 2) != 0 ? 256 : 128;
       params.a = matrix_map(gpu, a, {config.a, plan.a_rows, config.a_load().columns}, fleet->shape.n);
-      params.b = matrix_map(gpu, b, config.b_load(), fleet->shape.m, fetch);
-      if (config.gated()) params.up = matrix_map(gpu, up, config.b_load(), fleet->shape.m, fetch);
+      params.b = matrix_map(gpu, b, config.b_load(), fleet->shape.m);
+      if (config.gated()) params.up = matrix_map(gpu, up, config.b_load(), fleet->shape.m);
     }
     gpu.launch(function, plan.launch(*fleet), &params);
   }

@@ -25,6 +25,8 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
 
 template <Config C, class Consumer>
 SB_INLINE void consume(const Params& p, u32 shared, Consumer consumer) {
+  wait_for_inputs(p);
+  ptx::allow_next_grid();
   const float tensor_scale = p.alpha * p.a_scales.of_row(0, 0, 0) * p.b_columns.scales.of_row(0, 0, 0);
   if constexpr (has_given_scale(C.out_format)) {
     if (blockIdx.x == 0 && threadIdx.x == core::warpgroup_threads) *p.out_scales.used = given_scale(p.out_scales);
@@ -39,12 +41,9 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
   const u32 shared = ptx::shared_base();
   const auto produce = [&](int warp) {
     if (warp > 0) return load_scales<C>(p, shared, warp - 1);
-    load_elements<C>(p, shared);
-    ptx::wait_for_prior_grid();  // a second launch ends after the first, so that later work follows both
+    ptx::cluster_size() > 1 ? load_elements<C, true>(p, shared) : load_elements<C, false>(p, shared);
   };
   const auto run_consumer = [&](int warp) {
-    wait_for_inputs(p);
-    ptx::allow_next_grid();
     if constexpr (C.decoded()) consume<C>(p, shared, DecodingConsumer<C>(p, shared, warp));
     if constexpr (!C.decoded()) consume<C>(p, shared, DirectConsumer<C>(p, shared, warp));
   };

@@ -13,7 +13,9 @@ class DecodingConsumer {
  public:
   static_assert(!is_16_bit(C.b) && !scales_partial_sums(C.a_blocks));
 
-  SB_INLINE DecodingConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
+  SB_INLINE DecodingConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {
+    if constexpr (C.looks_up_b()) fill_table();
+  }
 
   SB_INLINE void compute(const Tile& tile, Stages<C>& stages, float tensor_scale) {
     const int k_blocks = C.grouped ? core::uniform(tile.k_blocks) : p_.k_blocks;
@@ -38,6 +40,7 @@ class DecodingConsumer {
   /// Pair i is of the thread's row i % 2, and starts at 8 (i / 2) + 2 (lane % 4) of the step's 16 values.
   using Fragment = u32[4];
 
+  static constexpr int threads = C.consumers() * core::warpgroup_threads;
   static constexpr int step_k = 16;
   static constexpr int steps = C.block_k() / step_k;
   /// Rows of `b` that a thread decodes. The narrowest tile leaves its second unset: decoding is what bounds a block,
@@ -65,8 +68,9 @@ class DecodingConsumer {
       stages.wait_until_full();
       if constexpr (C.decodes_a()) decode_a(stages, block);
       Fragment elements[steps];
-      load_b<batch>(elements, stages, 0);
+      if constexpr (C.looks_up_b()) load_words<batch>(elements, stages, 0);
       const BScales scales = load_b_scales(stages, block);
+      load_b<batch>(elements, stages, 0);
 #pragma unroll
       for (int first = 0; first < steps; first += batch) {
         if (first + batch < steps) load_b<batch>(elements, stages, first + batch);
@@ -132,9 +136,50 @@ class DecodingConsumer {
     ptx::wgmma_commit();
   }
 
+  /// Every byte's two values, once for each lane, so that no lookup has a bank conflict.
+  SB_INLINE void fill_table() const {
+#pragma unroll 4
+    for (int chunk = thread(); chunk < C.table_bytes() / 16; chunk += threads) {
+      ptx::fill_16_bytes(shared_ + C.table_offset() + 16 * chunk, OfB::widen(chunk / 8));
+    }
+    ptx::barrier_sync(1 + C.consumers(), threads);
+  }
+
+  template <int Batch>
+  SB_INLINE void load_words(Fragment (&elements)[steps], const Stages<C>& stages, int first) const {
+    constexpr core::TileShape shape = C.b_load();
+    constexpr int second_row = C.gated() ? shape.bytes() : 32 * shape.panel_row_bytes();
+    const u32 own = shape.offset(b_row(), 0);
+#pragma unroll
+    for (int step = first; step < first + Batch; step += 2) {
+#pragma unroll
+      for (int row = 0; row < rows; ++row) {
+        const u32 offset = shape.offset(0, 8 * step);
+        const u32 chunk = offset & (shape.panel_row_bytes() - 16);
+        u32 words[4];
+        ptx::load_u32x4(stages.b().address + (own ^ chunk) + (offset - chunk + row * second_row), words);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) elements[step + i / 2][row + i % 2 * 2] = words[i];
+      }
+    }
+  }
+
   /// Loads each pair by itself, which costs less than picking it out of a word.
   template <int Batch>
   SB_INLINE void load_b(Fragment (&elements)[steps], const Stages<C>& stages, int first) const {
+    if constexpr (C.looks_up_b()) {
+      if (first + Batch < steps) load_words<Batch>(elements, stages, first + Batch);
+      const u32 pick = 128U << 8 * (core::lane_index() % 4);
+      const u32 own = shared_ + C.table_offset() + 4 * core::lane_index();
+#pragma unroll
+      for (int step = first; step < first + Batch; ++step) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (i % 2 < rows) elements[step][i] = ptx::load_u32(__dp4a(elements[step][i], pick, own));
+        }
+      }
+      return;
+    }
     constexpr core::TileShape shape = C.b_load();
     constexpr int pair_bytes = 2 / values_in(C.b);
     constexpr int second_row = C.gated() ? shape.bytes() : 32 * shape.panel_row_bytes();
@@ -184,15 +229,18 @@ class DecodingConsumer {
       const int scale = C.b_blocks == Format::nvfp4 ? step : step / 2;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        values[step - first][i] =
-            i % 2 < rows ? OfB::pair(elements[step][i], scales.pairs[i % rows][scale / 2], scale % 2) : ptx::any_word();
+        if (i % 2 >= rows) {
+          values[step - first][i] = ptx::any_word();
+        } else {
+          const u32 pair = C.looks_up_b() ? elements[step][i] : OfB::widen(elements[step][i]);
+          values[step - first][i] = OfB::scale(pair, scales.pairs[i % rows][scale / 2], scale % 2);
+        }
       }
     }
   }
 
   /// The second operand has to be in shared memory, so the consumers decode it there together, each a stretch of a row.
   SB_INLINE void decode_a(const Stages<C>& stages, int block) const {
-    constexpr int threads = C.consumers() * core::warpgroup_threads;
     constexpr int own_steps = steps * C.block_m / threads;
     const int row = thread() % C.block_m;
 #pragma unroll
@@ -213,7 +261,7 @@ class DecodingConsumer {
         for (int j = 0; j < 4; ++j) {
           const u32 pair = values_in(C.a) == 2 ? __byte_perm(words[half], 0, 0x4440 + j)
                                                : words[2 * half + j / 2] >> j % 2 * 16 & 0xFFFF;
-          values[j] = OfA::pair(pair, scales, 0);
+          values[j] = OfA::scale(OfA::widen(pair), scales, 0);
         }
         ptx::store_u32x4(stages.a().address + C.a_tile().offset(row, 2 * step_k * step + 16 * half), values);
       }

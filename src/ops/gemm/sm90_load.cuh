@@ -8,9 +8,12 @@
 
 namespace samebits::ops::gemm {
 
-template <Config C>
+/// Narrow tiles are bound by this loop, so a block that shares nothing has a form of its own.
+template <Config C, bool Shared>
 SB_INLINE void load_elements(const Params& p, u32 shared) {
-  const ClusterShape shape = p.schedule.fleet(ptx::cluster_size()).shape;
+  // Finding a tile takes the whole warp only if it is mailed. A lone lane saves an election for each stage.
+  if (!C.mails_tiles() && !ptx::elect_one()) return;
+  const ClusterShape shape = Shared ? p.schedule.fleet(ptx::cluster_size()).shape : ClusterShape{};
   const int rank = ptx::cluster_rank();
   const core::Sharers a_sharers = {shape.n, shape.place(rank).column, shape.same_row(rank)};
   const core::Sharers b_sharers = {shape.m, shape.place(rank).row, shape.same_column(rank)};
@@ -23,17 +26,20 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
     ptx::Coordinates b = {tile.outer, tile.matrix, 0, 0};
     b.axis[C.b_transposed ? 3 : 2] = tile.column;
 #pragma unroll 1
-    for (int block = 0; block < tile.k_blocks; ++block) {
+    for (int block = 0; block < tile.k_blocks; ++block, stages.advance()) {
       a.axis[3] = block * C.a_load().columns;
       b.axis[C.b_transposed ? 2 : 3] = block * (C.block_k() / values_in(C.b));
-      stages.fill(bytes, [&](u32 barrier) {
-        stages.loaded_b(0).template load<2>(p.b, b, barrier, b_sharers, b_policy);
-        if constexpr (C.gated()) stages.loaded_b(1).template load<2>(p.up, b, barrier, b_sharers, b_policy);
-        stages.loaded_a().template load<2>(p.a, a, barrier, a_sharers);
-      });
+      stages.wait_until_empty();
+      if (C.mails_tiles() && !ptx::elect_one()) continue;
+      const u32 barrier = stages.full_barrier();
+      ptx::mbarrier_arrive_expecting(barrier, bytes);
+      stages.loaded_b(0).template load<2>(p.b, b, barrier, b_sharers, b_policy);
+      if constexpr (C.gated()) stages.loaded_b(1).template load<2>(p.up, b, barrier, b_sharers, b_policy);
+      stages.loaded_a().template load<2>(p.a, a, barrier, a_sharers);
     }
   });
-  if (ptx::cluster_size() > 1) stages.drain();
+  if constexpr (Shared) stages.drain();
+  ptx::wait_for_prior_grid();  // a second launch ends after the first, so that later work follows both
 }
 
 /// Some rows' block scales, a stage at a time. Neighbouring lanes take the words of one row. Rows past `end` keep
