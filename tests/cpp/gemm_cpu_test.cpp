@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cfenv>
 #include <cmath>
 #include <utility>
@@ -7,7 +8,7 @@
 
 #include "common/fail.h"
 #include "ops/gemm/problem.h"
-#include "samebits/gemm.h"
+#include "samebits/grouped_gemm.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
 #include "support/threads.h"
@@ -118,6 +119,44 @@ TEST(GemmCpu, BroadcastsLeadingDimensions) {
   EXPECT_EQ(product(a.view(), b.view()).bytes, expected.bytes);
 }
 
+TEST(GroupedGemmCpu, ZeroesTheOtherRowsOrLeavesThemAlone) {
+  const auto a = HostTensor::normal(bf16, {6, 40}, 1);
+  const auto b = HostTensor::normal(bf16, {3, 5, 40}, 2);
+  const std::array<int, 4> offsets = {1, 3, 3, 4};
+  for (const bool zero_rest : {true, false}) {
+    HostTensor out(f32, grouped_gemm_output(a.view(), b.view()).shape);
+    grouped_gemm(a.view(), b.view(), {{offsets.data(), DType::i32, {4}}, zero_rest}, out.output());
+    HostTensor expected = zero_rest ? HostTensor::filled(f32, {6, 5}, 0) : HostTensor(f32, {6, 5});
+    for (const i64 group : {0, 2}) {
+      const i64 rows = offsets[group + 1] - offsets[group];
+      gemm(slice(a.view(), 0, offsets[group], rows), TensorView(slice(b.view(), 0, group, 1).data, bf16, {5, 40}),
+           slice(expected.output(), 0, offsets[group], rows));
+    }
+    EXPECT_EQ(out.bytes, expected.bytes);
+  }
+}
+
+TEST(GemmCpu, QuantizesItsResult) {
+  const auto a = HostTensor::normal(bf16, {40, 8}, 1);
+  GemmOptions options = {.quantize = QuantizeOptions{.format = Format::mxfp4}};
+  const OutputSpec data_spec = gemm_output(a.view(), a.view(), options);
+  const OutputSpec scale_spec = gemm_out_scales(a.view(), a.view(), options);
+  HostTensor data(data_spec.dtype, data_spec.shape);
+  HostTensor scales(scale_spec.dtype, scale_spec.shape);
+  EXPECT_THAT([&] { gemm(a.view(), a.view(), data.output(), options); }, fails(value, "out_scales is missing"));
+  EXPECT_THAT([&] { product(a.view(), a.view(), {.out_scales = scales.output()}); }, fails(value, "without quantize"));
+  EXPECT_THAT([&] { gemm_out_scales(a.view(), a.view(), {}); }, fails(value, "quantize is missing"));
+
+  HostTensor expected_data = data;
+  HostTensor expected_scales = scales;
+  quantize(product(a.view(), a.view()).view(), expected_data.output(), expected_scales.output(),
+           {.format = Format::mxfp4});
+  options.out_scales = scales.output();
+  gemm(a.view(), a.view(), data.output(), options);
+  EXPECT_EQ(data.bytes, expected_data.bytes);
+  EXPECT_EQ(scales.bytes, expected_scales.bytes);
+}
+
 TEST(GemmProblem, MergesLeadingDimensions) {
   const auto merged = [](const Dims& a_shape, const Dims& b_shape) {
     const TensorView a(nullptr, bf16, a_shape);
@@ -147,7 +186,7 @@ TEST(GemmCpu, RefusesBadInputAndLeavesTheOutputUntouched) {
   };
 
   EXPECT_THAT(with_b(f32, {4, 8}), fails(type, "b has type f32"));
-  EXPECT_THAT(with_b(e4m3, {4, 8}), fails(type, "a has type bf16 and b has type e4m3"));
+  EXPECT_THAT(with_b(f16, {4, 8}), fails(type, "a has type bf16 and b has type f16"));
   EXPECT_THAT(with_b(bf16, {8}), fails(value, "b has shape [8]; it must be [..., N, K]"));
   EXPECT_THAT(with_b(bf16, {4, 7}), fails(value, "[4, 7]", "the same K"));
   EXPECT_THAT(with_b(bf16, {(1 << 30) + 1, 8}), fails(value, "at most 2^30"));

@@ -40,7 +40,8 @@ class Other(check.Cpu):
 
 
 def nudged(out, when=True):
-    out.view(f"u{out.itemsize}")[..., 0] ^= bool(when)
+    data = out.data if isinstance(out, sb.Quantized) else out
+    data.view(f"u{data.itemsize}")[..., 0] ^= bool(when)
     return out
 
 
@@ -64,6 +65,10 @@ CALLS = itertools.count()
         ("gemm", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
         ("gemm", "batch-invariant", lambda out, **_: nudged(out, len(out) > 128)),
         ("gemm", "split-invariant", lambda out, **_: nudged(out, out.shape[1] < 64)),
+        ("gemm", "accurate when scaled", lambda out, **_: out * 1.0006),
+        ("gemm", "batch-invariant when scaled", lambda out, **_: nudged(out, len(out) > 128)),
+        ("grouped_gemm", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
+        ("grouped_gemm", "split-invariant", lambda out, **_: nudged(out)),
         ("attention", "accurate", lambda out, **_: out.astype(np.float32) * 1.005),
         ("attention", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
         ("attention", "batch-invariant", lambda out, **_: nudged(out, len(out) > 1)),
@@ -82,6 +87,9 @@ def test_a_planted_fault_is_caught(operator, promise, fault, monkeypatch):
 def test_a_gpu_must_have_the_bits_of_the_cpu():
     assert check.gemm.replayable(check.Cpu(), "BF16").passed
     assert not check.gemm.replayable(Other(), "BF16").passed
+    for trial in check.gemm_formats.replayable, check.gemm_formats.groups_replayable:
+        assert trial(check.Cpu(), "MXFP4").passed
+        assert not trial(Other(), "MXFP4").passed
 
 
 def step(x, *, state, tuning=None):
