@@ -47,8 +47,8 @@ struct GemmOptions {
 /// broadcast.
 ///
 /// An operand is 16-bit, FP8, or quantized along K in any format; docs/gemm.md has the table of pairs. `out` is BF16,
-/// FP16 or FP32 unless it is quantized, and its last axis has stride 1. An element's bits depend only on its rows of `a`
-/// and `b`, their scales, and its own part of the options.
+/// FP16 or FP32 unless it is quantized, and its last axis has stride 1. An element's bits depend only on its rows of
+/// `a` and `b`, their scales, and its own part of the options.
 void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {},
           const Execution& execution = {});
 

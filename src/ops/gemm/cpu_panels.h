@@ -102,19 +102,28 @@ class PanelReader {
     constexpr i64 block_bytes = table.pairs ? block_values / 2 : block_values;
     const auto [first, row_bytes, step, count] = from;
     const auto* scales = scales_elements(blocks_.format) ? static_cast<const u8*>(blocks_.data) : nullptr;
+    const i64 scale_step = blocks_.stride[3];
     for (int row = 0; row < rows_.count; ++row) {
       const u8* bytes = first + row * row_bytes;
-      __builtin_prefetch(bytes + 2 * count * step);
-      i64 at = blocks_.offset(rows_.outer, rows_.inner, rows_.first + row) + k / block_values * blocks_.stride[3];
-      for (i64 start = 0; start < count; start += block_bytes, at += blocks_.stride[3]) {
+      for (i64 line = 0; line < count; line += 64) __builtin_prefetch(bytes + (2 * count + line) * step);
+      i64 at = blocks_.offset(rows_.outer, rows_.inner, rows_.first + row) + k / block_values * scale_step;
+      for (i64 start = 0; start < count; start += block_bytes, at += scale_step) {
         const auto& codes = table.codes[scales != nullptr ? scales[at] : e8m0_code(1)];
-        const i64 end = lesser(start + block_bytes, count);
-#pragma GCC unroll 8
-        for (i64 i = start; i < end; ++i) {
-          std::memcpy(&copy_[row][i * i64{sizeof codes[0]}], &codes[bytes[i * step]], sizeof codes[0]);
+        u8* decoded = &copy_[row][start * i64{sizeof codes[0]}];
+        if (step == 1 && start + block_bytes <= count) {  // the same, with constants for the compiler
+          look_up(codes, bytes + start, 1, block_bytes, decoded);
+        } else {
+          look_up(codes, bytes + start * step, step, lesser(block_bytes, count - start), decoded);
         }
       }
     }
+  }
+
+  template <class Code>
+  [[gnu::always_inline]] static void look_up(const std::array<Code, 256>& codes, const u8* bytes, i64 step, i64 count,
+                                             u8* decoded) {
+#pragma GCC unroll 32
+    for (i64 i = 0; i < count; ++i) std::memcpy(decoded + i * i64{sizeof(Code)}, &codes[bytes[i * step]], sizeof(Code));
   }
 
   const View4& view_;
