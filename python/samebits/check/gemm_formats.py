@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ def replayable(backend: Backend, pair: str) -> Finding:
     fused = partial(
         sb.gemm, alpha=0.03, activation="swiglu", out_format=format, quantize_scale=0.01 if format == "nvfp4" else None
     )
-    arrays = {"bias": normal(N, seed=2), "residual": normal(70, N // 2, seed=3)}
+    arrays: dict[str, Any] = {"bias": normal(N, seed=2), "residual": normal(70, N // 2, seed=3)}
     here, on_cpu = backend.run(fused, *operands, **arrays), fused(*operands, **arrays)
     return same_bits([(here.data, on_cpu.data), (here.scale, on_cpu.scale)])
 
