@@ -36,6 +36,11 @@ struct Tile {
     }
   }
 
+  /// Brings a tile that is one box tall into L2.
+  static SB_INLINE void prefetch(const TensorMap& map, ptx::Coordinates origin) {
+    Tile{}.for_each_panel<0>(origin, 0, [&](u32 /*to*/, ptx::Coordinates at) { ptx::tma_prefetch(map, at); });
+  }
+
   /// Starts the load of all `slices`, for this block alone.
   template <int RowAxis>
   SB_INLINE void load_alone(const TensorMap& map, ptx::Coordinates origin, u32 barrier, int slices) const {

@@ -10,9 +10,8 @@
 
 namespace samebits::ops::gemm {
 
-/// In a product of decoded operands the roles are swapped, because only the tensor core's first operand can come from
-/// registers: a consumer warpgroup sums 64 columns of the tile (or all 32) for all its rows. In the others it sums 64
-/// rows for all its columns.
+/// A consumer warpgroup sums 64 rows of the tile. In a product of decoded operands it sums 64 columns, or 32 where
+/// those don't divide the tile.
 struct Config {
   DType a;
   DType b;
@@ -24,7 +23,7 @@ struct Config {
   bool aligned = true;        // the rows of the output, and of any residual, are aligned to 16 bytes
   bool row_scales = false;    // the scales of the whole sum vary
   bool grouped = false;
-  bool queued = false;  // items come from a counter
+  bool queued = false;  // items may come from a counter, as those of a grouped call always may
   ActivationKind activation = ActivationKind::none;
   bool has_residual = false;
   DType residual = DType::f32;
@@ -37,27 +36,29 @@ struct Config {
   [[nodiscard]] constexpr bool gated() const { return is_gated(activation); }
   [[nodiscard]] constexpr bool decoded() const { return is_decoded(a, a_blocks, b, b_blocks); }
   [[nodiscard]] constexpr bool decodes_a() const { return decoded() && !is_16_bit(a); }
-  /// Decoding is bound by its instructions, and a table takes the fewest for FP4.
-  [[nodiscard]] constexpr bool looks_up_b() const { return b == DType::e2m1x2 && (knob & 16) == 0; }
+  /// A table decodes FP4 in the fewest instructions, but tall tiles can't spare its traffic in shared memory.
+  [[nodiscard]] constexpr bool looks_up_b() const { return b == DType::e2m1x2 && block_m <= 64; }
   /// The type in which the tensor core gets `a`.
   [[nodiscard]] constexpr DType multiplied() const { return decoded() ? decoded_type(a) : a; }
-  /// Tiles that only the loader can work out reach the other warps by a mailbox.
-  [[nodiscard]] constexpr bool mails_tiles() const { return grouped || queued; }
 
   [[nodiscard]] constexpr int out_columns() const { return gated() ? block_n / 2 : block_n; }
   /// What a warp holds in the epilogue: the columns of its sums, and of its outputs.
-  [[nodiscard]] constexpr int warp_sums() const { return decoded() ? lesser<int>(block_n, 64) : block_n; }
+  [[nodiscard]] constexpr int warp_sums() const { return !decoded() ? block_n : block_n % 64 == 0 ? 64 : 32; }
   [[nodiscard]] constexpr int warp_columns() const { return gated() ? warp_sums() / 2 : warp_sums(); }
 
   /// A stage holds 128 bytes of each row, which in FP8 is also the stretch after which sums move to FP32. Decoded
   /// operands take as much of K as their rows of `a` leave room for.
   [[nodiscard]] constexpr int block_k() const {
     if (!decoded()) return 128 / size_of(a);
-    return block_m < 64 ? (knob & 32 ? 512 : 256) : block_m < 256 ? 128 : 64;
+    if (block_m < 64) return looks_up_b() && (block_n == 32 || (knob & 32) != 0) ? 512 : 256;
+    return block_m < 256 ? 128 : 64;
   }
-  [[nodiscard]] constexpr int consumers() const { return ceil_div<int>(decoded() ? block_n : block_m, 64); }
+  [[nodiscard]] constexpr int consumers() const {
+    return decoded() ? block_n / warp_sums() : block_m / core::warpgroup_rows;
+  }
+  [[nodiscard]] constexpr int consumer_threads() const { return consumers() * core::warpgroup_threads; }
   [[nodiscard]] constexpr int consumer_warps() const { return consumers() * core::warpgroup_warps; }
-  [[nodiscard]] constexpr int threads() const { return (consumers() + 1) * core::warpgroup_threads; }
+  [[nodiscard]] constexpr int threads() const { return consumer_threads() + core::warpgroup_threads; }
   /// One for the scales of `a`, and one for those of each half of b's tile.
   [[nodiscard]] constexpr int scale_warps() const {
     return (a_blocks != Format::plain ? 1 : 0) + (b_blocks != Format::plain ? 2 : 0);
@@ -97,8 +98,8 @@ struct Config {
   }
 
   // Shared memory: the stages, each warp's output staging, each warpgroup's room to transpose its sums and its copy of
-  // the columns' bias and scales, each stage's block scales, the mail, and the barriers. The stages take what the rest
-  // leaves.
+  // the columns' bias and scales, the table, each stage's block scales, the mail, and the barriers. The stages take
+  // what the rest leaves.
   static constexpr int max_stages = 16;
   static constexpr int ticket_slots = 2;
   [[nodiscard]] constexpr int warp_staging_bytes() const {
@@ -108,7 +109,7 @@ struct Config {
   [[nodiscard]] constexpr int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
   [[nodiscard]] constexpr int table_bytes() const { return looks_up_b() ? 256 * 4 * core::warp_threads : 0; }
   [[nodiscard]] constexpr int columns_bytes() const { return warp_sums() * (row_scales ? 8 : 4); }
-  [[nodiscard]] constexpr int mailbox_bytes() const { return mails_tiles() ? core::mailbox_bytes(sizeof(Tile)) : 0; }
+  [[nodiscard]] constexpr int mailbox_bytes() const { return queued ? core::mailbox_bytes(sizeof(Tile)) : 0; }
   [[nodiscard]] constexpr int tickets_bytes() const {
     return queued ? 4 * ticket_slots + core::ring_barrier_bytes(ticket_slots) : 0;
   }
@@ -148,6 +149,7 @@ struct Params {
   int k_blocks;
   int a_rows;  // that are loaded. The rest of a's tile keeps whatever it held, and gives sums that nobody stores.
   int streams_b;
+  int early_stages;  // of a block's first tile of `b`, that it brings to L2 before the previous kernel has ended
   float alpha;
   View4 out_view;
   SumScales a_scales;
@@ -158,7 +160,7 @@ struct Params {
   View4 residual;
   OutScales out_scales;
   Groups groups;
-  u32* queue;  // starts at 0
+  u32* queue;  // starts at 0. Without one, each cluster has a fixed share.
 };
 
 }  // namespace samebits::ops::gemm

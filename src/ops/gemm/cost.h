@@ -37,7 +37,8 @@ struct Choice {
   float rows;      // of items, for each of them
   i64 items;       // at most
   i64 rounds;
-  int workers;  // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+  int workers;       // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+  float clocks = 0;  // its `cost`, once that is known
 
  private:
   /// The groups' sizes are on the device. Take the rows as routed at random.

@@ -1,5 +1,6 @@
 #include <array>
 #include <cstddef>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -48,7 +49,7 @@ const Plan& recent_plan(const runtime::Gpu& gpu, const Problem& problem, const G
   struct Key {
     Config features;
     std::array<i64, 6> extents;
-    std::array<int, 8> limits;  // the SMs are never 0, so an unused entry matches nothing
+    std::array<int, 10> limits;  // the SMs are never 0, so an unused entry matches nothing
     bool operator==(const Key&) const = default;
   };
   thread_local std::array<std::pair<Key, Plan>, 61> recent = {};
@@ -58,7 +59,8 @@ const Plan& recent_plan(const runtime::Gpu& gpu, const Problem& problem, const G
       features_of(problem, tuning),
       {problem.out.shape[0], problem.out.shape[1], problem.groups.count, problem.m(), problem.n(), problem.k()},
       {traits.sms, problem.device.index, tuning.block_m, tuning.block_n, tuning.cluster_m, tuning.cluster_n,
-       tuning.fallback_m, tuning.fallback_n}};
+       tuning.fallback_m, tuning.fallback_n, static_cast<int>(tuning.scheduler),
+       std::getenv("HINTS") ? std::atoi(std::getenv("HINTS")) : 0}};
   auto& entry = recent[static_cast<std::size_t>(problem.m() + 3 * problem.n() + 7 * problem.k()) % recent.size()];
   if (entry.first != key) entry = {key, plan_for(gpu, problem, tuning, traits)};
   return entry.second;
@@ -77,7 +79,8 @@ BlockScales dense_scales(const runtime::Gpu& gpu, const Problem& problem, const 
 }  // namespace
 
 std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning) {
-  std::size_t bytes = tuning.scheduler == GemmScheduler::queue ? queue_bytes : 0;
+  const bool planned = tuning.scheduler == GemmScheduler::planned;
+  std::size_t bytes = (planned ? problem.grouped() : tuning.scheduler == GemmScheduler::queue) ? queue_bytes : 0;
   for (const View4& view : inputs(problem)) bytes += repack::workspace_bytes(view);
   return bytes;
 }
@@ -102,7 +105,8 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   params.schedule = plan.schedule;
   params.n = static_cast<int>(problem.n());
   params.k = static_cast<int>(problem.k());
-  params.k_blocks = ceil_div(params.k, config.block_k());
+  params.k_blocks = plan.k_blocks;
+  params.early_stages = plan.early_stages;
   params.a_rows = plan.a_rows;
   params.streams_b = plan.streams_b ? 1 : 0;
   params.alpha = problem.alpha;
@@ -119,7 +123,7 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   const View4 a = repack::addressable(gpu, problem.a.elements, workspace);
   const View4 b = repack::addressable(gpu, loaded(problem, problem.b), workspace);
   const View4 up = repack::addressable(gpu, loaded(problem, problem.up), workspace);
-  if (config.queued) {
+  if (plan.uses_queue) {
     params.queue = reinterpret_cast<u32*>(workspace);
     gpu.zero_word(workspace);
   }

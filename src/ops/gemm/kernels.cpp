@@ -16,7 +16,7 @@ void add_representatives(std::vector<Kernel>& kernels) {
   }
   // The other options, on the tile that has the fewest registers to spare.
   constexpr Config others[] = {
-      {.a = f16, .b = f16, .out = f16, .b_transposed = true, .grouped = true, .activation = geglu},
+      {.a = f16, .b = f16, .out = f16, .b_transposed = true, .grouped = true, .queued = true, .activation = geglu},
       {.a = bf16, .b = bf16, .out = f32, .aligned = false, .queued = true, .has_residual = true},
       {.a = e4m3, .b = e4m3, .out = bf16, .a_blocks = fp8_1x128, .b_blocks = fp8_128x128},
       {.a = e4m3,
@@ -26,6 +26,7 @@ void add_representatives(std::vector<Kernel>& kernels) {
        .b_blocks = fp8_1x128,
        .out_format = fp8_1x128,
        .grouped = true,
+       .queued = true,
        .activation = swiglu},
       {.a = e5m2, .b = e5m2, .out = f16, .row_scales = true, .activation = gelu_tanh, .has_residual = true},
       {.a = f16, .b = e4m3, .out = f16, .b_blocks = fp8_1x128},

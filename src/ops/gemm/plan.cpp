@@ -15,7 +15,8 @@ namespace {
 
 constexpr Block direct_blocks[] = {{128, 256}, {128, 192}, {128, 128}, {128, 64},
                                    {64, 256},  {64, 128},  {64, 64},   {64, 32}};
-constexpr Block decoded_blocks[] = {{256, 128}, {128, 128}, {64, 128}, {64, 64}, {16, 128}, {16, 64}, {16, 32}};
+constexpr Block decoded_blocks[] = {{256, 128}, {128, 128}, {64, 128}, {64, 64},
+                                    {16, 128},  {16, 96},   {16, 64},  {16, 32}};
 /// The planner picks among the first three. docs/performance.md has the measurement that keeps it from the others.
 constexpr Block all_clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 constexpr std::size_t planned_clusters = 3;
@@ -56,17 +57,14 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
     refuse("tuning asks for clusters of ", wanted.m * wanted.n, " SMs, but max_sms is ", gpu.sms);
   }
   std::optional<Choice> best;
-  float least = 0;
   for (const Block block : tiles) {
     for (const Block cluster : clusters) {
       // Unless it is asked for, no cluster has a block that would always be spare.
       const bool spare = !given(wanted) && cluster.m > 1 && p.m() <= block.m;
       if (spare || cluster.m * cluster.n > gpu.sms || block.m < 8 * cluster.n) continue;
-      const Choice choice(p, with_block(features, block), {cluster.m, cluster.n}, resident_clusters(cluster, gpu));
-      if (const float estimate = cost(p, choice); !best || estimate < least) {
-        least = estimate;
-        best = choice;
-      }
+      Choice choice(p, with_block(features, block), {cluster.m, cluster.n}, resident_clusters(cluster, gpu));
+      choice.clocks = cost(p, choice);
+      if (!best || choice.clocks < best->clocks) best = choice;
     }
   }
   if (!best) {
@@ -114,7 +112,7 @@ Config features_of(const Problem& problem, const GemmTuning& tuning) {
           .aligned = tma_can_store(problem.out) && (!problem.residual || runtime::tma_can_address(*problem.residual)),
           .row_scales = problem.a.scales.vary() || problem.b.scales.vary(),
           .grouped = problem.grouped(),
-          .queued = tuning.scheduler == GemmScheduler::queue,
+          .queued = problem.grouped() || tuning.scheduler == GemmScheduler::queue,
           .activation = problem.activation.kind,
           .has_residual = problem.residual.has_value(),
           .residual = problem.residual ? problem.residual->dtype : DType::f32,
@@ -138,6 +136,8 @@ Blocks blocks(const Config& features) {
     if (config.warp_columns() < least_columns || (needs_power_of_2 && block.n == 192)) continue;
     // The tallest tile has no registers for partial sums.
     if (scales_partial_sums(config.b_blocks) && block.m == 256) continue;
+    // Three warpgroups can't share the decoding of `a` evenly.
+    if (config.decodes_a() && config.consumers() == 3) continue;
     result.all[result.count++] = block;
   }
   return result;
@@ -152,7 +152,7 @@ Kernel kernel_of(const Config& c) {
   return {
       .name = concat("gemm_", scaled(c.a, c.a_blocks), "_", scaled(c.b, c.b_blocks), c.b_transposed ? "t" : "", "_to_",
                      scaled(c.out, c.out_format), "_", c.block_m, "x", c.block_n, c.row_scales ? "_rows" : "",
-                     c.grouped ? "_grouped" : "", c.queued ? "_queued" : "",
+                     c.grouped ? "_grouped" : "", c.queued && !c.grouped ? "_queued" : "",
                      c.activation != ActivationKind::none ? concat("_", activation) : "",
                      c.has_residual ? concat("_plus_", c.residual) : "", c.aligned ? "" : "_unaligned"),
       .header = "ops/gemm/sm90.cuh",
@@ -187,7 +187,21 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
       .inner_batch = core::Divisor(static_cast<int>(problem.out.shape[1])),
       .order = {rows, choice.columns, band_rows}};
   schedule.deal();
-  return {.config = choice.config, .schedule = schedule, .a_rows = choice.a_rows, .streams_b = choice.rows <= 1};
+  // Groups end in short tiles, which fixed shares deal out unevenly. Clearing a counter costs some 3 µs.
+  const bool worth_a_queue = problem.grouped() && choice.clocks > 2e5F;
+  // A grid that leaves half of the SMs free starts at once, and its early loads would only hold up the previous one.
+  const bool streams_b = choice.rows <= 1;
+  const bool loads_early = streams_b && 2 * choice.workers * cluster.size() > gpu.sms;
+  const int early_bytes = 1024 * (std::getenv("HINTS") ? std::atoi(std::getenv("HINTS")) : 128);
+  const int k_blocks = ceil_div(static_cast<int>(problem.k()), choice.config.block_k());
+  return {.config = choice.config,
+          .schedule = schedule,
+          .k_blocks = k_blocks,
+          .a_rows = choice.a_rows,
+          .early_stages = loads_early ? std::min(early_bytes / choice.config.b_tile().bytes(), k_blocks) : 0,
+          .streams_b = streams_b,
+          .uses_queue =
+              tuning.scheduler == GemmScheduler::planned ? worth_a_queue : tuning.scheduler == GemmScheduler::queue};
 }
 
 }  // namespace samebits::ops::gemm

@@ -27,8 +27,11 @@ struct Blocks {
 struct Plan {
   Config config;
   Schedule schedule;
+  int k_blocks;
   int a_rows;
+  int early_stages;
   bool streams_b;  // no row of `b` is loaded twice, so L2 needn't keep it
+  bool uses_queue;
 
   [[nodiscard]] runtime::LaunchShape launch(const Fleet& fleet) const {
     return {.blocks = fleet.clusters * fleet.shape.size(),

@@ -47,7 +47,9 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
     if constexpr (C.decoded()) consume<C>(p, shared, DecodingConsumer<C>(p, shared, warp));
     if constexpr (!C.decoded()) consume<C>(p, shared, DirectConsumer<C>(p, shared, warp));
   };
-  core::start_roles<1 + C.scale_warps(), C.consumers(), 232>([&] { set_up<C>(p, shared); }, produce, run_consumer);
+  constexpr int registers = C.consumers() < 3 ? 232 : 152;
+  core::start_roles<1 + C.scale_warps(), C.consumers(), registers>([&] { set_up<C>(p, shared); }, produce,
+                                                                   run_consumer);
 }
 
 }  // namespace samebits::ops::gemm

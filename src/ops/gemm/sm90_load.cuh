@@ -12,7 +12,7 @@ namespace samebits::ops::gemm {
 template <Config C, bool Shared>
 SB_INLINE void load_elements(const Params& p, u32 shared) {
   // Finding a tile takes the whole warp only if it is mailed. A lone lane saves an election for each stage.
-  if (!C.mails_tiles() && !ptx::elect_one()) return;
+  if (!C.queued && !ptx::elect_one()) return;
   const ClusterShape shape = Shared ? p.schedule.fleet(ptx::cluster_size()).shape : ClusterShape{};
   const int rank = ptx::cluster_rank();
   const core::Sharers a_sharers = {shape.n, shape.place(rank).column, shape.same_row(rank)};
@@ -21,16 +21,26 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
   const u64 b_policy = ptx::l2_policy(p.streams_b != 0);
 
   Stages<C> stages(shared);
+  int early_stages = 0;
   Tiles<C>::lead(p, shared, [&](const Tile& tile) {
-    ptx::Coordinates a = {tile.outer, tile.inner, tile.row, 0};
-    ptx::Coordinates b = {tile.outer, tile.matrix, 0, 0};
-    b.axis[C.b_transposed ? 3 : 2] = tile.column;
+    const auto b_at = [&](int block) -> ptx::Coordinates {
+      const int k = block * (C.block_k() / values_in(C.b));
+      return {tile.outer, tile.matrix, C.b_transposed ? k : tile.column, C.b_transposed ? tile.column : k};
+    };
+    if constexpr (!C.queued) {
+#pragma unroll 1
+      for (; !Shared && early_stages < p.early_stages; ++early_stages) {
+        core::Tile<C.b_load()>::prefetch(p.b, b_at(early_stages));
+        if constexpr (C.gated()) core::Tile<C.b_load()>::prefetch(p.up, b_at(early_stages));
+      }
+      wait_for_inputs(p);
+    }
 #pragma unroll 1
     for (int block = 0; block < tile.k_blocks; ++block, stages.advance()) {
-      a.axis[3] = block * C.a_load().columns;
-      b.axis[C.b_transposed ? 2 : 3] = block * (C.block_k() / values_in(C.b));
+      const ptx::Coordinates a = {tile.outer, tile.inner, tile.row, block * C.a_load().columns};
+      const ptx::Coordinates b = b_at(block);
       stages.wait_until_empty();
-      if (C.mails_tiles() && !ptx::elect_one()) continue;
+      if (C.queued && !ptx::elect_one()) continue;
       const u32 barrier = stages.full_barrier();
       ptx::mbarrier_arrive_expecting(barrier, bytes);
       stages.loaded_b(0).template load<2>(p.b, b, barrier, b_sharers, b_policy);
@@ -100,6 +110,7 @@ SB_INLINE void copy_scales(const Params& p, u32 shared, CopierOf copier_of, Plac
   Stages<C> stages(shared);
   Tiles<C>::follow(p, shared, [&](const Tile& tile) {
     auto copier = copier_of(tile);
+    if constexpr (!C.queued) wait_for_inputs(p);
 #pragma unroll 1
     for (int blocks = tile.k_blocks; blocks > 0; --blocks, stages.advance()) {
       stages.wait_until_empty();

@@ -31,6 +31,11 @@ struct BlockScales {
   [[nodiscard]] constexpr i64 offset(i64 outer, i64 inner, i64 row) const {
     return outer * stride[0] + inner * stride[1] + (row >> rows_log2) * stride[2];
   }
+
+  /// The low bits of the address of the row's first one-byte scale.
+  [[nodiscard]] constexpr u32 address_bits(i64 outer, i64 inner, i64 row) const {
+    return static_cast<u32>(__builtin_bit_cast(u64, data) + offset(outer, inner, row));
+  }
 };
 
 constexpr bool scales_partial_sums(Format format) {

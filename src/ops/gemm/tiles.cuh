@@ -53,25 +53,28 @@ struct Tiles {
   using Mailbox = core::Mailbox<Tile>;
 
   static SB_INLINE void init(u32 shared) {
-    if constexpr (C.mails_tiles()) Mailbox(shared + C.mailbox_offset()).init(C.consumer_warps() + C.scale_warps());
-    if constexpr (C.queued) Tickets(shared + C.tickets_offset()).init();
+    if constexpr (C.queued) {
+      Mailbox(shared + C.mailbox_offset()).init(C.consumer_warps() + C.scale_warps());
+      Tickets(shared + C.tickets_offset()).init();
+    }
   }
 
-  /// Has the loader's warp run `visit(tile)` on each of the block's tiles.
+  /// Has the loader's warp run `visit(tile)` on each of the block's tiles. Unless the call is `queued`, that
+  /// starts before `wait_for_inputs`: a short call feels every step that comes after.
   template <class Visit>
   static SB_INLINE void lead(const Params& p, u32 shared, Visit visit) {
     Mailbox mailbox(shared + C.mailbox_offset());
     walk(p, shared, [&](const Tile& tile) {
-      if constexpr (C.mails_tiles()) mailbox.send(tile);
+      if constexpr (C.queued) mailbox.send(tile);
       visit(tile);
     });
-    if constexpr (C.mails_tiles()) mailbox.send({.k_blocks = -1});
+    if constexpr (C.queued) mailbox.send({.k_blocks = -1});
   }
 
   /// The same for any other warp.
   template <class Visit>
   static SB_INLINE void follow(const Params& p, u32 shared, Visit visit) {
-    if constexpr (C.mails_tiles()) {
+    if constexpr (C.queued) {
       for (Mailbox mailbox(shared + C.mailbox_offset());; mailbox.release()) {
         const Tile& tile = mailbox.receive();
         if (core::uniform(tile.k_blocks) < 0) return;
@@ -98,7 +101,7 @@ struct Tiles {
   static SB_INLINE void walk(const Params& p, u32 shared, Visit visit) {
     const Schedule& schedule = p.schedule;
     const Fleet& fleet = schedule.fleet(ptx::cluster_size());
-    if constexpr (C.mails_tiles()) wait_for_inputs(p);
+    if constexpr (C.queued) wait_for_inputs(p);
     const auto finder = [&] {
       if constexpr (C.grouped)
         return GroupFinder(p, __ffs(C.block_m * schedule.preferred.shape.m) - 1);
@@ -109,8 +112,11 @@ struct Tiles {
     int index = 0;
 #pragma unroll 1
     for (int turn = 0;; ++turn) {
-      if constexpr (!C.queued) index = fleet.fixed_item(ptx::cluster_index(), turn);
-      if (C.queued && fleet.part(turn) == 0) index = tickets.take(p.queue);
+      if (!C.queued || p.queue == nullptr) {
+        index = fleet.fixed_item(ptx::cluster_index(), turn);
+      } else if (fleet.part(turn) == 0) {
+        index = tickets.take(p.queue);
+      }
       Item item;
       if (index >= schedule.items || !finder.find(index, item)) break;
       Tile tile = schedule.tile(item, fleet.place(ptx::cluster_rank(), turn), {C.block_m, C.out_columns()}, p.k_blocks);
@@ -118,8 +124,6 @@ struct Tiles {
         tile.matrix = tile.k_blocks = 0;
         tile.blank = 1;
       }
-      if (!C.mails_tiles() && turn == 0)
-        wait_for_inputs(p);  // as late as can be: a short call feels every step after it
       visit(tile);
     }
     if constexpr (C.queued) tickets.drain();
