@@ -29,7 +29,6 @@ struct Config {
   DType residual = DType::f32;
   u16 block_m = 0;
   u16 block_n = 0;  // under a gated activation, the gates' columns and then as many of the up values'
-  u16 knob = 0;
 
   bool operator==(const Config&) const = default;
 
@@ -50,7 +49,7 @@ struct Config {
   /// operands take as much of K as their rows of `a` leave room for.
   [[nodiscard]] constexpr int block_k() const {
     if (!decoded()) return 128 / size_of(a);
-    if (block_m < 64) return looks_up_b() && (block_n == 32 || (knob & 32) != 0) ? 512 : 256;
+    if (block_m < 64) return looks_up_b() && block_n == 32 ? 512 : 256;
     return block_m < 256 ? 128 : 64;
   }
   [[nodiscard]] constexpr int consumers() const {

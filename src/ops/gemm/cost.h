@@ -1,5 +1,5 @@
 // How long a GEMM takes with a given tile and cluster. The constants are fitted to an H100's times for every choice on
-// some fifty problems.
+// some eighty problems.
 #pragma once
 
 #include <algorithm>
@@ -67,8 +67,9 @@ inline float arithmetic_clocks(const Config& c) {
   const auto n = static_cast<float>(c.block_n);
   const auto warpgroups = static_cast<float>(c.consumers());
   if (c.decoded()) {
-    const float decoding = 1.7F * n + 30 * warpgroups + (c.decodes_a() ? 3 * m : 0);
-    return slower(2 * m * warpgroups, decoding);
+    // The tensor core's accumulators keep the registers busy, so decoding adds to its time and doesn't hide in it.
+    const float decoding = (c.looks_up_b() ? 2.7F : 3.1F) * n + (c.decodes_a() ? 4.5F * m : 0);
+    return decoding + 1.67F * m * warpgroups + (c.consumers() == 1 ? 40.0F : 0);
   }
   // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
   const float promotion = is_fp8(c.a) && c.consumers() == 1 ? 25 + n / 2 : 0;
@@ -98,16 +99,18 @@ inline float cost(const Problem& p, const Choice& choice) {
   // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
   const float stage = slower(std::max(arithmetic_clocks(c), load), l2) + 0.2F * l2;
   const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
-  const float epilogue =
-      590 + (c.decoded() ? 16.0F * static_cast<float>(c.block_m) : 8.1F * static_cast<float>(c.block_n));
+  const auto sums_of_thread = static_cast<float>(c.decoded() ? c.block_m : c.block_n) / 2;
+  const float between_tiles = 590 + 16.2F * sums_of_thread + (c.grouped ? 1300.0F : 0);
 
   // A row of `b` that two clusters need may have to reach both halves of L2. Fewer SMs keep DRAM a little less busy.
   const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
   const float of_b = choice.matrices * b_rows * lines(c.b) * (choice.rows > 1 ? 1.25F : 1);
   const float of_a = static_cast<float>(p.batch()) * m * lines(c.a);
-  const float dram = stages * (of_a + of_b) / out_of_dram * (1 + 2.8F / busy_sms);
+  const auto rounds = static_cast<float>(choice.rounds);
+  const float ragged_end = c.grouped ? 0.5F / rounds : 0;
+  const float dram = stages * (of_a + of_b) / out_of_dram * (1 + 2.8F / busy_sms + ragged_end);
   const float cluster_start = choice.cluster.size() > 1 ? 330 : 0;
-  return slower(static_cast<float>(choice.rounds) * (stages * stage + epilogue), dram) + cluster_start;
+  return slower(rounds * (stages * stage + between_tiles), dram) + cluster_start;
 }
 
 }  // namespace samebits::ops::gemm

@@ -1,6 +1,5 @@
 #include <array>
 #include <cstddef>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -49,7 +48,7 @@ const Plan& recent_plan(const runtime::Gpu& gpu, const Problem& problem, const G
   struct Key {
     Config features;
     std::array<i64, 6> extents;
-    std::array<int, 10> limits;  // the SMs are never 0, so an unused entry matches nothing
+    std::array<int, 9> limits;  // the SMs are never 0, so an unused entry matches nothing
     bool operator==(const Key&) const = default;
   };
   thread_local std::array<std::pair<Key, Plan>, 61> recent = {};
@@ -59,8 +58,7 @@ const Plan& recent_plan(const runtime::Gpu& gpu, const Problem& problem, const G
       features_of(problem, tuning),
       {problem.out.shape[0], problem.out.shape[1], problem.groups.count, problem.m(), problem.n(), problem.k()},
       {traits.sms, problem.device.index, tuning.block_m, tuning.block_n, tuning.cluster_m, tuning.cluster_n,
-       tuning.fallback_m, tuning.fallback_n, static_cast<int>(tuning.scheduler),
-       std::getenv("HINTS") ? std::atoi(std::getenv("HINTS")) : 0}};
+       tuning.fallback_m, tuning.fallback_n, static_cast<int>(tuning.scheduler)}};
   auto& entry = recent[static_cast<std::size_t>(problem.m() + 3 * problem.n() + 7 * problem.k()) % recent.size()];
   if (entry.first != key) entry = {key, plan_for(gpu, problem, tuning, traits)};
   return entry.second;

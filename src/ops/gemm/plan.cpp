@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <optional>
 #include <string>
 
@@ -91,6 +90,15 @@ Fleet fallback_fleet(const Choice& choice, const GemmTuning& tuning, int spare_s
       .shape = {shape.m, shape.n}, .parts = {}, .clusters = choice.rounds > 1 ? spare_sms / (shape.m * shape.n) : 0};
 }
 
+/// Early loads keep DRAM busy between two kernels. Asking for too much holds up the first loads that count.
+int early_stages(const Choice& choice, int k_blocks, int sms) {
+  // A grid that leaves half of the SMs free starts at once, and would only be in the previous one's way.
+  if (2 * choice.workers * choice.cluster.size() <= sms) return 0;
+  const i64 stage_bytes = choice.config.b_tile().bytes();
+  const i64 bytes = std::clamp<i64>(choice.rounds * k_blocks * stage_bytes / 6, 32 << 10, 128 << 10);
+  return std::min(static_cast<int>(bytes / stage_bytes), k_blocks);
+}
+
 }  // namespace
 
 bool reads_b_transposed(const Problem& problem) {
@@ -115,8 +123,7 @@ Config features_of(const Problem& problem, const GemmTuning& tuning) {
           .queued = problem.grouped() || tuning.scheduler == GemmScheduler::queue,
           .activation = problem.activation.kind,
           .has_residual = problem.residual.has_value(),
-          .residual = problem.residual ? problem.residual->dtype : DType::f32,
-          .knob = static_cast<u16>(std::getenv("KNOB") ? std::atoi(std::getenv("KNOB")) : 0)};
+          .residual = problem.residual ? problem.residual->dtype : DType::f32};
 }
 
 Config with_block(Config config, Block block) {
@@ -161,7 +168,7 @@ Kernel kernel_of(const Config& c) {
                            ", samebits::Format::", c.b_blocks, ", samebits::Format::", c.out_format, ", ",
                            c.b_transposed, ", ", c.aligned, ", ", c.row_scales, ", ", c.grouped, ", ", c.queued,
                            ", samebits::ActivationKind::", activation, ", ", c.has_residual,
-                           ", samebits::DType::", c.residual, ", ", c.block_m, ", ", c.block_n, ", ", c.knob, "}>")};
+                           ", samebits::DType::", c.residual, ", ", c.block_m, ", ", c.block_n, "}>")};
 }
 
 Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
@@ -189,16 +196,13 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
   schedule.deal();
   // Groups end in short tiles, which fixed shares deal out unevenly. Clearing a counter costs some 3 µs.
   const bool worth_a_queue = problem.grouped() && choice.clocks > 2e5F;
-  // A grid that leaves half of the SMs free starts at once, and its early loads would only hold up the previous one.
   const bool streams_b = choice.rows <= 1;
-  const bool loads_early = streams_b && 2 * choice.workers * cluster.size() > gpu.sms;
-  const int early_bytes = 1024 * (std::getenv("HINTS") ? std::atoi(std::getenv("HINTS")) : 128);
   const int k_blocks = ceil_div(static_cast<int>(problem.k()), choice.config.block_k());
   return {.config = choice.config,
           .schedule = schedule,
           .k_blocks = k_blocks,
           .a_rows = choice.a_rows,
-          .early_stages = loads_early ? std::min(early_bytes / choice.config.b_tile().bytes(), k_blocks) : 0,
+          .early_stages = streams_b ? early_stages(choice, k_blocks, gpu.sms) : 0,
           .streams_b = streams_b,
           .uses_queue =
               tuning.scheduler == GemmScheduler::planned ? worth_a_queue : tuning.scheduler == GemmScheduler::queue};

@@ -40,8 +40,7 @@ class DecodingConsumer {
  private:
   static constexpr int steps = C.block_k() / step_k;
   /// Steps go to the tensor core in batches, each decoded while earlier ones run.
-  static constexpr int batch =
-      C.knob % 32 != 0 ? lesser(C.knob % 32, steps / 2) : greater(steps / 4, lesser(steps / 2, 4));
+  static constexpr int batch = greater(steps / 4, lesser(steps / 2, 4));
   using B = BDecoder<C, batch>;
   using Sums = float[C.block_m / 2];
 
