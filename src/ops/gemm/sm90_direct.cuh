@@ -79,11 +79,11 @@ class DirectConsumer {
       stages.wait_until_full();
       float of_a[2] = {1, 1};
       float of_b[2] = {1, 1};  // for the tile's halves, or for a pair of columns
+      load_block_scales(stages, of_a, of_b);
 #pragma unroll
       for (int part = 0; part < parts; ++part) {
         float partial[count];
         multiply(partial, stages, part * 2 * count, false);
-        if (C.scale_warps() > 0 && part == 0) load_block_scales(stages, of_a, of_b);
         ptx::wgmma_wait<0>();
         ptx::pin(partial);
         if (!by_column && part == parts - 1) stages.release(stages.stage());
@@ -109,7 +109,6 @@ class DirectConsumer {
       of_a[1] = ptx::load_f32(stages.a_scales(row + 8));
     }
     if constexpr (C.b_blocks == Format::fp8_128x128) ptx::load_f32x2(stages.b_scales(0), of_b);
-    __syncwarp();  // one lane releases the stage for all
   }
 
   const Params& p_;
