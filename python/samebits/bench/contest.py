@@ -23,6 +23,10 @@ class Leg(NamedTuple):
     contest: "Contest"
     contestant: Contestant
     tolerance: float
+    captured: bool = True
+
+    def timer(self) -> timing.Replay | timing.Eager:
+        return timing.capture(self.contestant) if self.captured else timing.Eager(self.contestant)
 
 
 Rivals = Mapping[str, Sequence[Leg]]
@@ -80,7 +84,7 @@ class Contest:
                     continue
                 if name in ours and self._device != "cpu":
                     entry.scratch_bytes = scratch_bytes(ours[name][0])
-                entry.error, replays[name] = max(errors), [timing.capture(leg.contestant) for leg in legs]
+                entry.error, replays[name] = max(errors), [leg.timer() for leg in legs]
             except Exception as failure:  # each library has its own exception types
                 entry.failure = describe(failure)
         for name, microseconds in timing.take_turns(replays).items():
@@ -95,7 +99,7 @@ class Contest:
             sets = [peer.prepare(*each, **contest._options) if peer.prepare else each for each in contest.inputs]
         except Exception as failure:  # each library has its own exception types
             return Leg(self, [functools.partial(_raise, failure)], PEER_TOLERANCE)
-        return Leg(contest, [functools.partial(peer.call, *each) for each in sets], PEER_TOLERANCE)
+        return Leg(contest, [functools.partial(peer.call, *each) for each in sets], PEER_TOLERANCE, peer.captured)
 
     def _restore(self) -> None:
         for tensor, original in self._originals:

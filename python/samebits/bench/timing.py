@@ -1,6 +1,7 @@
 """Device time of a call, from CUDA-graph replays."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -38,12 +39,26 @@ class Replay:
 
     def microseconds(self) -> float:
         """Replays the graph, and returns the time of one call."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        start.record()
-        self._graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1000 / self._calls
+        return _microseconds(self._graph.replay) / self._calls
+
+
+class Eager:
+    """Single calls, for a contestant that can't be captured. The device's waits for the host count."""
+
+    def __init__(self, contestant: Contestant) -> None:
+        self._calls = itertools.cycle(contestant)
+
+    def microseconds(self) -> float:
+        return _microseconds(next(self._calls))
+
+
+def _microseconds(work: Callable[[], Any]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000
 
 
 def capture(contestant: Contestant) -> Replay:
@@ -52,9 +67,9 @@ def capture(contestant: Contestant) -> Replay:
     return Replay(contestant, max(1, round(REPLAY_MICROSECONDS / estimate)))
 
 
-def take_turns(replays: Mapping[str, Sequence[Replay]]) -> dict[str, float]:
+def take_turns(replays: Mapping[str, Sequence[Replay | Eager]]) -> dict[str, float]:
     """Each contestant's median microseconds a call, summed over its graphs."""
-    samples: dict[Replay, list[float]] = {replay: [] for own in replays.values() for replay in own}
+    samples: dict[Replay | Eager, list[float]] = {replay: [] for own in replays.values() for replay in own}
     for _ in range(REPLAYS):
         for replay, times in samples.items():
             time.sleep(PAUSE_SECONDS)

@@ -102,6 +102,7 @@ class Peer(NamedTuple):
     call: Callable[..., Any]  # takes the operands, and returns a result in the form of ours
     on: Workload | None = None  # runs on this workload's inputs, and is checked against its reference
     prepare: Callable[..., Sequence[Any]] | None = None  # not timed: from `run`'s arguments to those of `call`
+    captured: bool = True  # false if it waits for the device, so that no graph can hold it
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from samebits.bench.operands import Input, values
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 from samebits.check.trial import encode, normal
 
+CUBLAS_BF16 = "cuBLAS BF16"
+
 
 @dataclass(frozen=True)
 class Gemm(Workload):
@@ -42,7 +44,7 @@ class Gemm(Workload):
     @property
     def kernels(self) -> list[runtime.Kernel]:
         a, b = self.inputs
-        return runtime.gemm_kernels(a.shape, b.shape, a.dtype, a_format=a.format, b_format=b.format)
+        return runtime.gemm_kernels(a.shape, b.shape, a.dtype, b_dtype=b.dtype, a_format=a.format, b_format=b.format)
 
     def run(self, *operands: Any, **options: Any) -> Any:
         return sb.gemm(*operands, **options)
@@ -60,6 +62,34 @@ class Gemm(Workload):
         element = "E4M3" if self.fp8 else "BF16"
         operands = [encode(normal(*each.shape, seed=seed), element) for seed, each in enumerate(self.inputs)]
         return f"gemm {element} {self.name}", functools.partial(sb.gemm, *operands)
+
+
+@dataclass(frozen=True)
+class NarrowWeights(Gemm):
+    """A BF16 `a` with quantized weights, beside cuBLAS with BF16 ones."""
+
+    weights: str = "mxfp8"
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return Input((self.m, self.k)), Input((self.n, self.k), self.weights)
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {CUBLAS_BF16: Peer(cublas_bf16, on=Gemm(self.m, self.n, self.k))}
+
+
+@dataclass(frozen=True)
+class Clustered(Gemm):
+    """The planner's choice, beside our own kernel in forced clusters."""
+
+    @property
+    def name(self) -> str:
+        return f"{'FP8' if self.fp8 else 'BF16'} {super().name}"
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {name: Peer(functools.partial(sb.gemm, tuning=tuning)) for name, tuning in _CLUSTERS.items()}
 
 
 def cublas_bf16(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -84,6 +114,18 @@ _GEMMS = {
     (1, 4096, 14336): (40.8, 27.3),
 }
 
+_CLUSTERS = {
+    "2x2": sb.Tuning(cluster_m=2, cluster_n=2),
+    "2x2+2x1 fixed": sb.Tuning(cluster_m=2, cluster_n=2, fallback_m=2, fallback_n=1, scheduler="fixed"),
+    "2x2+2x1 queue": sb.Tuning(cluster_m=2, cluster_n=2, fallback_m=2, fallback_n=1, scheduler="queue"),
+    "2x1 queue": sb.Tuning(cluster_m=2, cluster_n=1, scheduler="queue"),
+}
+_CLUSTERED = tuple(
+    Clustered(*shape, fp8=fp8, blocks=fp8)
+    for fp8 in (False, True)
+    for shape in ((8192, 8192, 8192), (4096, 4096, 14336))
+)
+
 
 def _gemm_group(title: str, *, fp8: bool, blocks: bool = False, floor: Target, goal: Target) -> Group:
     rows = {Gemm(*shape, fp8=fp8, blocks=blocks): times[blocks] for shape, times in _GEMMS.items()}
@@ -92,6 +134,17 @@ def _gemm_group(title: str, *, fp8: bool, blocks: bool = False, floor: Target, g
     recorded = {"DeepGEMM": deepgemm} if blocks or not fp8 else {}
     cpu_rows = () if blocks else (Gemm(256, 1024, 1024, fp8=fp8), Gemm(1, 4096, 4096, fp8=fp8))
     return Group(title, tuple(rows), floor, goal, {"M >= 512": Subset(large)}, recorded, cpu_rows=cpu_rows)
+
+
+def _weights_group(format: str, short_floor: float, short_goal: float) -> Group:
+    rows = [NarrowWeights(*shape, weights=format) for shape in _GEMMS]
+    short, tall = tuple(row for row in rows if row.m <= 16), tuple(row for row in rows if row.m >= 4096)
+    target = functools.partial(Target, peers=(CUBLAS_BF16,))
+    subsets = {
+        "M <= 16": Subset(short, target(short_floor), target(short_goal)),
+        "M >= 4096": Subset(tall, target(0.75), target(0.9)),
+    }
+    return Group(f"GEMM, BF16 with {format.upper()} weights", tall + short, subsets=subsets)
 
 
 GROUPS = {
@@ -107,5 +160,11 @@ GROUPS = {
         blocks=True,
         floor=Target(0.95, ("DeepGEMM",)),
         goal=Target(1.05, ("DeepGEMM",)),
+    ),
+    "gemm-mxfp8": _weights_group("mxfp8", 1.4, 1.8),
+    "gemm-mxfp4": _weights_group("mxfp4", 2.0, 3.0),
+    "gemm-nvfp4": _weights_group("nvfp4", 2.0, 3.0),
+    "gemm-clusters": Group(
+        "GEMM, the planner's clusters beside forced ones", _CLUSTERED, goal=Target(1.0, tuple(_CLUSTERS))
     ),
 }
