@@ -9,6 +9,7 @@
 #include "samebits/gemm.h"
 #include "samebits/grouped_gemm.h"
 #include "samebits/kernels.h"
+#include "samebits/moe.h"
 #include "samebits/quantize.h"
 #include "samebits/runtime.h"
 #include "samebits/tensor.h"

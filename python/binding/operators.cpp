@@ -5,6 +5,7 @@
 #include "module.h"
 #include "samebits/attention.h"
 #include "samebits/grouped_gemm.h"
+#include "samebits/moe.h"
 #include "samebits/quantize.h"
 
 namespace samebits::python {
@@ -66,6 +67,28 @@ nb::object run_grouped_gemm(handle a, handle b, handle offsets, handle alpha, ha
                             handle tuning) {
   return run_product(a, b, offsets, alpha, bias, activation, residual, {out, out_dtype, out_format, quantize_scale},
                      tuning);
+}
+
+nb::object run_moe(handle x_array, handle w_gate_up, handle w_down, handle expert_ids, handle expert_weights,
+                   handle activation, handle gate_up_bias, handle down_bias, handle hidden_scale, handle out_dtype,
+                   handle out_array, handle tuning) {
+  Call call;
+  const Operand x = call.operand("x", x_array);
+  const Experts experts = {call.operand("w_gate_up", w_gate_up), call.operand("w_down", w_down)};
+  const Routing routing = {call.input("expert_ids", expert_ids), call.input("expert_weights", expert_weights)};
+  MoeOptions options = {.activation = to_activation(activation),
+                        .gate_up_bias = call.optional_input("gate_up_bias", gate_up_bias),
+                        .down_bias = call.optional_input("down_bias", down_bias),
+                        .tuning = to_gemm_tuning(tuning)};
+  if (!hidden_scale.is_none()) {
+    std::visit([&](const auto& scale) { options.hidden_scale = scale; },
+               call.number_or_input("hidden_scale", hidden_scale));
+  }
+  const Output out = call.output(out_array, out_dtype, moe_output(x));
+  call.run([&] { return moe_workspace_bytes(x, experts, routing, out.view, options); },
+           [&](const Execution& execution) { moe(x, experts, routing, out.view, options, execution); },
+           tuned(tuning, "max_sms"));
+  return out.array;
 }
 
 nb::object run_attention(handle q_array, handle k_array, handle v_array, handle causal, handle window, handle align,
@@ -157,6 +180,7 @@ nb::object run_dequantize(handle quantized, handle out_dtype, handle out_array) 
 void define_operators(nb::module_& module) {
   define(module, "gemm", run_gemm);
   define(module, "grouped_gemm", run_grouped_gemm);
+  define(module, "moe", run_moe);
   define(module, "attention", run_attention);
   define(module, "quantize", run_quantize);
   define(module, "dequantize", run_dequantize);

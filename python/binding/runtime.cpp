@@ -9,6 +9,7 @@
 #include "module.h"
 #include "samebits/attention.h"
 #include "samebits/grouped_gemm.h"
+#include "samebits/moe.h"
 #include "samebits/quantize.h"
 
 namespace samebits::python {
@@ -104,6 +105,12 @@ Operand imagined_matrices(Name shape_name, handle shape, Name dtype_name, handle
   return operand;
 }
 
+/// Makes `[..., N, K]` a view of a dense `[..., K, N]`.
+void transpose(TensorView& matrices) {
+  matrices.strides[-2] = 1;
+  matrices.strides[-1] = matrices.shape[-2];
+}
+
 nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype, handle out_dtype, handle b_transposed,
                     handle a_format, handle b_format, handle activation, handle residual_dtype, handle out_format,
                     handle measure, handle grouped, handle tuning) {
@@ -122,16 +129,34 @@ nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype
     options.out_scales = imagined(scales.shape, scales.dtype);
   }
   const MutableTensorView out = imagined_output(output(a, b, options), out_dtype);
-  if (to_flag("b_transposed", b_transposed)) {
-    b.data.strides[-2] = 1;
-    b.data.strides[-1] = b.data.shape[-2];
-  }
+  if (to_flag("b_transposed", b_transposed)) transpose(b.data);
   if (!in_groups) {
     return nb::make_tuple(to_list(gemm_kernels(a, b, out, options)), gemm_workspace_bytes(a, b, out, options));
   }
   const RowGroups groups = {imagined({b.data.shape[0] + 1}, DType::i32)};
   return nb::make_tuple(to_list(grouped_gemm_kernels(a, b, groups, out, options)),
                         grouped_gemm_workspace_bytes(a, b, groups, out, options));
+}
+
+nb::tuple plan_moe(handle ids_shape, handle w_gate_up_shape, handle w_down_shape, handle dtype, handle w_dtype,
+                   handle x_format, handle w_format, handle w_transposed, handle activation, handle hidden_scale,
+                   handle ids_dtype, handle out_dtype) {
+  const auto weights = [&](const char* name, handle shape) {
+    Operand operand = imagined_matrices(name, shape, "w_dtype", w_dtype, "w_format", w_format);
+    if (operand.data.rank() != 3) fail(Error::Kind::value, name, " is ", operand.data.shape, "; it must have 3 axes");
+    if (to_flag("w_transposed", w_transposed)) transpose(operand.data);
+    return operand;
+  };
+  const Experts experts = {weights("w_gate_up_shape", w_gate_up_shape), weights("w_down_shape", w_down_shape)};
+  const Dims pairs = to_dims("ids_shape", ids_shape);
+  const Routing routing = {imagined(pairs, to_dtype("ids_dtype", ids_dtype)), imagined(pairs, DType::f32)};
+  const nb::tuple x_shape = to_tuple({pairs[0], experts.down.data.shape[1]});
+  const Operand x = imagined_matrices("x", x_shape, "dtype", dtype, "x_format", x_format);
+  MoeOptions options = {.activation = to_activation(activation)};
+  if (to_flag("hidden_scale", hidden_scale)) options.hidden_scale = 1.0F;
+  const MutableTensorView out = imagined_output(moe_output(x), out_dtype);
+  return nb::make_tuple(to_list(moe_kernels(x, experts, routing, out, options)),
+                        moe_workspace_bytes(x, experts, routing, out, options));
 }
 
 /// A 16-bit operand stays as it is.
@@ -202,6 +227,7 @@ void define_runtime(nb::module_& module) {
   define(module, "compile_count", compile_count);
   define(module, "representative_kernels", list_representatives);
   define(module, "plan_gemm", plan_gemm);
+  define(module, "plan_moe", plan_moe);
   define(module, "plan_attention", plan_attention);
   define(module, "plan_quantize", plan_quantize);
 }

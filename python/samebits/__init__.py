@@ -8,6 +8,7 @@ from pathlib import Path
 
 from samebits import _core, runtime
 from samebits._core import UnsupportedError, numerics_version
+from samebits._moe import moe
 from samebits._operators import Activation, Tuning, attention, gemm, grouped_gemm
 from samebits._quantized import Quantized, quantize
 
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "gemm",
     "grouped_gemm",
+    "moe",
     "numerics_version",
     "quantize",
     "runtime",

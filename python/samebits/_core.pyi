@@ -38,6 +38,21 @@ def grouped_gemm(
     tuning: Any,
     /,
 ) -> Any: ...
+def moe(
+    x: Any,
+    w_gate_up: Any,
+    w_down: Any,
+    expert_ids: Any,
+    expert_weights: Any,
+    activation: Any,
+    gate_up_bias: Any,
+    down_bias: Any,
+    hidden_scale: Any,
+    out_dtype: Any,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
 def attention(
     q: Any,
     k: Any,
@@ -90,6 +105,21 @@ def plan_gemm(
     measure: bool,
     grouped: bool,
     tuning: Any,
+    /,
+) -> _Plan: ...
+def plan_moe(
+    ids_shape: Sequence[int],
+    w_gate_up_shape: Sequence[int],
+    w_down_shape: Sequence[int],
+    dtype: str,
+    w_dtype: str,
+    x_format: str | None,
+    w_format: str | None,
+    w_transposed: bool,
+    activation: Any,
+    hidden_scale: bool,
+    ids_dtype: str,
+    out_dtype: str | None,
     /,
 ) -> _Plan: ...
 def plan_attention(

@@ -156,6 +156,47 @@ def gemm_workspace_bytes(
     return _core.plan_gemm(*operands, activation, None, out_format, measure, grouped, tuning)[1]
 
 
+def moe_kernels(
+    w_gate_up_shape: Sequence[int],
+    w_down_shape: Sequence[int],
+    dtype: str,
+    *,
+    w_dtype: str | None = None,
+    x_format: str | None = None,
+    w_format: str | None = None,
+    w_transposed: bool = False,
+    activation: str | Activation | None = "swiglu",
+    hidden_scale: bool = False,
+    ids_dtype: str = "int64",
+    out_dtype: str | None = None,
+) -> list[Kernel]:
+    """Every kernel that `moe` may run for these experts, with any tokens and top_k.
+
+    The types and formats of `x` and of both weights are given as for `gemm_kernels`. `hidden_scale` says that the call
+    has one.
+    """
+    operands = w_gate_up_shape, w_down_shape, dtype, w_dtype or dtype, x_format, w_format, w_transposed
+    return _kernels(_core.plan_moe((1, 1), *operands, activation, hidden_scale, ids_dtype, out_dtype)[0])
+
+
+def moe_workspace_bytes(
+    ids_shape: Sequence[int],
+    w_gate_up_shape: Sequence[int],
+    w_down_shape: Sequence[int],
+    dtype: str,
+    *,
+    w_dtype: str | None = None,
+    x_format: str | None = None,
+    w_format: str | None = None,
+    w_transposed: bool = False,
+    activation: str | Activation | None = "swiglu",
+    hidden_scale: bool = False,
+) -> int:
+    """The scratch memory that `moe` takes from the framework on a GPU, for ids of `[tokens, top_k]`."""
+    operands = w_gate_up_shape, w_down_shape, dtype, w_dtype or dtype, x_format, w_format, w_transposed
+    return _core.plan_moe(ids_shape, *operands, activation, hidden_scale, "int64", None)[1]
+
+
 def attention_kernels(
     q_shape: Sequence[int],
     k_shape: Sequence[int],

@@ -9,6 +9,7 @@ namespace samebits::ops {
 
 // clang-format off
 namespace gemm { void add_representatives(std::vector<Kernel>& kernels); }
+namespace moe { void add_representatives(std::vector<Kernel>& kernels); }
 namespace attention { void add_representatives(std::vector<Kernel>& kernels); }
 namespace quantize { void add_representatives(std::vector<Kernel>& kernels); }
 namespace repack { void add_representatives(std::vector<Kernel>& kernels); }

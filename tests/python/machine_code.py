@@ -99,6 +99,7 @@ EXPECTED = {
     "": {"no bounded waits": lacks("GLOBALTIMER")},
     r"gemm_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,
     r"attention_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,  # and not its helpers, such as a merge
+    r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
 }
 
 

@@ -100,6 +100,26 @@ def test_block_scaled_gemm_is_checked_and_has_a_recorded_peer_for_every_row(unti
     assert {name: entry.microseconds for name, entry in entries.items()} == {"right": 1.0, "wrong": None}
 
 
+SMALL_PRODUCTS = [
+    *(replace(GROUPS[f"gemm-{format}"].rows[0], m=5, n=48, k=96) for format in ("mxfp8", "mxfp4", "nvfp4")),
+    replace(GROUPS["gemm-clusters"].rows[-1], m=5, n=48, k=96),
+    *(replace(row, experts=3, rows=20, n=256, k=32) for row in GROUPS["grouped-swiglu"].rows[::2]),
+    replace(GROUPS["grouped-bf16"].rows[0], experts=30, rows=40, n=16, k=32),
+    replace(GROUPS["moe"].rows[0], tokens=11, experts=12, hidden=32, intermediate=16),
+]
+
+
+@pytest.mark.parametrize("workload", SMALL_PRODUCTS, ids=str)
+def test_narrow_weights_clusters_groups_and_layers_agree_with_their_peers(workload, untimed, monkeypatch):
+    monkeypatch.setattr(contest, "INPUT_BYTES", 1)
+    monkeypatch.setattr(timing, "Eager", timing.capture)
+    race = Contest(workload, "cpu")
+    entries = race.race({OURS: race.ours(), "wrong": [lambda: race.ours()[0]() * 1.1]}, race.plain() or race.peers())
+    assert entries.pop("wrong").failure.startswith("wrong result")
+    assert len(entries) > 1
+    assert {entry.failure for entry in entries.values()} == {None}
+
+
 def test_a_partial_run_meets_no_floor():
     assert [summary.meets_floor for summary in report_of("gemm-fp8", [2] * 6).summaries("gemm-fp8")] == [None, True]
 

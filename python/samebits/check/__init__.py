@@ -1,6 +1,6 @@
 """The promises and the accuracy limits, as trials to run on this machine."""
 
-from samebits.check import attention, gemm, gemm_formats
+from samebits.check import attention, gemm, gemm_formats, moe
 from samebits.check.backend import Backend, Cpu
 from samebits.check.trial import Finding, Trial
 
@@ -10,6 +10,7 @@ __all__ = ["Backend", "Cpu", "Finding", "Trial", "trials"]
 _OPERATORS = (
     gemm,
     gemm_formats,
+    moe,
     attention,
 )
 

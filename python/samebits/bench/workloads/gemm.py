@@ -88,6 +88,14 @@ class Clustered(Gemm):
         return f"{'FP8' if self.fp8 else 'BF16'} {super().name}"
 
     @property
+    def kernels(self) -> list[runtime.Kernel]:
+        a, b = self.inputs
+        listed = functools.partial(
+            runtime.gemm_kernels, a.shape, b.shape, a.dtype, a_format=a.format, b_format=b.format
+        )
+        return [kernel for tuning in (None, *_CLUSTERS.values()) for kernel in listed(tuning=tuning)]
+
+    @property
     def peers(self) -> Mapping[str, Peer]:
         return {name: Peer(functools.partial(sb.gemm, tuning=tuning)) for name, tuning in _CLUSTERS.items()}
 

@@ -65,8 +65,8 @@ class Grouped(_Sampled):
     @property
     def kernels(self) -> list[runtime.Kernel]:
         a, b = self.inputs
-        return runtime.grouped_gemm_kernels(
-            a.shape, b.shape, a.dtype, a_format=a.format, b_format=b.format, activation=self.activation
+        return runtime.gemm_kernels(
+            a.shape, b.shape, a.dtype, a_format=a.format, b_format=b.format, activation=self.activation, grouped=True
         )
 
     def options(self, device: str) -> dict[str, Any]:

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "samebits/gemm.h"
+
+namespace samebits {
+
+/// The weights of E experts, from 1 to 1024, in any format that `grouped_gemm` takes for `b`.
+struct Experts {
+  Operand gate_up;  ///< `[E, 2 I, H]`, or `[E, I, H]` under an activation that is not gated
+  Operand down;     ///< `[E, H, I]`
+};
+
+/// The experts of each token. Both are `[tokens, top_k]` with any strides, and the host reads neither in a GPU call.
+struct Routing {
+  TensorView ids;      ///< int32 or int64. A slot whose id is not in [0, E) is skipped, whatever its weight.
+  TensorView weights;  ///< BF16, FP16 or FP32
+};
+
+struct MoeOptions {
+  Activation activation = {.kind = ActivationKind::swiglu};
+  std::optional<TensorView> gate_up_bias = std::nullopt;  ///< `[E, 2 I]`, in BF16, FP16 or FP32
+  std::optional<TensorView> down_bias = std::nullopt;     ///< `[E, H]`
+  /// The hidden activations' scale under an `fp8_tensor` x, or their global scale under an `nvfp4` one: a positive
+  /// number, or one FP32 on the device. Measuring it would tie a token's bits to the batch. So without it FP8
+  /// activations get a scale for each row, and NVFP4 ones a global scale of 1.
+  std::variant<std::monostate, float, TensorView> hidden_scale = {};
+  GemmTuning tuning = {};  ///< for both products
+};
+
+/// out[t] = Σ over the slots s of weights[t, s] · down[e](activation(gate_up[e](x[t]))), where e = ids[t, s].
+///
+/// `x` is `[tokens, H]`: 16-bit, or quantized in any format but `fp8_128x128`, which the hidden activations then take
+/// too. `out` is `[tokens, H]` in BF16, FP16 or FP32, and its last axis has stride 1. The slots are summed in FP32, in
+/// order. A token's bits depend only on its own row, ids and weights, and on its experts.
+void moe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
+         const MoeOptions& options = {}, const Execution& execution = {});
+
+/// The shape of `out`, and its default type: that of a 16-bit `x`, else BF16.
+OutputSpec moe_output(const Operand& x);
+
+/// Bytes of workspace that the call needs on a GPU: about 2 (H + I) for each slot of each token.
+std::size_t moe_workspace_bytes(const Operand& x, const Experts& experts, const Routing& routing,
+                                const MutableTensorView& out, const MoeOptions& options = {});
+
+/// Every kernel that the call may run with any tokens and top_k. No pointer is read; null counts as aligned.
+std::vector<Kernel> moe_kernels(const Operand& x, const Experts& experts, const Routing& routing,
+                                const MutableTensorView& out, const MoeOptions& options = {});
+
+}  // namespace samebits

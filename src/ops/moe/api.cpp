@@ -1,0 +1,81 @@
+// The public functions: check everything, then sort, multiply twice, and sum.
+#include <algorithm>
+#include <memory>
+
+#include "common/checks.h"
+#include "ops/moe/problem.h"
+
+namespace samebits {
+namespace {
+
+using ops::moe::describe;
+using ops::moe::Problem;
+using ops::moe::Product;
+
+std::size_t workspace_bytes(const Problem& problem, const MutableTensorView& out) {
+  const std::size_t bytes = problem.scratch_bytes + product_workspace_bytes(problem);
+  return out.device.is_cuda() && out.elements() > 0 ? bytes : 0;
+}
+
+/// `execution` has the workspace that is left for the products.
+void run(const Problem& problem, bool on_gpu, const Execution& execution) {
+  if (problem.sort.pairs.count() > 0) {
+    on_gpu ? sort_gpu(problem, execution) : sort_cpu(problem);
+    for (const Product* product : {&problem.gate_up, &problem.down}) {
+      grouped_gemm(product->a, product->b, problem.groups, product->out, product->options, execution);
+    }
+  }
+  on_gpu ? sum_gpu(problem, execution) : sum_cpu(problem);
+}
+
+}  // namespace
+
+void moe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
+         const MoeOptions& options, const Execution& execution) {
+  const Workspace& workspace = execution.workspace;
+  const Problem problem = describe(x, experts, routing, out, options, out.device.is_cuda() ? workspace.data : nullptr);
+  const std::size_t needed = workspace_bytes(problem, out);
+
+  check::Footprint memory;
+  memory.reads("x", "x.scale", x);
+  memory.reads("w_gate_up", "w_gate_up.scale", experts.gate_up);
+  memory.reads("w_down", "w_down.scale", experts.down);
+  memory.reads({"expert_ids", routing.ids});
+  memory.reads({"expert_weights", routing.weights});
+  memory.reads("gate_up_bias", options.gate_up_bias);
+  memory.reads("down_bias", options.down_bias);
+  if (const auto* scale = std::get_if<TensorView>(&options.hidden_scale)) memory.reads({"hidden_scale", *scale});
+  memory.writes({"out", out});
+  memory.runs_with(execution, needed);
+  if (out.elements() == 0) return;
+
+  if (out.device.is_cuda()) {
+    const Workspace rest = {static_cast<std::byte*>(workspace.data) + problem.scratch_bytes,
+                            needed - problem.scratch_bytes};
+    run(problem, true, {.stream = execution.stream, .workspace = rest, .max_sms = execution.max_sms});
+  } else {
+    const auto scratch = std::make_unique_for_overwrite<std::byte[]>(problem.scratch_bytes);
+    run(describe(x, experts, routing, out, options, scratch.get()), false, {});
+  }
+}
+
+std::size_t moe_workspace_bytes(const Operand& x, const Experts& experts, const Routing& routing,
+                                const MutableTensorView& out, const MoeOptions& options) {
+  return workspace_bytes(describe(x, experts, routing, out, options, nullptr), out);
+}
+
+std::vector<Kernel> moe_kernels(const Operand& x, const Experts& experts, const Routing& routing,
+                                const MutableTensorView& out, const MoeOptions& options) {
+  const Problem problem = describe(x, experts, routing, out, options, nullptr);
+  product_workspace_bytes(problem);  // for its refusals, which name this call's arguments
+  std::vector<Kernel> kernels = gpu_kernels(problem);
+  for (const Product* product : {&problem.gate_up, &problem.down}) {
+    for (Kernel& kernel :
+         grouped_gemm_kernels(product->a, product->b, problem.groups, product->out, product->options)) {
+      if (std::ranges::find(kernels, kernel) == kernels.end()) kernels.push_back(std::move(kernel));
+    }
+  }
+  return kernels;
+}
+
+}  // namespace samebits

@@ -1,0 +1,239 @@
+// The rules for a layer's arguments, and their reduction to a `Problem`.
+#include <bit>
+#include <cmath>
+
+#include "common/block_shapes.h"
+#include "common/checks.h"
+#include "common/fail.h"
+#include "ops/moe/problem.h"
+
+namespace samebits {
+namespace ops::moe {
+namespace {
+
+using enum Error::Kind;
+
+const check::DTypes floats = {DType::bf16, DType::f16, DType::f32};
+
+/// Hands out scratch memory. It counts in integers, because a query's pointer is null.
+class Arena {
+ public:
+  Arena(void* base, Device device) : base_(std::bit_cast<u64>(base)), device_(device) {}
+
+  /// Its rows are padded to whole runs.
+  MutableTensorView matrix(DType type, i64 rows, i64 columns) {
+    constexpr i64 line_bytes = 128;
+    const i64 pitch = round_up<i64>(columns, run_bytes / size_of(type));
+    void* data = std::bit_cast<void*>(base_ + used_);
+    used_ += round_up(rows * pitch * size_of(type), line_bytes);
+    return {data, type, {rows, columns}, {pitch, 1}, device_};
+  }
+
+  MutableTensorView scalar() { return {matrix(DType::f32, 1, 1).data, DType::f32, {}, device_}; }
+  int* integers(i64 count) { return static_cast<int*>(matrix(DType::i32, 1, count).data); }
+  [[nodiscard]] std::size_t used() const { return used_; }
+
+ private:
+  u64 base_;
+  Device device_;
+  std::size_t used_ = 0;
+};
+
+/// The shape of a stack of matrices, in values.
+Dims matrices(const char* name, const Operand& operand, const char* expected) {
+  Dims shape = operand.data.shape;
+  if (shape.rank() != 3) fail(value, name, " has shape ", shape, "; it must be ", expected);
+  check::tensor({name, operand.data}, {operand.data.dtype}, operand.data.device);
+  shape[2] *= packing(operand.format);
+  return shape;
+}
+
+void check_bias(const char* name, const std::optional<TensorView>& bias, const Dims& weights, Device device) {
+  if (!bias) return;
+  check::tensor({name, *bias}, floats, device);
+  check::shape({name, *bias}, {weights[0], weights[1]});
+}
+
+/// Returns I, the width of the hidden activations.
+i64 check_experts(const Experts& experts, const MoeOptions& options, i64 width, Device device) {
+  check::activation(options.activation);
+  const Dims gate_up = matrices("w_gate_up", experts.gate_up, "[E, 2 I, H]");
+  if (gate_up[0] < 1 || gate_up[0] > max_experts) {
+    fail(value, "w_gate_up has shape ", gate_up, "; it must have from 1 to ", max_experts, " experts");
+  }
+  const i64 halves = is_gated(options.activation.kind) ? 2 : 1;
+  if (gate_up[2] != width || gate_up[1] % halves != 0) {
+    fail(value, "w_gate_up has shape ", gate_up, "; it must be [E, ", halves == 2 ? "2 I, " : "I, ", width, "]");
+  }
+  const Dims expected = {gate_up[0], width, gate_up[1] / halves};
+  if (const Dims down = matrices("w_down", experts.down, "[E, H, I]"); down != expected) {
+    fail(value, "w_down has shape ", down, "; for w_gate_up of shape ", gate_up, " it must be ", expected);
+  }
+  check_bias("gate_up_bias", options.gate_up_bias, gate_up, device);
+  check_bias("down_bias", options.down_bias, expected, device);
+  return expected[2];
+}
+
+void check_routing(const Routing& routing, i64 tokens, Device device) {
+  const Dims& shape = routing.ids.shape;
+  check::tensor({"expert_ids", routing.ids}, {DType::i32, DType::i64}, device);
+  if (shape.rank() != 2 || shape[0] != tokens) {
+    fail(value, "expert_ids has shape ", shape, "; it must be [", tokens, ", top_k], with a row for each token of x");
+  }
+  if (shape[1] > max_top_k || tokens * greater<i64>(shape[1], 1) > max_pairs) {
+    fail(value, "expert_ids has shape ", shape, "; top_k must be at most ", max_top_k,
+         ", and tokens × top_k at most 2^24");
+  }
+  check::tensor({"expert_weights", routing.weights}, floats, device);
+  check::shape({"expert_weights", routing.weights}, shape);
+}
+
+/// How the hidden activations are quantized, if they are. No scale is measured over more than a row.
+std::optional<QuantizeOptions> hidden_format(const Operand& x, const MoeOptions& options) {
+  const bool per_tensor = is_fp8(x.data.dtype) && !is_block_scaled(x.format);
+  if (std::holds_alternative<std::monostate>(options.hidden_scale)) {
+    if (is_16_bit(x.data.dtype)) return std::nullopt;
+    if (x.format == Format::nvfp4) return QuantizeOptions{.format = x.format, .scale = 1.0F};
+    return QuantizeOptions{.format = per_tensor ? Format::fp8_row : x.format};
+  }
+  if (!per_tensor && x.format != Format::nvfp4) {
+    fail(value, "hidden_scale is given and x has format ", x.format, "; only fp8_tensor and nvfp4 take one");
+  }
+  if (const auto* number = std::get_if<float>(&options.hidden_scale)) {
+    if (!std::isfinite(*number) || *number <= 0) {
+      fail(value, "hidden_scale is ", *number, "; it must be positive and finite");
+    }
+  } else {
+    check::scalar({"hidden_scale", std::get<TensorView>(options.hidden_scale)}, x.data.device);
+  }
+  return QuantizeOptions{.format = per_tensor ? Format::fp8_tensor : x.format, .scale = options.hidden_scale};
+}
+
+Slots slots_of(const TensorView& view) {
+  return {.first_token = {view.data, view.strides[1], view.dtype}, .token_stride = view.strides[0]};
+}
+
+u32 pitch_bytes(const TensorView& matrix) { return static_cast<u32>(matrix.strides[0] * size_of(matrix.dtype)); }
+
+/// Finds room for the sorted rows of `view`, and points it there.
+RowCopy copy_to_scratch(TensorView& view, i64 pairs, Arena& arena) {
+  const MutableTensorView sorted = arena.matrix(view.dtype, pairs, view.shape[1]);
+  const RowCopy copy = {.from = view.data,
+                        .row_stride = view.strides[0],
+                        .column_stride = view.strides[1],
+                        .to = static_cast<u8*>(sorted.data),
+                        .pitch_bytes = pitch_bytes(sorted),
+                        .columns = static_cast<int>(view.shape[1])};
+  view = sorted;
+  return copy;
+}
+
+/// Finds room for the product's quantized result, and returns that as an operand.
+Operand quantize_to_scratch(Product& product, QuantizeOptions quantize, const Dims& values, Arena& arena) {
+  const Format format = quantize.format;
+  product.out = arena.matrix(product.a.data.dtype, values[0], data_shape(format, values, -1)[1]);
+  const MutableTensorView scales = is_block_scaled(format)
+                                       ? arena.matrix(scale_type(format), values[0], scale_shape(format, values, -1)[1])
+                                       : arena.scalar();
+  if (format == Format::nvfp4) quantize.global_scale = arena.scalar();
+  product.options.quantize = quantize;
+  product.options.out_scales = scales;
+  return {product.out, scales, format, -1, quantize.global_scale};
+}
+
+}  // namespace
+
+Problem describe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
+                 const MoeOptions& options, void* scratch) {
+  const Device device = x.data.device;
+  const auto [shape, results_type] = moe_output(x);
+  const i64 intermediate = check_experts(experts, options, shape[1], device);
+  check_routing(routing, shape[0], device);
+  check::tensor({"out", out}, floats, device);
+  check::shape({"out", out}, shape);
+  check::dense_rows({"out", out});
+
+  const Pairs pairs = {.ids = slots_of(routing.ids),
+                       .tokens = static_cast<int>(shape[0]),
+                       .top_k = static_cast<int>(routing.ids.shape[1]),
+                       .experts = static_cast<int>(experts.gate_up.data.shape[0])};
+  Arena arena(scratch, device);
+  SortConfig sort_config = {.ids = routing.ids.dtype, .data_bytes = static_cast<u8>(size_of(x.data.dtype))};
+  SortParams sort = {.pairs = pairs,
+                     .data = {},
+                     .scales = {},
+                     .counts = arena.integers(i64{pairs.chunks()} * pairs.experts),
+                     .offsets = arena.integers(pairs.experts + 1),
+                     .rows = arena.integers(pairs.count())};
+
+  // The sorted tokens are dead once the second product starts, so its results take their place.
+  Arena reused = arena;
+  const MutableTensorView results = reused.matrix(results_type, pairs.count(), shape[1]);
+  Operand sorted = x;
+  sort.data = copy_to_scratch(sorted.data, pairs.count(), arena);
+  if (sorted.scale && is_block_scaled(x.format)) {
+    sort_config.scale_bytes = static_cast<u8>(size_of(sorted.scale->dtype));
+    sort.scales = copy_to_scratch(*sorted.scale, pairs.count(), arena);
+  }
+  if (reused.used() > arena.used()) arena = reused;
+
+  Product gate_up = {"x and w_gate_up",
+                     sorted,
+                     experts.gate_up,
+                     {},
+                     {.bias = options.gate_up_bias, .activation = options.activation, .tuning = options.tuning}};
+  const std::optional<QuantizeOptions> quantize = hidden_format(x, options);
+  if (!quantize) gate_up.out = arena.matrix(results_type, pairs.count(), intermediate);
+  const Operand hidden =
+      quantize ? quantize_to_scratch(gate_up, *quantize, {pairs.count(), intermediate}, arena) : gate_up.out;
+
+  return {.sort_config = sort_config,
+          .sort = sort,
+          .groups = {.offsets = {sort.offsets, DType::i32, {pairs.experts + 1}, device}, .zero_rest = false},
+          .gate_up = gate_up,
+          .down = {"the hidden activations and w_down",
+                   hidden,
+                   experts.down,
+                   results,
+                   {.bias = options.down_bias, .tuning = options.tuning}},
+          .sum_config = {results_type, out.dtype},
+          .sum = {.rows = sort.rows,
+                  .weights = slots_of(routing.weights),
+                  .results = static_cast<const u8*>(results.data),
+                  .pitch_bytes = pitch_bytes(results),
+                  .out = out.data,
+                  .out_stride = out.strides[0],
+                  .tokens = pairs.tokens,
+                  .top_k = pairs.top_k,
+                  .columns = static_cast<int>(shape[1])},
+          .scratch_bytes = arena.used()};
+}
+
+std::size_t product_workspace_bytes(const Problem& problem) {
+  const auto bytes = [&](const Product& product) {
+    try {
+      return grouped_gemm_workspace_bytes(product.a, product.b, problem.groups, product.out, product.options);
+    } catch (const Error& error) {
+      fail(error.kind(), product.names, ", as a and b of grouped_gemm: ", error.what());
+    }
+  };
+  const std::size_t first = bytes(problem.gate_up);
+  return greater(first, bytes(problem.down));
+}
+
+}  // namespace ops::moe
+
+OutputSpec moe_output(const Operand& x) {
+  using enum Format;
+  check::operand("x", x, x.data.device, {plain, fp8_tensor, fp8_row, fp8_1x128, mxfp8, mxfp4, nvfp4});
+  const Dims shape = values_shape(x);
+  if (shape.rank() != 2 || shape[1] > i64{1} << 30) {
+    fail(Error::Kind::value, "x has shape ", shape, "; it must be [tokens, H], with H at most 2^30");
+  }
+  if (is_block_scaled(x.format) && x.axis != -1 && x.axis != 1) {
+    fail(Error::Kind::unsupported, "x is ", x.format, " along axis ", x.axis, "; it must be scaled along H, the last");
+  }
+  return {shape, is_16_bit(x.data.dtype) ? x.data.dtype : DType::bf16};
+}
+
+}  // namespace samebits
