@@ -14,11 +14,12 @@ using ops::moe::Product;
 
 std::size_t workspace_bytes(const Problem& problem, const MutableTensorView& out) {
   const std::size_t bytes = problem.scratch_bytes + product_workspace_bytes(problem);
-  return out.device.is_cuda() && out.elements() > 0 ? bytes : 0;
+  return problem.device().is_cuda() && out.elements() > 0 ? bytes : 0;
 }
 
 /// `execution` has the workspace that is left for the products.
-void run(const Problem& problem, bool on_gpu, const Execution& execution) {
+void run(const Problem& problem, const Execution& execution) {
+  const bool on_gpu = problem.device().is_cuda();
   if (problem.sort.pairs.count() > 0) {
     on_gpu ? sort_gpu(problem, execution) : sort_cpu(problem);
     for (const Product* product : {&problem.gate_up, &problem.down}) {
@@ -32,9 +33,8 @@ void run(const Problem& problem, bool on_gpu, const Execution& execution) {
 
 void moe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
          const MoeOptions& options, const Execution& execution) {
-  const Workspace& workspace = execution.workspace;
-  const Problem problem = describe(x, experts, routing, out, options, out.device.is_cuda() ? workspace.data : nullptr);
-  const std::size_t needed = workspace_bytes(problem, out);
+  const Problem sized = describe(x, experts, routing, out, options, nullptr);
+  const std::size_t needed = workspace_bytes(sized, out);
 
   check::Footprint memory;
   memory.reads("x", "x.scale", x);
@@ -50,12 +50,13 @@ void moe(const Operand& x, const Experts& experts, const Routing& routing, const
   if (out.elements() == 0) return;
 
   if (out.device.is_cuda()) {
-    const Workspace rest = {static_cast<std::byte*>(workspace.data) + problem.scratch_bytes,
-                            needed - problem.scratch_bytes};
-    run(problem, true, {.stream = execution.stream, .workspace = rest, .max_sms = execution.max_sms});
+    auto* scratch = static_cast<std::byte*>(execution.workspace.data);
+    Execution rest = execution;
+    rest.workspace = {scratch + sized.scratch_bytes, needed - sized.scratch_bytes};
+    run(describe(x, experts, routing, out, options, scratch), rest);
   } else {
-    const auto scratch = std::make_unique_for_overwrite<std::byte[]>(problem.scratch_bytes);
-    run(describe(x, experts, routing, out, options, scratch.get()), false, {});
+    const auto scratch = std::make_unique_for_overwrite<std::byte[]>(sized.scratch_bytes);
+    run(describe(x, experts, routing, out, options, scratch.get()), {});
   }
 }
 

@@ -40,7 +40,7 @@ int tokens_per_block(const Pairs& pairs, int sms) {
 }  // namespace
 
 void sort_gpu(const Problem& problem, const Execution& execution) {
-  const runtime::Gpu gpu(problem.groups.offsets.device.index, execution.stream);
+  const runtime::Gpu gpu(problem.device().index, execution.stream);
   SortParams params = problem.sort;
   const Pairs& pairs = params.pairs;
   params.block_tokens = tokens_per_block(pairs, gpu.traits().limited_to(execution.max_sms).sms);
@@ -53,7 +53,7 @@ void sort_gpu(const Problem& problem, const Execution& execution) {
 }
 
 void sum_gpu(const Problem& problem, const Execution& execution) {
-  const runtime::Gpu gpu(problem.groups.offsets.device.index, execution.stream);
+  const runtime::Gpu gpu(problem.device().index, execution.stream);
   const i64 blocks = ceil_div<i64>(i64{problem.sum.tokens} * problem.sum.strips(), sum_threads / 32);
   gpu.launch(gpu.function(problem.sum_config), {.blocks = static_cast<int>(blocks), .threads = sum_threads},
              &problem.sum);

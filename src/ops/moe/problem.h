@@ -28,6 +28,8 @@ struct Problem {
   SumConfig sum_config;
   SumParams sum;
   std::size_t scratch_bytes = 0;  // a multiple of 16, without the products' own workspace
+
+  [[nodiscard]] Device device() const { return groups.offsets.device; }
 };
 
 /// Checks devices, types, shapes and strides, and looks at no pointer. `scratch` is null for a query.

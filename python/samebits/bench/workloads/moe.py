@@ -181,14 +181,15 @@ class Layer(_Sampled):
         }
 
     def _with_module(self, implementation: str, *operands: Any, w_gate_up: Any, w_down: Any) -> Sequence[Any]:
-        from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextConfig, Qwen3NextExperts
+        from transformers.models.qwen3_next.configuration_qwen3_next import Qwen3NextConfig
+        from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextExperts
 
         config = Qwen3NextConfig(
             num_experts=self.experts, hidden_size=self.hidden, moe_intermediate_size=self.intermediate
         )
         config._experts_implementation = implementation
         with torch.device("meta"):
-            module = Qwen3NextExperts(config)
+            module = Qwen3NextExperts(config)  # type: ignore[no-untyped-call]
         module.load_state_dict({"gate_up_proj": w_gate_up, "down_proj": w_down}, assign=True)
         return module.requires_grad_(False), *operands
 
