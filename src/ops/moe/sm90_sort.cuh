@@ -67,7 +67,7 @@ SB_INLINE int block_scan(int value) {
   }
   if (lane == 31) of_warp[warp] = value;
   __syncthreads();
-  return value + __reduce_add_sync(~0U, lane < warp ? of_warp[lane] : 0);
+  return value + static_cast<int>(__reduce_add_sync(~0U, lane < warp ? of_warp[lane] : 0));
 }
 
 /// The next free row of this thread's expert, once the pairs before `first_pair` have theirs. Writes the offsets too.
