@@ -32,7 +32,7 @@ endif()
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
      src/*.cuh src/device/*.h src/ops/config.h src/ops/schedule.h src/ops/spec.h)
 list(APPEND kernel_sources include/samebits/activation.h include/samebits/dtype.h
-     src/common/activate.h src/common/base.h src/common/blocks.h src/common/e8m0.h
+     src/common/activate.h src/common/base.h src/common/blocks.h src/common/e8m0.h src/common/elementary.h
      src/ops/quantize/block_scale.h src/ops/quantize/cells.h)
 set(embedded "${PROJECT_BINARY_DIR}/embedded_sources.cpp")
 add_custom_command(
