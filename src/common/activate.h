@@ -57,14 +57,19 @@ SB_EITHER_SIDE float polynomial(float x, float constant, Higher... higher) {
   }
 }
 
-/// 2^y, for y from −127.5 to 0. It is 0 below −126.5.
-SB_EITHER_SIDE float two_to_the(float y) {
-  // The sum rounds y to an integer, and leaves it in the low bits with an exponent's bias.
-  constexpr float shifter = 0x1.8p23F + 127;
-  const float shifted = y + shifter;
-  const float fraction = y - (shifted - shifter);
+/// Adding this rounds a small number to an integer, and leaves it in the low bits with an exponent's bias.
+constexpr float exponent_shifter = 0x1.8p23F + 127;
+
+/// 2^(n + fraction), given `shifted` = n + `exponent_shifter` and a fraction within ±½. It is 0 for n = −127.
+SB_EITHER_SIDE float two_to_the_sum(float shifted, float fraction) {
   return polynomial(fraction, 1.0F, 0.693147F, 0.24022242F, 0.055507336F, 0.009671517F, 0.0013264739F) *
          float_of(bits_of(shifted) << 23);
+}
+
+/// 2^y, for y from −127.5 to 0. It is 0 below −126.5.
+SB_EITHER_SIDE float two_to_the(float y) {
+  const float shifted = y + exponent_shifter;
+  return two_to_the_sum(shifted, y - (shifted - exponent_shifter));
 }
 
 /// 1 / (1 + e), for e from 0 to 1: a seed of 9 bits, and one step that triples them.

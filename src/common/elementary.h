@@ -8,15 +8,13 @@ namespace samebits::elementary {
 
 using activation_steps::at_least;
 using activation_steps::at_most;
+using activation_steps::exponent_shifter;
 using activation_steps::fused;
 using activation_steps::magnitude;
 using activation_steps::polynomial;
 
 constexpr u32 infinity_bits = 0x7F800000;
 constexpr u32 nan_bits = 0x7FFFFFFF;
-
-/// Adding this rounds a small number to an integer, and leaves it in the low bits with an exponent's bias.
-constexpr float exponent_shifter = 0x1.8p23F + 127;
 
 /// The integer n that is nearest to x / ln 2, plus `exponent_shifter`.
 SB_EITHER_SIDE float shifted_exponent(float x) { return fused(x, 1.442695F, exponent_shifter); }
