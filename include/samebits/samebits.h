@@ -11,6 +11,7 @@
 #include "samebits/kernels.h"
 #include "samebits/moe.h"
 #include "samebits/quantize.h"
+#include "samebits/rows.h"
 #include "samebits/runtime.h"
 #include "samebits/tensor.h"
 // IWYU pragma: end_exports

@@ -41,6 +41,11 @@ class Call {
   /// `output` for a `Quantized`, with the view of its data. Sets `scales`, and `how.global_scale` if there is one.
   Output quantized_output(const OutArguments& wanted, const OutputSpec& data_spec, const OutputSpec& scale_spec,
                           QuantizeOptions& how, MutableTensorView& scales);
+  /// Another array of the caller's that the call writes. Ask for it after `output`.
+  MutableTensorView also_written(Name name, nb::handle array) {
+    written_.back() = nb::borrow(array);
+    return borrow(name, array, Access::write);
+  }
 
   /// Calls `launch(execution)` without the GIL: it may compute on the CPU, compile, or wait for a full queue.
   template <class WorkspaceBytes, class Launch>

@@ -39,5 +39,6 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate, unsupported);
 
   samebits::python::define_operators(module);
+  samebits::python::define_rows(module);
   samebits::python::define_runtime(module);
 }

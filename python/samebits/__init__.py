@@ -11,19 +11,26 @@ from samebits._core import UnsupportedError, numerics_version
 from samebits._moe import moe
 from samebits._operators import Activation, Tuning, attention, gemm, grouped_gemm
 from samebits._quantized import Quantized, quantize
+from samebits._rows import activation, log_softmax, rms_norm, sample, softmax, top_k
 
 __all__ = [
     "Activation",
     "Quantized",
     "Tuning",
     "UnsupportedError",
+    "activation",
     "attention",
     "gemm",
     "grouped_gemm",
+    "log_softmax",
     "moe",
     "numerics_version",
     "quantize",
+    "rms_norm",
     "runtime",
+    "sample",
+    "softmax",
+    "top_k",
 ]
 __version__ = _core.version
 

@@ -82,6 +82,49 @@ def attention(
 ) -> Any: ...
 def quantize(x: Any, format: str, axis: int, scale: Any, element: str, /) -> tuple[Any, Any, Any]: ...
 def dequantize(x: Any, out_dtype: Any, out: Any, /) -> Any: ...
+def rms_norm(
+    x: Any,
+    weight: Any,
+    eps: float,
+    weight_offset: float,
+    gate: Any,
+    residual: Any,
+    residual_out: Any,
+    out_dtype: Any,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
+def activation(x: Any, kind: Any, out_dtype: Any, out: Any, tuning: Any, /) -> Any: ...
+def softmax(x: Any, temperature: Any, out_dtype: Any, out: Any, tuning: Any, /) -> Any: ...
+def log_softmax(x: Any, temperature: Any, index: Any, out_dtype: Any, out: Any, tuning: Any, /) -> Any: ...
+def top_k(x: Any, k: int, index_dtype: Any, tuning: Any, /) -> tuple[Any, Any]: ...
+def sample(
+    logits: Any,
+    seeds: Any,
+    positions: Any,
+    temperature: Any,
+    top_k: Any,
+    top_p: Any,
+    min_p: Any,
+    return_logprobs: bool,
+    index_dtype: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
+def plan_rows(
+    operator: str,
+    length: int,
+    dtype: str,
+    out_dtype: str | None,
+    weight_dtype: str | None,
+    gate_dtype: str | None,
+    residual_dtype: str | None,
+    activation: Any,
+    index: bool,
+    k: int,
+    /,
+) -> _Kernel: ...
 def driver_info() -> tuple[str, list[tuple[int, str, int, int, int, int, bool]], str]: ...
 def nvrtc_info() -> tuple[str, str, str]: ...
 def cpu_info() -> tuple[int, str]: ...

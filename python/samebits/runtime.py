@@ -259,5 +259,26 @@ def quantize_workspace_bytes(
     return _core.plan_quantize(shape, dtype, format, axis, "e4m3", measure)[1]
 
 
+def row_kernels(
+    operator: str,
+    length: int,
+    dtype: str,
+    *,
+    out_dtype: str | None = None,
+    weight_dtype: str | None = None,
+    gate_dtype: str | None = None,
+    residual_dtype: str | None = None,
+    activation: str | Activation | None = None,
+    index: bool = False,
+    k: int = 1,
+) -> list[Kernel]:
+    """Every kernel that a row operator, such as "rms_norm" or "sample", may run on any number of dense rows.
+
+    A type for the weight, gate or residual says that `rms_norm` has one, and `index` that `log_softmax` has one.
+    """
+    types = dtype, out_dtype, weight_dtype, gate_dtype, residual_dtype
+    return _kernels([_core.plan_rows(operator, length, *types, activation, index, k)])
+
+
 def _kernels(fields: list[tuple[str, str, str]]) -> list[Kernel]:
     return [Kernel(*each) for each in fields]

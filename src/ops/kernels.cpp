@@ -13,6 +13,7 @@ std::vector<Kernel> representative_kernels(std::string_view arch) {
   ops::attention::add_representatives(kernels);
   ops::quantize::add_representatives(kernels);
   ops::repack::add_representatives(kernels);
+  ops::rows::add_representatives(kernels);
   return kernels;
 }
 

@@ -13,6 +13,7 @@ namespace moe { void add_representatives(std::vector<Kernel>& kernels); }
 namespace attention { void add_representatives(std::vector<Kernel>& kernels); }
 namespace quantize { void add_representatives(std::vector<Kernel>& kernels); }
 namespace repack { void add_representatives(std::vector<Kernel>& kernels); }
+namespace rows { void add_representatives(std::vector<Kernel>& kernels); }
 // clang-format on
 
 }  // namespace samebits::ops

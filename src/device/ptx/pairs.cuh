@@ -36,4 +36,13 @@ SB_INLINE u32 masked_or(u32 bits, u32 mask, u32 others) {
   return result;
 }
 
+/// The larger in each half, or NaN if either is.
+template <DType Type>
+SB_INLINE u32 larger_pair(u32 a, u32 b) {
+  static_assert(is_16_bit(Type));
+  if constexpr (Type == DType::bf16) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (Type == DType::f16) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 }  // namespace samebits::ptx

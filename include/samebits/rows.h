@@ -1,0 +1,96 @@
+// Operators over the last axis. A row's bits depend on that row alone, and the CPU returns the H100's.
+//
+// Values are BF16, FP16 or FP32, in any mix, and indices are int32 or int64. The last axis has stride 1 and at most
+// 2^20 elements. The other axes have any strides that merge into three. No operator here needs a workspace.
+//
+// Each `*_kernel` names the one kernel that a call runs, at any number of rows. It reads no pointer; null counts as
+// aligned.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+
+#include "samebits/activation.h"
+#include "samebits/execution.h"
+#include "samebits/kernels.h"
+#include "samebits/tensor.h"
+
+namespace samebits {
+
+/// One number for all rows, or a tensor that broadcasts to the input's shape less its last axis: FP32 for `float`, else
+/// int32 or int64.
+template <class Number>
+using PerRow = std::variant<Number, TensorView>;
+
+struct RmsNormOptions {
+  std::optional<TensorView> weight = {};  ///< `[length]`
+  float eps = 1e-6F;
+  float weight_offset = 0;              ///< added to `weight`: 1 for zero-centred weights
+  std::optional<TensorView> gate = {};  ///< in the shape of `x`; its SiLU multiplies the result
+  /// In the shape of `x`. What is normalized is then x + residual, rounded to the residual's type.
+  std::optional<TensorView> residual = {};
+  /// Receives that sum, in that type. It may be `residual` or `x` itself.
+  std::optional<MutableTensorView> residual_out = {};
+};
+
+/// out = x / sqrt(mean(x²) + eps) · (weight + weight_offset) · silu(gate). `out` may be `x` itself.
+void rms_norm(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {},
+              const Execution& execution = {});
+Kernel rms_norm_kernel(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {});
+
+/// Applies `function` with the arithmetic of `gemm`'s epilogue, to rows of up to 2^30 elements. A gated kind halves the
+/// last axis. Under any other, `out` may be `x` itself.
+void activation(const TensorView& x, const MutableTensorView& out, const Activation& function,
+                const Execution& execution = {});
+OutputSpec activation_output(const TensorView& x, const Activation& function);
+Kernel activation_kernel(const TensorView& x, const MutableTensorView& out, const Activation& function);
+
+struct SoftmaxOptions {
+  PerRow<float> temperature = 1.0F;  ///< divides `x`. It is finite and not negative; 0 gives the limit
+};
+
+/// `out` may be `x` itself. A row with a NaN or +∞, or with nothing but −∞, gives NaN.
+void softmax(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {},
+             const Execution& execution = {});
+Kernel softmax_kernel(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {});
+
+struct LogSoftmaxOptions {
+  PerRow<float> temperature = 1.0F;
+  /// Picks one entry of each row, so that `out` has no last axis. An index outside the row gives NaN.
+  std::optional<TensorView> index = {};
+};
+
+void log_softmax(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options = {},
+                 const Execution& execution = {});
+OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& options = {});
+Kernel log_softmax_kernel(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options = {});
+
+/// The `k` largest entries of each row, largest first, for a `k` of up to 4096. Ties go to the lowest index, −0 ties
+/// with +0, and NaN is above +∞. `values` has the type of `x`.
+void top_k(const TensorView& x, std::int64_t k, const MutableTensorView& values, const MutableTensorView& indices,
+           const Execution& execution = {});
+/// The shape and type of `values`. `indices` has that shape too.
+OutputSpec top_k_output(const TensorView& x, std::int64_t k);
+Kernel top_k_kernel(const TensorView& x, std::int64_t k, const MutableTensorView& values,
+                    const MutableTensorView& indices);
+
+/// The filters apply in this order, each to the distribution that the last one left. Ties go to the lowest index.
+struct SampleOptions {
+  PerRow<float> temperature = 1.0F;              ///< 0 takes the most likely token
+  PerRow<std::int64_t> top_k = std::int64_t{0};  ///< keeps this many tokens; 0 keeps all
+  PerRow<float> top_p = 1.0F;                    ///< keeps the fewest tokens that have this much probability
+  PerRow<float> min_p = 0.0F;                    ///< keeps tokens at least this likely, relative to the best
+  /// FP32, in the shape of `tokens`. Receives what `log_softmax` gives each token at that temperature.
+  std::optional<MutableTensorView> logprobs = {};
+};
+
+/// Draws a token from each row. The draw depends only on the row, its options, its seed and its position. A row whose
+/// softmax is NaN gives −1, as does one whose `temperature`, `top_p` or `min_p` is out of range in a tensor.
+void sample(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
+            const MutableTensorView& tokens, const SampleOptions& options = {}, const Execution& execution = {});
+/// int64, in the shape of `logits` less its last axis.
+OutputSpec sample_output(const TensorView& logits);
+Kernel sample_kernel(const TensorView& logits);
+
+}  // namespace samebits
