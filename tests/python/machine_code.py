@@ -100,6 +100,8 @@ EXPECTED = {
     r"gemm_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,
     r"attention_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,  # and not its helpers, such as a merge
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
+    r"(rms_norm|activation|softmax|top_k|sample)_.*x[48]$": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
+    r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
 }
 
 
