@@ -222,6 +222,16 @@ def test_the_sample_touches_every_tile_and_every_place_in_one(tile):
         assert all({token // tile for token in sample} == set(range(math.ceil(length / tile))) for sample in samples)
 
 
+@pytest.mark.parametrize("group", ["rows", "top-k", "sample"])
+def test_a_row_operator_and_its_peer_are_checked(untimed, group):
+    for row in GROUPS[group].rows:
+        race = Contest(replace(row, rows=8, length=256), "cpu")
+        wrong = race.contestant(lambda x, *others, race=race: race.workload.run(-x, *others, **race._options))
+        entries = race.race({OURS: race.ours(), "wrong": wrong})
+        assert [name for name, entry in entries.items() if entry.failure] == ["wrong"], row.name
+        assert entries["wrong"].failure.startswith("wrong result"), row.name
+
+
 def test_every_row_can_be_planned():
     assert all(row.kernels for group in GROUPS.values() for row in group.rows)
 

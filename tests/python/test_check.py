@@ -80,6 +80,12 @@ CALLS = itertools.count()
         ("attention", "layout-invariant", lambda out, **options: nudged(out, "kv_offsets" in options)),
         ("attention", "layout-invariant", lambda out, **options: nudged(out, "page_table" in options)),
         ("attention", "accurate under BF16 q", lambda out, **_: out.astype(np.float32) * 1.005),
+        ("rms_norm", "accurate", lambda out, **_: out * 1.000003),
+        ("softmax", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
+        ("log_softmax", "batch-invariant", lambda out, **_: nudged(out, len(out) > 1)),
+        ("top_k", "accurate", lambda out, **_: (out[0], nudged(out[1]))),
+        ("sample", "accurate", lambda out, **_: (out[0] & ~1, out[1])),
+        ("sample", "scored again", lambda out, **_: (out[0], nudged(out[1]))),
     ],
 )
 def test_a_planted_fault_is_caught(operator, promise, fault, monkeypatch):

@@ -1,0 +1,248 @@
+"""The row operators beside a copy of the bytes that they move, and top-k and sampling beside PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import samebits as sb
+from samebits import runtime
+from samebits.bench.lazy import torch
+from samebits.bench.operands import Input, values
+from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
+from samebits.bench.workloads.copy import COPY, copy_peer
+
+TORCH = "PyTorch"
+TOP_P = 0.9
+_TYPE_NAMES = {"bfloat16": "BF16", "float32": "FP32"}
+
+
+@dataclass(frozen=True)
+class _Rows(Workload):
+    rows: int
+    length: int
+    element: str = "bfloat16"
+
+    @property
+    def x(self) -> Input:
+        return Input((self.rows, self.length), element=self.element)
+
+    @property
+    def size(self) -> str:
+        return f"{self.rows}x{self.length} {_TYPE_NAMES[self.element]}"
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return (self.x,)
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {COPY: copy_peer(self.moved_bytes)}
+
+
+@dataclass(frozen=True)
+class RmsNorm(_Rows):
+    """With a weight, and perhaps a "gate" or a "residual"."""
+
+    extra: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"rms_norm {self.size}" + (f", {self.extra}" if self.extra else "")
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return (self.x, Input((self.length,), element=self.element), *[self.x] * bool(self.extra))
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.input_bytes + self.x.bytes * (2 if self.extra == "residual" else 1)
+
+    @property
+    def kernels(self) -> list[runtime.Kernel]:
+        types: dict[str, Any] = {f"{name}_dtype": self.element for name in ("weight", self.extra) if name}
+        return runtime.row_kernels("rms_norm", self.length, self.element, **types)
+
+    def run(self, *operands: Any, **options: Any) -> Any:
+        return sb.rms_norm(operands[0], operands[1], **({self.extra: operands[2]} if self.extra else {}), **options)
+
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        x, weight, *extra = map(values, operands)
+        x = x + extra[0] if self.extra == "residual" else x
+        out = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+        if self.extra == "gate":
+            return out * torch.nn.functional.silu(extra[0])
+        return (out, x) if self.extra else out
+
+
+@dataclass(frozen=True)
+class Swiglu(_Rows):
+    @property
+    def name(self) -> str:
+        return f"swiglu {self.size}"
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.x.bytes * 3 // 2
+
+    @property
+    def kernels(self) -> list[runtime.Kernel]:
+        return runtime.row_kernels("activation", self.length, self.element, activation="swiglu")
+
+    def run(self, *operands: Any, **options: Any) -> Any:
+        return sb.activation(operands[0], "swiglu", **options)
+
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        gate, up = values(operands[0]).chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+
+@dataclass(frozen=True)
+class Softmax(_Rows):
+    operator: str = "log_softmax"
+    picked: bool = False  # one entry of each row
+
+    @property
+    def name(self) -> str:
+        return f"{self.operator} {self.size}" + ", index" * self.picked
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.x.bytes * (1 if self.picked else 2)
+
+    @property
+    def kernels(self) -> list[runtime.Kernel]:
+        return runtime.row_kernels(self.operator, self.length, self.element, index=self.picked)
+
+    def options(self, device: str) -> dict[str, Any]:
+        return {"index": torch.arange(self.rows, device=device) % self.length} if self.picked else {}
+
+    def run(self, *operands: Any, **options: Any) -> Any:
+        return getattr(sb, self.operator)(*operands, **options)
+
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        out = getattr(values(operands[0]), self.operator)(-1)
+        return out.gather(1, options["index"][:, None]) if self.picked else out
+
+
+@dataclass(frozen=True)
+class TopK(_Rows):
+    k: int = 8
+
+    @property
+    def name(self) -> str:
+        return f"top {self.k} of {self.size}"
+
+    @property
+    def kernels(self) -> list[runtime.Kernel]:
+        return runtime.row_kernels("top_k", self.length, self.element, k=self.k)
+
+    def run(self, *operands: Any, **options: Any) -> Any:
+        return sb.top_k(operands[0], self.k, **options)
+
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        return operands[0], operands[0].sort(descending=True).values[:, : self.k]
+
+    def error(self, out: Any, reference: Any) -> float:
+        """PyTorch may take any of equal values, so an index need only point at the right one."""
+        x, largest = reference
+        return 0.0 if torch.equal(out[0], largest) and torch.equal(x.gather(1, out[1]), largest) else math.inf
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {TORCH: Peer(lambda x: tuple(x.topk(self.k)))}
+
+
+@dataclass(frozen=True)
+class Sample(_Rows):
+    """With top-p, and perhaps top-k before it."""
+
+    top_k: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.size + (f", top-k {self.top_k}" if self.top_k else "")
+
+    @property
+    def kernels(self) -> list[runtime.Kernel]:
+        return runtime.row_kernels("sample", self.length, self.element)
+
+    def options(self, device: str) -> dict[str, Any]:
+        return {"seeds": torch.arange(self.rows, device=device)}
+
+    def run(self, *operands: Any, **options: Any) -> Any:
+        return sb.sample(operands[0], positions=0, top_k=self.top_k, top_p=TOP_P, **options)
+
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """Which tokens may be drawn. It leaves a little room for a peer's FP32 sums."""
+        x = values(operands[0])
+        ranked = x.sort(descending=True).values[:, : self.top_k]
+        return x >= ranked.gather(1, (ranked.softmax(-1).cumsum(-1) < TOP_P + 1e-4).sum(-1, keepdim=True))
+
+    def error(self, out: Any, reference: Any) -> float:
+        return 0.0 if reference.gather(1, out[:, None]).all() else math.inf
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {TORCH: Peer(self._sort_cumsum_multinomial)}
+
+    def _sort_cumsum_multinomial(self, logits: torch.Tensor) -> torch.Tensor:
+        """With top-k, only those are sorted."""
+        ranked, order = logits.topk(self.top_k) if self.top_k else logits.sort(descending=True)
+        probabilities = ranked.softmax(-1, dtype=torch.float32)
+        probabilities.masked_fill_(probabilities.cumsum(-1) - probabilities >= TOP_P, 0)
+        return order.gather(1, torch.multinomial(probabilities, 1))[:, 0]
+
+
+_VOCABULARY = 151936
+_NORMS = (
+    RmsNorm(8192, 4096),
+    RmsNorm(8192, 2880),
+    RmsNorm(4096, 8192, "float32"),
+    RmsNorm(8192, 4096, extra="residual"),
+    RmsNorm(262144, 128),
+    RmsNorm(262144, 128, extra="gate"),
+)
+_LOG_SOFTMAXES = (
+    Softmax(256, _VOCABULARY),
+    Softmax(256, _VOCABULARY, "float32"),
+    Softmax(2048, 32000),
+    Softmax(1024, _VOCABULARY, picked=True),
+)
+_OTHERS = (
+    Swiglu(2048, 28672),
+    Swiglu(32768, 1536),
+    Softmax(1048576, 32, operator="softmax"),
+    Softmax(65536, 512, "float32", "softmax"),
+    Softmax(1024, 50257),
+    RmsNorm(32, 4096),
+    Softmax(1, _VOCABULARY),
+)
+_TOP_KS = (
+    TopK(1048576, 32, k=4),
+    TopK(262144, 128, "float32", 8),
+    TopK(65536, 512, "float32", 10),
+    TopK(32, 512, "float32", 10),
+    TopK(64, _VOCABULARY, k=50),
+    TopK(1, _VOCABULARY, k=50),
+)
+_TOP_PS = Sample(64, _VOCABULARY), Sample(64, _VOCABULARY, "float32")
+_NEAR_A_COPY = Target(0.8, (COPY,)), Target(0.95, (COPY,))
+
+GROUPS = {
+    "rows": Group(
+        "Row operators",
+        _NORMS + _LOG_SOFTMAXES + _OTHERS,
+        subsets={"RMS norm": Subset(_NORMS, *_NEAR_A_COPY), "log-softmax": Subset(_LOG_SOFTMAXES, *_NEAR_A_COPY)},
+        memory_bound=True,
+    ),
+    "top-k": Group("Top-k", _TOP_KS, goal=Target(1.0, (TORCH,)), memory_bound=True),
+    "sample": Group(
+        f"Sampling with top-p {TOP_P}",
+        (*_TOP_PS, Sample(1, _VOCABULARY), Sample(64, _VOCABULARY, top_k=50)),
+        subsets={"64 rows, top-p alone": Subset(_TOP_PS, Target(3.0, (TORCH,)))},
+        memory_bound=True,
+    ),
+}
