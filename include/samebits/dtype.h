@@ -11,9 +11,10 @@ enum class DType : unsigned char {
   e5m2,
   i32,
   i64,
-  e8m0,    ///< a scale of 2^(byte − 127); 255 is NaN
-  e2m1x2,  ///< two FP4 values in a byte, the first in the low bits
-  uint8,   ///< stands for either of those two, as in most checkpoints
+  e8m0,     ///< a scale of 2^(byte − 127); 255 is NaN
+  e2m1x2,   ///< two FP4 values in a byte, the first in the low bits
+  uint8,    ///< stands for either of those two, as in most checkpoints
+  boolean,  ///< a byte that is 0 or 1
 };
 
 /// Bytes in one element.
@@ -23,6 +24,7 @@ constexpr int size_of(DType type) {
     case DType::e5m2:
     case DType::e8m0:
     case DType::e2m1x2:
+    case DType::boolean:
     case DType::uint8: return 1;
     case DType::bf16:
     case DType::f16: return 2;
@@ -49,6 +51,7 @@ constexpr const char* name_of(DType type) {
     case DType::e8m0: return "e8m0";
     case DType::e2m1x2: return "e2m1x2";
     case DType::uint8: return "uint8";
+    case DType::boolean: return "boolean";
   }
   return "unknown";
 }

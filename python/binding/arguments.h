@@ -30,7 +30,7 @@ struct ElementType {
 };
 
 /// In the order of `DType`.
-inline constexpr std::array<ElementType, 10> element_types = {{
+inline constexpr std::array<ElementType, 11> element_types = {{
     {DType::bf16, "bfloat16", dlpack::Code::bfloat},
     {DType::f16, "float16", dlpack::Code::ieee_float},
     {DType::f32, "float32", dlpack::Code::ieee_float},
@@ -41,6 +41,7 @@ inline constexpr std::array<ElementType, 10> element_types = {{
     {DType::e8m0, "float8_e8m0fnu", dlpack::Code::float8_e8m0fnu},
     {DType::e2m1x2, "float4_e2m1fn_x2", dlpack::Code::float4_e2m1fn, 2},
     {DType::uint8, "uint8", dlpack::Code::unsigned_integer},
+    {DType::boolean, "bool", dlpack::Code::boolean},
 }};
 
 inline const char* python_name(DType dtype) { return element_types[static_cast<int>(dtype)].name; }

@@ -20,6 +20,7 @@ enum class Code : std::uint8_t {
   unsigned_integer = 1,
   ieee_float = 2,
   bfloat = 4,
+  boolean = 6,
   float8_e4m3fn = 10,
   float8_e5m2 = 12,
   float8_e8m0fnu = 14,
