@@ -19,4 +19,22 @@ SB_INLINE void load_f32x4(const void* address, float* values) {
                : "memory");
 }
 
+// For what is touched once: L2 gives these lines up first.
+
+SB_INLINE void load_streaming(const void* address, u32 (&words)[4]) {
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address)
+               : "memory");
+}
+
+SB_INLINE void store_streaming(void* address, const u32 (&words)[4]) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+SB_INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 }  // namespace samebits::ptx
