@@ -3,9 +3,11 @@
 
 // IWYU pragma: begin_exports
 #include "samebits/attention.h"
+#include "samebits/conv.h"
 #include "samebits/dtype.h"
 #include "samebits/error.h"
 #include "samebits/execution.h"
+#include "samebits/gdn.h"
 #include "samebits/gemm.h"
 #include "samebits/grouped_gemm.h"
 #include "samebits/kernels.h"

@@ -33,6 +33,12 @@ class Call {
   /// A plain array or a `Quantized`.
   Operand operand(const char* name, nb::handle value);
 
+  /// An array that the call updates in place, unless `written` is false.
+  MutableTensorView updated(Name name, nb::handle array, bool written = true) {
+    if (written) updated_.at(updates_++) = array;
+    return borrow(name, array, written ? Access::write : Access::read);
+  }
+
   Output allocate(const OutputSpec& spec);
   /// The caller's `out`, or else a new array of `spec`, with `out_dtype` in place of its type.
   Output output(nb::handle out, nb::handle out_dtype, const OutputSpec& spec);
@@ -68,6 +74,7 @@ class Call {
     for (const nb::object& array : written_) {
       if (array.is_valid()) framework_->mark_written(array);
     }
+    for (std::size_t i = 0; i < updates_; ++i) framework_->mark_written(updated_[i]);
   }
 
  private:
@@ -81,6 +88,8 @@ class Call {
   Device device_;
   bool must_wait_ = false;
   std::array<nb::object, 3> written_;  // `out`, or the parts of a `Quantized` one
+  std::array<nb::handle, 2> updated_;
+  std::size_t updates_ = 0;
   std::array<nb::object, 24> owners_;  // more than any operator has arrays
   std::size_t borrowed_ = 0;
 };

@@ -40,5 +40,6 @@ NB_MODULE(_core, module) {
 
   samebits::python::define_operators(module);
   samebits::python::define_rows(module);
+  samebits::python::define_recurrent(module);
   samebits::python::define_runtime(module);
 }

@@ -8,6 +8,7 @@ namespace samebits::python {
 
 void define_operators(nanobind::module_& module);
 void define_rows(nanobind::module_& module);
+void define_recurrent(nanobind::module_& module);
 void define_runtime(nanobind::module_& module);
 
 /// Defines a function of positional Python objects, any of which may be `None`. It checks them itself.

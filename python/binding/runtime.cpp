@@ -8,6 +8,8 @@
 #include "arguments.h"
 #include "module.h"
 #include "samebits/attention.h"
+#include "samebits/conv.h"
+#include "samebits/gdn.h"
 #include "samebits/grouped_gemm.h"
 #include "samebits/moe.h"
 #include "samebits/quantize.h"
@@ -205,6 +207,39 @@ nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle 
                         attention_workspace_bytes(q, k, v, out, options));
 }
 
+nb::tuple plan_gdn(handle prefill, handle q_shape, handle v_shape, handle dtype, handle state_dtype, handle sequences,
+                   handle snapshots) {
+  const TensorView q = imagined(to_dims("q_shape", q_shape), to_dtype("dtype", dtype));
+  const MutableTensorView v = imagined(to_dims("v_shape", v_shape), q.dtype);
+  if (q.rank() != v.rank() || q.rank() < 3 || q.rank() > 4) {
+    fail(Error::Kind::value, "q_shape is ", q.shape, " and v_shape is ", v.shape, "; both must have 3 or 4 axes");
+  }
+  const bool packed = q.rank() == 3;
+  const std::int64_t count = packed ? to_int("sequences", sequences) : q.shape[0];
+  const TensorView g =
+      imagined(packed ? Dims{v.shape[0], v.shape[1]} : Dims{v.shape[0], v.shape[1], v.shape[2]}, q.dtype);
+  const MutableTensorView state =
+      imagined({count, v.shape[-2], v.shape[-1], q.shape[-1]}, to_dtype("state_dtype", state_dtype));
+  GdnOptions options;
+  if (packed) options.sequences.offsets = imagined({count + 1}, DType::i32);
+  if (to_flag("snapshots", snapshots)) options.sequences.snapshot_slots = imagined({count, q.shape[-3]}, DType::i32);
+  if (!to_flag("prefill", prefill))
+    return nb::make_tuple(to_list(gdn_decode_kernels(q, q, v, g, g, state, v, options)), 0);
+  return nb::make_tuple(to_list(gdn_prefill_kernels(q, q, v, g, g, state, v, options)),
+                        gdn_prefill_workspace_bytes(q, q, v, g, g, state, v, options));
+}
+
+nb::list plan_conv(handle channel_count, handle tap_count, handle dtype, handle weight_dtype, handle activation,
+                   handle history) {
+  const std::int64_t channels = to_int("channels", channel_count);
+  const std::int64_t width = to_int("width", tap_count);
+  const MutableTensorView x = imagined({2, 2, channels}, to_dtype("dtype", dtype));
+  const MutableTensorView state =
+      imagined({2, channels, unless_none(to_int64, "history", history).value_or(width - 1)}, x.dtype);
+  return to_list(causal_conv1d_kernels(x, imagined({channels, width}, to_dtype("weight_dtype", weight_dtype)), state, x,
+                                       {.activation = to_activation(activation)}));
+}
+
 nb::tuple plan_quantize(handle shape, handle dtype, handle format, handle axis, handle element, handle measure) {
   const TensorView x = imagined(to_dims("shape", shape), to_dtype("dtype", dtype));
   QuantizeOptions options = {.format = to_format("format", format), .axis = to_int("axis", axis)};
@@ -229,6 +264,8 @@ void define_runtime(nb::module_& module) {
   define(module, "plan_gemm", plan_gemm);
   define(module, "plan_moe", plan_moe);
   define(module, "plan_attention", plan_attention);
+  define(module, "plan_gdn", plan_gdn);
+  define(module, "plan_causal_conv1d", plan_conv);
   define(module, "plan_quantize", plan_quantize);
 }
 

@@ -12,6 +12,7 @@ from samebits._moe import moe
 from samebits._operators import Activation, Tuning, attention, gemm, grouped_gemm
 from samebits._quantized import Quantized, quantize
 from samebits._rows import activation, log_softmax, rms_norm, sample, softmax, top_k
+from samebits._recurrent import causal_conv1d, gdn_decode, gdn_prefill
 
 __all__ = [
     "Activation",
@@ -20,6 +21,9 @@ __all__ = [
     "UnsupportedError",
     "activation",
     "attention",
+    "causal_conv1d",
+    "gdn_decode",
+    "gdn_prefill",
     "gemm",
     "grouped_gemm",
     "log_softmax",

@@ -9,6 +9,50 @@ numerics_version: int
 
 class UnsupportedError(ValueError, RuntimeError): ...
 
+def gdn(
+    prefill: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    state: Any,
+    a_log: Any,
+    dt_bias: Any,
+    offsets: Any,
+    slots: Any,
+    has_state: Any,
+    snapshots: Any,
+    snapshot_slots: Any,
+    update_state: Any,
+    l2norm: Any,
+    scale: Any,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
+def causal_conv1d(
+    x: Any,
+    weight: Any,
+    state: Any,
+    bias: Any,
+    activation: Any,
+    offsets: Any,
+    slots: Any,
+    has_state: Any,
+    snapshots: Any,
+    snapshot_slots: Any,
+    update_state: Any,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
+def plan_gdn(
+    prefill: Any, q_shape: Any, v_shape: Any, dtype: Any, state_dtype: Any, sequences: Any, snapshots: Any, /
+) -> _Plan: ...
+def plan_causal_conv1d(
+    channels: Any, width: Any, dtype: Any, weight_dtype: Any, activation: Any, history: Any, /
+) -> list[_Kernel]: ...
 def gemm(
     a: Any,
     b: Any,

@@ -21,6 +21,7 @@ class Tuning:
         scheduler: In `gemm`, each cluster has a "fixed" share of the tiles, or takes the next from a "queue".
         cluster: 1 or 2 SMs share their loads of K and V in `attention`. Only some dense calls heed it.
         split: In `attention`, 1 never spreads a sequence's segments of keys over SMs, and 2 spreads all that it can.
+            In `gdn_decode`, 2 spreads a head's state over twice as many blocks as 1.
         query_tile: 128 or 192 query rows for each SM in `attention`. Only some dense calls heed it.
     """
 

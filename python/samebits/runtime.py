@@ -245,6 +245,36 @@ def attention_workspace_bytes(
     return _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales)[1]
 
 
+def gdn_decode_kernels(
+    q_shape: Sequence[int], v_shape: Sequence[int], dtype: str, state_dtype: str, *, snapshots: bool = False
+) -> list[Kernel]:
+    """Every kernel that `gdn_decode` may run for these operands, at any batch size and length."""
+    return _kernels(_core.plan_gdn(False, q_shape, v_shape, dtype, state_dtype, 1, snapshots)[0])
+
+
+def gdn_prefill_kernels(q_shape: Sequence[int], v_shape: Sequence[int], dtype: str, state_dtype: str) -> list[Kernel]:
+    """Every kernel that `gdn_prefill` may run for these operands, at any batch size and length."""
+    return _kernels(_core.plan_gdn(True, q_shape, v_shape, dtype, state_dtype, 1, False)[0])
+
+
+def gdn_prefill_workspace_bytes(q_shape: Sequence[int], v_shape: Sequence[int], *, sequences: int | None = None) -> int:
+    """The scratch memory that `gdn_prefill` takes from the framework on a GPU. Packed shapes need `sequences`."""
+    return _core.plan_gdn(True, q_shape, v_shape, "bfloat16", "float32", sequences, False)[1]
+
+
+def causal_conv1d_kernels(
+    channels: int,
+    width: int,
+    dtype: str,
+    *,
+    weight_dtype: str | None = None,
+    activation: str | None = None,
+    history: int | None = None,
+) -> list[Kernel]:
+    """Every kernel that `causal_conv1d` may run on contiguous operands. `history` is the state's last extent."""
+    return _kernels(_core.plan_causal_conv1d(channels, width, dtype, weight_dtype or dtype, activation, history))
+
+
 def quantize_kernels(
     dtype: str, *, format: str = "fp8_tensor", element: str = "e4m3", measure: bool = True
 ) -> list[Kernel]:

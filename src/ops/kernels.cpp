@@ -11,6 +11,8 @@ std::vector<Kernel> representative_kernels(std::string_view arch) {
   ops::gemm::add_representatives(kernels);
   ops::moe::add_representatives(kernels);
   ops::attention::add_representatives(kernels);
+  ops::gdn::add_representatives(kernels);
+  ops::conv::add_representatives(kernels);
   ops::quantize::add_representatives(kernels);
   ops::repack::add_representatives(kernels);
   ops::rows::add_representatives(kernels);

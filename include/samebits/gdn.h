@@ -1,0 +1,65 @@
+// Gated DeltaNet. docs/gdn.md has the details.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "samebits/execution.h"
+#include "samebits/kernels.h"
+#include "samebits/sequences.h"
+#include "samebits/tensor.h"
+
+namespace samebits {
+
+/// Overrides the planner on a GPU. 0 leaves the choice to it. No choice changes a result's bits.
+struct GdnTuning {
+  int split = 0;  ///< in `gdn_decode`, 2 spreads a head's state over twice as many blocks as 1
+};
+
+struct GdnOptions {
+  /// `[HV]` each, in BF16, FP16 or FP32, and both or neither. With them `g` and `beta` are raw projections: the log
+  /// decay is −exp(a_log) · softplus(g + dt_bias), and the step size is sigmoid(beta).
+  std::optional<TensorView> a_log = std::nullopt;
+  std::optional<TensorView> dt_bias = std::nullopt;
+  SequenceOptions sequences = {};
+  bool l2norm = true;                         ///< divides each q and k by sqrt(Σx² + 1e-6)
+  std::optional<float> scale = std::nullopt;  ///< multiplies q; K^-½ by default
+  GdnTuning tuning = {};
+};
+
+/// For each token in turn: S ← exp(g) · S, then S ← S + beta · (v − S k) kᵀ, then out = S q.
+///
+/// `q` and `k` are `[B, T, H, K]`, and `v` and `out` are `[B, T, HV, V]`: all BF16 or all FP16, with stride 1 on the
+/// last axis. `g` and `beta` are `[B, T, HV]`, in BF16, FP16 or FP32. With `offsets` they all drop B. K and V are 64,
+/// 128 or 256, and value head j reads key head j / (HV / H).
+///
+/// `state` is `[slots, HV, V, K]`, BF16 or FP32, and each of its rows is dense and starts on a multiple of 16 bytes. It
+/// is rounded to its type after every token, so T tokens give the bits of T calls. The CPU returns the H100's bits.
+void gdn_decode(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                const GdnOptions& options = {}, const Execution& execution = {});
+
+/// The same function, in chunks of 64 tokens on the tensor cores, and so with other bits. It takes no snapshots.
+///
+/// With an FP32 state, calls that cut a sequence at multiples of 64 give the bits of one call.
+void gdn_prefill(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                 const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                 const GdnOptions& options = {}, const Execution& execution = {});
+
+/// Bytes of workspace that `gdn_prefill` needs. They depend on shapes and alignment, and on no index array's values.
+/// `gdn_decode` needs none.
+std::size_t gdn_prefill_workspace_bytes(const TensorView& q, const TensorView& k, const TensorView& v,
+                                        const TensorView& g, const TensorView& beta, const MutableTensorView& state,
+                                        const MutableTensorView& out, const GdnOptions& options = {});
+
+/// Every kernel that this call may run at any batch size and length. No pointer is read; null counts as aligned.
+std::vector<Kernel> gdn_decode_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
+                                       const TensorView& g, const TensorView& beta, const MutableTensorView& state,
+                                       const MutableTensorView& out, const GdnOptions& options = {});
+
+std::vector<Kernel> gdn_prefill_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
+                                        const TensorView& g, const TensorView& beta, const MutableTensorView& state,
+                                        const MutableTensorView& out, const GdnOptions& options = {});
+
+}  // namespace samebits

@@ -1,0 +1,129 @@
+"""The signatures and manuals of the operators that carry a state: Gated DeltaNet and its convolution."""
+
+from samebits import _core
+from samebits._frameworks import Array
+from samebits._operators import Tuning
+
+
+def gdn_decode(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    offsets: Array | None = None,
+    slots: Array | None = None,
+    has_state: Array | None = None,
+    snapshots: Array | None = None,
+    snapshot_slots: Array | None = None,
+    update_state: bool = True,
+    l2norm: bool = True,
+    scale: float | None = None,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+) -> Array:
+    """Runs the gated delta rule token by token: `S *= exp(g)`, `S += beta * outer(v - S @ k, k)`, `out = S @ q`.
+
+    The state is rounded to its type after every token, so T tokens give the bits of T calls, at any T and in any batch.
+    The CPU returns the H100's bits. Index arrays are int32 or int64, on the operands' device.
+
+    Args:
+        q: `[B, T, H, K]`, BF16 or FP16, with stride 1 on the last axis. K is 64, 128 or 256.
+        k: In `q`'s shape and type.
+        v: `[B, T, HV, V]`, in `q`'s type. V is 64, 128 or 256. Value head j reads key head `j // (HV // H)`.
+        g: `[B, T, HV]`: the log of the decay. It may be BF16, FP16 or FP32, as may the other gates.
+        beta: `[B, T, HV]`: the step size.
+        state: `[slots, HV, V, K]`, BF16 or FP32, updated in place. Its rows are dense, and aligned to 16 bytes.
+        a_log: `[HV]`. With it and `dt_bias`, `g` and `beta` are raw projections: the log decay is
+            `-exp(a_log) * softplus(g + dt_bias)`, and the step size is `sigmoid(beta)`.
+        dt_bias: `[HV]`.
+        offsets: `[B + 1]`: sequence b owns rows `offsets[b]` up to `offsets[b + 1]`, and the tokens' arrays drop B.
+            Rows of no sequence give 0. An empty sequence keeps its state.
+        slots: `[B]`: each sequence's place in `state`, and b by default. No two may be equal. One that is negative or
+            outside the pool marks padding, which gives 0 and touches no state.
+        has_state: `[B]`, boolean or integer. Where it is false, a sequence starts from zeros.
+        snapshots: `[B, steps, HV, V, K]`: receives the state after each token. A dense call needs `steps >= T`; a
+            packed sequence's later tokens are not saved.
+        snapshot_slots: `[B, steps]`, in place of `snapshots`: the slots of `state` that receive those. A negative one
+            is skipped.
+        update_state: Whether each sequence's slot receives its last state.
+        l2norm: Whether to divide each q and k by `sqrt(sum(x * x) + 1e-6)`.
+        scale: Multiplies q. `K ** -0.5` by default.
+        out: Receives the result, in `v`'s shape and type. Its last axis has stride 1, and it overlaps no input.
+        tuning: Overrides the planner.
+    """
+    return _core.gdn(
+        False, q, k, v, g, beta, state, a_log, dt_bias, offsets, slots, has_state, snapshots, snapshot_slots,
+        update_state, l2norm, scale, out, tuning,
+    )  # fmt: skip
+
+
+def gdn_prefill(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    offsets: Array | None = None,
+    slots: Array | None = None,
+    has_state: Array | None = None,
+    update_state: bool = True,
+    l2norm: bool = True,
+    scale: float | None = None,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+) -> Array:
+    """Computes what `gdn_decode` does, from the same arguments, in chunks of 64 tokens on the tensor cores.
+
+    Its bits are not `gdn_decode`'s. They are the same in any batch, and with an FP32 state also when calls cut a
+    sequence at multiples of 64. The CPU agrees with the H100 within the accuracy limit.
+    """
+    return _core.gdn(
+        True, q, k, v, g, beta, state, a_log, dt_bias, offsets, slots, has_state, None, None,
+        update_state, l2norm, scale, out, tuning,
+    )  # fmt: skip
+
+
+def causal_conv1d(
+    x: Array,
+    weight: Array,
+    state: Array,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    offsets: Array | None = None,
+    slots: Array | None = None,
+    has_state: Array | None = None,
+    snapshots: Array | None = None,
+    snapshot_slots: Array | None = None,
+    update_state: bool = True,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+) -> Array:
+    """Convolves each channel with its last W inputs, for prefill and decode alike.
+
+    Calls that cut a sequence anywhere give the bits of one call, and the CPU returns the H100's bits. Every array may
+    have any strides. The arguments from `offsets` to `update_state` are those of `gdn_decode`.
+
+    Args:
+        x: `[B, T, C]`, or `[T, C]` with `offsets`, in BF16, FP16 or FP32.
+        weight: `[C, W]`, in any of those types. W is 2, 3 or 4, and the last column meets the current token.
+        state: `[slots, C, W - 1]` or `[slots, C, W]`, in `x`'s type: the last inputs, oldest first. Updated in place.
+        bias: `[C]`, in any of those types.
+        activation: "silu", or `None`.
+        snapshots: `[B, steps, C, W - 1]`, or with the state's W.
+        out: Receives the result, in `x`'s shape and type. It overlaps no input.
+        tuning: Overrides the planner.
+    """
+    return _core.causal_conv1d(
+        x, weight, state, bias, activation, offsets, slots, has_state, snapshots, snapshot_slots, update_state, out,
+        tuning,
+    )  # fmt: skip

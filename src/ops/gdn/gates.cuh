@@ -1,0 +1,31 @@
+// Reads a head's gates in two steps, so that other work can hide the loads.
+#pragma once
+
+#include "ops/gdn/spec.h"
+#include "ops/recurrent/packed.cuh"
+
+namespace samebits::ops::gdn {
+
+struct RawGates {
+  recurrent::Scalar g;
+  recurrent::Scalar beta;
+  recurrent::Scalar a_log;
+  recurrent::Scalar dt_bias;
+
+  static SB_INLINE RawGates load(const Operands& o, u32 batch, u32 token, u32 head) {
+    const auto entry = [&](const View4& view) {
+      return recurrent::Scalar::load(view.data, view.dtype,
+                                     batch * view.stride[0] + token * view.stride[1] + head * view.stride[2]);
+    };
+    return {entry(o.g), entry(o.beta), recurrent::Scalar::load(o.a_log, head),
+            recurrent::Scalar::load(o.dt_bias, head)};
+  }
+
+  [[nodiscard]] SB_INLINE Gates finish(const Operands& o) const {
+    const Gates given = {g.value(o.g.dtype), beta.value(o.beta.dtype)};
+    if (!o.a_log) return given;
+    return gates_of(given.log_decay, given.beta, a_log.value(o.a_log.dtype), dt_bias.value(o.dt_bias.dtype));
+  }
+};
+
+}  // namespace samebits::ops::gdn
