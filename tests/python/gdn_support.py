@@ -1,0 +1,158 @@
+"""Inputs for Gated DeltaNet and its convolution, and both as plain FP64 mathematics that calls no kernel."""
+
+import itertools
+
+import torch
+from torch.nn.functional import silu, softplus
+
+import samebits as sb
+from support import BF16, F32, Guarded, assert_same_bits, bits, indices, moved, normal
+
+TOKENS = ("q", "k", "v", "g", "beta", "x")  # the arguments that have a token axis
+WRITTEN = ("state", "snapshots")
+SPLITS = sb.Tuning(split=1), sb.Tuning(split=2)
+
+
+def gdn_inputs(tokens, device, *, slots=None, heads=(1, 2), dims=(128, 128), dtype=BF16, state=F32, mean=0.0, seed=0):
+    """`tokens` is (B, T) or (T,). q, k and v are views of one buffer, as in a model. The decay is from 0.6 to 1."""
+    (key_heads, value_heads), (key_dim, value_dim) = heads, dims
+    widths = [key_heads * key_dim, key_heads * key_dim, value_heads * value_dim]
+    q, k, v = normal((*tokens, sum(widths)), device, seed, mean).to(dtype).split(widths, -1)
+    gates = normal((*tokens, 2, value_heads), device, seed + 1).sigmoid()
+    return {
+        "q": q.unflatten(-1, (key_heads, key_dim)),
+        "k": k.unflatten(-1, (key_heads, key_dim)),
+        "v": v.unflatten(-1, (value_heads, value_dim)),
+        "g": -0.5 * gates[..., 0, :] ** 4,
+        "beta": gates[..., 1, :],
+        "state": normal((tokens[0] if slots is None else slots, value_heads, value_dim, key_dim), device, seed + 2).to(
+            state
+        ),
+    }
+
+
+def conv_inputs(tokens, device, *, slots=None, channels=520, width=4, history=3, dtype=BF16, weight=BF16, seed=0):
+    return {
+        "x": normal((*tokens, channels), device, seed).to(dtype),
+        "weight": normal((channels, width), device, seed + 1).to(weight),
+        "state": normal((tokens[0] if slots is None else slots, channels, history), device, seed + 2).to(dtype),
+        "activation": "silu",
+    }
+
+
+def offsets_of(lengths, device, first=0):
+    return indices(list(itertools.accumulate(lengths, initial=first)), device)
+
+
+def cut(arguments, *index):
+    """The same call on some of the tokens."""
+    return {name: value[index] if name in TOKENS else value for name, value in arguments.items()}
+
+
+def run(operator, arguments, device=None, **options):
+    """The output, the state and any snapshots of a call that writes to guarded copies, and not to `arguments`."""
+    arguments = {name: moved(value, device) if device else value for name, value in (arguments | options).items()}
+    tokens = arguments.get("v", arguments.get("x"))
+    layouts = arguments.pop("layouts", {})
+    guarded = {"out": Guarded(tokens.shape, tokens.dtype, tokens.device, layouts.get("out", "dense"))}
+    for name in filter(arguments.__contains__, WRITTEN):
+        source = arguments[name]
+        guarded[name] = Guarded(source.shape, source.dtype, source.device, layouts.get("state", "dense"))
+        bits(guarded[name].tensor).copy_(bits(source))
+    operator(**arguments | {name: each.tensor for name, each in guarded.items()})
+    for each in guarded.values():
+        each.assert_guards_intact()
+    return tuple(each.tensor for each in guarded.values())
+
+
+def assert_replayable(operator, arguments, results):
+    """On a GPU, the results have the CPU's bits."""
+    if results[0].is_cuda:
+        assert_same_bits(results, run(operator, arguments, "cpu"), "the CPU's")
+
+
+def _recurrence(step, tokens, state, offsets=None, slots=None, has_state=None, snapshots=None, snapshot_slots=None,
+                update_state=True):  # fmt: skip
+    """Runs `out, state = step(state, place)` over each sequence's places, and returns what `run` does."""
+    out, pool = torch.zeros_like(tokens, dtype=torch.float64), state.double().clone()
+    saved = None if snapshots is None else snapshots.double().clone()
+    if offsets is None:
+        sequences = [[(b, t) for t in range(tokens.shape[1])] for b in range(len(tokens))]
+    else:
+        sequences = [range(*ends) for ends in itertools.pairwise(offsets.tolist())]
+    for b, places in enumerate(sequences):
+        slot = b if slots is None else int(slots[b])
+        if not 0 <= slot < len(pool) or not places:
+            continue
+        current = state[slot].double() if has_state is None or has_state[b] else torch.zeros_like(pool[slot])
+        for t, place in enumerate(places):
+            out[place], current = step(current, place)
+            if saved is not None and t < saved.shape[1]:
+                saved[b, t] = current
+            if snapshot_slots is not None and t < snapshot_slots.shape[1] and 0 <= snapshot_slots[b, t] < len(pool):
+                pool[snapshot_slots[b, t]] = current
+        if update_state:
+            pool[slot] = current
+    return (out, pool) if saved is None else (out, pool, saved)
+
+
+def gdn_oracle(q, k, v, g, beta, state, a_log=None, dt_bias=None, l2norm=True, scale=None, layouts=None, **sequences):
+    q, k, v, g, beta = (x.double() for x in (q, k, v, g, beta))
+    if a_log is not None:
+        g, beta = -a_log.double().exp() * softplus(g + dt_bias.double()), beta.sigmoid()
+    if l2norm:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    q, k = (x.repeat_interleave(v.shape[-2] // x.shape[-2], -2).unsqueeze(-1) for x in (q, k))
+    decay, beta, columns = g.exp()[..., None, None], beta[..., None, None], v.unsqueeze(-1)
+
+    def step(s, place):
+        s = s * decay[place]
+        s.addcmul_(beta[place] * (columns[place] - s @ k[place]), k[place].mT)
+        return (s @ q[place]).squeeze(-1), s
+
+    return _recurrence(step, v, state, **sequences)
+
+
+def conv_oracle(x, weight, state, bias=None, activation=None, layouts=None, **sequences):
+    def step(history, place):
+        window = torch.cat([history, x[place].double().unsqueeze(-1)], -1)
+        out = (window[:, -weight.shape[1] :] * weight.double()).sum(-1) + (0 if bias is None else bias.double())
+        return silu(out) if activation else out, window[:, 1:]
+
+    return _recurrence(step, x, state, **sequences)
+
+
+def random_sequences(random, device, longest):
+    """The token axes, the pool's size and the index arrays of a dense or packed batch, with some padding."""
+    count, options = random.randint(1, 4), {}
+    index_type = random.choice([torch.int32, torch.int64])
+    lengths = [random.choice([0, 1, 2, 3, 4, *(random.randint(1, longest) for _ in range(5))]) for _ in range(count)]
+    lengths[random.randrange(count)] = random.choice([1, 4, random.randint(1, longest), longest])
+    tokens = count, max(lengths)
+    if random.random() < 0.6:
+        first = random.choice([0, 0, 3])
+        options["offsets"] = offsets_of(lengths, device, first).to(index_type)
+        tokens = (first + sum(lengths) + random.choice([0, 0, 5]),)
+    if random.random() < 0.7:
+        slots = [random.choice([slot] * 6 + [-1, 2**20]) for slot in random.sample(range(count + 1), count)]
+        options["slots"] = indices(slots, device, index_type)
+    if random.random() < 0.5:
+        flags = [random.random() < 0.5 for _ in range(count)]
+        options["has_state"] = indices(flags, device, random.choice([torch.bool, index_type]))
+    options["update_state"] = random.random() < 0.85
+    return tokens, count, options
+
+
+def add_random_snapshots(random, arguments, tokens, count):
+    """Dense ones, or slots past the sequences' own. Some of a packed sequence's steps may go unsaved."""
+    state = arguments["state"]
+    steps = tokens[1] + random.randint(0, 1) if len(tokens) == 2 else random.randint(1, 5)
+    if steps > 20 or random.random() < 0.4:
+        return
+    if random.random() < 0.5:
+        arguments["snapshots"] = state.new_ones(count, steps, *state.shape[1:])
+        return
+    slots = [random.choice([len(state) + i] * 3 + [-1]) for i in range(count * steps)]
+    arguments["snapshot_slots"] = indices(slots, state.device).view(steps, count).T
+    arguments["state"] = torch.cat([state, state.new_ones(count * steps, *state.shape[1:])])
