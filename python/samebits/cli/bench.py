@@ -177,7 +177,7 @@ def _machine(gpu: runtime.GpuInfo) -> dict[str, str]:
     import torch
 
     info = runtime.info()
-    peers = "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-cudnn-frontend"
+    peers = "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-cudnn-frontend", "fla-core"
     installed = (found for peer in peers for found in importlib.metadata.distributions(name=peer))
     return {
         "device": gpu.name,

@@ -2,6 +2,7 @@
 
 from samebits.bench.operands import Input
 from samebits.bench.workloads import attention, gemm, moe, rows
+from samebits.bench.workloads import attention, gdn, gemm, moe
 from samebits.bench.workloads.attention import ERROR_KEYS, ERROR_LIMITS, Attention, Requests, decode, prefill
 from samebits.bench.workloads.base import (
     OURS,
@@ -43,5 +44,6 @@ GROUPS: dict[str, Group] = {
     **moe.GROUPS,
     **attention.GROUPS,
     **rows.GROUPS,
+    **gdn.GROUPS,
 }
 CPU_ROWS = tuple((name, row) for name, group in GROUPS.items() for row in group.cpu_rows)
