@@ -11,8 +11,8 @@ from samebits._core import UnsupportedError, numerics_version
 from samebits._moe import moe
 from samebits._operators import Activation, Tuning, attention, gemm, grouped_gemm
 from samebits._quantized import Quantized, quantize
-from samebits._rows import activation, log_softmax, rms_norm, sample, softmax, top_k
 from samebits._recurrent import causal_conv1d, gdn_decode, gdn_prefill
+from samebits._rows import activation, log_softmax, rms_norm, sample, softmax, top_k
 
 __all__ = [
     "Activation",

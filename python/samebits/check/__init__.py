@@ -1,7 +1,6 @@
 """The promises and the accuracy limits, as trials to run on this machine."""
 
-from samebits.check import attention, gemm, gemm_formats, moe, rows
-from samebits.check import attention, gdn, gemm, gemm_formats, moe
+from samebits.check import attention, gdn, gemm, gemm_formats, moe, rows
 from samebits.check.backend import Backend, Cpu
 from samebits.check.trial import Finding, Trial
 

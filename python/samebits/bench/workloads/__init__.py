@@ -1,8 +1,7 @@
 """What the benchmark runs, and the targets that it holds the results to: one module for each family of operators."""
 
 from samebits.bench.operands import Input
-from samebits.bench.workloads import attention, gemm, moe, rows
-from samebits.bench.workloads import attention, gdn, gemm, moe
+from samebits.bench.workloads import attention, gdn, gemm, moe, rows
 from samebits.bench.workloads.attention import ERROR_KEYS, ERROR_LIMITS, Attention, Requests, decode, prefill
 from samebits.bench.workloads.base import (
     OURS,
