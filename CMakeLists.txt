@@ -34,6 +34,7 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DI
 list(APPEND kernel_sources include/samebits/activation.h include/samebits/dtype.h
      src/common/activate.h src/common/base.h src/common/blocks.h src/common/e8m0.h src/common/elementary.h
      src/ops/quantize/block_scale.h src/ops/quantize/cells.h)
+list(APPEND kernel_sources include/samebits/scan_op.h src/ops/scan/block.h src/ops/scan/combine.h)
 set(embedded "${PROJECT_BINARY_DIR}/embedded_sources.cpp")
 add_custom_command(
   OUTPUT "${embedded}"
@@ -52,6 +53,19 @@ target_include_directories(
   PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
   PRIVATE src)
 target_link_libraries(samebits PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+
+# samebits/scan.cuh, for a caller's nvcc.
+set(SCAN_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
+include(cmake/scan_headers.cmake)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${scan_headers})
+add_library(samebits_scan INTERFACE)
+add_library(samebits::scan ALIAS samebits_scan)
+set_target_properties(samebits_scan PROPERTIES EXPORT_NAME scan)
+target_compile_features(samebits_scan INTERFACE cuda_std_20)
+target_compile_options(samebits_scan INTERFACE "$<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:--expt-relaxed-constexpr>")
+target_include_directories(
+  samebits_scan INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_BINARY_DIR}/include>"
+                          "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
 if(SAMEBITS_BUILD_PYTHON)
   add_subdirectory(python)

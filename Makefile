@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 test: export OMP_WAIT_POLICY := PASSIVE
 
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
-CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp')
+CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 .PHONY: demo test lint lint-ruff lint-format lint-types lint-tidy format package configure
 .NOTPARALLEL:

@@ -15,6 +15,12 @@ enum class DType : unsigned char {
   e2m1x2,   ///< two FP4 values in a byte, the first in the low bits
   uint8,    ///< stands for either of those two, as in most checkpoints
   boolean,  ///< a byte that is 0 or 1
+  f64,      ///< only `scan` takes this type and those after it
+  int8,
+  int16,
+  uint16,
+  uint32,
+  uint64,
 };
 
 /// Bytes in one element.
@@ -24,12 +30,18 @@ constexpr int size_of(DType type) {
     case DType::e5m2:
     case DType::e8m0:
     case DType::e2m1x2:
+    case DType::int8:
     case DType::boolean:
     case DType::uint8: return 1;
+    case DType::int16:
+    case DType::uint16:
     case DType::bf16:
     case DType::f16: return 2;
     case DType::f32:
+    case DType::uint32:
     case DType::i32: return 4;
+    case DType::f64:
+    case DType::uint64:
     case DType::i64: return 8;
   }
   return 0;
@@ -51,6 +63,12 @@ constexpr const char* name_of(DType type) {
     case DType::e8m0: return "e8m0";
     case DType::e2m1x2: return "e2m1x2";
     case DType::uint8: return "uint8";
+    case DType::f64: return "f64";
+    case DType::int8: return "int8";
+    case DType::int16: return "int16";
+    case DType::uint16: return "uint16";
+    case DType::uint32: return "uint32";
+    case DType::uint64: return "uint64";
     case DType::boolean: return "boolean";
   }
   return "unknown";

@@ -15,5 +15,6 @@
 #include "samebits/quantize.h"
 #include "samebits/rows.h"
 #include "samebits/runtime.h"
+#include "samebits/scan.h"
 #include "samebits/tensor.h"
 // IWYU pragma: end_exports

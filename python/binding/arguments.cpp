@@ -146,6 +146,12 @@ GemmTuning to_gemm_tuning(nb::handle tuning) {
   return result;
 }
 
+ScanOp to_scan_op(nb::handle value) {
+  const auto choice = [](ScanOp op) { return std::pair<std::string_view, ScanOp>(name_of(op), op); };
+  using enum ScanOp;
+  return to_choice<ScanOp>("op", value, {choice(sum), choice(prod), choice(min), choice(max), choice(logsumexp)});
+}
+
 Dims to_dims(Name name, nb::handle value) {
   if (PySequence_Check(value.ptr()) == 0) wrong_type(name, value, "a sequence of integers");
   Dims dims;

@@ -15,6 +15,7 @@
 #include "dlpack.h"
 #include "samebits/activation.h"
 #include "samebits/gemm.h"
+#include "samebits/scan_op.h"
 #include "samebits/tensor.h"
 
 namespace samebits::python {
@@ -30,7 +31,7 @@ struct ElementType {
 };
 
 /// In the order of `DType`.
-inline constexpr std::array<ElementType, 11> element_types = {{
+inline constexpr std::array<ElementType, 17> element_types = {{
     {DType::bf16, "bfloat16", dlpack::Code::bfloat},
     {DType::f16, "float16", dlpack::Code::ieee_float},
     {DType::f32, "float32", dlpack::Code::ieee_float},
@@ -42,6 +43,12 @@ inline constexpr std::array<ElementType, 11> element_types = {{
     {DType::e2m1x2, "float4_e2m1fn_x2", dlpack::Code::float4_e2m1fn, 2},
     {DType::uint8, "uint8", dlpack::Code::unsigned_integer},
     {DType::boolean, "bool", dlpack::Code::boolean},
+    {DType::f64, "float64", dlpack::Code::ieee_float},
+    {DType::int8, "int8", dlpack::Code::integer},
+    {DType::int16, "int16", dlpack::Code::integer},
+    {DType::uint16, "uint16", dlpack::Code::unsigned_integer},
+    {DType::uint32, "uint32", dlpack::Code::unsigned_integer},
+    {DType::uint64, "uint64", dlpack::Code::unsigned_integer},
 }};
 
 inline const char* python_name(DType dtype) { return element_types[static_cast<int>(dtype)].name; }
@@ -93,6 +100,7 @@ Activation to_activation(nb::handle value);
 /// A field of a `samebits.Tuning`, or 0 if it is `None`.
 int tuned(nb::handle tuning, const char* field);
 GemmTuning to_gemm_tuning(nb::handle tuning);
+ScanOp to_scan_op(nb::handle value);
 Dims to_dims(Name name, nb::handle value);
 
 nb::tuple to_tuple(const Dims& dims);

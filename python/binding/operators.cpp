@@ -7,6 +7,7 @@
 #include "samebits/grouped_gemm.h"
 #include "samebits/moe.h"
 #include "samebits/quantize.h"
+#include "samebits/scan.h"
 
 namespace samebits::python {
 namespace {
@@ -175,6 +176,34 @@ nb::object run_dequantize(handle quantized, handle out_dtype, handle out_array) 
   return out.array;
 }
 
+nb::object run_scan(handle x_array, handle op, handle axis, handle exclusive, handle reverse, handle init,
+                    handle offsets, handle keys, handle out_dtype, handle out_array, handle tuning) {
+  Call call;
+  const TensorView x = call.input("x", x_array);
+  ScanOptions options = {
+      .op = to_scan_op(op),
+      .axis = to_int("axis", axis),
+      .exclusive = to_flag("exclusive", exclusive),
+      .reverse = to_flag("reverse", reverse),
+      .offsets = call.optional_input("offsets", offsets),
+      .keys = call.optional_input("keys", keys),
+  };
+  if (!init.is_none()) {
+    const auto given = call.number_or_input("init", init);
+    if (const auto* array = std::get_if<TensorView>(&given)) {
+      options.init = *array;
+    } else if (PyIndex_Check(init.ptr()) != 0) {
+      options.init = to_int64("init", init);
+    } else {
+      options.init = nb::cast<double>(init);
+    }
+  }
+  const Output out = call.output(out_array, out_dtype, scan_output(x, options));
+  call.run([&] { return scan_workspace_bytes(x, out.view, options); },
+           [&](const Execution& execution) { scan(x, out.view, options, execution); }, tuned(tuning, "max_sms"));
+  return out.array;
+}
+
 }  // namespace
 
 void define_operators(nb::module_& module) {
@@ -184,6 +213,7 @@ void define_operators(nb::module_& module) {
   define(module, "attention", run_attention);
   define(module, "quantize", run_quantize);
   define(module, "dequantize", run_dequantize);
+  define(module, "scan", run_scan);
 }
 
 }  // namespace samebits::python

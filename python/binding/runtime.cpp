@@ -13,6 +13,7 @@
 #include "samebits/grouped_gemm.h"
 #include "samebits/moe.h"
 #include "samebits/quantize.h"
+#include "samebits/scan.h"
 
 namespace samebits::python {
 namespace {
@@ -248,6 +249,16 @@ nb::tuple plan_quantize(handle shape, handle dtype, handle format, handle axis, 
   return nb::make_tuple(to_list(quantize_kernels(x, data, options)), quantize_workspace_bytes(x, data, options));
 }
 
+nb::tuple plan_scan(handle shape, handle dtype, handle op, handle axis, handle reverse, handle offsets, handle keys,
+                    handle out_dtype) {
+  const TensorView x = imagined(to_dims("shape", shape), to_dtype("dtype", dtype));
+  ScanOptions options = {.op = to_scan_op(op), .axis = to_int("axis", axis), .reverse = to_flag("reverse", reverse)};
+  if (to_flag("offsets", offsets)) options.offsets = imagined({2}, DType::i32);
+  if (to_flag("keys", keys)) options.keys = imagined(x.shape, DType::i32);
+  const MutableTensorView out = imagined_output(scan_output(x, options), out_dtype);
+  return nb::make_tuple(to_list(scan_kernels(x, out, options)), scan_workspace_bytes(x, out, options));
+}
+
 }  // namespace
 
 void define_runtime(nb::module_& module) {
@@ -267,6 +278,7 @@ void define_runtime(nb::module_& module) {
   define(module, "plan_gdn", plan_gdn);
   define(module, "plan_causal_conv1d", plan_conv);
   define(module, "plan_quantize", plan_quantize);
+  define(module, "plan_scan", plan_scan);
 }
 
 }  // namespace samebits::python

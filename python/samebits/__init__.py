@@ -13,6 +13,7 @@ from samebits._operators import Activation, Tuning, attention, gemm, grouped_gem
 from samebits._quantized import Quantized, quantize
 from samebits._recurrent import causal_conv1d, gdn_decode, gdn_prefill
 from samebits._rows import activation, log_softmax, rms_norm, sample, softmax, top_k
+from samebits._scan import scan
 
 __all__ = [
     "Activation",
@@ -33,6 +34,7 @@ __all__ = [
     "rms_norm",
     "runtime",
     "sample",
+    "scan",
     "softmax",
     "top_k",
 ]

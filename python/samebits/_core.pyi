@@ -169,6 +169,20 @@ def plan_rows(
     k: int,
     /,
 ) -> _Kernel: ...
+def scan(
+    x: Any,
+    op: str,
+    axis: int,
+    exclusive: bool,
+    reverse: bool,
+    init: Any,
+    offsets: Any,
+    keys: Any,
+    out_dtype: Any,
+    out: Any,
+    tuning: Any,
+    /,
+) -> Any: ...
 def driver_info() -> tuple[str, list[tuple[int, str, int, int, int, int, bool]], str]: ...
 def nvrtc_info() -> tuple[str, str, str]: ...
 def cpu_info() -> tuple[int, str]: ...
@@ -227,4 +241,15 @@ def plan_attention(
 ) -> _Plan: ...
 def plan_quantize(
     shape: Sequence[int], dtype: str, format: str, axis: int, element: str, measure: bool, /
+) -> _Plan: ...
+def plan_scan(
+    shape: Sequence[int],
+    dtype: str,
+    op: str,
+    axis: int,
+    reverse: bool,
+    offsets: bool,
+    keys: bool,
+    out_dtype: str | None,
+    /,
 ) -> _Plan: ...

@@ -310,5 +310,31 @@ def row_kernels(
     return _kernels([_core.plan_rows(operator, length, *types, activation, index, k)])
 
 
+def scan_kernels(
+    dtype: str,
+    *,
+    op: str = "sum",
+    reverse: bool = False,
+    offsets: bool = False,
+    keys: bool = False,
+    out_dtype: str | None = None,
+) -> list[Kernel]:
+    """Every kernel that `scan` may run on this type, at any shape. `offsets` and `keys` say if it is given them."""
+    return _kernels(_core.plan_scan((2,), dtype, op, -1, reverse, offsets, keys, out_dtype)[0])
+
+
+def scan_workspace_bytes(
+    shape: Sequence[int],
+    dtype: str,
+    *,
+    axis: int = -1,
+    offsets: bool = False,
+    keys: bool = False,
+    out_dtype: str | None = None,
+) -> int:
+    """The scratch memory that `scan` takes from the framework on a GPU."""
+    return _core.plan_scan(shape, dtype, "sum", axis, False, offsets, keys, out_dtype)[1]
+
+
 def _kernels(fields: list[tuple[str, str, str]]) -> list[Kernel]:
     return [Kernel(*each) for each in fields]

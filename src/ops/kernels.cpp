@@ -16,6 +16,7 @@ std::vector<Kernel> representative_kernels(std::string_view arch) {
   ops::quantize::add_representatives(kernels);
   ops::repack::add_representatives(kernels);
   ops::rows::add_representatives(kernels);
+  ops::scan::add_representatives(kernels);
   return kernels;
 }
 

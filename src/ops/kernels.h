@@ -16,6 +16,7 @@ namespace conv { void add_representatives(std::vector<Kernel>& kernels); }
 namespace quantize { void add_representatives(std::vector<Kernel>& kernels); }
 namespace repack { void add_representatives(std::vector<Kernel>& kernels); }
 namespace rows { void add_representatives(std::vector<Kernel>& kernels); }
+namespace scan { void add_representatives(std::vector<Kernel>& kernels); }
 // clang-format on
 
 }  // namespace samebits::ops

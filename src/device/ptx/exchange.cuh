@@ -1,0 +1,39 @@
+// Words that thread blocks pass to each other while they run.
+#pragma once
+
+#include "device/ptx/grid.cuh"
+
+namespace samebits::ptx {
+
+// The whole GPU sees such a word change at once. It orders no other access.
+
+SB_INLINE void store_relaxed(u64* address, u64 word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+SB_INLINE u64 load_relaxed(const u64* address) {
+  u64 word = 0;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+
+SB_INLINE u64 fetch_and_increment(u64* address) {
+  u64 before = 0;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(address) : "memory");
+  return before;
+}
+
+/// Counts the turns of a loop that polls. In tests it turns a deadlock into a launch failure, after many seconds.
+class Patience {
+ public:
+  SB_INLINE void spend() {
+#ifdef SAMEBITS_BOUNDED_WAITS
+    if (++polls_ == 1 << 25) __trap();
+#endif
+  }
+
+ private:
+  [[maybe_unused]] int polls_ = 0;
+};
+
+}  // namespace samebits::ptx
