@@ -104,6 +104,10 @@ EXPECTED = {
     r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
     r"gdn_sweep_": MATRIX_KERNEL,
     r"gdn_solve_": {"a product on the tensor core": has("HMMA")},
+    r"scan_(?!prepare).*_(packed|cluster|chained|segments)": {
+        "a bulk load": has(r"UBLKCP\.S\.G"),
+        "a bulk store": has(r"UBLKCP\.G\.S"),
+    },
 }
 
 

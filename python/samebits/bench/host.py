@@ -22,6 +22,7 @@ WARM_CALLS: dict[str, tuple[tuple[int, ...], Callable[[torch.Tensor, torch.Tenso
     "attention": ((1, 128, 1, 128), lambda x, out: sb.attention(x, x, x, causal=True)),
     "attention with out=": ((1, 128, 1, 128), lambda x, out: sb.attention(x, x, x, causal=True, out=out)),
     "rms_norm": ((128, 128), lambda x, out: sb.rms_norm(x)),
+    "scan": ((128, 128), lambda x, out: sb.scan(x)),
 }
 
 _COMPILE = """

@@ -1,6 +1,6 @@
 """The promises and the accuracy limits, as trials to run on this machine."""
 
-from samebits.check import attention, gdn, gemm, gemm_formats, moe, rows
+from samebits.check import attention, gdn, gemm, gemm_formats, moe, rows, scan
 from samebits.check.backend import Backend, Cpu
 from samebits.check.trial import Finding, Trial
 
@@ -14,6 +14,7 @@ _OPERATORS = (
     attention,
     rows,
     gdn,
+    scan,
 )
 
 
