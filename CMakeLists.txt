@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(samebits VERSION 0.1.0 LANGUAGES CXX)
 
 option(SAMEBITS_BUILD_TESTS "Build the C++ tests and benchmarks" OFF)
-option(SAMEBITS_BUILD_PYTHON "Build the Python extension, and install it in place of the C++ package" OFF)
+option(SAMEBITS_BUILD_PYTHON "Build the Python extension, which installs as the component python" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
@@ -67,10 +67,9 @@ target_include_directories(
   samebits_scan INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include;${PROJECT_BINARY_DIR}/include>"
                           "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
+include(cmake/install.cmake)
 if(SAMEBITS_BUILD_PYTHON)
   add_subdirectory(python)
-else()
-  include(cmake/install.cmake)
 endif()
 
 if(SAMEBITS_BUILD_TESTS)

@@ -16,9 +16,9 @@ CXX_FILES = $(shell find include src python/binding tests bench examples -name '
 demo: .venv/extra-hf package
 	$(BIN)/samebits demo
 
-test: .venv/extra-test package configure
-	$(BIN)/cmake --build build/cpp
-	$(BIN)/ctest --test-dir build/cpp --parallel $(JOBS) --output-on-failure --no-tests=error
+test: .venv/extra-test configure
+	$(BIN)/cmake --build build/make
+	$(BIN)/ctest --test-dir build/make --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
 
 lint: lint-ruff lint-format lint-types lint-tidy
@@ -34,8 +34,8 @@ lint-format: .venv/extra-lint
 lint-types: .venv/extra-lint .venv/extra-test
 	$(BIN)/mypy
 
-lint-tidy: .venv/extra-lint package configure
-	$(BIN)/python .ci/tidy.py build/cpp build/python
+lint-tidy: .venv/extra-lint configure
+	$(BIN)/python .ci/tidy.py build/make
 
 format: .venv/extra-lint
 	$(BIN)/ruff check --select I --fix
@@ -44,10 +44,11 @@ format: .venv/extra-lint
 
 # An editable install: run it again after a change to C++ or to a kernel.
 package: .venv/tools
-	$(INSTALL) --editable . --reinstall-package samebits --no-build-isolation --config-setting build-dir=build/python
+	$(INSTALL) --editable . --reinstall-package samebits --no-build-isolation --config-setting build-dir=build/make
 
-configure: .venv/tools
-	$(BIN)/cmake -S . -B build/cpp -G Ninja -DSAMEBITS_BUILD_TESTS=ON
+# The C++ tests join the package's build, so that the library is compiled once.
+configure: package
+	$(BIN)/cmake build/make -DSAMEBITS_BUILD_TESTS=ON
 
 .venv/tools: constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on all C++: what the given build folders compile, the examples, and the kernels."""
+"""Runs clang-tidy on all C++: what the given build folder compiles, the examples, and the kernels."""
 
 import importlib.metadata
 import json
@@ -20,15 +20,11 @@ DEVICE_FLAGS = [
 ]
 
 
-def built(folders: list[str]) -> list[list[str]]:
-    """Each of our sources once, although both builds compile the library."""
-    folder_of = {
-        entry["file"]: folder
-        for folder in folders
-        for entry in json.loads(Path(folder, "compile_commands.json").read_text())
-        if any(Path(entry["file"]).is_relative_to(ROOT / part) for part in ("src", "python", "tests", "bench"))
-    }
-    return [[file, f"-p={folder}"] for file, folder in folder_of.items()]
+def built(folder: str) -> list[list[str]]:
+    """Our sources among those that the build compiles."""
+    files = {entry["file"] for entry in json.loads(Path(folder, "compile_commands.json").read_text())}
+    ours = [ROOT / part for part in ("src", "python", "tests", "bench")]
+    return [[file, f"-p={folder}"] for file in sorted(files) if any(map(Path(file).is_relative_to, ours))]
 
 
 def examples() -> list[list[str]]:
@@ -57,6 +53,6 @@ def passes(arguments: list[str]) -> bool:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(passes, kernels(Path(scratch)) + built(sys.argv[1:]) + examples()))
+        results = list(pool.map(passes, kernels(Path(scratch)) + built(sys.argv[1]) + examples()))
     print(f"clang-tidy: {results.count(False)} of {len(results)} sources have findings")
     sys.exit(not all(results))

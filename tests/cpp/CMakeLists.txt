@@ -15,6 +15,7 @@ foreach(source IN LISTS tests)
   cmake_path(GET source STEM test)
   add_executable(${test} "${source}")
   target_include_directories(${test} PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_compile_options(${test} PRIVATE -Og)  # they take longer to optimize than to run
   target_link_libraries(${test} PRIVATE samebits OpenMP::OpenMP_CXX GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${test} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
 endforeach()
@@ -33,13 +34,11 @@ target_compile_definitions(runtime_test PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_
 add_dependencies(runtime_test fake_driver)
 
 # Installs the library, then builds and runs examples/cpp against that copy.
-if(NOT SAMEBITS_BUILD_PYTHON)
-  add_test(
-    NAME Package.BuildsAndRunsTheExample
-    COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp"
-            "-DGENERATOR=${CMAKE_GENERATOR}" "-DMAKE=${CMAKE_MAKE_PROGRAM}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
-            "-DFLAGS=${CMAKE_CXX_FLAGS}" -P "${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake")
-endif()
+add_test(
+  NAME Package.BuildsAndRunsTheExample
+  COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp"
+          "-DGENERATOR=${CMAKE_GENERATOR}" "-DMAKE=${CMAKE_MAKE_PROGRAM}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
+          "-DFLAGS=${CMAKE_CXX_FLAGS}" -P "${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake")
 
 add_executable(host_cost "${PROJECT_SOURCE_DIR}/bench/host_cost.cpp")
 target_include_directories(host_cost PRIVATE . "${PROJECT_SOURCE_DIR}/src")

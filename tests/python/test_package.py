@@ -43,16 +43,16 @@ def run(tmp_path):
     return run
 
 
-def install_and_use(run, venv, requirement):
+def install_and_use(run, venv, requirement, *options):
     constraints = ROOT / "constraints.txt"
     run(*UV, "venv", venv, "--python", sys.executable)
-    run(*UV, "pip", "install", "--python", venv, "--constraints", constraints, "-b", constraints, requirement)
+    run(*UV, "pip", "install", "--python", venv, "--constraints", constraints, "-b", constraints, requirement, *options)
     run(venv / "bin/python", "-c", MAIN_JOB)
     assert sb.__version__ in run(venv / "bin/samebits", "info")
 
 
 def test_a_wheel_works_outside_the_checkout(run, tmp_path):
-    objects = "--config-setting=build-dir=build/python"  # those of `make package`, if it has run
+    objects = "--config-setting=build-dir=build/make"  # those of `make package`, if it has run
     run(*UV, "build", ROOT, "--wheel", "--out-dir=.", "--no-build-isolation", "--python", sys.executable, objects)
     install_and_use(run, tmp_path / "venv", *tmp_path.glob("*.whl"))
 
@@ -61,4 +61,5 @@ def test_a_wheel_works_outside_the_checkout(run, tmp_path):
 def test_a_git_url_works_outside_the_checkout(run, tmp_path):
     """Builds the last commit from nothing, so a file or a build requirement that it lacks shows here."""
     commit = run("git", "-C", ROOT, "rev-parse", "HEAD").strip()
-    install_and_use(run, tmp_path / "venv", f"samebits @ git+{ROOT.as_uri()}@{commit}")
+    unoptimized = "--config-setting=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
+    install_and_use(run, tmp_path / "venv", f"samebits @ git+{ROOT.as_uri()}@{commit}", unoptimized)
