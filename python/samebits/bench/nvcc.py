@@ -24,4 +24,4 @@ def load(source: Path, *options: str) -> ctypes.CDLL:
         done = subprocess.run([*_command(), *flags, source, "-o", library], capture_output=True, text=True)
         if done.returncode != 0:
             raise RuntimeError(f"nvcc failed on {source.name}: {done.stderr}")
-        return ctypes.CDLL(library)
+        return ctypes.CDLL(str(library))

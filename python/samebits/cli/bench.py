@@ -99,7 +99,7 @@ def _run_gpu(gpu: runtime.GpuInfo, args: argparse.Namespace, saved: Path) -> Rep
     report = Report(_machine(gpu))
     report.save(saved)
     _precompile([row for _, row in rows])
-    with Worker(f"cuda:{gpu.index}") as worker:
+    with Worker(f"cuda:{gpu.index}", job_seconds=300) as worker:  # FLA compiles for minutes when it first runs
         for group, row in track(rows, "Timing"):
             report.rows.append(_race(worker, group, row, gpu.name))
             report.save(saved)  # an interrupted run keeps its results
