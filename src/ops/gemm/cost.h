@@ -86,7 +86,9 @@ inline float cost(const Problem& p, const Choice& choice) {
 
   const Config& c = choice.config;
   const int line_k = 128 / size_of(c.multiplied());
-  const auto lines = [&](DType type) { return static_cast<float>(line_k * size_of(type) / values_in(type)) / 128; };
+  const auto lines = [&](DType type) {
+    return static_cast<float>(line_k * size_of(type)) / static_cast<float>(128 * values_in(type));
+  };
   const auto m = static_cast<float>(p.m());
   const auto a_rows = static_cast<float>(choice.a_rows);
   const float a_lines = a_rows * lines(c.a);
