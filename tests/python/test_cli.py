@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import BertConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import samebits as sb
+from hf_support import make
 from samebits import runtime
 from samebits.cli import main
 
@@ -69,6 +71,29 @@ def test_demo_prints_text_as_text(model, capsys):
     assert len(continuation.split()) == 5
     assert set(continuation.split()) <= set(prompt.split())
     assert float(re.search(r"logits: ([\d.]+)%", out)[1]) < 3
+    assert re.findall(r"of [\d,]+ +([\d,]+) of 25", out) == ["0"] * 3
+    assert re.search(r"Tokens a second, model.generate +[\d.]+ +[\d.]+", out)
+
+
+def test_check_passes_a_model(model, device, capsys):
+    assert main(["check", "--model", model, "--device", {"cuda": "gpu"}.get(device, device)]) == 0
+    assert "All 5 checks passed" in capsys.readouterr().out
+
+
+def test_check_finds_a_norm_that_depends_on_the_batch(model, capsys, monkeypatch):
+    norm = sb.rms_norm
+    monkeypatch.setattr(sb, "rms_norm", lambda x, weight, eps: norm(x, weight, eps=1e-6 * x.numel()))
+    assert main(["check", "--model", model, "--device", "cpu"]) == 1
+    assert "4 of 5 checks missed" in capsys.readouterr().out
+
+
+def test_a_model_that_is_partly_patched_runs_and_is_named(model, tmp_path, capsys):
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    LlamaConfig.from_pretrained(model, hidden_act="tanh").save_pretrained(tmp_path)
+    assert main(["demo", "--model", str(tmp_path), "--tokens", "2", "sky"]) == 0
+    assert "stayed on PyTorch: Tanh" in capsys.readouterr().out
+    assert main(["check", "--model", str(tmp_path)]) == 1
+    assert re.search("MISSED +left on PyTorch: Tanh", capsys.readouterr().out)
 
 
 def test_demo_shows_a_wrong_kernel(model, capsys, monkeypatch):
@@ -122,6 +147,10 @@ def test_precompile_reads_a_config_alone(tmp_path, monkeypatch):
         *runtime.gemm_kernels((7, 4096), (4096, 4096), "float16"),
         *runtime.gemm_kernels((7, 4096), (32001, 4096), "float16"),
         *runtime.attention_kernels(heads, heads, heads, "float16"),
+        *runtime.row_kernels("rms_norm", 4096, "float16", weight_dtype="float16"),
+        *runtime.row_kernels("activation", 11008, "float16", activation="silu"),
+        *runtime.row_kernels("sample", 32001, "float16"),
+        *runtime.row_kernels("log_softmax", 32001, "float16", out_dtype="float32", index=True),
     }
 
 
@@ -129,15 +158,19 @@ GENERATE = """
 import sys, torch, transformers, samebits.hf
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16).cuda()
 for shape in (1, 1), (3, 50), (9, 700):
-    samebits.hf.patch(model).generate(torch.ones(shape, dtype=torch.long, device="cuda"), max_new_tokens=2)
+    ids = samebits.hf.patch(model).generate(torch.ones(shape, dtype=torch.long, device="cuda"), max_new_tokens=2)
+    samebits.hf.score(model, samebits.hf.generate(model, ids, seeds=0, max_new_tokens=3).sequences)
 print(samebits.runtime.compile_count())
 """
 
 
 @pytest.mark.gpu
-def test_a_precompiled_model_compiles_nothing(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "gpt_oss"])
+def test_a_precompiled_model_compiles_nothing(family, tmp_path, monkeypatch):
     """Only generating needs a new process, where no kernel is loaded yet. Each one has to import Transformers."""
-    monkeypatch.setenv("SAMEBITS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("SAMEBITS_CACHE_DIR", str(tmp_path / "kernels"))
+    model = str(tmp_path / "model")
+    make(family).save_pretrained(model)
     assert main(["precompile", "--model", model]) == 0
     result = python(GENERATE, model)
     assert result.stdout.split() == ["0"], result.stderr

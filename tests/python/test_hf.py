@@ -1,51 +1,20 @@
 """samebits.hf on tiny random models of each family. The oracle is the stock model in FP32."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import DynamicCache, StaticCache
 
 import samebits as sb
+from hf_support import DECODER, FAMILIES, SIZES, WHOLE, batch, make, three_models
 from samebits import hf
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events", "ignore::samebits.hf.PartialPatchWarning")
 
-VOCABULARY = 97
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
-DECODER = {**SIZES, "num_key_value_heads": 1, "head_dim": 32}
-MIXED_LAYERS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-FAMILIES = {
-    "llama": {**DECODER, "tie_word_embeddings": True},
-    "qwen2": {**DECODER, **MIXED_LAYERS},
-    "qwen3": {**DECODER, "head_dim": 128},
-    "mistral": {**DECODER, "sliding_window": 5},
-    "bert": SIZES,
-    "modernbert": {**SIZES, "local_attention": 6, "global_attn_every_n_layers": 2},
-}
-DECODERS = ["llama", "qwen2", "qwen3", "mistral"]
-
-
-def make(family, device="cpu", dtype=torch.bfloat16, **changes):
-    """Weights large enough that attending to one wrong key shows."""
-    torch.manual_seed(0)
-    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
-    settings = FAMILIES.get(family, {}) | changes
-    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, initializer_range=0.12, **tokens, **settings)
-    auto = AutoModel if "bert" in family or family in ("mpnet", "t5") else AutoModelForCausalLM
-    model = auto.from_config(config, dtype=dtype).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith(".bias"):
-            torch.nn.init.normal_(parameter, std=0.3)
-    return model.to(device)
-
-
-def batch(side, device="cpu", lengths=(19, 12, 3)):
-    ids = torch.randint(1, VOCABULARY, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(1))
-    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    mask = {"right": mask, "left": mask.flip(1), "none": torch.ones_like(mask)}[side]
-    return (ids * mask).to(device), mask.long().to(device)
+DECODERS = [*WHOLE, "gemma"]
 
 
 def assert_as_close_as_stock(ours, stock, exact):
@@ -53,11 +22,6 @@ def assert_as_close_as_stock(ours, stock, exact):
         return float(((out.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
 
     assert error(ours) <= 2 * error(stock) < 0.15
-
-
-def three_models(family, device, **options):
-    stock = make(family, device, **options)
-    return hf.patch(copy.deepcopy(stock)), stock, copy.deepcopy(stock).float()
 
 
 @pytest.fixture(autouse=True)
@@ -74,9 +38,40 @@ def test_real_tokens_match_the_stock_model(family, side, device):
     assert_as_close_as_stock(*(m(ids, attention_mask=given)[0][mask.bool()] for m in three_models(family, device)))
 
 
-def test_fp16_weights(device):
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"dtype": torch.float16}),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh", "attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3_ROPE}}),
+        ("qwen3_next", {"gdn": "chunked"}),
+    ],
+)
+def test_variants(family, changes, device):
     ids, _ = batch("none", device)
-    assert_as_close_as_stock(*(m(ids).logits for m in three_models("llama", device, dtype=torch.float16)))
+    assert_as_close_as_stock(*(m(ids).logits for m in three_models(family, device, **changes)))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss"])
+def test_routers_choose_as_the_stock_ones_do(family):
+    def route(model):
+        router = next(module for module in model.modules() if type(module).__name__.endswith("Router"))
+        return router(x.to(model.dtype))
+
+    x = torch.randn(50, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    ours, _, exact = three_models(family, "cpu", num_experts_per_tok=2)
+    torch.testing.assert_close(route(ours), route(exact), atol=1e-4, rtol=1e-4)
+
+
+def test_beam_search_reorders_the_recurrent_state():
+    ours, _, exact = three_models("qwen3_5_text", "cpu")
+    options = {"num_beams": 3, "max_new_tokens": 4, "length_penalty": 0.0, "output_scores": True}
+    result = ours.generate(IDS, **options, return_dict_in_generate=True)
+    chosen = exact(result.sequences).logits[0, -5:-1].log_softmax(1).gather(1, result.sequences[0, -4:, None])
+    assert float(result.sequences_scores) == pytest.approx(float(chosen.sum()), abs=0.1)
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -107,7 +102,7 @@ def test_generate_gives_the_logits_of_the_stock_model_on_the_same_tokens(family,
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right"])
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma"])
 def test_a_prompt_in_chunks(family, side, device):
     ours, *others = three_models(family, device)
     ids, mask = batch(side, device)
@@ -140,7 +135,7 @@ def test_attention_keeps_its_bits_under_left_padding_and_a_trimmed_cache(device,
     assert torch.equal(alone[0], torch.cat([prefill[1, 37:], decode[1]]))
 
 
-@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_product_runs_on_samebits(family):
     model = hf.patch(make(family))
     ids, mask = batch("right")
@@ -149,6 +144,9 @@ def test_every_product_runs_on_samebits(family):
     called = {event.name for event in profile.events()}
     assert "aten::embedding" in called
     assert not called & {"aten::linear", "aten::mm", "aten::addmm", "aten::scaled_dot_product_attention"}
+    if family in WHOLE:
+        risky = "bmm", "conv1d", "mean", "rsqrt", "silu", "exp", "cos", "sin", "softmax", "topk", "index_add_"
+        assert not called & {f"aten::{name}" for name in risky}
 
 
 def test_reads_of_the_device_do_not_grow_with_depth():
@@ -162,8 +160,9 @@ def test_reads_of_the_device_do_not_grow_with_depth():
     assert 0 < reads(1) == reads(4)
 
 
-def test_patch_shares_the_weights_and_unpatch_restores_the_stock_bits(tmp_path):
-    model = make("llama")
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "gpt_oss"])
+def test_patch_shares_the_weights_and_unpatch_restores_the_stock_bits(family, tmp_path):
+    model = make(family, tie_word_embeddings=True)
     ids, _ = batch("none")
     stock, description = model(ids).logits, repr(model)
     addresses = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
@@ -176,6 +175,7 @@ def test_patch_shares_the_weights_and_unpatch_restores_the_stock_bits(tmp_path):
 
     twin = copy.deepcopy(model)
     patched = model(ids).logits
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, patched)
     assert hf.unpatch(hf.unpatch(model)) is model
     assert repr(model) == description
     assert torch.equal(model(ids).logits, stock)
@@ -183,8 +183,14 @@ def test_patch_shares_the_weights_and_unpatch_restores_the_stock_bits(tmp_path):
     assert torch.equal(hf.unpatch(twin)(ids).logits, stock)
 
 
-def test_forward_works_with_gradients_on_and_backward_is_refused():
-    model = hf.patch(make("llama"))
+def test_hidden_states_and_router_logits_are_still_recorded():
+    result = hf.patch(make("qwen3_next"))(IDS, output_hidden_states=True, output_router_logits=True)
+    assert [len(result.hidden_states), len(result.router_logits)] == [3, 2]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "qwen3_5_text", "gpt_oss"])
+def test_forward_works_with_gradients_on_and_backward_is_refused(family):
+    model = hf.patch(make(family))
     ids, _ = batch("none")
     with torch.enable_grad():
         result = model(ids, labels=ids)
@@ -219,17 +225,69 @@ def offloaded():
         (lambda: make("mixtral", **DECODER, num_local_experts=2), "not a plain nn.Linear"),
         (lambda: make("mamba", hidden_size=16, num_hidden_layers=1), "no attention layer"),
         (offloaded, "lm_head.*forward was replaced"),
+        (lambda: make("qwen3_next", linear_key_head_dim=48), r"linear_attn \(Qwen3NextGatedDeltaNet\).*48"),
+        (lambda: make("qwen3_moe", hidden_act="tanh"), "Qwen3MoeExperts.*Tanh"),
+        (lambda: make("llama", quantization_config={"quant_method": "gptq"}), "quantized with gptq"),
     ],
 )
 def test_a_refused_patch_leaves_the_model_as_it_was(build, message):
-    def state():
-        return repr(model), model.config._attn_implementation, set(vars(model)), len(model._forward_pre_hooks)
+    assert_refused(build(), message)
 
-    model = build()
+
+def assert_refused(model, message, **options):
+    def state():
+        hooks = [len(module._forward_pre_hooks) for module in model.modules()]
+        types = [weight.dtype for weight in model.parameters()]
+        return repr(model), model.config._attn_implementation, set(vars(model)), hooks, types
+
     before = state()
     with pytest.raises((TypeError, ValueError), match=message):
-        hf.patch(model)
+        hf.patch(model, **options)
     assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("llama", {"quantize": "int4"}, "quantize is 'int4'.*'nvfp4'"),
+        ("llama", {"gdn": "fast"}, "gdn is 'fast'"),
+        ("gpt_oss", {"quantize": "fp8_128x128"}, r"experts \(GptOssExperts\) in fp8_128x128"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(family, options, message):
+    assert_refused(make(family), message, **options)
+
+
+def with_a_stranger():
+    model = make("llama")
+    model.model.norm = torch.nn.LayerNorm(64, dtype=torch.bfloat16)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "left"),
+    [
+        (lambda: make("gemma"), "GemmaRMSNorm"),
+        (lambda: make("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
+        (lambda: make("llama", hidden_act="tanh"), "Tanh"),
+        (with_a_stranger, "LayerNorm"),
+    ],
+)
+def test_what_stays_on_pytorch_is_named(build, left):
+    model = build()
+    stock = model(IDS).logits
+    assert_refused(model, left, strict=True)
+    with pytest.warns(hf.PartialPatchWarning, match=left):
+        hf.patch(model)
+    assert torch.dist(model(IDS).logits, stock) < 0.05 * stock.norm()
+    for call in hf.score, lambda *args: hf.generate(*args, seeds=0), lambda model, _: hf.patch(model, strict=True):
+        with pytest.raises(ValueError, match=left):
+            call(model, IDS)
+
+
+def test_a_second_patch_cannot_change_the_options():
+    with pytest.raises(ValueError, match="other options"):
+        hf.patch(hf.patch(make("qwen3_next")), gdn="chunked")
 
 
 def test_only_transformers_models_are_taken():

@@ -20,6 +20,7 @@ class Updated:
 
 class Backend(Protocol):
     name: str
+    device: str  # as PyTorch names it
 
     def run(self, operator: Operator, *operands: Any, **options: Any) -> Any: ...
 
@@ -28,7 +29,7 @@ class Backend(Protocol):
 
 
 class Cpu:
-    name = "CPU"
+    name, device = "CPU", "cpu"
 
     def run(self, operator: Operator, *operands: Any, **options: Any) -> Any:
         return operator(*map(_own, operands), **{name: _own(value) for name, value in options.items()})

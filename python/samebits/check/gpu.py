@@ -15,7 +15,7 @@ from samebits.check.trial import Array
 
 class Gpu:
     def __init__(self, index: int) -> None:
-        self.name = f"GPU {index}"
+        self.name, self.device = f"GPU {index}", f"cuda:{index}"
         self._device = torch.device("cuda", index)
 
     def run(self, operator: Operator, *operands: Any, **options: Any) -> Any:

@@ -13,18 +13,22 @@ from samebits.cli.terminal import console, track
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "gpu"), help="check this kind alone")
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="check this language model, patched, instead")
 
 
 def run(args: argparse.Namespace) -> int:
     gpus, unchecked = _gpus() if args.device != "cpu" else ([], [])
     backends: list[check.Backend] = gpus if args.device == "gpu" else [check.Cpu(), *gpus]
+    if args.model is not None and gpus:
+        backends = gpus  # a model that needs a GPU would take hours on the CPU
     if not backends:
         raise RuntimeError(" ".join(unchecked) or "there is no GPU")
 
     out, findings = console(), []
     for backend in backends:
         table = Table("Operator", "Promise", "Type", "", "", title=backend.name, box=box.SIMPLE_HEAD)
-        for trial in track(check.trials(backend), f"Checking the {backend.name}"):
+        trials = check.trials(backend) if args.model is None else _model_trials(args.model, backend)
+        for trial in track(trials, f"Checking the {backend.name}"):
             findings.append(finding := trial.run())
             verdict = Text("ok", "green") if finding.passed else Text("MISSED", "bold red")
             table.add_row(trial.operator, trial.promise, trial.element, verdict, finding.detail)
@@ -34,6 +38,14 @@ def run(args: argparse.Namespace) -> int:
     missed = sum(not finding.passed for finding in findings)
     out.print(f"{missed} of {len(findings)} checks missed." if missed else f"All {len(findings)} checks passed.")
     return 1 if missed else 0
+
+
+def _model_trials(name: str, backend: check.Backend) -> list[check.Trial]:
+    from samebits.check.model import trials
+    from samebits.cli.models import batch_sizes, load_generator, patch_on
+
+    model = load_generator(name, stock=False)
+    return trials(model, patch_on(model, backend.device), batch_sizes(backend.device))
 
 
 def _gpus() -> tuple[list[check.Backend], list[str]]:

@@ -1,10 +1,13 @@
-"""Run a Hugging Face model on samebits, and compare it with the stock model."""
+"""Show that a model's logits keep their bits on samebits, and don't in the stock model."""
 
 import argparse
+import time
 from typing import Any
 
+from rich import box
+from rich.table import Column, Table
+
 from samebits import runtime
-from samebits.cli.precompile import compile_all
 from samebits.cli.terminal import console
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,32 +29,62 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from samebits import hf
-    from samebits.cli.models import load_generator
+    from samebits.check.model import continue_greedily, differences, scored_again
+    from samebits.cli.models import batch_sizes, load_generator, load_tokenizer, patch_on
 
     out = console()
     device, place = _device()
-    model, tokenizer = load_generator(args.model)
-    if device != "cpu":
-        compile_all(hf.model_kernels(model))
-    hf.patch(model).to(device)
-    out.print(f"{args.model} in BF16 on {place}, with its linear layers and attention on samebits\n", style="dim")
-
-    inputs = _encode(tokenizer, args.prompt).to(device)
-    prompt_tokens = inputs.input_ids.shape[1]
+    model, tokenizer = load_generator(args.model, stock=True), load_tokenizer(args.model)
+    left = patch_on(model, device)
+    out.print(f"{args.model} on {place}\n", style="dim")
+    prompt = _encode(tokenizer, args.prompt).input_ids.to(device)
     out.print(_printable(args.prompt), style="bold", soft_wrap=True)
-    with console(stderr=True).status("Generating"), torch.no_grad():
-        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": args.tokens}
-        result = model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
-        # The stock model scores the same tokens, so that one different choice doesn't spoil the rest.
-        stock = hf.unpatch(model)(result.sequences[:, :-1]).logits[0, prompt_tokens - 1 :].float()
-    ours = torch.cat(result.logits)
 
-    continuation = tokenizer.decode(result.sequences[0, prompt_tokens:], skip_special_tokens=True)
-    out.print(_printable(continuation), soft_wrap=True)
-    distance, agreed = (ours - stock).norm() / stock.norm(), (ours.argmax(1) == stock.argmax(1)).sum()
-    out.print(f"\nDistance from the stock model's logits: {distance:.2%} of their norm.")
-    out.print(f"It ranks the same token first at {agreed} of {len(ours)} steps.")
+    def trial(label: str) -> tuple[Any, list[Any]]:
+        with console(stderr=True).status(f"Running the {label} model"):
+            continue_greedily(
+                model, prompt[:, -2:] if device == "cpu" else prompt, 2
+            )  # the timed call has nothing left to load
+            continuation = continue_greedily(model, prompt, args.tokens)
+            return continuation, differences(model, continuation, batch_sizes(device))
+
+    ours, our_differences = trial("patched")
+    out.print(
+        _printable(tokenizer.decode(ours.sequence[0, prompt.shape[1] :], skip_special_tokens=True)), soft_wrap=True
+    )
+    graph_speed = _graph_speed(model, prompt, args.tokens) if device != "cpu" and not left else None
+    hf.unpatch(model)
+    stock, stock_differences = trial("stock")
+
+    columns = (Column(name, justify="right") for name in ("stock", "samebits"))
+    table = Table("Logits that differ from one pass alone", *columns, box=box.SIMPLE_HEAD)
+    for pair in zip(stock_differences, our_differences, strict=True):
+        table.add_row(pair[0].setting, *(f"{each.differing:,} of {each.total:,}" for each in pair))
+    table.add_section()
+    table.add_row("Tokens a second, model.generate", *(f"{len(run.logits) / run.seconds:.1f}" for run in (stock, ours)))
+    if graph_speed:
+        table.add_row("Tokens a second, hf.generate", "", f"{graph_speed:.1f}")
+    out.print(table)
+
+    # The stock model scores our tokens, so that one different choice doesn't spoil the rest.
+    theirs = scored_again(model, ours)
+    distance = torch.dist(ours.logits, theirs) / theirs.norm()
+    agreed = (ours.logits.argmax(1) == theirs.argmax(1)).sum()
+    out.print(f"Distance from the stock model's logits: {distance:.2%} of their norm.")
+    out.print(f"It ranks the same token first at {agreed} of {len(theirs)} steps.")
+    if left:
+        out.print(f"These stayed on PyTorch: {', '.join(left)}.", style="yellow")
     return 0
+
+
+def _graph_speed(model: Any, prompt: Any, tokens: int) -> float:
+    """Of a second call, the graph's capture included."""
+    from samebits import hf
+
+    for _ in range(2):
+        start = time.perf_counter()
+        drawn = int(hf.generate(model, prompt, seeds=0, temperature=0.0, max_new_tokens=tokens).lengths)
+    return drawn / (time.perf_counter() - start)
 
 
 def _device() -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Loads a user's model, with errors that say what to do. Code that comes with a model is never run."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,52 @@ from transformers import (
     PreTrainedModel,
 )
 
+from samebits import hf
+from samebits.cli.precompile import compile_all
+from samebits.hf.loading import declare_quantized_modules, load_unpatched
+from samebits.hf.patching import left_on_pytorch
 
-def load_generator(name: str) -> tuple[Any, Any]:
-    """A causal language model in BF16, and its tokenizer."""
+
+def load_generator(name: str, *, stock: bool) -> Any:
+    """A causal language model, in BF16 unless quantized. A `stock` one also runs without the patch."""
     config = _config(name)
     if not issubclass(_architecture(config), transformers.GenerationMixin) or config.is_encoder_decoder:
         raise ValueError(f"{name!r} is a {_architecture(config).__name__}, and not a causal language model")
-    model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype="bfloat16", trust_remote_code=False)
-    return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if stock:
+        return AutoModelForCausalLM.from_pretrained(name, config=config, dtype="bfloat16", trust_remote_code=False)
+    return load_unpatched(name)
+
+
+def load_tokenizer(name: str) -> Any:
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def patch_on(model: Any, device: str) -> list[str]:
+    """Patches the model and moves it. Returns what stays on PyTorch, for the command to report."""
+    if device != "cpu":
+        compile_all(hf.model_kernels(model))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", hf.PartialPatchWarning)
+        return left_on_pytorch(hf.patch(model).to(device))
+
+
+def batch_sizes(device: str) -> tuple[int, int]:
+    """Of the batches to compare a request in."""
+    return (2, 3) if device == "cpu" else (8, 32)
 
 
 def load_without_weights(name: str, dtype: str) -> Any:
     config = _config(name)
+    architecture = _architecture(config)
+    generator: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if generator and generator.config_class is config.sub_configs.get("text_config"):  # as AutoModelForCausalLM does
+        architecture, text = generator, config.get_text_config()
+        text.quantization_config = getattr(config, "quantization_config", None)
+        config = text
     with torch.device("meta"):
-        return _architecture(config)(config).to(getattr(torch, dtype))
+        model = architecture(config).to(getattr(torch, dtype))
+    declare_quantized_modules(model)
+    return model
 
 
 def _config(name: str) -> Any:

@@ -1,6 +1,8 @@
-"""Runs a Hugging Face model's linear layers and attention on samebits. See docs/models.md."""
+"""Hugging Face models whose log-probabilities are the same alone, in a batch, decoded or scored. See docs/models.md."""
 
-from samebits.hf.kernels import model_kernels
-from samebits.hf.patching import patch, unpatch
+from samebits.hf.generation import Generation, generate, score
+from samebits.hf.loading import load
+from samebits.hf.patching import model_kernels, patch, unpatch
+from samebits.hf.support import PartialPatchWarning
 
-__all__ = ["model_kernels", "patch", "unpatch"]
+__all__ = ["Generation", "PartialPatchWarning", "generate", "load", "model_kernels", "patch", "score", "unpatch"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 IMPLEMENTATION = "samebits"  # our name in transformers' attention and mask interfaces
 MAX_HEAD_DIM = 256
@@ -17,6 +17,10 @@ _SOFTCAP = "attention with a softcap"
 
 # Models hand these to every attention function, and none of them changes its result.
 _BYSTANDERS = frozenset({"position_ids", "cache_position", "token_type_ids", "num_items_in_batch", "shift_labels"})
+
+
+class PartialPatchWarning(UserWarning):
+    """Some of a patched model's modules stay on PyTorch, so its results as a whole may depend on the batch."""
 
 
 def refusal(what: str) -> ValueError:
@@ -44,13 +48,22 @@ def head_dim(layer: Any) -> int:
 def check_model(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")
-    if getattr(model.config, "quantization_config", None):
-        raise refusal("a quantized checkpoint")
+    check_quantization(model.config)
     if model.config.output_attentions:
         raise refusal(_OUTPUT_ATTENTIONS)
     _check_attention_layers(model)
-    for name, module in model.named_modules():
-        _check_weights(f"{name} ({type(module).__name__})", module)
+
+
+def quantization_method(config: PreTrainedConfig) -> str | None:
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
+    return str(getattr(method, "value", method))
+
+
+def check_quantization(config: PreTrainedConfig) -> None:
+    if (method := quantization_method(config)) not in (None, "fp8", "mxfp4"):
+        raise refusal(f"a checkpoint that is quantized with {method}: only block-scaled FP8 and MXFP4")
 
 
 def _check_attention_layers(model: PreTrainedModel) -> None:
@@ -58,25 +71,13 @@ def _check_attention_layers(model: PreTrainedModel) -> None:
     if not layers:
         raise refusal(f"{type(model).__name__}, which has no attention layer")
     for name, layer in layers:
-        if "ALL_ATTENTION_FUNCTIONS" not in inspect.unwrap(type(layer).forward).__code__.co_names:
+        forward = getattr(layer, "stock", type(layer)).forward
+        if "ALL_ATTENTION_FUNCTIONS" not in inspect.unwrap(forward).__code__.co_names:
             raise refusal(f"{name} ({type(layer).__name__}), which does not use transformers' AttentionInterface")
         if head_dim(layer) > MAX_HEAD_DIM:
             raise refusal(f"head dimension {head_dim(layer)} in {name}: the limit is {MAX_HEAD_DIM}")
         if getattr(layer, "attn_logit_softcapping", None):
             raise refusal(f"{_SOFTCAP}, as in {name}")
-
-
-def _check_weights(name: str, module: nn.Module) -> None:
-    if type(module) is nn.Linear:
-        if module.weight.dtype not in (torch.bfloat16, torch.float16):
-            raise TypeError(
-                f"{name} has {module.weight.dtype} weights, and samebits.hf needs BF16 or FP16: "
-                "load the model with from_pretrained(..., dtype=torch.bfloat16)"
-            )
-        if "forward" in vars(module):
-            raise refusal(f"{name}, whose forward was replaced, as offloading or a device_map over several GPUs does")
-    elif not isinstance(module, nn.Embedding) and any(p.ndim > 1 for p in module.parameters(recurse=False)):
-        raise refusal(f"{name}: it is not a plain nn.Linear, so its products would stay on PyTorch")
 
 
 def check_call(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

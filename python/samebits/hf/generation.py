@@ -1,0 +1,193 @@
+"""Sampling and scoring, with equal log-probabilities."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+import samebits as sb
+from samebits.hf.decoding import Decoder
+from samebits.hf.patching import check_wholly_patched
+from samebits.hf.support import refusal
+
+Real = float | Sequence[float] | torch.Tensor
+Integer = int | Sequence[int] | torch.Tensor
+
+_SCORED_LOGITS = 2**27  # at a time. All of a batch's could outweigh the model.
+_STEPS_BETWEEN_LOOKS = 8  # a look at whether every request has stopped makes the GPU wait for the host
+
+
+@dataclass(frozen=True)
+class Generation:
+    """N is the most tokens that a request drew. After a request's end, its tokens and log-probabilities are 0.
+
+    Attributes:
+        tokens: `[B, N]`: the new tokens, a stop token included.
+        logprobs: `[B, N]`, in FP32: at the request's temperature, before any filter.
+        lengths: `[B]`: how many each request drew.
+        sequences: `[B, S + N]`: the prompts, padded on the left, and then `tokens`.
+        attention_mask: That of `sequences`.
+    """
+
+    tokens: torch.Tensor
+    logprobs: torch.Tensor
+    lengths: torch.Tensor
+    sequences: torch.Tensor
+    attention_mask: torch.Tensor
+
+
+@torch.no_grad()
+def generate(
+    model: PreTrainedModel,
+    input_ids: torch.Tensor,
+    *,
+    attention_mask: torch.Tensor | None = None,
+    seeds: Integer,
+    max_new_tokens: int = 32,
+    temperature: Real = 1.0,
+    top_k: Integer | None = None,
+    top_p: Real | None = None,
+    min_p: Real | None = None,
+    stop_tokens: Integer | None = None,
+    cuda_graph: bool = True,
+) -> Generation:
+    """Continues each prompt. A request's tokens and log-probabilities depend only on its prompt, seed and options.
+
+    `seeds` and the options of `sb.sample` are each one value, or one for each request.
+
+    Args:
+        model: A causal language model that is wholly patched.
+        input_ids: `[B, S]`.
+        attention_mask: `[B, S]`. The padding may be on either side.
+        seeds: With a token's position in its sequence, decides the draw.
+        max_new_tokens: The cache is allocated for this many at the start.
+        stop_tokens: A request ends with any of these. By default they are the model's end-of-sequence tokens.
+        cuda_graph: Whether, on a GPU, the steps are replays of one graph. It changes no bit.
+    """
+    input_ids, mask = _pad_on_the_left(*_checked_inputs(model, input_ids, attention_mask))
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens is {max_new_tokens!r}; it must be an integer of at least 1")
+    if stop_tokens is None:
+        stop_tokens = model.generation_config.eos_token_id
+    stops = torch.as_tensor([] if stop_tokens is None else stop_tokens, device=mask.device).long().flatten()
+    options = _sampling_options(mask, seeds=seeds, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+
+    decoder = Decoder(model, input_ids, mask, max_new_tokens - 1)
+    token, logprob = sb.sample(decoder.prompt_logits, positions=decoder.positions, **options, return_logprobs=True)
+    tokens, logprobs = token.new_zeros(len(mask), max_new_tokens), logprob.new_zeros(len(mask), max_new_tokens)
+
+    def step() -> None:
+        logits = decoder.logits(token.clamp(min=0))
+        decoder.advance()
+        drawn = sb.sample(logits, positions=decoder.positions, **options, return_logprobs=True)
+        token.copy_(drawn[0])
+        logprob.copy_(drawn[1])
+
+    run_step, on_gpu = step, mask.is_cuda
+    for count in range(1, max_new_tokens + 1):
+        tokens[:, count - 1], logprobs[:, count - 1] = token, logprob
+        look = len(stops) and (not on_gpu or count % _STEPS_BETWEEN_LOOKS == 0)
+        if count == max_new_tokens or (look and torch.isin(tokens[:, :count], stops).any(1).all()):
+            break
+        if count == 2 and on_gpu and cuda_graph:  # the first step has compiled and loaded the kernels
+            run_step = _captured(step, mask.device)
+        run_step()
+    return _finish(input_ids, mask, tokens[:, :count], logprobs[:, :count], stops)
+
+
+@torch.no_grad()
+def score(
+    model: PreTrainedModel,
+    input_ids: torch.Tensor,
+    *,
+    attention_mask: torch.Tensor | None = None,
+    temperature: Real = 1.0,
+) -> torch.Tensor:
+    """Each token's log-probability given those before it, with the bits that `generate` gave it.
+
+    The arguments are those of `generate`. The result is `[B, S]` in FP32, and 0 for padding and for a first token.
+    """
+    input_ids, mask = _checked_inputs(model, input_ids, attention_mask)
+    temperature = _sampling_options(mask, temperature=temperature)["temperature"]
+    hidden = model.base_model(input_ids, attention_mask=mask, use_cache=False, return_dict=True).last_hidden_state
+    head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
+
+    logprobs = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
+    for places in torch.split((mask[:, :-1] & mask[:, 1:]).nonzero(), max(1, _SCORED_LOGITS // head.out_features)):
+        requests, columns = places.unbind(1)
+        logprobs[requests, columns + 1] = sb.log_softmax(
+            head(hidden[requests, columns]),
+            temperature=temperature[requests] if isinstance(temperature, torch.Tensor) else temperature,
+            index=input_ids[requests, columns + 1],
+            out_dtype=torch.float32,
+        )
+    return logprobs
+
+
+def _checked_inputs(model: Any, input_ids: Any, attention_mask: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids, with 0 for padding, and a boolean mask, on the model's device."""
+    check_wholly_patched(model)
+    if model.get_output_embeddings() is None:
+        raise refusal(f"sampling or scoring with {type(model).__name__}, which has no language-model head")
+    if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
+        kind = getattr(input_ids, "dtype", type(input_ids).__name__)
+        raise TypeError(f"input_ids is of type {kind}; it must be a tensor of int32 or int64")
+    if input_ids.ndim != 2 or not input_ids.numel():
+        raise ValueError(f"input_ids has shape {list(input_ids.shape)}; it must be [batch, tokens], and not empty")
+    mask = torch.ones_like(input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
+    if mask.shape != input_ids.shape:
+        raise ValueError(f"attention_mask has shape {list(mask.shape)}; it must be {list(input_ids.shape)}")
+
+    mask = mask.to(model.device, torch.bool)
+    input_ids, vocabulary = input_ids.to(model.device, torch.int64) * mask, model.get_input_embeddings().num_embeddings
+    if len(outside := input_ids[(input_ids < 0) | (input_ids >= vocabulary)]):
+        raise ValueError(f"input_ids holds {int(outside[0])}; a token must be from 0 to {vocabulary - 1}")
+    return input_ids, mask
+
+
+def _pad_on_the_left(input_ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if len(empty := (~mask.any(1)).nonzero()):
+        raise ValueError(f"attention_mask leaves request {int(empty[0])} no token; a prompt needs at least one")
+    trailing = (mask.flip(1).cumsum(1) == 0).sum(1, keepdim=True)
+    columns = (torch.arange(mask.shape[1], device=mask.device) - trailing) % mask.shape[1]
+    return input_ids.gather(1, columns), mask.gather(1, columns)
+
+
+def _sampling_options(mask: torch.Tensor, **given: Any) -> dict[str, Any]:
+    """Numbers, or tensors of `[B]`. Every value goes through `sb.sample`'s checks before the model runs."""
+    options = {}
+    for name, value in given.items():
+        values = value.tolist() if hasattr(value, "tolist") else value
+        many = isinstance(values, Sequence)
+        if many and len(values) != len(mask):
+            raise ValueError(f"{name} has {len(values)} values; it must have one for each of {len(mask)} requests")
+        for each in values if many else [values]:
+            sb.sample(torch.zeros(1, device="cpu"), **{"seeds": 0, "positions": 0, name: each})
+        dtype = torch.int64 if name in ("seeds", "top_k") else torch.float32
+        options[name] = torch.tensor(values, dtype=dtype, device=mask.device) if many else values
+    return options
+
+
+def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            step()
+    return graph.replay
+
+
+def _finish(
+    input_ids: torch.Tensor, mask: torch.Tensor, tokens: torch.Tensor, logprobs: torch.Tensor, stops: torch.Tensor
+) -> Generation:
+    """Drops what a request drew after it had stopped."""
+    stopped = torch.isin(tokens, stops)
+    real = stopped.cumsum(1) == stopped
+    if len(failed := (real & (tokens < 0)).nonzero()):
+        raise RuntimeError(f"request {int(failed[0, 0])} has logits that are NaN or infinite, so no token can be drawn")
+    lengths = real.sum(1)
+    real, tokens, logprobs = (x[:, : int(lengths.max())] for x in (real, tokens, logprobs))
+    tokens, logprobs = tokens.where(real, 0), logprobs.where(real, 0)
+    return Generation(tokens, logprobs, lengths, torch.cat((input_ids, tokens), 1), torch.cat((mask, real), 1).long())

@@ -1,0 +1,1 @@
+"""The forward passes that take the place of transformers' own."""

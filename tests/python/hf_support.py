@@ -1,0 +1,92 @@
+"""Tiny random models of each family, and batches for them."""
+
+import copy
+import inspect
+import sys
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from samebits import hf
+
+VOCABULARY = 97
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+DECODER = {**SIZES, "num_key_value_heads": 1, "head_dim": 32}
+MIXED_LAYERS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+HYBRID = {
+    **DECODER,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+SHARED_EXPERT = {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 96}
+WHOLE = {
+    "llama": {**DECODER, "tie_word_embeddings": True},
+    "mistral": {**DECODER, "sliding_window": 5},
+    "qwen2": {**DECODER, **MIXED_LAYERS},
+    "qwen3": {**DECODER, "head_dim": 128},
+    "qwen3_moe": {**DECODER, **EXPERTS, "norm_topk_prob": False},
+    "qwen3_next": SHARED_EXPERT,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": SHARED_EXPERT,
+    "gpt_oss": {**DECODER, "num_local_experts": 5, "num_experts_per_tok": 3, "sliding_window": 5},
+}
+PARTIAL = {
+    "gemma": DECODER,
+    "bert": SIZES,
+    "modernbert": {**SIZES, "local_attention": 6, "global_attn_every_n_layers": 2},
+}
+FAMILIES = WHOLE | PARTIAL
+
+
+def make(family, device="cpu", dtype=torch.bfloat16, **changes):
+    """Weights large enough that attending to one wrong key shows, and a recurrent state that lasts."""
+    torch.manual_seed(0)
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+    settings = copy.deepcopy(FAMILIES.get(family, {}) | changes)
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, initializer_range=0.12, **tokens, **settings)
+    auto = AutoModel if "bert" in family or family in ("mpnet", "t5") else AutoModelForCausalLM
+    model = auto.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(("bias", "sinks")):
+            torch.nn.init.normal_(parameter, std=0.3)
+        elif name.endswith("A_log"):
+            torch.nn.init.normal_(parameter, mean=-2)
+        elif name.endswith("norm.weight"):
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    _without_fla(sys.modules[type(model).__module__])
+    return model.to(device)
+
+
+def _without_fla(modeling):
+    """Where FLA is installed, the stock model hands it CPU tensors too."""
+    for name in "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule":
+        if function := getattr(modeling, name, None):
+            setattr(modeling, name, inspect.unwrap(function))
+
+
+def batch(side, device="cpu", lengths=(19, 12, 3)):
+    ids = torch.randint(1, VOCABULARY, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(1))
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = {"right": mask, "left": mask.flip(1), "none": torch.ones_like(mask)}[side]
+    return (ids * mask).to(device), mask.long().to(device)
+
+
+def three_models(family, device, gdn="recurrent", **changes):
+    """Patched, stock, and stock in FP32. Every token takes every expert, or a near tie would swamp the error."""
+    if "num_experts_per_tok" in FAMILIES[family]:
+        changes = {"num_experts_per_tok": 5} | changes
+    stock = make(family, device, **changes)
+    exact = copy.deepcopy(stock).float()
+    exact.config._experts_implementation = "eager"
+    return hf.patch(copy.deepcopy(stock), gdn=gdn), stock, exact
+
+
+def assert_same_bits(first, second):
+    assert first.isfinite().all()
+    differing = first.float().view(torch.int32) != second.float().view(torch.int32)
+    assert first.shape == second.shape
+    assert not differing.any(), f"{int(differing.sum())} of {differing.numel()}, first at {differing.nonzero()[0]}"
