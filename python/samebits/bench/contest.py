@@ -73,7 +73,8 @@ class Contest:
     def race(self, ours: Mapping[str, Contestant] | None = None, rivals: Rivals | None = None) -> dict[str, Entry]:
         """Checks and times our contestants beside the peers. One that fails gets a reason in place of a time."""
         ours = ours or {OURS: self.ours()}
-        field = {name: [Leg(self, contestant, self.workload.tolerance)] for name, contestant in ours.items()}
+        terms = self.workload.tolerance, self.workload.captured
+        field = {name: [Leg(self, contestant, *terms)] for name, contestant in ours.items()}
         entries, replays = {}, {}
         for name, legs in {**field, **(self.peers() if rivals is None else rivals)}.items():
             entry = entries[name] = Entry()
@@ -82,8 +83,8 @@ class Contest:
                 if wrong := [error for error, leg in zip(errors, legs, strict=True) if not error <= leg.tolerance]:
                     entry.failure = f"wrong result: relative error {wrong[0]:.2g}"
                     continue
-                if name in ours and self._device != "cpu":
-                    entry.scratch_bytes = scratch_bytes(ours[name][0])
+                if len(legs) == 1 and self._device != "cpu":
+                    entry.scratch_bytes = scratch_bytes(legs[0].contestant[0])
                 entry.error, replays[name] = max(errors), [leg.timer() for leg in legs]
             except Exception as failure:  # each library has its own exception types
                 entry.failure = describe(failure)

@@ -52,6 +52,10 @@ class Row:
             return None
         return min(filter(None, times)) / ours
 
+    def peak_bytes(self, contestant: str) -> int | None:
+        scratch = self.entries.get(contestant, Entry()).scratch_bytes
+        return None if scratch is None else self.input_bytes + scratch
+
     @property
     def scratch_share(self) -> float | None:
         """Our scratch memory over the most that a limited operator may take."""

@@ -25,7 +25,10 @@ _VERDICTS = {True: Text("met", "green"), False: Text("missed", "red"), None: Tex
 def tables(report: Report) -> Iterator[RenderableType]:
     yield Text(", ".join(f"{name} {value}" for name, value in report.machine.items()) + "\n")
     for name, rows in report.groups.items():
-        yield _group(name, rows)
+        if limit := GROUPS[name].peak_memory:
+            yield _with_peaks(name, rows, limit)
+        else:
+            yield _group(name, rows)
         yield from _failures(rows)
     if any(entry.recorded for row in report.rows for entry in row.entries.values()):
         yield Text(f"* Not measured in this run: recorded on an {RECORDED_ON}.\n")
@@ -68,6 +71,21 @@ def _group(name: str, rows: list[Row]) -> Table:
         if memory:
             cells += [_number(size and size / 1e6, 1) for size in (row.input_bytes, row.entries[OURS].scratch_bytes)]
         table.add_row(*cells)
+    return table
+
+
+def _with_peaks(name: str, rows: list[Row], limit: Target) -> Table:
+    (peer,) = limit.peers
+    title = f"{GROUPS[name].title} (ratio: {GROUPS[name].rival} time over ours)"
+    headers = "ours µs", f"{peer} µs", "ratio", "ours GB", f"{peer} GB", f"at most {limit.ratio:.2f}x"
+    table = _table(title, "Shape", *headers)
+    for row in rows:
+        ours, theirs = row.peak_bytes(OURS), row.peak_bytes(peer)
+        times = _time(row, OURS), _time(row, peer), _number(row.ratio(limit.peers), 3)
+        peaks = (_number(size and size / 1e9, 2) for size in (ours, theirs))
+        table.add_row(
+            Text(row.name), *times, *peaks, _VERDICTS[ours <= limit.ratio * theirs if ours and theirs else None]
+        )
     return table
 
 

@@ -1,7 +1,7 @@
 """What the benchmark runs, and the targets that it holds the results to: one module for each family of operators."""
 
 from samebits.bench.operands import Input
-from samebits.bench.workloads import attention, gdn, gemm, moe, rows, scan
+from samebits.bench.workloads import attention, gdn, gemm, models, moe, rows, scan
 from samebits.bench.workloads.attention import ERROR_KEYS, ERROR_LIMITS, Attention, Requests, decode, prefill
 from samebits.bench.workloads.base import (
     OURS,
@@ -45,5 +45,6 @@ GROUPS: dict[str, Group] = {
     **rows.GROUPS,
     **gdn.GROUPS,
     **scan.GROUPS,
+    **models.GROUPS,
 }
 CPU_ROWS = tuple((name, row) for name, group in GROUPS.items() for row in group.cpu_rows)

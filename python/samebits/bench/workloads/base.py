@@ -24,6 +24,7 @@ class Workload(ABC):
 
     most_sets: ClassVar[int] = 64  # of inputs, for the calls to rotate through
     scratch_owner: ClassVar[str | None] = None  # the operator's name, if its scratch is held to the limit
+    captured: ClassVar[bool] = True  # false to time our calls one by one, the host's part included
 
     @property
     @abstractmethod
@@ -134,6 +135,7 @@ class Group:
     # Peers that must be built from source. Their microseconds were taken with the same method, on RECORDED_ON.
     recorded: Mapping[str, Mapping[Workload, float]] = field(default_factory=dict)
     memory_bound: bool = False  # its rate is in bytes and not in FLOPs
+    peak_memory: Target | None = None  # our inputs and scratch may be at most this many times the peer's
     cpu_rows: tuple[Workload, ...] = ()  # timed in place of `rows` on a machine with no GPU
 
     @property
