@@ -81,6 +81,7 @@ std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const 
 
 /// Every kernel that this call may run at any batch size and length. No pointer is read; null counts as aligned.
 std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,
-                                      const MutableTensorView& out, const AttentionOptions& options = {});
+                                      const MutableTensorView& out, const AttentionOptions& options = {},
+                                      std::string_view arch = default_arch);
 
 }  // namespace samebits

@@ -65,6 +65,6 @@ std::size_t gemm_workspace_bytes(const Operand& a, const Operand& b, const Mutab
 
 /// Every kernel that the planner may pick for these operands at any M. No pointer is read; null counts as aligned.
 std::vector<Kernel> gemm_kernels(const Operand& a, const Operand& b, const MutableTensorView& out,
-                                 const GemmOptions& options = {});
+                                 const GemmOptions& options = {}, std::string_view arch = default_arch);
 
 }  // namespace samebits

@@ -36,6 +36,7 @@ std::size_t grouped_gemm_workspace_bytes(const Operand& a, const Operand& b, con
                                          const MutableTensorView& out, const GemmOptions& options = {});
 
 std::vector<Kernel> grouped_gemm_kernels(const Operand& a, const Operand& b, const RowGroups& groups,
-                                         const MutableTensorView& out, const GemmOptions& options = {});
+                                         const MutableTensorView& out, const GemmOptions& options = {},
+                                         std::string_view arch = default_arch);
 
 }  // namespace samebits

@@ -7,6 +7,9 @@
 
 namespace samebits {
 
+/// What the operators' lists of kernels are for, unless they are given another architecture.
+inline constexpr std::string_view default_arch = "sm_90a";
+
 /// One instantiation of a kernel template.
 struct Kernel {
   std::string name;        ///< unique, and safe as a file name

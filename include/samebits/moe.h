@@ -49,6 +49,7 @@ std::size_t moe_workspace_bytes(const Operand& x, const Experts& experts, const 
 
 /// Every kernel that the call may run with any tokens and top_k. No pointer is read; null counts as aligned.
 std::vector<Kernel> moe_kernels(const Operand& x, const Experts& experts, const Routing& routing,
-                                const MutableTensorView& out, const MoeOptions& options = {});
+                                const MutableTensorView& out, const MoeOptions& options = {},
+                                std::string_view arch = default_arch);
 
 }  // namespace samebits

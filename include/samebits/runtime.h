@@ -24,8 +24,18 @@ struct GpuInfo {
   int minor = 0;
   int sms = 0;
   std::int64_t memory_bytes = 0;
-  bool supported = false;  ///< the library has kernels for it
+  bool supported = false;  ///< the library has kernels for it, and they are tested or SAMEBITS_ALLOW_UNTESTED is 1
 };
+
+/// An architecture that has kernels.
+struct ArchitectureInfo {
+  std::string name;  ///< such as "sm_90a"
+  int major = 0;     ///< the compute capability
+  int minor = 0;
+  bool tested = false;  ///< its kernels have been run, and not only compiled
+};
+
+std::vector<ArchitectureInfo> architectures();
 
 struct DriverInfo {
   std::string version;  ///< the newest CUDA that it runs, such as "13.0"; empty if there is no usable driver

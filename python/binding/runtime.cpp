@@ -49,6 +49,13 @@ nb::tuple describe_driver() {
   return nb::make_tuple(to_str(driver.version), gpus, to_str(driver.error));
 }
 
+nb::list list_architectures() {
+  nb::list list;
+  for (const ArchitectureInfo& arch : architectures())
+    list.append(nb::make_tuple(to_str(arch.name), arch.major, arch.minor, arch.tested));
+  return list;
+}
+
 nb::tuple describe_nvrtc() {
   const NvrtcInfo nvrtc = without_gil(nvrtc_info);
   return nb::make_tuple(to_str(nvrtc.version), to_str(nvrtc.path), to_str(nvrtc.error));
@@ -116,7 +123,7 @@ void transpose(TensorView& matrices) {
 
 nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype, handle out_dtype, handle b_transposed,
                     handle a_format, handle b_format, handle activation, handle residual_dtype, handle out_format,
-                    handle measure, handle grouped, handle tuning) {
+                    handle measure, handle grouped, handle tuning, handle arch) {
   const Operand a = imagined_matrices("a_shape", a_shape, "dtype", dtype, "a_format", a_format);
   Operand b = imagined_matrices("b_shape", b_shape, "b_dtype", b_dtype, "b_format", b_format);
   const bool in_groups = to_flag("grouped", grouped);
@@ -134,16 +141,17 @@ nb::tuple plan_gemm(handle a_shape, handle b_shape, handle dtype, handle b_dtype
   const MutableTensorView out = imagined_output(output(a, b, options), out_dtype);
   if (to_flag("b_transposed", b_transposed)) transpose(b.data);
   if (!in_groups) {
-    return nb::make_tuple(to_list(gemm_kernels(a, b, out, options)), gemm_workspace_bytes(a, b, out, options));
+    return nb::make_tuple(to_list(gemm_kernels(a, b, out, options, to_text("arch", arch))),
+                          gemm_workspace_bytes(a, b, out, options));
   }
   const RowGroups groups = {imagined({b.data.shape[0] + 1}, DType::i32)};
-  return nb::make_tuple(to_list(grouped_gemm_kernels(a, b, groups, out, options)),
+  return nb::make_tuple(to_list(grouped_gemm_kernels(a, b, groups, out, options, to_text("arch", arch))),
                         grouped_gemm_workspace_bytes(a, b, groups, out, options));
 }
 
 nb::tuple plan_moe(handle ids_shape, handle w_gate_up_shape, handle w_down_shape, handle dtype, handle w_dtype,
                    handle x_format, handle w_format, handle w_transposed, handle activation, handle hidden_scale,
-                   handle ids_dtype, handle out_dtype) {
+                   handle ids_dtype, handle out_dtype, handle arch) {
   const auto weights = [&](const char* name, handle shape) {
     Operand operand = imagined_matrices(name, shape, "w_dtype", w_dtype, "w_format", w_format);
     if (operand.data.rank() != 3) fail(Error::Kind::value, name, " is ", operand.data.shape, "; it must have 3 axes");
@@ -158,7 +166,7 @@ nb::tuple plan_moe(handle ids_shape, handle w_gate_up_shape, handle w_down_shape
   MoeOptions options = {.activation = to_activation(activation)};
   if (to_flag("hidden_scale", hidden_scale)) options.hidden_scale = 1.0F;
   const MutableTensorView out = imagined_output(moe_output(x), out_dtype);
-  return nb::make_tuple(to_list(moe_kernels(x, experts, routing, out, options)),
+  return nb::make_tuple(to_list(moe_kernels(x, experts, routing, out, options, to_text("arch", arch))),
                         moe_workspace_bytes(x, experts, routing, out, options));
 }
 
@@ -188,7 +196,7 @@ AttentionOptions imagined_layout(const Dims& q, const Dims& k, handle sequences,
 
 nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle dtype, handle k_dtype, handle v_dtype,
                          handle out_dtype, handle return_lse, handle softcap, handle sequences, handle max_pages,
-                         handle mxfp8, handle head_scales) {
+                         handle mxfp8, handle head_scales, handle arch) {
   Operand q = imagined_operand("q_shape", q_shape, "dtype", dtype);
   Operand k = imagined_operand("k_shape", k_shape, "k_dtype", k_dtype);
   Operand v = imagined_operand("v_shape", v_shape, "v_dtype", v_dtype);
@@ -204,7 +212,7 @@ nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle 
   AttentionOptions options = imagined_layout(q.data.shape, k.data.shape, sequences, max_pages);
   options.softcap = unless_none(to_float, "softcap", softcap);
   if (to_flag("return_lse", return_lse)) options.lse = imagined(attention_lse(q).shape, DType::f32);
-  return nb::make_tuple(to_list(attention_kernels(q, k, v, out, options)),
+  return nb::make_tuple(to_list(attention_kernels(q, k, v, out, options, to_text("arch", arch))),
                         attention_workspace_bytes(q, k, v, out, options));
 }
 
@@ -266,6 +274,7 @@ void define_runtime(nb::module_& module) {
   module.attr("numerics_version") = numerics_version;
   module.def("cache_folder", [] { return to_str(cache_folder()); });
   define(module, "driver_info", describe_driver);
+  define(module, "architectures", list_architectures);
   define(module, "nvrtc_info", describe_nvrtc);
   define(module, "cpu_info", describe_cpu);
   define(module, "set_nvrtc_hint", hint_nvrtc);

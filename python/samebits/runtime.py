@@ -10,10 +10,15 @@ from typing import NamedTuple
 from samebits import _core
 from samebits._operators import Activation, Tuning
 
+DEFAULT_ARCH = "sm_90a"
+
 
 @dataclass(frozen=True)
 class GpuInfo:
-    """One GPU. `major` and `minor` are its compute capability; it is `supported` if the library has kernels for it."""
+    """One GPU. `major` and `minor` are its compute capability.
+
+    It is `supported` if the library has kernels for it, and they are tested or SAMEBITS_ALLOW_UNTESTED is 1.
+    """
 
     index: int
     name: str
@@ -62,6 +67,15 @@ class Info:
     cache_folder: str
 
 
+class Architecture(NamedTuple):
+    """An architecture that has kernels. It is `tested` if they have been run, and not only compiled."""
+
+    name: str
+    major: int
+    minor: int
+    tested: bool
+
+
 class Kernel(NamedTuple):
     """One instantiation of a kernel template. `name` is unique, and safe as a file name."""
 
@@ -89,6 +103,16 @@ def info() -> Info:
         cpu=CpuInfo(*_core.cpu_info()),
         cache_folder=_core.cache_folder(),
     )
+
+
+def architectures() -> list[Architecture]:
+    """Every architecture that has kernels."""
+    return [Architecture(*row) for row in _core.architectures()]
+
+
+def architecture_of(gpu: GpuInfo) -> Architecture | None:
+    """The architecture whose kernels this GPU runs, if there is one."""
+    return next((arch for arch in architectures() if (arch.major, arch.minor) == (gpu.major, gpu.minor)), None)
 
 
 def compile(kernel: Kernel, arch: str) -> CompiledKernel:
@@ -124,6 +148,7 @@ def gemm_kernels(
     measure: bool = True,
     grouped: bool = False,
     tuning: Tuning | None = None,
+    arch: str = DEFAULT_ARCH,
 ) -> list[Kernel]:
     """Every kernel that `gemm`, or if `grouped` then `grouped_gemm`, may run for these operands, at any M.
 
@@ -133,7 +158,9 @@ def gemm_kernels(
     given.
     """
     operands = a_shape, b_shape, dtype, b_dtype or dtype, out_dtype, b_transposed, a_format, b_format
-    return _kernels(_core.plan_gemm(*operands, activation, residual_dtype, out_format, measure, grouped, tuning)[0])
+    return _kernels(
+        _core.plan_gemm(*operands, activation, residual_dtype, out_format, measure, grouped, tuning, arch)[0]
+    )
 
 
 def gemm_workspace_bytes(
@@ -153,7 +180,7 @@ def gemm_workspace_bytes(
 ) -> int:
     """The scratch memory that the call takes from the framework on a GPU. See `gemm_kernels`. A residual adds none."""
     operands = a_shape, b_shape, dtype, b_dtype or dtype, None, b_transposed, a_format, b_format
-    return _core.plan_gemm(*operands, activation, None, out_format, measure, grouped, tuning)[1]
+    return _core.plan_gemm(*operands, activation, None, out_format, measure, grouped, tuning, DEFAULT_ARCH)[1]
 
 
 def moe_kernels(
@@ -169,6 +196,7 @@ def moe_kernels(
     hidden_scale: bool = False,
     ids_dtype: str = "int64",
     out_dtype: str | None = None,
+    arch: str = DEFAULT_ARCH,
 ) -> list[Kernel]:
     """Every kernel that `moe` may run for these experts, with any tokens and top_k.
 
@@ -176,7 +204,7 @@ def moe_kernels(
     has one.
     """
     operands = w_gate_up_shape, w_down_shape, dtype, w_dtype or dtype, x_format, w_format, w_transposed
-    return _kernels(_core.plan_moe((1, 1), *operands, activation, hidden_scale, ids_dtype, out_dtype)[0])
+    return _kernels(_core.plan_moe((1, 1), *operands, activation, hidden_scale, ids_dtype, out_dtype, arch)[0])
 
 
 def moe_workspace_bytes(
@@ -194,7 +222,7 @@ def moe_workspace_bytes(
 ) -> int:
     """The scratch memory that `moe` takes from the framework on a GPU, for ids of `[tokens, top_k]`."""
     operands = w_gate_up_shape, w_down_shape, dtype, w_dtype or dtype, x_format, w_format, w_transposed
-    return _core.plan_moe(ids_shape, *operands, activation, hidden_scale, "int64", None)[1]
+    return _core.plan_moe(ids_shape, *operands, activation, hidden_scale, "int64", None, DEFAULT_ARCH)[1]
 
 
 def attention_kernels(
@@ -212,6 +240,7 @@ def attention_kernels(
     max_pages: int | None = None,
     mxfp8: bool = False,
     head_scales: bool = False,
+    arch: str = DEFAULT_ARCH,
 ) -> list[Kernel]:
     """Every kernel that `attention` may run for these operands, at any batch size, length and mask.
 
@@ -220,7 +249,9 @@ def attention_kernels(
     operands have that format, and `head_scales` that an FP8 `q` has a scale for each head.
     """
     operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
-    plan = _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales)
+    plan = _core.plan_attention(
+        *operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales, arch
+    )
     return _kernels(plan[0])
 
 
@@ -242,7 +273,9 @@ def attention_workspace_bytes(
 ) -> int:
     """The most scratch memory that `attention` takes from the framework on a GPU. See `attention_kernels`."""
     operands = q_shape, k_shape, v_shape, dtype, k_dtype or dtype, v_dtype or dtype
-    return _core.plan_attention(*operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales)[1]
+    return _core.plan_attention(
+        *operands, out_dtype, return_lse, softcap, sequences, max_pages, mxfp8, head_scales, DEFAULT_ARCH
+    )[1]
 
 
 def gdn_decode_kernels(

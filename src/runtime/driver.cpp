@@ -3,6 +3,7 @@
 #include <array>
 
 #include "common/fail.h"
+#include "runtime/architectures.h"
 
 namespace samebits::runtime::cu {
 namespace {
@@ -70,7 +71,7 @@ GpuInfo describe(int index) {
           .minor = minor,
           .sms = attribute(device, DeviceAttribute::sms),
           .memory_bytes = static_cast<i64>(memory_bytes),
-          .supported = major == 9 && minor == 0};
+          .supported = can_run(major, minor)};
 }
 
 }  // namespace samebits::runtime::cu

@@ -15,8 +15,6 @@ namespace {
 
 using cu::driver;
 
-constexpr std::string_view arch = "sm_90a";
-
 /// While it lives, this thread may make calls that a graph capture would otherwise take as an error.
 class RelaxedCapture {
  public:
@@ -30,7 +28,7 @@ class RelaxedCapture {
 };
 
 /// Loads a kernel into the current context, and lets it use all the shared memory that a block can have.
-cu::Function load(const Kernel& kernel, int max_shared_bytes) {
+cu::Function load(const Kernel& kernel, std::string_view arch, int max_shared_bytes) {
   const Binary binary = binary_of(kernel, arch);
   const RelaxedCapture relaxed;
   cu::Module module = nullptr;
@@ -79,12 +77,10 @@ struct Gpu::State {
 
   explicit State(int index) : index(index) {
     const GpuInfo info = cu::describe(index);
-    if (!info.supported) {
-      fail(Error::Kind::unsupported, Device::cuda(index), " is ", info.name, ", of compute capability ", info.major,
-           '.', info.minor, ", but samebits has kernels only for 9.0 (H100, H200)");
-    }
+    const Architecture& arch =
+        architecture_to_run(concat(Device::cuda(index), " is ", info.name), info.major, info.minor);
     const cu::Device device = cu::device_at(index);
-    traits = {.sms = info.sms, .l2_bytes = cu::attribute(device, cu::DeviceAttribute::l2_bytes)};
+    traits = {.sms = info.sms, .l2_bytes = cu::attribute(device, cu::DeviceAttribute::l2_bytes), .arch = &arch};
     max_shared_bytes = cu::attribute(device, cu::DeviceAttribute::max_shared_bytes);
     driver().retain_primary_context(&context, device);
   }
@@ -125,7 +121,7 @@ Function Gpu::find(std::string_view config_bytes, Namer namer) const {
   if (function.handle == nullptr) {
     const Kernel kernel = namer(config_bytes.data());
     function.name = kernel.name;
-    function.handle = load(kernel, state_->max_shared_bytes);
+    function.handle = load(kernel, state_->traits.arch->name, state_->max_shared_bytes);
   }
   return &function;
 }

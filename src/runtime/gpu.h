@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "common/base.h"
+#include "runtime/architectures.h"
 #include "samebits/execution.h"
 #include "samebits/kernels.h"
 
@@ -17,10 +18,13 @@ struct GpuTraits {
   int sms = 0;
   i64 l2_bytes = 0;
   int clusters_of_4 = 0;  // that can run at once, with one block on an SM; 0 if nobody has asked `resident_clusters`
+  const Architecture* arch = &hopper;
 
   /// The same GPU, held to `Execution::max_sms`.
   [[nodiscard]] GpuTraits limited_to(int max_sms) const {
-    return {.sms = max_sms > 0 ? lesser(sms, max_sms) : sms, .l2_bytes = l2_bytes, .clusters_of_4 = clusters_of_4};
+    GpuTraits limited = *this;
+    if (max_sms > 0) limited.sms = lesser(sms, max_sms);
+    return limited;
   }
 };
 
@@ -35,7 +39,7 @@ struct LaunchShape {
 };
 
 /// Makes a GPU's context current on this thread while it lives. Throws `Kind::unsupported` if there is no driver, or
-/// if the library has no kernels for that GPU.
+/// if the library has no kernels for that GPU, or untested ones that the user has not opted in to.
 class Gpu {
  public:
   Gpu(int index, Stream stream);

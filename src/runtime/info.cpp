@@ -8,6 +8,14 @@ namespace samebits {
 
 std::string_view version() { return SAMEBITS_VERSION; }
 
+std::vector<ArchitectureInfo> architectures() {
+  std::vector<ArchitectureInfo> all;
+  for (const runtime::Architecture& arch : runtime::architectures) {
+    all.push_back({std::string(arch.name), arch.major, arch.minor, arch.tested});
+  }
+  return all;
+}
+
 DriverInfo driver_info() try {
   DriverInfo info;
   info.version = runtime::cu::version();

@@ -56,7 +56,10 @@ Kernel kernel_of(const Config<Bytes>& /*config*/) {
 
 class FakeGpu : public testing::Test {
  protected:
-  FakeGpu() { fake_thread() = {}; }
+  FakeGpu() {
+    fake_thread() = {};
+    unsetenv("SAMEBITS_ALLOW_UNTESTED");
+  }
 };
 
 class FakeGpuKernels : public FakeGpu {
@@ -69,20 +72,49 @@ class FakeGpuKernels : public FakeGpu {
   const int params_ = 0;
 };
 
+/// A GPU stays open once it has been let in, so only one test uses GPU 5.
+class FakeBlackwell : public FakeGpuKernels {
+ protected:
+  FakeBlackwell() { setenv("SAMEBITS_ALLOW_UNTESTED", "1", 1); }
+};
+
 TEST_F(FakeGpu, InfoListsEveryGpu) {
   const DriverInfo info = driver_info();
   EXPECT_EQ(info.version, "13.2");
   EXPECT_THAT(info.gpus, ElementsAre(testing::FieldsAre(0, "Fake H100", 9, 0, 132, 80L << 30, true),
                                      testing::FieldsAre(1, "Fake H100", 9, 0, 114, 80L << 30, true),
-                                     testing::FieldsAre(2, "Fake A100", 8, 0, 114, 80L << 30, false)));
+                                     testing::FieldsAre(2, "Fake A100", 8, 0, 114, 80L << 30, false),
+                                     testing::FieldsAre(3, "Fake B200", 10, 0, 148, 80L << 30, false),
+                                     testing::FieldsAre(4, "Fake B300", 10, 3, 160, 80L << 30, false), testing::_));
   EXPECT_EQ(Gpu(1, nullptr).traits().sms, 114);
   EXPECT_EQ(Gpu(1, nullptr).traits().l2_bytes, 50 << 20);
 }
 
 TEST_F(FakeGpu, AnUnsupportedOrAbsentGpuIsNamed) {
   EXPECT_THAT([] { Gpu(2, nullptr); }, fails(Error::Kind::unsupported, "cuda:2", "Fake A100", "8.0", "9.0"));
-  EXPECT_THAT([] { Gpu(3, nullptr); }, fails(Error::Kind::value, "cuda:3", "number of GPUs is 3"));
+  EXPECT_THAT([] { Gpu(6, nullptr); }, fails(Error::Kind::value, "cuda:6", "number of GPUs is 6"));
   EXPECT_EQ(fake_thread().depth, 0);
+}
+
+TEST_F(FakeGpu, UntestedKernelsNeedTheOptIn) {
+  const auto refused = fails(Error::Kind::unsupported, "cuda:5", "Fake B200", "sm_100a", "never run", "samebits check",
+                             "SAMEBITS_ALLOW_UNTESTED=1");
+  EXPECT_THAT([] { Gpu(5, nullptr); }, refused);
+  setenv("SAMEBITS_ALLOW_UNTESTED", "0", 1);
+  EXPECT_THAT([] { Gpu(5, nullptr); }, refused);
+  setenv("SAMEBITS_ALLOW_UNTESTED", "1", 1);
+  EXPECT_TRUE(driver_info().gpus[5].supported);
+  EXPECT_FALSE(driver_info().gpus[2].supported);
+  EXPECT_EQ(Gpu(5, nullptr).traits().limited_to(4).arch->name, "sm_100a");
+}
+
+TEST_F(FakeBlackwell, KernelsAreCompiledForTheDevice) {
+  for (const auto& [index, sm] : {std::pair{0, 90}, {3, 100}, {4, 103}}) {
+    const Gpu gpu(index, nullptr);
+    gpu.launch(gpu.function(Config<1>::fresh()), {}, &params_);
+    EXPECT_EQ(fake_thread().launch.function->sm, sm);
+    EXPECT_EQ(gpu.traits().arch->fused_row_max, sm == 103);
+  }
 }
 
 TEST_F(FakeGpu, LeavesTheThreadsContextAsItWas) {

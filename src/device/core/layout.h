@@ -17,6 +17,7 @@ inline constexpr int warpgroup_rows = warpgroup_warps * warp_rows;
 inline constexpr int mma_step_bytes = 32;
 
 inline constexpr int sm90_shared_bytes = 227 * 1024;
+inline constexpr int sm100_shared_bytes = 227 * 1024;
 
 /// A matrix stored as TMA and wgmma want it: cut into panels of columns, at most 128 bytes wide, one after another.
 /// Within each 8 rows of a panel the 16-byte chunks are swizzled, so that no access pattern has bank conflicts.

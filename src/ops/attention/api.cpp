@@ -54,8 +54,10 @@ std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const 
 }
 
 std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,
-                                      const MutableTensorView& out, const AttentionOptions& options) {
-  std::vector<Kernel> kernels = ops::attention::gpu_kernels(ops::attention::describe(q, k, v, out, options));
+                                      const MutableTensorView& out, const AttentionOptions& options,
+                                      std::string_view arch) {
+  std::vector<Kernel> kernels =
+      ops::attention::gpu_kernels(ops::attention::describe(q, k, v, out, options), runtime::architecture_named(arch));
   ops::attention::Widening(q, k, v).list_kernels(kernels);
   return kernels;
 }

@@ -127,7 +127,8 @@ std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& t
          repack::workspace_bytes(problem.k) + (transposes_v(way.config) ? 0 : repack::workspace_bytes(problem.v));
 }
 
-std::vector<Kernel> gpu_kernels(const Problem& problem) {
+std::vector<Kernel> gpu_kernels(const Problem& problem, const runtime::Architecture& arch) {
+  runtime::require_wgmma(arch, "attention");
   const Config queued = config_for(problem, true);
   std::vector<Kernel> kernels = {kernel_of(queued), kernel_of(QueueConfig{}), kernel_of(combine_config(queued))};
   if (!problem.sequences.q_offsets && !problem.sequences.kv_offsets) {
@@ -148,6 +149,7 @@ void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execut
     return;
   }
   const runtime::GpuTraits traits = gpu.traits().limited_to(execution.max_sms);
+  runtime::require_wgmma(*traits.arch, "attention");
   const Route way = route(problem, tuning);
   const Plan chosen = plan(problem, way, tuning, traits);
   const runtime::Function function = gpu.function(chosen.config);

@@ -4,6 +4,7 @@
 
 #include "common/base.h"
 #include "ops/attention/spec.h"
+#include "runtime/architectures.h"
 #include "samebits/attention.h"
 
 namespace samebits::ops::attention {
@@ -42,7 +43,7 @@ Problem describe(const Operand& q, const Operand& k, const Operand& v, const Mut
 void run_cpu(const Problem& problem);
 
 std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& tuning);
-std::vector<Kernel> gpu_kernels(const Problem& problem);
+std::vector<Kernel> gpu_kernels(const Problem& problem, const runtime::Architecture& arch);
 /// The workspace is large enough. The output may be empty: `amax` is still reset.
 void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execution& execution);
 

@@ -51,8 +51,8 @@ class TwoSteps {
     return call_.out.device.is_cuda() ? result_bytes() + product_bytes() + quantize_bytes() : 0;
   }
 
-  [[nodiscard]] std::vector<Kernel> kernels() const {
-    std::vector<Kernel> all = gpu_kernels(product(nullptr), call_.options.tuning);
+  [[nodiscard]] std::vector<Kernel> kernels(const runtime::Architecture& arch) const {
+    std::vector<Kernel> all = gpu_kernels(product(nullptr), call_.options.tuning, arch);
     std::ranges::copy(quantize_kernels(result(nullptr), call_.out, how_), std::back_inserter(all));
     return all;
   }
@@ -155,10 +155,11 @@ std::size_t workspace_bytes(const Call& call) {
                                : product_workspace_bytes(reduce(call), call.options.tuning);
 }
 
-std::vector<Kernel> kernels(const Call& call) {
+std::vector<Kernel> kernels(const Call& call, const runtime::Architecture& arch) {
   const Dims shape = check_call(call);
   const std::optional<QuantizeOptions>& how = call.options.quantize;
-  return how && !fuses(call, *how) ? TwoSteps(call, shape).kernels() : gpu_kernels(reduce(call), call.options.tuning);
+  return how && !fuses(call, *how) ? TwoSteps(call, shape).kernels(arch)
+                                   : gpu_kernels(reduce(call), call.options.tuning, arch);
 }
 
 OutputSpec output(const Operand& a, const Operand& b, const GemmOptions& options, bool grouped) {
@@ -191,8 +192,8 @@ std::size_t gemm_workspace_bytes(const Operand& a, const Operand& b, const Mutab
 }
 
 std::vector<Kernel> gemm_kernels(const Operand& a, const Operand& b, const MutableTensorView& out,
-                                 const GemmOptions& options) {
-  return kernels({a, b, nullptr, out, options});
+                                 const GemmOptions& options, std::string_view arch) {
+  return kernels({a, b, nullptr, out, options}, runtime::architecture_named(arch));
 }
 
 void grouped_gemm(const Operand& a, const Operand& b, const RowGroups& groups, const MutableTensorView& out,
@@ -214,8 +215,9 @@ std::size_t grouped_gemm_workspace_bytes(const Operand& a, const Operand& b, con
 }
 
 std::vector<Kernel> grouped_gemm_kernels(const Operand& a, const Operand& b, const RowGroups& groups,
-                                         const MutableTensorView& out, const GemmOptions& options) {
-  return kernels({a, b, &groups, out, options});
+                                         const MutableTensorView& out, const GemmOptions& options,
+                                         std::string_view arch) {
+  return kernels({a, b, &groups, out, options}, runtime::architecture_named(arch));
 }
 
 }  // namespace samebits

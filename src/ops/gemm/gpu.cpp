@@ -35,6 +35,7 @@ std::array<View4, 6> inputs(const Problem& p) {
 }
 
 Plan plan_for(const runtime::Gpu& gpu, const Problem& problem, const GemmTuning& tuning, runtime::GpuTraits traits) {
+  runtime::require_wgmma(*traits.arch, "gemm");
   const Plan first = plan(problem, tuning, traits);
   if (first.schedule.preferred.shape.size() < 4) return first;
   // Only the driver knows, and only of a loaded kernel.
@@ -83,7 +84,8 @@ std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning
   return bytes;
 }
 
-std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning) {
+std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning, const runtime::Architecture& arch) {
+  runtime::require_wgmma(arch, "gemm");
   const Config features = features_of(problem, tuning);
   const Blocks possible = blocks(features);
   std::vector<Kernel> kernels;

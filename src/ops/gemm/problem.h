@@ -5,6 +5,7 @@
 
 #include "common/base.h"
 #include "ops/gemm/spec.h"
+#include "runtime/architectures.h"
 #include "samebits/activation.h"
 #include "samebits/gemm.h"
 
@@ -60,7 +61,7 @@ Problem describe(const Operand& a, const Operand& b, const MutableTensorView& ou
 void run_cpu(const Problem& problem);
 
 std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning);
-std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning);
+std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning, const runtime::Architecture& arch);
 /// The output is not empty, and the workspace is large enough.
 void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution);
 

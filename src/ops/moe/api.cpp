@@ -66,13 +66,13 @@ std::size_t moe_workspace_bytes(const Operand& x, const Experts& experts, const 
 }
 
 std::vector<Kernel> moe_kernels(const Operand& x, const Experts& experts, const Routing& routing,
-                                const MutableTensorView& out, const MoeOptions& options) {
+                                const MutableTensorView& out, const MoeOptions& options, std::string_view arch) {
   const Problem problem = describe(x, experts, routing, out, options, nullptr);
   product_workspace_bytes(problem);  // for its refusals, which name this call's arguments
   std::vector<Kernel> kernels = gpu_kernels(problem);
   for (const Product* product : {&problem.gate_up, &problem.down}) {
     for (Kernel& kernel :
-         grouped_gemm_kernels(product->a, product->b, problem.groups, product->out, product->options)) {
+         grouped_gemm_kernels(product->a, product->b, problem.groups, product->out, product->options, arch)) {
       if (std::ranges::find(kernels, kernel) == kernels.end()) kernels.push_back(std::move(kernel));
     }
   }

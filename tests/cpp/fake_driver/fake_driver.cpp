@@ -16,6 +16,15 @@ constexpr int invalid_context = 201;
 constexpr int invalid_handle = 400;
 constexpr int capture_unsupported = 900;
 
+struct Model {
+  const char* name;
+  int major;
+  int minor;
+  int sms;
+};
+constexpr Model gpus[] = {{"Fake H100", 9, 0, 132},  {"Fake H100", 9, 0, 114},  {"Fake A100", 8, 0, 114},
+                          {"Fake B200", 10, 0, 148}, {"Fake B300", 10, 3, 160}, {"Fake B200", 10, 0, 148}};
+
 thread_local Thread thread;
 
 cu::Context context_of(Stream stream) {
@@ -40,20 +49,20 @@ int cuDriverGetVersion(int* version) { return give(version, 13020); }
 int cuGetErrorName(int /*code*/, const char** name) { return give(name, "CUDA_ERROR_FAKE"); }
 int cuGetErrorString(int /*code*/, const char** words) { return give(words, "the fake driver refused"); }
 
-int cuDeviceGetCount(int* count) { return give(count, 3); }
+int cuDeviceGetCount(int* count) { return give(count, std::size(gpus)); }
 int cuDeviceGet(int* device, int index) { return give(device, index); }
 int cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) { return give(bytes, 80UL << 30); }
 
 int cuDeviceGetName(char* name, int size, int device) {
-  return std::snprintf(name, size, "%s", device < 2 ? "Fake H100" : "Fake A100") < 0 ? invalid_value : 0;
+  return std::snprintf(name, size, "%s", gpus[device].name) < 0 ? invalid_value : 0;
 }
 
 int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int device) {
   switch (which) {
-    case cu::DeviceAttribute::sms: return give(value, device == 0 ? 132 : 114);
+    case cu::DeviceAttribute::sms: return give(value, gpus[device].sms);
     case cu::DeviceAttribute::l2_bytes: return give(value, 50 << 20);
-    case cu::DeviceAttribute::major: return give(value, device < 2 ? 9 : 8);
-    case cu::DeviceAttribute::minor: return give(value, 0);
+    case cu::DeviceAttribute::major: return give(value, gpus[device].major);
+    case cu::DeviceAttribute::minor: return give(value, gpus[device].minor);
     case cu::DeviceAttribute::max_shared_bytes: return give(value, max_shared_bytes);
   }
   return invalid_value;
@@ -76,6 +85,7 @@ int cuModuleLoadData(cu::Context* module, const char* image) {
   if (thread.capturing && thread.capture_mode != cu::CaptureMode::relaxed) return capture_unsupported;
   if (std::string_view(image, 4) != "\177ELF") return invalid_image;
   ++thread.loads;
+  thread.loaded_sm = static_cast<u8>(image[49]);  // the second byte of the ELF header's flags
   *module = thread.current();
   return thread.on_load ? thread.on_load() : 0;
 }
@@ -84,7 +94,7 @@ int cuModuleGetFunction(Function** function, cu::Context module, const char* sym
   static std::mutex mutex;
   static std::deque<Function> functions;
   const std::scoped_lock lock(mutex);
-  return give(function, &functions.emplace_back(Function{.context = module, .symbol = symbol}));
+  return give(function, &functions.emplace_back(Function{.context = module, .symbol = symbol, .sm = thread.loaded_sm}));
 }
 
 int cuFuncGetAttribute(int* value, cu::FunctionAttribute which, Function* /*function*/) {

@@ -1,5 +1,5 @@
 // A libcuda.so.1 that runs nothing. It keeps the driver's rules about contexts and capture, and records what it is
-// asked. GPUs 0 and 1 are H100s, of 132 and 114 SMs; GPU 2 is an A100.
+// asked. GPUs 0 and 1 are H100s, of 132 and 114 SMs; GPU 2 is an A100; 3 and 5 are B200s, and 4 a B300.
 #pragma once
 
 #include <array>
@@ -26,6 +26,7 @@ Handle handle_of(int gpu) {
 struct Function {
   cu::Context context = nullptr;
   std::string symbol;
+  int sm = 0;  // that it was compiled for, such as 90
   int max_dynamic_shared_bytes = 48 * 1024;
 };
 
@@ -55,6 +56,7 @@ struct Thread {
   Encoding encoding;
   u64 zeroed = 0;
   int loads = 0;
+  int loaded_sm = 0;
   std::function<int()> on_load;  // gives a module load's result
 
   [[nodiscard]] cu::Context current() const { return contexts.at(depth); }

@@ -1,0 +1,102 @@
+// How tcgen05 is told where its operands lie and what to do with them. Wrong bits compile silently, so this is plain
+// arithmetic that the host holds to CuTe's.
+#pragma once
+
+#include "device/core/layout.h"
+
+namespace samebits::core {
+
+/// Tensor memory has 128 lanes of 512 columns of 32 bits. Warp w reaches the 32 lanes from 32 (w % 4).
+inline constexpr int tensor_lanes = 128;
+inline constexpr int tensor_columns = 512;
+
+constexpr u32 tensor_offset(u32 lane, u32 column) { return lane << 16 | column; }
+
+/// What must be allocated to have `columns`.
+constexpr int allocated_columns(int columns) {
+  int allocated = 32;
+  while (allocated < columns) allocated *= 2;
+  return allocated;
+}
+
+/// A matrix in shared memory. In units of 16 bytes: the start in bits 0-13, the leading offset in 16-29, and the stride
+/// offset in 32-45. Bit 46 is the version, and 61-63 name the swizzle. Only the low word depends on the address.
+struct SharedDescriptor {
+  u32 low;
+  u32 high;
+
+  /// `swizzle_bytes` is 128, 64, 32, or 0 for none.
+  static constexpr SharedDescriptor of(u32 address, u32 offset, u32 leading, u32 stride, u32 swizzle_bytes) {
+    const u32 swizzle = swizzle_bytes == 128 ? 2 : swizzle_bytes == 64 ? 4 : swizzle_bytes == 32 ? 6 : 0;
+    return {(address / 16 & 0x3fff) + (offset / 16 | leading / 16 << 16), stride / 16 | 1U << 14 | swizzle << 29};
+  }
+
+  [[nodiscard]] constexpr u64 bits() const { return u64{high} << 32 | low; }
+};
+
+/// Step `step` of a product that sums along the rows of the tile at `address`: a K-major operand.
+constexpr SharedDescriptor along_rows(TileShape tile, u32 address, int step) {
+  const u32 width = tile.panel_row_bytes();
+  return SharedDescriptor::of(address, tile.offset(0, step * mma_step_bytes), 16, 8 * width, width);
+}
+
+/// Step `step` of a product that sums down its columns: an MN-major operand, of a 16-bit or an FP8 type.
+constexpr SharedDescriptor down_columns(TileShape tile, u32 address, int step) {
+  const u32 width = tile.panel_row_bytes();
+  return SharedDescriptor::of(address, tile.offset(step * mma_step_bytes / size_of(tile.dtype), 0),
+                              tile.panels() > 1 ? tile.panel_bytes() : 0, 8 * width, width);
+}
+
+/// One-byte block scales reach tensor memory in tiles of 128 rows by 4 scales, which take 4 columns there.
+inline constexpr int scale_tile_rows = 128;
+inline constexpr int scale_tile_bytes = 4 * scale_tile_rows;
+inline constexpr int scale_tile_columns = 4;
+
+/// Where the word with a row's 4 scales lies in its tile.
+constexpr u32 scale_word_offset(u32 row) { return row % 32 * 16 + row / 32 * 4; }
+
+/// The tile at `address`, as the source of a copy to tensor memory.
+constexpr SharedDescriptor scale_tile(u32 address) { return SharedDescriptor::of(address, 0, 0, 128, 0); }
+
+/// The instruction's `.kind`. The last three apply block scales.
+enum class MmaKind : u8 { f16, f8, mxf8, mxf4, nvf4 };
+
+/// d[m × n] (+)= a[m × K] · b[n × K]ᵀ in FP32, where K is 32 bytes of elements. With m = 256 a pair of blocks does it:
+/// each holds 128 rows of `a` and of `d`, and half of the rows of `b`.
+struct Mma {
+  MmaKind kind;
+  DType a;
+  DType b;
+  int m;
+  int n;
+  bool a_transposed = false;  // MN-major
+  bool b_transposed = false;
+
+  [[nodiscard]] constexpr bool paired() const { return m == 256; }
+  [[nodiscard]] constexpr bool scaled() const { return kind >= MmaKind::mxf8; }
+
+  /// Scales that one step takes from each row.
+  [[nodiscard]] constexpr int step_scales() const {
+    return kind == MmaKind::nvf4 ? 4 : kind == MmaKind::mxf4 ? 2 : kind == MmaKind::mxf8 ? 1 : 0;
+  }
+
+  [[nodiscard]] constexpr bool valid() const {
+    const bool fp4 = a == DType::e2m1x2 && b == a && !a_transposed && !b_transposed;
+    const bool types = kind == MmaKind::f16    ? (a == DType::bf16 || a == DType::f16) && b == a
+                       : kind <= MmaKind::mxf8 ? is_fp8(a) && is_fp8(b)
+                                               : fp4;
+    const int n_step = paired() ? 32 : 16;
+    return types && (m == 128 || paired()) && n >= n_step && n <= 256 && n % n_step == 0;
+  }
+
+  /// The instruction descriptor. A step's scales start at byte `a_scale` and `b_scale` of their words.
+  [[nodiscard]] constexpr u32 descriptor(u32 a_scale = 0, u32 b_scale = 0) const {
+    const auto code = [](DType type) { return type == DType::f16 || type == DType::e4m3 ? 0U : 1U; };
+    const u32 shape = code(a) << 7 | code(b) << 10 | u32{a_transposed} << 15 | u32{b_transposed} << 16 |
+                      static_cast<u32>(n) / 8 << 17 | static_cast<u32>(m) / 16 << 24;
+    if (!scaled()) return shape | 1U << 4;  // FP32 sums
+    return shape | b_scale << 4 | u32{kind != MmaKind::nvf4} << 23 | a_scale << 29;
+  }
+};
+
+}  // namespace samebits::core
