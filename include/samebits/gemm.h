@@ -16,7 +16,8 @@ namespace samebits {
 enum class GemmScheduler : unsigned char {
   planned,
   fixed,  ///< each has a share that is known beforehand
-  queue,  ///< each takes the next from a counter, in 16 more bytes of workspace
+  queue,  ///< each takes the next from a counter, in 16 more bytes of workspace; on Blackwell, by cluster launch
+          ///< control
 };
 
 /// Overrides the planner on a GPU. 0 leaves a choice to it. No choice changes a result's bits.

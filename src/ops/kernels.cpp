@@ -8,7 +8,7 @@ namespace samebits {
 std::vector<Kernel> representative_kernels(std::string_view arch) {
   const runtime::Architecture& target = runtime::architecture_named(arch);
   std::vector<Kernel> kernels;
-  if (!target.has_tcgen05()) ops::gemm::add_representatives(kernels);
+  target.has_tcgen05() ? ops::gemm::add_sm100_representatives(kernels) : ops::gemm::add_representatives(kernels);
   ops::moe::add_representatives(kernels);
   if (!target.has_tcgen05()) ops::attention::add_representatives(kernels);
   ops::gdn::add_representatives(kernels);

@@ -9,6 +9,7 @@ namespace samebits::ops {
 
 // clang-format off
 namespace gemm { void add_representatives(std::vector<Kernel>& kernels); }
+namespace gemm { void add_sm100_representatives(std::vector<Kernel>& kernels); }
 namespace moe { void add_representatives(std::vector<Kernel>& kernels); }
 namespace attention { void add_representatives(std::vector<Kernel>& kernels); }
 namespace gdn { void add_representatives(std::vector<Kernel>& kernels); }

@@ -28,7 +28,7 @@ enum class L2Promotion : u32 { bytes128 = 2, bytes256 = 3 };
 enum class Fill : u32 { zeros = 0 };
 
 struct LaunchAttribute {
-  enum class Id : u32 { ignored = 0, cluster_shape = 4, programmatic_serialization = 6 };
+  enum class Id : u32 { ignored = 0, cluster_shape = 4, programmatic_serialization = 6, preferred_cluster_shape = 11 };
 
   Id id;
   alignas(8) u32 value[16];

@@ -51,17 +51,21 @@ struct Launch {
   using Id = cu::LaunchAttribute::Id;
 
   Launch(const LaunchShape& shape, Stream stream)
-      : attributes{{Id::programmatic_serialization, {1}}, {Id::cluster_shape, {static_cast<u32>(shape.cluster), 1, 1}}},
+      : attributes{{Id::programmatic_serialization, {1}},
+                   {Id::cluster_shape, {static_cast<u32>(shape.cluster), 1, 1}},
+                   {Id::preferred_cluster_shape, {static_cast<u32>(shape.preferred_cluster), 1, 1}}},
         config{.grid = {static_cast<u32>(shape.blocks), 1, 1},
                .block = {static_cast<u32>(shape.threads), 1, 1},
                .shared_bytes = static_cast<u32>(shape.shared_bytes),
                .stream = stream,
                .attributes = attributes,
-               .attribute_count = shape.cluster > 1 ? 2U : 1U} {}
+               .attribute_count = shape.preferred_cluster > 0 ? 3U
+                                  : shape.cluster > 1         ? 2U
+                                                              : 1U} {}
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
 
-  cu::LaunchAttribute attributes[2];
+  cu::LaunchAttribute attributes[3];
   cu::LaunchConfig config;
 };
 

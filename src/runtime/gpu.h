@@ -36,6 +36,7 @@ struct LaunchShape {
   int threads = 1;
   int cluster = 1;
   int shared_bytes = 0;
+  int preferred_cluster = 0;  // if set, a multiple of `cluster` that divides `blocks`, formed wherever there is room
 };
 
 /// Makes a GPU's context current on this thread while it lives. Throws `Kind::unsupported` if there is no driver, or

@@ -93,6 +93,7 @@ TEST(Abi, DriverConstants) {
   EXPECT_VALUE(cu::Fill::zeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   EXPECT_VALUE(cu::LaunchAttribute::Id::ignored, CU_LAUNCH_ATTRIBUTE_IGNORE);
   EXPECT_VALUE(cu::LaunchAttribute::Id::cluster_shape, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+  EXPECT_VALUE(cu::LaunchAttribute::Id::preferred_cluster_shape, CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION);
   EXPECT_VALUE(cu::LaunchAttribute::Id::programmatic_serialization,
                CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 }

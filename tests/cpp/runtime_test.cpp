@@ -117,6 +117,24 @@ TEST_F(FakeBlackwell, KernelsAreCompiledForTheDevice) {
   }
 }
 
+TEST_F(FakeBlackwell, AMixOfClustersIsOneLaunch) {
+  // The fake driver reads none of this memory.
+  constexpr i64 slot = 1 << 21;
+  std::vector<char> memory(3 * slot);
+  const auto at = [&](int index) {
+    return MutableTensorView(&memory[index * slot], DType::bf16, {1024, 1024}, Device::cuda(3));
+  };
+  gemm(at(0), at(1), at(2), {.tuning = {.cluster_m = 4, .cluster_n = 1, .fallback_m = 2, .fallback_n = 1}});
+  const fake::Launch& seen = fake_thread().launch;
+  EXPECT_THAT(seen.function->symbol, testing::HasSubstr("gemm_sm100"));
+  EXPECT_EQ(seen.config.grid[0], 128);  // tiles of 128 × 64
+  ASSERT_EQ(seen.config.attribute_count, 3);
+  EXPECT_EQ(seen.attributes[1].value[0], 2);
+  EXPECT_EQ(seen.attributes[2].id, cu::LaunchAttribute::Id::preferred_cluster_shape);
+  EXPECT_EQ(seen.attributes[2].value[0], 4);
+  EXPECT_THAT(fake_thread().encoding.box, ElementsAre(64, 16, 1, 1));  // half of one block's half of b's tile
+}
+
 TEST_F(FakeGpu, LeavesTheThreadsContextAsItWas) {
   {
     const Gpu outer(0, nullptr);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "common/blocks.h"
+#include "device/core/layout.h"
 #include "device/ptx/convert.cuh"
 #include "device/ptx/pairs.cuh"
+#include "device/ptx/shared.cuh"
 #include "ops/gemm/spec.h"
 
 namespace samebits::ops::gemm {
@@ -52,5 +54,26 @@ struct Decoder {
     return ptx::pack_pair<To>(ptx::widen<working>(values), ptx::widen<working>(values >> 16));
   }
 };
+
+inline constexpr int step_k = 16;
+
+/// Decodes one step of a row, between tiles in shared memory, under the low scale of the pair `scales`.
+template <class Of, core::TileShape Loaded, core::TileShape Decoded>
+SB_INLINE void decode_step(u32 loaded, u32 decoded, int row, int step, u32 scales) {
+  u32 words[4];
+  const u32 from = loaded + Loaded.offset(row, step * step_k / values_in(Loaded.dtype));
+  values_in(Loaded.dtype) == 2 ? ptx::load_u32x2(from, words) : ptx::load_u32x4(from, words);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    u32 values[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const u32 pair = values_in(Loaded.dtype) == 2 ? __byte_perm(words[half], 0, 0x4440 + j)
+                                                    : words[2 * half + j / 2] >> j % 2 * 16 & 0xFFFF;
+      values[j] = Of::scale(Of::widen(pair), scales, 0);
+    }
+    ptx::store_u32x4(decoded + Decoded.offset(row, 2 * step_k * step + 16 * half), values);
+  }
+}
 
 }  // namespace samebits::ops::gemm

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/gemm/plan.h"
+#include "ops/gemm/sm100_plan.h"
 #include "ops/repack/repack.h"
 #include "ops/tma_views.h"
 
@@ -35,7 +36,6 @@ std::array<View4, 6> inputs(const Problem& p) {
 }
 
 Plan plan_for(const runtime::Gpu& gpu, const Problem& problem, const GemmTuning& tuning, runtime::GpuTraits traits) {
-  runtime::require_wgmma(*traits.arch, "gemm");
   const Plan first = plan(problem, tuning, traits);
   if (first.schedule.preferred.shape.size() < 4) return first;
   // Only the driver knows, and only of a loaded kernel.
@@ -75,40 +75,10 @@ BlockScales dense_scales(const runtime::Gpu& gpu, const Problem& problem, const 
           .format = matrices.blocks.format};
 }
 
-}  // namespace
-
-std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning) {
-  const bool planned = tuning.scheduler == GemmScheduler::planned;
-  std::size_t bytes = (planned ? problem.grouped() : tuning.scheduler == GemmScheduler::queue) ? queue_bytes : 0;
-  for (const View4& view : inputs(problem)) bytes += repack::workspace_bytes(view);
-  return bytes;
-}
-
-std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning, const runtime::Architecture& arch) {
-  runtime::require_wgmma(arch, "gemm");
-  const Config features = features_of(problem, tuning);
-  const Blocks possible = blocks(features);
-  std::vector<Kernel> kernels;
-  for (const Block block : possible.span()) kernels.push_back(kernel_of(with_block(features, block)));
-  for (const View4& view : inputs(problem)) repack::list_kernels(view, kernels);
-  return kernels;
-}
-
-void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
-  const runtime::Gpu gpu(problem.device.index, execution.stream);
-  const Plan& plan = recent_plan(gpu, problem, tuning, execution.max_sms);
-  const Config& config = plan.config;
-  const runtime::Function function = gpu.function(config);
-  auto* workspace = static_cast<std::byte*>(execution.workspace.data);
-
-  Params params = {};
-  params.schedule = plan.schedule;
+/// All that no plan changes.
+void set_operands(Params& params, const runtime::Gpu& gpu, const Problem& problem, std::byte*& workspace) {
   params.n = static_cast<int>(problem.n());
   params.k = static_cast<int>(problem.k());
-  params.k_blocks = plan.k_blocks;
-  params.early_stages = plan.early_stages;
-  params.a_rows = plan.a_rows;
-  params.streams_b = plan.streams_b ? 1 : 0;
   params.alpha = problem.alpha;
   params.out_view = problem.out;
   params.a_scales = problem.a.scales;
@@ -119,6 +89,74 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   if (problem.residual) params.residual = *problem.residual;
   params.out_scales = problem.out_scales;
   params.groups = problem.groups;
+}
+
+void run_sm100(const runtime::Gpu& gpu, const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
+  const sm100::Plan plan = sm100::plan(problem, tuning, gpu.traits(), execution.max_sms);
+  const sm100::Config& config = plan.config;
+  const runtime::Function function = gpu.function(config);
+  auto* workspace = static_cast<std::byte*>(execution.workspace.data);
+
+  sm100::Params all = {.gemm = {}, .launch_control = plan.launch_control ? 1 : 0};
+  Params& params = all.gemm;
+  params.schedule = plan.schedule;
+  params.k_blocks = plan.k_blocks;
+  set_operands(params, gpu, problem, workspace);
+  if (config.gemm.aligned) params.out = matrix_map(gpu, problem.out, config.epilogue().out_rows());
+  if (plan.k_blocks > 0) {
+    const auto map = [&](const View4& view, core::TileShape tile, sm100::Share share) {
+      return matrix_map(gpu, repack::addressable(gpu, view, workspace), tile, share.slices);
+    };
+    const ClusterShape shape = plan.schedule.preferred.shape;
+    const sm100::Share of_b = sm100::share_of_b(shape, shape, 0, config.paired());
+    params.a = map(problem.a.elements, config.a_load(), sm100::share_of_a(shape, shape, 0));
+    params.b = map(loaded(problem, problem.b), config.b_load(), of_b);
+    if (config.gemm.gated()) params.up = map(loaded(problem, problem.up), config.b_load(), of_b);
+  }
+  gpu.launch(function, plan.launch(), &all);
+}
+
+}  // namespace
+
+std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning) {
+  const bool planned = tuning.scheduler == GemmScheduler::planned;
+  std::size_t bytes = (planned ? problem.grouped() : tuning.scheduler == GemmScheduler::queue) ? queue_bytes : 0;
+  for (const View4& view : inputs(problem)) bytes += repack::workspace_bytes(view);
+  return bytes;
+}
+
+std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning, const runtime::Architecture& arch) {
+  const Config features = features_of(problem, tuning);
+  std::vector<Kernel> kernels;
+  if (arch.has_tcgen05()) {
+    for (const int pair_size : {1, 2}) {
+      const Blocks possible = sm100::blocks(features, pair_size);
+      for (const Block block : possible.span())
+        kernels.push_back(kernel_of(sm100::config_of(features, block, pair_size)));
+    }
+  } else {
+    const Blocks possible = blocks(features);
+    for (const Block block : possible.span()) kernels.push_back(kernel_of(with_block(features, block)));
+  }
+  for (const View4& view : inputs(problem)) repack::list_kernels(view, kernels);
+  return kernels;
+}
+
+void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
+  const runtime::Gpu gpu(problem.device.index, execution.stream);
+  if (gpu.traits().arch->has_tcgen05()) return run_sm100(gpu, problem, tuning, execution);
+  const Plan& plan = recent_plan(gpu, problem, tuning, execution.max_sms);
+  const Config& config = plan.config;
+  const runtime::Function function = gpu.function(config);
+  auto* workspace = static_cast<std::byte*>(execution.workspace.data);
+
+  Params params = {};
+  params.schedule = plan.schedule;
+  params.k_blocks = plan.k_blocks;
+  params.early_stages = plan.early_stages;
+  params.a_rows = plan.a_rows;
+  params.streams_b = plan.streams_b ? 1 : 0;
+  set_operands(params, gpu, problem, workspace);
   if (config.aligned) params.out = matrix_map(gpu, problem.out, config.out_rows());
   const View4 a = repack::addressable(gpu, problem.a.elements, workspace);
   const View4 b = repack::addressable(gpu, loaded(problem, problem.b), workspace);

@@ -6,38 +6,20 @@
 #include <string>
 
 #include "common/fail.h"
-#include "ops/gemm/cost.h"
+#include "ops/gemm/planning.h"
 #include "ops/tma_views.h"
 
 namespace samebits::ops::gemm {
 namespace {
 
+constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
+
 constexpr Block direct_blocks[] = {{128, 256}, {128, 192}, {128, 128}, {128, 64},
                                    {64, 256},  {64, 128},  {64, 64},   {64, 32}};
 constexpr Block decoded_blocks[] = {{256, 128}, {128, 128}, {64, 128}, {64, 64},
                                     {16, 128},  {16, 96},   {16, 64},  {16, 32}};
-/// The planner picks among the first three. docs/performance.md has the measurement that keeps it from the others.
-constexpr Block all_clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
+/// Of `all_clusters`. docs/performance.md has the measurement that keeps the planner from the others.
 constexpr std::size_t planned_clusters = 3;
-
-template <class... Words>
-[[noreturn]] void refuse(const Words&... words) {
-  fail(Error::Kind::value, "gemm: ", words...);
-}
-
-std::string text_of(Block shape) { return concat(shape.m, "x", shape.n); }
-
-bool given(Block shape) { return shape.m != 0 || shape.n != 0; }
-
-/// The one of `shapes` that the caller asks for.
-std::span<const Block> only(std::span<const Block> shapes, Block wanted, const char* name) {
-  const auto found = std::ranges::find_if(shapes, [&](Block s) { return s.m == wanted.m && s.n == wanted.n; });
-  if (found != shapes.end()) return {found, 1};
-  std::string listed;
-  for (const Block shape : shapes) listed += concat(listed.empty() ? "" : ", ", text_of(shape));
-  refuse("tuning.", name, "_m x ", name, "_n is ", text_of(wanted), ", but for these operands it must be one of ",
-         listed);
-}
 
 int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
   const int size = cluster.m * cluster.n;
@@ -52,9 +34,7 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
   const auto tiles = given(wanted_block) ? only(possible.span(), wanted_block, "block") : possible.span();
   const auto clusters =
       given(wanted) ? only(all_clusters, wanted, "cluster") : std::span(all_clusters, planned_clusters);
-  if (wanted.m * wanted.n > gpu.sms) {
-    refuse("tuning asks for clusters of ", wanted.m * wanted.n, " SMs, but max_sms is ", gpu.sms);
-  }
+  check_cluster_fits(wanted, gpu.sms);
   std::optional<Choice> best;
   for (const Block block : tiles) {
     for (const Block cluster : clusters) {
@@ -75,19 +55,9 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
 
 /// The fallback clusters take the SMs that the preferred ones leave, if there is work for them.
 Fleet fallback_fleet(const Choice& choice, const GemmTuning& tuning, int spare_sms) {
-  const Block wanted = {tuning.fallback_m, tuning.fallback_n};
-  if (!given(wanted)) return {.shape = choice.cluster, .parts = {}};
-  const Block shape = only(all_clusters, wanted, "fallback").front();
-  const Block preferred = {tuning.cluster_m, tuning.cluster_n};
-  if (!given(preferred))
-    refuse("tuning has a fallback of ", text_of(shape), ", so it needs cluster_m and cluster_n too");
-  if (preferred.m % shape.m != 0 || preferred.n % shape.n != 0 || shape.m * shape.n == choice.cluster.size()) {
-    refuse("tuning has clusters of ", text_of(preferred), " and a fallback of ", text_of(shape),
-           "; the fallback must be smaller and divide the cluster along both M and N, so that it can do a cluster's "
-           "tiles in turns");
-  }
-  return {
-      .shape = {shape.m, shape.n}, .parts = {}, .clusters = choice.rounds > 1 ? spare_sms / (shape.m * shape.n) : 0};
+  const std::optional<ClusterShape> shape = asked_fallback(tuning);
+  if (!shape) return {.shape = choice.cluster, .parts = {}};
+  return {.shape = *shape, .parts = {}, .clusters = choice.rounds > 1 ? spare_sms / shape->size() : 0};
 }
 
 /// Early loads keep DRAM busy between two kernels. Asking for too much holds up the first loads that count.
@@ -150,50 +120,39 @@ Blocks blocks(const Config& features) {
   return result;
 }
 
-Kernel kernel_of(const Config& c) {
-  constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
+std::string name_of(const Config& c) {
   const char* activation = activations[static_cast<int>(c.activation)];
   const auto scaled = [](DType type, Format format) {
     return format == Format::plain ? concat(type) : concat(type, ".", format);
   };
-  return {
-      .name = concat("gemm_", scaled(c.a, c.a_blocks), "_", scaled(c.b, c.b_blocks), c.b_transposed ? "t" : "", "_to_",
-                     scaled(c.out, c.out_format), "_", c.block_m, "x", c.block_n, c.row_scales ? "_rows" : "",
-                     c.grouped ? "_grouped" : "", c.queued && !c.grouped ? "_queued" : "",
-                     c.activation != ActivationKind::none ? concat("_", activation) : "",
-                     c.has_residual ? concat("_plus_", c.residual) : "", c.aligned ? "" : "_unaligned"),
-      .header = "ops/gemm/sm90.cuh",
-      .expression = concat("samebits::ops::gemm::gemm_sm90<samebits::ops::gemm::Config{samebits::DType::", c.a,
-                           ", samebits::DType::", c.b, ", samebits::DType::", c.out, ", samebits::Format::", c.a_blocks,
-                           ", samebits::Format::", c.b_blocks, ", samebits::Format::", c.out_format, ", ",
-                           c.b_transposed, ", ", c.aligned, ", ", c.row_scales, ", ", c.grouped, ", ", c.queued,
-                           ", samebits::ActivationKind::", activation, ", ", c.has_residual,
-                           ", samebits::DType::", c.residual, ", ", c.block_m, ", ", c.block_n, "}>")};
+  return concat(scaled(c.a, c.a_blocks), "_", scaled(c.b, c.b_blocks), c.b_transposed ? "t" : "", "_to_",
+                scaled(c.out, c.out_format), "_", c.block_m, "x", c.block_n, c.row_scales ? "_rows" : "",
+                c.grouped ? "_grouped" : "", c.queued && !c.grouped ? "_queued" : "",
+                c.activation != ActivationKind::none ? concat("_", activation) : "",
+                c.has_residual ? concat("_plus_", c.residual) : "", c.aligned ? "" : "_unaligned");
+}
+
+std::string expression_of(const Config& c) {
+  const char* activation = activations[static_cast<int>(c.activation)];
+  return concat("samebits::ops::gemm::Config{samebits::DType::", c.a, ", samebits::DType::", c.b,
+                ", samebits::DType::", c.out, ", samebits::Format::", c.a_blocks, ", samebits::Format::", c.b_blocks,
+                ", samebits::Format::", c.out_format, ", ", c.b_transposed, ", ", c.aligned, ", ", c.row_scales, ", ",
+                c.grouped, ", ", c.queued, ", samebits::ActivationKind::", activation, ", ", c.has_residual,
+                ", samebits::DType::", c.residual, ", ", c.block_m, ", ", c.block_n, "}");
+}
+
+Kernel kernel_of(const Config& config) {
+  return {.name = "gemm_" + name_of(config),
+          .header = "ops/gemm/sm90.cuh",
+          .expression = concat("samebits::ops::gemm::gemm_sm90<", expression_of(config), ">")};
 }
 
 Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
   const Choice choice = choose(problem, tuning, gpu);
-  if (choice.items > max_extent) {
-    refuse("out has ", choice.items, " tiles, but a call may have at most ", max_extent);
-  }
   const ClusterShape cluster = choice.cluster;
   const int resident = resident_clusters({cluster.m, cluster.n}, gpu);
   const Fleet fallback = fallback_fleet(choice, tuning, gpu.sms - resident * cluster.size());
-  const int height = choice.config.block_m * cluster.m;
-  const int rows = ceil_div(static_cast<int>(problem.m()), height);
-  // The tiles in flight read the least when they form a square, which for a full chip is about this tall.
-  const int band_rows = 2048 / height;
-  Schedule schedule = {
-      .preferred = {.shape = cluster, .parts = {}, .clusters = fallback.clusters > 0 ? resident : choice.workers},
-      .fallback = fallback,
-      .items = static_cast<int>(problem.grouped() ? max_extent : choice.items),
-      .rows = static_cast<int>(problem.m()),
-      .band_rows = band_rows,
-      .columns = core::Divisor(choice.columns),
-      .items_per_matrix = core::Divisor(rows * choice.columns),
-      .inner_batch = core::Divisor(static_cast<int>(problem.out.shape[1])),
-      .order = {rows, choice.columns, band_rows}};
-  schedule.deal();
+  const Schedule schedule = schedule_of(problem, choice, fallback.clusters > 0 ? resident : choice.workers, fallback);
   // Groups end in short tiles, which fixed shares deal out unevenly. Clearing a counter costs some 3 µs.
   const bool worth_a_queue = problem.grouped() && choice.clocks > 2e5F;
   const bool streams_b = choice.rows <= 1;

@@ -22,20 +22,7 @@ SB_INLINE void decode_a(const Params& p, const Tile& tile, const Stages<C>& stag
           p.a_blocks.address_bits(tile.outer, tile.inner, tile.row + row) + block * C.scales_in_stage(C.a_blocks);
       scales = Of::scales(ptx::load_u8(stages.a_scales(row) + start % 4 + step * step_k / block_length(C.a_blocks)), 0);
     }
-    u32 words[4];
-    const u32 from = stages.loaded_a().address + C.a_load().offset(row, step * step_k / values_in(C.a));
-    values_in(C.a) == 2 ? ptx::load_u32x2(from, words) : ptx::load_u32x4(from, words);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      u32 values[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const u32 pair = values_in(C.a) == 2 ? __byte_perm(words[half], 0, 0x4440 + j)
-                                             : words[2 * half + j / 2] >> j % 2 * 16 & 0xFFFF;
-        values[j] = Of::scale(Of::widen(pair), scales, 0);
-      }
-      ptx::store_u32x4(stages.a().address + C.a_tile().offset(row, 2 * step_k * step + 16 * half), values);
-    }
+    decode_step<Of, C.a_load(), C.a_tile()>(stages.loaded_a().address, stages.a().address, row, step, scales);
   }
   ptx::fence_async_proxy();
 }

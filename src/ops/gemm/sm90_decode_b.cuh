@@ -6,8 +6,6 @@
 
 namespace samebits::ops::gemm {
 
-inline constexpr int step_k = 16;
-
 /// A step's operand. Pair i is of the thread's row i % 2, and starts at 8 (i / 2) + 2 (lane % 4) of the 16 values.
 using Fragment = u32[4];
 

@@ -33,7 +33,7 @@ struct Function {
 struct Launch {
   const Function* function = nullptr;
   cu::LaunchConfig config{};
-  std::array<cu::LaunchAttribute, 2> attributes{};
+  std::array<cu::LaunchAttribute, 3> attributes{};
   const void* params = nullptr;
 };
 
