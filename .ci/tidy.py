@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CUDA = importlib.metadata.distribution("nvidia-cuda-crt").locate_file("nvidia/cu13")
 FLAGS = ["-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src", f"-isystem{CUDA}/include"]
 DEVICE_FLAGS = [
-    *("-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={CUDA}"),
+    *("-xcuda", "--cuda-device-only", f"--cuda-path={CUDA}"),
     *("-nocudalib", "-Wno-unknown-cuda-version", "-DSAMEBITS_BOUNDED_WAITS"),
 ]
 
@@ -34,13 +34,18 @@ def examples() -> list[list[str]]:
 def kernels(scratch: Path) -> list[list[str]]:
     """Most checks see a template only once it is instantiated, so each header gets a source that does that."""
     sources: dict[str, str] = {}
-    for index, kernel in enumerate(runtime.representative_kernels("sm_90a")):
-        sources.setdefault(kernel.header, f'#include "{kernel.header}"\n')
-        sources[kernel.header] += f"auto* kernel_{index} = {kernel.expression};  // NOLINT\n"
-    files = {scratch / f"{header.replace('/', '_')}.cu": text for header, text in sources.items()}
-    for file, text in files.items():
+    arch_of: dict[str, str] = {}  # a header is read for the first architecture that uses it
+    for arch in "sm_90a", "sm_103a":
+        for index, kernel in enumerate(runtime.representative_kernels(arch)):
+            if arch_of.setdefault(kernel.header, arch) == arch:
+                sources.setdefault(kernel.header, f'#include "{kernel.header}"\n')
+                sources[kernel.header] += f"auto* kernel_{index} = {kernel.expression};  // NOLINT\n"
+    commands = []
+    for header, text in sources.items():
+        file = scratch / f"{header.replace('/', '_')}.cu"
         file.write_text(text)
-    return [[str(file), "--", *FLAGS, *DEVICE_FLAGS] for file in files]
+        commands.append([str(file), "--", *FLAGS, *DEVICE_FLAGS, f"--cuda-gpu-arch={arch_of[header]}"])
+    return commands
 
 
 def passes(arguments: list[str]) -> bool:

@@ -60,6 +60,7 @@ std::vector<Kernel> gdn_decode_kernels(const TensorView& q, const TensorView& k,
 
 std::vector<Kernel> gdn_prefill_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
                                         const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                        const MutableTensorView& out, const GdnOptions& options = {});
+                                        const MutableTensorView& out, const GdnOptions& options = {},
+                                        std::string_view arch = default_arch);
 
 }  // namespace samebits

@@ -217,7 +217,7 @@ nb::tuple plan_attention(handle q_shape, handle k_shape, handle v_shape, handle 
 }
 
 nb::tuple plan_gdn(handle prefill, handle q_shape, handle v_shape, handle dtype, handle state_dtype, handle sequences,
-                   handle snapshots) {
+                   handle snapshots, handle arch) {
   const TensorView q = imagined(to_dims("q_shape", q_shape), to_dtype("dtype", dtype));
   const MutableTensorView v = imagined(to_dims("v_shape", v_shape), q.dtype);
   if (q.rank() != v.rank() || q.rank() < 3 || q.rank() > 4) {
@@ -234,7 +234,7 @@ nb::tuple plan_gdn(handle prefill, handle q_shape, handle v_shape, handle dtype,
   if (to_flag("snapshots", snapshots)) options.sequences.snapshot_slots = imagined({count, q.shape[-3]}, DType::i32);
   if (!to_flag("prefill", prefill))
     return nb::make_tuple(to_list(gdn_decode_kernels(q, q, v, g, g, state, v, options)), 0);
-  return nb::make_tuple(to_list(gdn_prefill_kernels(q, q, v, g, g, state, v, options)),
+  return nb::make_tuple(to_list(gdn_prefill_kernels(q, q, v, g, g, state, v, options, to_text("arch", arch))),
                         gdn_prefill_workspace_bytes(q, q, v, g, g, state, v, options));
 }
 

@@ -48,7 +48,7 @@ def causal_conv1d(
     /,
 ) -> Any: ...
 def plan_gdn(
-    prefill: Any, q_shape: Any, v_shape: Any, dtype: Any, state_dtype: Any, sequences: Any, snapshots: Any, /
+    prefill: Any, q_shape: Any, v_shape: Any, dtype: Any, state_dtype: Any, sequences: Any, snapshots: Any, arch: str, /
 ) -> _Plan: ...
 def plan_causal_conv1d(
     channels: Any, width: Any, dtype: Any, weight_dtype: Any, activation: Any, history: Any, /

@@ -18,7 +18,8 @@ class Tuning:
         cluster_m: With `cluster_n`, the tiles along M and N that share their loads in `gemm`: 1x1, 2x1, 1x2, 2x2, 4x1
             or 1x4.
         fallback_m: With `fallback_n`, a smaller cluster that divides that one, for the SMs that can't form it.
-        scheduler: In `gemm`, each cluster has a "fixed" share of the tiles, or takes the next from a "queue".
+        scheduler: In `gemm`, each cluster has a "fixed" share of the tiles, or takes the next from a "queue". On
+            Blackwell that is cluster launch control.
         cluster: 1 or 2 SMs share their loads of K and V in `attention`. Only some dense calls heed it.
         split: In `attention`, 1 never spreads a sequence's segments of keys over SMs, and 2 spreads all that it can.
             In `gdn_decode`, 2 spreads a head's state over twice as many blocks as 1.

@@ -1,6 +1,7 @@
 """What the library finds on this machine, and compiling kernels ahead of time. Nothing here needs a GPU.
 
 The queries take shapes and type names, such as "bfloat16" or "float8_e4m3fn", and assume dense, aligned arrays.
+One that takes no `arch` has the same answer for every architecture.
 """
 
 from collections.abc import Sequence
@@ -282,17 +283,19 @@ def gdn_decode_kernels(
     q_shape: Sequence[int], v_shape: Sequence[int], dtype: str, state_dtype: str, *, snapshots: bool = False
 ) -> list[Kernel]:
     """Every kernel that `gdn_decode` may run for these operands, at any batch size and length."""
-    return _kernels(_core.plan_gdn(False, q_shape, v_shape, dtype, state_dtype, 1, snapshots)[0])
+    return _kernels(_core.plan_gdn(False, q_shape, v_shape, dtype, state_dtype, 1, snapshots, DEFAULT_ARCH)[0])
 
 
-def gdn_prefill_kernels(q_shape: Sequence[int], v_shape: Sequence[int], dtype: str, state_dtype: str) -> list[Kernel]:
+def gdn_prefill_kernels(
+    q_shape: Sequence[int], v_shape: Sequence[int], dtype: str, state_dtype: str, *, arch: str = DEFAULT_ARCH
+) -> list[Kernel]:
     """Every kernel that `gdn_prefill` may run for these operands, at any batch size and length."""
-    return _kernels(_core.plan_gdn(True, q_shape, v_shape, dtype, state_dtype, 1, False)[0])
+    return _kernels(_core.plan_gdn(True, q_shape, v_shape, dtype, state_dtype, 1, False, arch)[0])
 
 
 def gdn_prefill_workspace_bytes(q_shape: Sequence[int], v_shape: Sequence[int], *, sequences: int | None = None) -> int:
     """The scratch memory that `gdn_prefill` takes from the framework on a GPU. Packed shapes need `sequences`."""
-    return _core.plan_gdn(True, q_shape, v_shape, "bfloat16", "float32", sequences, False)[1]
+    return _core.plan_gdn(True, q_shape, v_shape, "bfloat16", "float32", sequences, False, DEFAULT_ARCH)[1]
 
 
 def causal_conv1d_kernels(

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "runtime/architectures.h"
 #include "samebits/kernels.h"
 
 namespace samebits::ops {
@@ -12,7 +13,7 @@ namespace gemm { void add_representatives(std::vector<Kernel>& kernels); }
 namespace gemm { void add_sm100_representatives(std::vector<Kernel>& kernels); }
 namespace moe { void add_representatives(std::vector<Kernel>& kernels); }
 namespace attention { void add_representatives(std::vector<Kernel>& kernels); }
-namespace gdn { void add_representatives(std::vector<Kernel>& kernels); }
+namespace gdn { void add_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch); }
 namespace conv { void add_representatives(std::vector<Kernel>& kernels); }
 namespace quantize { void add_representatives(std::vector<Kernel>& kernels); }
 namespace repack { void add_representatives(std::vector<Kernel>& kernels); }

@@ -1,6 +1,6 @@
 """Reads kernels' machine code, and holds it to the rules for every kernel and to each operator's own.
 
-To check only the representative kernels whose names match: python tests/python/machine_code.py REGEX
+To check only the representative kernels whose names match: python tests/python/machine_code.py REGEX [ARCH]
 """
 
 import importlib.metadata
@@ -14,6 +14,9 @@ from samebits import runtime
 from samebits.cli.precompile import ARCH, compile_all
 
 WGMMA = re.compile(r"\b[HQ]GMMA\b")
+TCGEN05_MMA = re.compile(r"\bUTC[HQO]MMA\b")
+# What a main loop holds: a product, or on Blackwell a load of sums from tensor memory.
+MAIN_WORK = re.compile(rf"{WGMMA.pattern}|{TCGEN05_MMA.pattern}|\bLDTM\b")
 ASYNC_LOAD = re.compile(r"\b(UTMALDG|UBLKCP|LDGSTS)\b")
 SPILL = re.compile(r"\b(LDL|STL)\b")
 
@@ -41,7 +44,7 @@ def control_flow(listing):
 
 
 def main_loops(code, successors):
-    """The innermost loops that hold a `wgmma`, as sets of indices.
+    """The innermost loops that hold `MAIN_WORK`, as sets of indices.
 
     Addresses can't tell: ptxas moves a loop's cold blocks, such as a barrier's retries, to the kernel's end, and their
     jumps back look like loops over all that lies between. So a loop is a set of instructions that all reach each other,
@@ -61,7 +64,7 @@ def main_loops(code, successors):
         return seen
 
     def innermost(region):
-        loops, left = [], {index for index in region if WGMMA.search(code[index])}
+        loops, left = [], {index for index in region if MAIN_WORK.search(code[index])}
         while left:
             start = left.pop()
             if loop := reached(start, successors, region) & reached(start, predecessors, region):
@@ -74,7 +77,7 @@ def main_loops(code, successors):
 
 
 def faults(listing, log):
-    """A kernel with `wgmma` may spill outside its main loops. Another may not spill at all."""
+    """A kernel that has main loops may spill outside them. Another may not spill at all."""
     code, successors = control_flow(listing)
     hot = set().union(*main_loops(code, successors)) or range(len(code))
     spills = [f"spill: {code[index]}" for index in sorted(hot) if SPILL.search(code[index])]
@@ -111,23 +114,51 @@ EXPECTED = {
 }
 
 
-def findings(name, listing, log):
+# The same for Blackwell's targets, besides those rules.
+EXPECTED_ON_BLACKWELL = {
+    "gemm_": {
+        "loads by TMA": has("UTMALDG"),
+        "sums loaded as the epilogue takes them": has(r"LDTM\.16dp256bit"),
+        "tensor memory that is allocated": has(r"UTCATOMSWS\S*FIND_AND_SET"),
+        "tensor memory that is freed": has(r"UTCATOMSWS\.AND"),
+        "cluster launch control": has("UGETNEXTWORKID"),
+    },
+    r"gemm_.*_paired$": {"products of pairs": has(r"MMA\.2CTA"), "no others": lacks(r"UTC.MMA(?!\.2CTA)")},
+    r"gemm_(?!.*_paired$)": {"nothing of pairs": lacks(r"\.2CTA")},
+    r"gemm_sm100_bf16_bf16_.*_paired$": {"loads that signal the leader": has(r"UTMALDG\S*\.2CTA")},
+    r"gemm_sm100_(b?f16_|e4m3\.mxfp8_e2m1)": {"16-bit products": has("UTCHMMA")},
+    r"gemm_sm100_e[45]m.(\.fp8_1x128)?_e[45]": {"FP8 products": has("UTCQMMA")},
+    r"gemm_sm100_\w+\.(mxfp8|mxfp4|nvfp4)_\w+\.\1_": {"scales copied to tensor memory": has("UTCCP")},
+    r"gemm_sm100_e4m3\.mxfp8_e4m3": {"FP8 products with scales": has(r"UTCQMMA.*idesc\S* tmem")},
+    r"gemm_sm100_e2m1x2\.mxfp4": {"FP4 products in blocks of 32": has(r"UTCOMMA(\.2CTA)?(\.BLOCK32)? ")},
+    r"gemm_sm100_e2m1x2\.nvfp4": {"FP4 products in blocks of 16": has(r"UTCOMMA\S*\.(4X|BLOCK16)")},
+    "gdn_decode_": {"paired FMAs": has("FFMA2")},
+}
+
+
+def findings(name, listing, log, arch=ARCH):
     """All that is wrong with one kernel of a release build."""
-    rules = [rule for pattern, own in EXPECTED.items() if re.match(pattern, name) for rule in own.items()]
+    expected = [*EXPECTED.items(), *(EXPECTED_ON_BLACKWELL.items() if arch != ARCH else ())]
+    rules = [rule for pattern, own in expected if re.match(pattern, name) for rule in own.items()]
     missed = [f"expected {what}" for what, holds in rules if not holds(listing)]
     if "registers" not in log:
         missed.append("its log lacks ptxas's report")
     return [f"{name}: {finding}" for finding in (*missed, *faults(listing, log))]
 
 
-def main(pattern):
-    kernels = [kernel for kernel in runtime.representative_kernels(ARCH) if re.search(pattern, kernel.name)]
+def compile_and_find(kernels, arch):
     found = []
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
-        for kernel, compiled in compile_all(kernels).items():
+        for kernel, compiled in compile_all(kernels, arch).items():
             cubin.write_bytes(compiled.cubin)
-            found += findings(kernel.name, disassemble(cubin), compiled.log)
+            found += findings(kernel.name, disassemble(cubin), compiled.log, arch)
+    return found
+
+
+def main(pattern, arch=ARCH):
+    kernels = [kernel for kernel in runtime.representative_kernels(arch) if re.search(pattern, kernel.name)]
+    found = compile_and_find(kernels, arch)
     print(*found, f"{len(found)} findings in {len(kernels)} kernels", sep="\n")
     return 1 if found or not kernels else 0
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from machine_code import EXPECTED, SPILL, disassemble, faults, findings
+from machine_code import EXPECTED, EXPECTED_ON_BLACKWELL, SPILL, compile_and_find, disassemble, faults, findings
 from samebits import runtime
 
 
@@ -28,6 +28,20 @@ def test_the_precompiled_set(tmp_path):
     found = []
     for name, listing in zip(names, listings, strict=True):
         found += findings(name, listing, (tmp_path / f"{name}.log").read_text())
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(("arch", "which"), [("sm_100a", 0), ("sm_103a", -1)])
+def test_blackwells_set(arch, which, monkeypatch):
+    """All kernels of its own. Of each template that it shares with Hopper, each target takes another kernel."""
+    monkeypatch.delenv("SAMEBITS_BOUNDED_WAITS", raising=False)
+    every, hoppers = runtime.representative_kernels(arch), set(runtime.representative_kernels("sm_90a"))
+    shared = {}
+    for kernel in filter(hoppers.__contains__, every):
+        shared.setdefault(kernel.expression.partition("<")[0], []).append(kernel)
+    kernels = [kernel for kernel in every if kernel not in hoppers] + [each[which] for each in shared.values()]
+    assert [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in kernels)] == []
+    found = compile_and_find(kernels, arch)
     assert not found, "\n".join(found)
 
 

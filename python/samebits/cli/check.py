@@ -2,41 +2,66 @@
 
 import argparse
 import importlib.util
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from samebits import check, runtime
+from samebits.check import isolated, untested
+from samebits.check.isolated import Outcome
 from samebits.cli.terminal import console, track
+
+DAY = 86400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "gpu"), help="check this kind alone")
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="check this language model, patched, instead")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default=Path("samebits-check.json"),
+        metavar="FILE",
+        help="where the results of untested GPUs go; default: %(default)s",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=180,
+        metavar="SECONDS",
+        help="for each trial on an untested GPU; default: %(default)s",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    gpus, unchecked = _gpus() if args.device != "cpu" else ([], [])
+    if not 0 < args.timeout <= DAY:
+        raise ValueError(f"--timeout is {args.timeout:g}; it must be above 0 and at most {DAY} seconds")
+    gpus, untested_gpus, unchecked = _gpus() if args.device != "cpu" else ([], [], [])
     backends: list[check.Backend] = gpus if args.device == "gpu" else [check.Cpu(), *gpus]
     if args.model is not None and gpus:
         backends = gpus  # a model that needs a GPU would take hours on the CPU
-    if not backends:
+    if args.model is not None:
+        unchecked += [f"GPU {gpu.index} ({gpu.name}) is untested: check it without --model." for gpu in untested_gpus]
+        untested_gpus = []
+    if not backends and not untested_gpus:
         raise RuntimeError(" ".join(unchecked) or "there is no GPU")
 
-    out, findings = console(), []
+    out, outcomes = console(), []
     for backend in backends:
-        table = Table("Operator", "Promise", "Type", "", "", title=backend.name, box=box.SIMPLE_HEAD)
         trials = check.trials(backend) if args.model is None else _model_trials(args.model, backend)
-        for trial in track(trials, f"Checking the {backend.name}"):
-            findings.append(finding := trial.run())
-            verdict = Text("ok", "green") if finding.passed else Text("MISSED", "bold red")
-            table.add_row(trial.operator, trial.promise, trial.element, verdict, finding.detail)
-        out.print(table)
+        outcomes += _show(backend.name, map(_outcome, track(trials, f"Checking the {backend.name}")))
+    if untested_gpus:
+        outcomes += _check_untested(untested_gpus, args.report, args.timeout)
     for line in unchecked:
         out.print(line, style="yellow")
-    missed = sum(not finding.passed for finding in findings)
-    out.print(f"{missed} of {len(findings)} checks missed." if missed else f"All {len(findings)} checks passed.")
+    missed, tried = sum(each.is_fault for each in outcomes), sum(each.verdict != "refused" for each in outcomes)
+    out.print(f"{missed} of {tried} checks missed." if missed else f"All {tried} checks passed.")
     return 1 if missed else 0
 
 
@@ -48,19 +73,62 @@ def _model_trials(name: str, backend: check.Backend) -> list[check.Trial]:
     return trials(model, patch_on(model, backend.device), batch_sizes(backend.device))
 
 
-def _gpus() -> tuple[list[check.Backend], list[str]]:
-    """The GPUs that can be checked, and a line about each of the others."""
+def _outcome(trial: check.Trial) -> Outcome:
+    finding = trial.run()
+    return Outcome(trial.operator, trial.promise, trial.element, "ok" if finding.passed else "missed", finding.detail)
+
+
+def _show(title: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
+    table, shown = Table("Operator", "Promise", "Type", "", "", title=title, box=box.SIMPLE_HEAD), list(outcomes)
+    for each in shown:
+        verdict = (
+            Text(each.verdict.upper(), "bold red")
+            if each.is_fault
+            else Text(each.verdict, "green" if each.verdict == "ok" else "yellow")
+        )
+        table.add_row(each.operator, each.promise, each.element, verdict, Text(each.detail))
+    console().print(table)
+    return shown
+
+
+def _check_untested(gpus: list[runtime.GpuInfo], path: Path, timeout: float) -> list[Outcome]:
+    """The report is written after each trial, so that an interrupted run leaves one too."""
+    info = runtime.info()
+    rows: list[dict[str, object]] = []
+    report = {"version": info.version, "driver": asdict(info.driver), "nvrtc": info.nvrtc.version, "trials": rows}
+
+    def recorded(index: int) -> Iterator[Outcome]:
+        for outcome in isolated.run(partial(untested.on_gpu, index), timeout):
+            rows.append({"gpu": index, **asdict(outcome)})
+            path.write_text(json.dumps(report, indent=2))
+            yield outcome
+
+    outcomes = []
+    for gpu in gpus:
+        console().print(f"The kernels for GPU {gpu.index} ({gpu.name}) have never been run. Trying them takes a while.")
+        outcomes += _show(f"GPU {gpu.index}", recorded(gpu.index))
+    console().print(f"Please send {path} to the maintainers, whatever it says.", markup=False)
+    return outcomes
+
+
+def _gpus() -> tuple[list[check.Backend], list[runtime.GpuInfo], list[str]]:
+    """The GPUs that can be checked here, those that need a child process, and a line about each of the others."""
     backends: list[check.Backend] = []
-    unchecked = []
+    untested_gpus, unchecked = [], []
     for gpu in runtime.info().driver.gpus:
-        if gpu.supported and _torch_has_cuda():
+        arch = runtime.architecture_of(gpu)
+        is_untested = arch is not None and not arch.tested
+        has_kernels = gpu.supported or is_untested
+        if not has_kernels or not _torch_has_cuda():
+            why = "that needs PyTorch with CUDA to hold the arrays" if has_kernels else "it has no kernels"
+            unchecked.append(f"GPU {gpu.index} ({gpu.name}) was not checked: {why}.")
+        elif is_untested:
+            untested_gpus.append(gpu)
+        else:
             from samebits.check.gpu import Gpu
 
             backends.append(Gpu(gpu.index))
-        else:
-            why = "that needs PyTorch with CUDA to hold the arrays" if gpu.supported else "it has no kernels"
-            unchecked.append(f"GPU {gpu.index} ({gpu.name}) was not checked: {why}.")
-    return backends, unchecked
+    return backends, untested_gpus, unchecked
 
 
 def _torch_has_cuda() -> bool:

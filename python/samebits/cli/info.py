@@ -33,4 +33,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _describe(gpu: runtime.GpuInfo) -> str:
     backend = f"sm_{gpu.major}{gpu.minor} " + ("back end" if gpu.supported else "is not supported")
+    if (arch := runtime.architecture_of(gpu)) and not arch.tested:
+        backend = f"{arch.name} compiled, never run: see `samebits check`"
     return f"{gpu.name}, {gpu.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB, {backend}"

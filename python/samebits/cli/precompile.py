@@ -9,7 +9,7 @@ from pathlib import Path
 from samebits import runtime
 from samebits.cli.terminal import console, track
 
-ARCH = "sm_90a"
+ARCH = runtime.DEFAULT_ARCH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the kernels of this model when patched; default: a representative set",
     )
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16", help="default: %(default)s")
-    parser.add_argument("--arch", default=ARCH, help="default: %(default)s")
+    parser.add_argument("--arch", default=ARCH, help="sm_90a, sm_100a or sm_103a; default: %(default)s")
     parser.add_argument("--out", type=Path, metavar="DIR", help="also write NAME.cubin and NAME.log for each kernel")
 
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         from samebits import hf
         from samebits.cli.models import load_without_weights
 
-        kernels = hf.model_kernels(load_without_weights(args.model, args.dtype))
+        kernels = hf.model_kernels(load_without_weights(args.model, args.dtype), args.arch)
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
 

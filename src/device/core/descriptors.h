@@ -55,8 +55,8 @@ inline constexpr int scale_tile_columns = 4;
 /// Where the word with a row's 4 scales lies in its tile.
 constexpr u32 scale_word_offset(u32 row) { return row % 32 * 16 + row / 32 * 4; }
 
-/// The tile at `address`, as the source of a copy to tensor memory.
-constexpr SharedDescriptor scale_tile(u32 address) { return SharedDescriptor::of(address, 0, 0, 128, 0); }
+/// The tile at `address`, as the source of a copy to tensor memory. It is 16 bytes wide, so only its stride counts.
+constexpr SharedDescriptor scale_tile(u32 address) { return SharedDescriptor::of(address, 0, 16, 128, 0); }
 
 /// The instruction's `.kind`. The last three apply block scales.
 enum class MmaKind : u8 { f16, f8, mxf8, mxf4, nvf4 };

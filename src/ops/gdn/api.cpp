@@ -4,6 +4,7 @@
 #include "common/fail.h"
 #include "ops/gdn/problem.h"
 #include "ops/recurrent/check.h"
+#include "runtime/architectures.h"
 
 namespace samebits {
 namespace {
@@ -176,7 +177,9 @@ std::vector<Kernel> gdn_decode_kernels(const TensorView& q, const TensorView& k,
 
 std::vector<Kernel> gdn_prefill_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
                                         const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                        const MutableTensorView& out, const GdnOptions& options) {
+                                        const MutableTensorView& out, const GdnOptions& options,
+                                        std::string_view arch) {
+  runtime::require_wgmma(runtime::architecture_named(arch), "gdn_prefill");
   return gpu_kernels(describe({q, k, v, g, beta, state, out, options}, Form::prefill), Form::prefill);
 }
 

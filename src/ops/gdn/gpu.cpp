@@ -70,6 +70,7 @@ void run_decode(const runtime::Gpu& gpu, const Operands& o, int split, int max_s
 }
 
 void run_prefill(const runtime::Gpu& gpu, const Operands& o, const Execution& execution) {
+  runtime::require_wgmma(*gpu.traits().arch, "gdn_prefill");
   const recurrent::Sequences& sequences = o.sequences;
   const SweepConfig sweep = sweep_config(o);
   const SolveConfig solve = solve_config(o);
@@ -135,7 +136,7 @@ std::vector<Kernel> gpu_kernels(const Operands& o, Form form) {
   return kernels;
 }
 
-void add_representatives(std::vector<Kernel>& kernels) {
+void add_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch) {
   using enum DType;
   constexpr DecodeConfig decodes[] = {
       // input, state, snapshots, spread, key_dim
@@ -145,6 +146,7 @@ void add_representatives(std::vector<Kernel>& kernels) {
       {f16, bf16, true, true, 64},
   };
   for (const DecodeConfig& config : decodes) kernels.push_back(kernel_of(config));
+  if (arch.has_tcgen05()) return;
   kernels.push_back(kernel_of(SolveConfig{bf16, 8}));
   kernels.push_back(kernel_of(SweepConfig{bf16, f32, 128}));
   kernels.push_back(kernel_of(SweepConfig{f16, bf16, 256}));

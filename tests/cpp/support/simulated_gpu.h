@@ -175,6 +175,12 @@ class SimulatedGpu {
     if (!holds && fault_.empty()) fault_ = otherwise;
   }
 
+  static void start_fiber(Warp& warp) {
+    getcontext(&warp.context);
+    warp.context.uc_stack = {.ss_sp = warp.stack.get(), .ss_flags = 0, .ss_size = stack_bytes};
+    makecontext(&warp.context, [] { resumed->gpu.run_role(*resumed); }, 0);
+  }
+
   void start_cluster() {
     const Place place = waiting_.back();
     waiting_.pop_back();
@@ -187,10 +193,7 @@ class SimulatedGpu {
       }
       const int consumer_warps = plan_.config.consumers() * core::warpgroup_warps;
       for (int index = 0; index < 2 + consumer_warps; ++index, ++cluster.live_warps) {
-        Warp& warp = cluster.warps.emplace_back(Warp{*this, cluster, rank, index, below(6) == 0 ? 40 : 1});
-        getcontext(&warp.context);
-        warp.context.uc_stack = {.ss_sp = warp.stack.get(), .ss_flags = 0, .ss_size = stack_bytes};
-        makecontext(&warp.context, [] { resumed->gpu.run_role(*resumed); }, 0);
+        start_fiber(cluster.warps.emplace_back(Warp{*this, cluster, rank, index, below(6) == 0 ? 40 : 1}));
       }
     }
   }

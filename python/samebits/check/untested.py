@@ -1,0 +1,96 @@
+"""The trials for a GPU whose kernels have been compiled but never run."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+import samebits as sb
+from samebits import check
+from samebits.check.backend import Backend
+from samebits.check.trial import ELEMENTS, Array, Finding, Operand, Trial, normal, within_limits
+
+# A pair of formats for each way through the GEMM's kernel, and its accuracy limit. None is BF16.
+PAIRS: dict[str, tuple[str | None, str | None, float]] = {
+    "BF16": (None, None, 2e-4),
+    "FP8": ("fp8_row", "fp8_tensor", 5e-4),
+    "block FP8": ("fp8_1x128", "fp8_128x128", 5e-4),
+    "1x128 FP8": ("fp8_1x128", "fp8_1x128", 5e-4),
+    "MXFP8": ("mxfp8", "mxfp8", 2e-4),
+    "MXFP4": ("mxfp4", "mxfp4", 2e-4),
+    "NVFP4": ("nvfp4", "nvfp4", 2e-4),
+    "BF16 x block FP8": (None, "fp8_128x128", 2e-4),
+    "MXFP8 x MXFP4": ("mxfp8", "mxfp4", 2e-4),
+}
+# From the simplest on, so that the first miss points at its cause.
+TUNINGS = {
+    "alone": sb.Tuning(cluster_m=1, cluster_n=1, scheduler="fixed"),
+    "in pairs": sb.Tuning(cluster_m=2, cluster_n=1, scheduler="fixed"),
+    "with launch control": sb.Tuning(cluster_m=2, cluster_n=1, scheduler="queue"),
+    "in mixed clusters": sb.Tuning(cluster_m=4, cluster_n=1, fallback_m=2, fallback_n=1, scheduler="fixed"),
+    "with both": sb.Tuning(cluster_m=2, cluster_n=2, fallback_m=2, fallback_n=1, scheduler="queue"),
+    "with both, unpaired": sb.Tuning(cluster_m=1, cluster_n=4, fallback_m=1, fallback_n=1, scheduler="queue"),
+}
+SHAPE = 2900, 2840, 1104  # more tiles than SMs, and a partial one each way
+
+
+def on_gpu(index: int) -> list[Trial]:
+    """Opts this process in, with waits that trap where they would hang."""
+    os.environ.update(SAMEBITS_ALLOW_UNTESTED="1", SAMEBITS_BOUNDED_WAITS="1")
+    from samebits.check.gpu import Gpu
+
+    return trials(Gpu(index))
+
+
+def trials(backend: Backend) -> list[Trial]:
+    """The CPU models an H100's tensor core, so no other GPU is held to its bits."""
+    usual = [trial for trial in check.trials(backend) if not trial.promise.startswith("replayable")]
+    return [*_gemm_trials(backend), *usual]
+
+
+def _gemm_trials(backend: Backend) -> Iterator[Trial]:
+    for how, tuning in TUNINGS.items():
+        for pair in PAIRS:
+            yield Trial("gemm", f"accurate {how}", pair, partial(_accurate, backend, pair, tuning))
+    for how in "alone", "in pairs":
+        for pair in PAIRS:
+            yield Trial("gemm", f"accurate {how}, fused", pair, partial(_fused, backend, pair, TUNINGS[how]))
+        yield Trial("gemm", f"accurate {how}, b transposed", "BF16", partial(_transposed, backend, TUNINGS[how]))
+
+
+def _operands(pair: str) -> tuple[Operand, Operand, Array]:
+    """Both operands, and their product in FP64."""
+    m, n, k = SHAPE
+    operands, values = [], []
+    for format, x in zip(PAIRS[pair][:2], (normal(m, k, seed=0), normal(n, k, seed=1)), strict=True):
+        # Scales that differ from block to block show one that is read from the wrong place.
+        x *= np.exp2(np.rint(normal(len(x), -(-k // 16), seed=2))).repeat(16, axis=1)[:, :k]
+        operand: Operand = sb.quantize(x, format) if format else x.astype(ELEMENTS["BF16"])
+        operands.append(operand)
+        values.append(np.asarray(operand.dequantize() if isinstance(operand, sb.Quantized) else operand, np.float64))
+    return operands[0], operands[1], values[0] @ values[1].T
+
+
+def _accurate(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
+    a, b, reference = _operands(pair)
+    out = backend.run(sb.gemm, a, b, out_dtype="float32", tuning=tuning)
+    return within_limits([("every output", out, reference, PAIRS[pair][2])])
+
+
+def _fused(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
+    a, b, product = _operands(pair)
+    m, n, _ = SHAPE
+    bias, residual = normal(n, seed=3), normal(m, n // 2, seed=4)
+    gate, up = np.split(product / 64 + bias, 2, axis=1)
+    gated = partial(sb.gemm, alpha=1 / 64, activation="swiglu", out_dtype="float32", tuning=tuning)
+    out = backend.run(gated, a, b, bias=bias, residual=residual)
+    return within_limits([("SwiGLU", out, gate / (1 + np.exp(-gate)) * up + residual, 2 * PAIRS[pair][2])])
+
+
+def _transposed(backend: Backend, tuning: sb.Tuning) -> Finding:
+    a, b, reference = _operands("BF16")
+    out = backend.run(
+        lambda a, b: sb.gemm(a, b.T, out_dtype="float32", tuning=tuning), a, np.ascontiguousarray(np.asarray(b).T)
+    )
+    return within_limits([("every output", out, reference, PAIRS["BF16"][2])])
