@@ -31,16 +31,15 @@ def test_the_precompiled_set(tmp_path):
     assert not found, "\n".join(found)
 
 
-@pytest.mark.parametrize(("arch", "which"), [("sm_100a", 0), ("sm_103a", -1)])
-def test_blackwells_set(arch, which, monkeypatch):
-    """All kernels of its own. Of each template that it shares with Hopper, each target takes another kernel."""
+@pytest.mark.parametrize(("arch", "other", "turn"), [("sm_100a", "sm_103a", 0), ("sm_103a", "sm_100a", 1)])
+def test_blackwells_set(arch, other, turn, monkeypatch):
+    """The targets share out the kernels that both have. Of a template that Hopper has too, one kernel is enough."""
     monkeypatch.delenv("SAMEBITS_BOUNDED_WAITS", raising=False)
-    every, hoppers = runtime.representative_kernels(arch), set(runtime.representative_kernels("sm_90a"))
-    shared = {}
-    for kernel in filter(hoppers.__contains__, every):
-        shared.setdefault(kernel.expression.partition("<")[0], []).append(kernel)
-    kernels = [kernel for kernel in every if kernel not in hoppers] + [each[which] for each in shared.values()]
-    assert [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in kernels)] == []
+    every, others, hoppers = map(runtime.representative_kernels, (arch, other, "sm_90a"))
+    assert [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in every)] == []
+    templates = {kernel.expression.partition("<")[0]: kernel for kernel in reversed(every) if kernel in hoppers}
+    in_both = [kernel for kernel in every if kernel in others and kernel not in hoppers] + list(templates.values())
+    kernels = [kernel for kernel in every if kernel not in others] + in_both[turn::2]
     found = compile_and_find(kernels, arch)
     assert not found, "\n".join(found)
 

@@ -7,6 +7,13 @@
 
 namespace samebits::ptx {
 
+/// For kernels that share their source with Hopper, where the compiler needs other hints.
+#if __CUDA_ARCH__ >= 1000
+inline constexpr bool on_blackwell = true;
+#else
+inline constexpr bool on_blackwell = false;
+#endif
+
 /// Waits until the stream's previous kernel has ended and its writes are visible.
 SB_INLINE void wait_for_prior_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

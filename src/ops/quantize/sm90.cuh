@@ -22,7 +22,7 @@ SB_INLINE u32 block_max(u32 value) {
 /// Calls `visit(run, elements)` for this thread's runs. It loads a batch before it visits any, to hide the latency.
 template <DType From, class Visit>
 SB_INLINE void for_each_run(const Walk& walk, const void* from, Visit visit) {
-  constexpr int batch = From == DType::f32 ? 2 : 4;
+  constexpr int batch = From == DType::f32 ? 2 : ptx::on_blackwell ? 3 : 4;  // the most that fit the registers
   const i64 count = walk.runs(run_length);
   const i64 step = i64{gridDim.x} * threads;
   for (i64 first = i64{blockIdx.x} * threads + threadIdx.x; first < count; first += batch * step) {

@@ -72,7 +72,9 @@ class HeldRun {
     Value through = Monoid::identity();
 #pragma unroll unrolled
     for (int j = 0; j < run_length; ++j, to += stride) {
-      if (j == count_) return;
+      // For Blackwell, a loop that can return is not wholly unrolled, which puts the run in local memory.
+      if (ptx::on_blackwell && j >= count_) continue;
+      if (!ptx::on_blackwell && j == count_) return;
       const Value before = through;
       through = Monoid{}(before, Monoid::read(inputs_[j]));
       *to = result(exclusive ? before : through);
@@ -139,7 +141,7 @@ SB_INLINE RowCarries<Monoid> carries_at(int end, const typename Monoid::Value* t
 }
 
 template <ColumnsConfig C>
-__global__ __launch_bounds__(columns_threads, size_of(C.arithmetic.out) <= 4
+__global__ __launch_bounds__(columns_threads, size_of(C.arithmetic.out) <= 4 && !ptx::on_blackwell
                                                   ? 2
                                                   : 1) void scan_columns(const __grid_constant__ ColumnsParams params) {
   using Monoid = Plain<C.arithmetic>;
