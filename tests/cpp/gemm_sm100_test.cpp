@@ -49,7 +49,7 @@ GemmTuning tuning_of(std::array<int, 4> mix, GemmScheduler scheduler) {
 TEST(Sm100Protocol, FinishesEveryTileOnceUnderAnyMixAndOrder) {
   Random random;
   int takeovers = 0;
-  for (int trial = 0; trial < 3 * 2 * std::ssize(kinds) * std::ssize(mixes); ++trial) {
+  for (int trial = 0; trial < std::ssize(kinds) * std::ssize(mixes) * 2 * 3; ++trial) {
     const int batch = random(1, 2);
     const Problem problem =
         problem_of(kinds[trial / 2 % 4], batch, random(1, 700), random(1, 700), trial % 13 == 0 ? 0 : random(1, 900));

@@ -59,9 +59,9 @@ def _gemm_trials(backend: Backend) -> Iterator[Trial]:
         yield Trial("gemm", f"accurate {how}, b transposed", "BF16", partial(_transposed, backend, TUNINGS[how]))
 
 
-def _operands(pair: str) -> tuple[Operand, Operand, Array]:
+def _operands(pair: str, n: int) -> tuple[Operand, Operand, Array]:
     """Both operands, and their product in FP64."""
-    m, n, k = SHAPE
+    m, _, k = SHAPE
     operands, values = [], []
     for format, x in zip(PAIRS[pair][:2], (normal(m, k, seed=0), normal(n, k, seed=1)), strict=True):
         # Scales that differ from block to block show one that is read from the wrong place.
@@ -73,14 +73,14 @@ def _operands(pair: str) -> tuple[Operand, Operand, Array]:
 
 
 def _accurate(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
-    a, b, reference = _operands(pair)
+    a, b, reference = _operands(pair, SHAPE[1])
     out = backend.run(sb.gemm, a, b, out_dtype="float32", tuning=tuning)
     return within_limits([("every output", out, reference, PAIRS[pair][2])])
 
 
 def _fused(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
-    a, b, product = _operands(pair)
-    m, n, _ = SHAPE
+    m, n = SHAPE[0], -(-SHAPE[1] // 256) * 256  # each half of `b` has whole blocks of scales
+    a, b, product = _operands(pair, n)
     bias, residual = normal(n, seed=3), normal(m, n // 2, seed=4)
     gate, up = np.split(product / 64 + bias, 2, axis=1)
     gated = partial(sb.gemm, alpha=1 / 64, activation="swiglu", out_dtype="float32", tuning=tuning)
@@ -89,7 +89,7 @@ def _fused(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
 
 
 def _transposed(backend: Backend, tuning: sb.Tuning) -> Finding:
-    a, b, reference = _operands("BF16")
+    a, b, reference = _operands("BF16", SHAPE[1])
     out = backend.run(
         lambda a, b: sb.gemm(a, b.T, out_dtype="float32", tuning=tuning), a, np.ascontiguousarray(np.asarray(b).T)
     )
