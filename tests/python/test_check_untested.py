@@ -92,3 +92,10 @@ def test_the_gemms_trials_pass_when_it_is_right_and_only_then(monkeypatch):
     gemm = sb.gemm
     monkeypatch.setattr(sb, "gemm", lambda *operands, **options: gemm(*operands, **options) * 1.002)
     assert {trial.run().passed for trial in own} == {False}
+
+
+def test_a_model_is_not_checked_or_precompiled_for_it(b200, capsys):
+    assert main(["check", "--device", "gpu", "--model", "any"]) == 1
+    assert "without --model" in capsys.readouterr().err
+    assert main(["precompile", "--arch", "sm_100a", "--model", "any"]) == 1
+    assert "only for sm_90a" in capsys.readouterr().err

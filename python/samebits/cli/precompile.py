@@ -26,10 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     kernels = runtime.representative_kernels(args.arch)  # refuses an architecture that has none
     if args.model is not None:
+        if args.arch != ARCH:
+            raise ValueError(f"--arch is {args.arch}, but --model lists kernels only for {ARCH}")
         from samebits import hf
         from samebits.cli.models import load_without_weights
 
-        kernels = hf.model_kernels(load_without_weights(args.model, args.dtype), args.arch)
+        kernels = hf.model_kernels(load_without_weights(args.model, args.dtype))
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
 
