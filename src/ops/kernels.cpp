@@ -10,7 +10,7 @@ std::vector<Kernel> representative_kernels(std::string_view arch) {
   std::vector<Kernel> kernels;
   target.has_tcgen05() ? ops::gemm::add_sm100_representatives(kernels) : ops::gemm::add_representatives(kernels);
   ops::moe::add_representatives(kernels);
-  if (!target.has_tcgen05()) ops::attention::add_representatives(kernels);
+  ops::attention::add_representatives(kernels, target);
   ops::gdn::add_representatives(kernels, target);
   ops::conv::add_representatives(kernels);
   ops::quantize::add_representatives(kernels);

@@ -12,7 +12,7 @@ namespace samebits::ops {
 namespace gemm { void add_representatives(std::vector<Kernel>& kernels); }
 namespace gemm { void add_sm100_representatives(std::vector<Kernel>& kernels); }
 namespace moe { void add_representatives(std::vector<Kernel>& kernels); }
-namespace attention { void add_representatives(std::vector<Kernel>& kernels); }
+namespace attention { void add_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch); }
 namespace gdn { void add_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch); }
 namespace conv { void add_representatives(std::vector<Kernel>& kernels); }
 namespace quantize { void add_representatives(std::vector<Kernel>& kernels); }

@@ -26,6 +26,15 @@ if(CUDAToolkit_FOUND)
   target_compile_definitions(abi_test PRIVATE CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
 endif()
 
+# Kernels run on an emulated SM, so empty files hide the wrappers of the real one's instructions.
+file(GLOB wrappers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/src/device/ptx/*")
+foreach(wrapper IN LISTS wrappers)
+  file(CONFIGURE OUTPUT "no_ptx/${wrapper}" CONTENT "")
+endforeach()
+target_include_directories(attention_sm100_test BEFORE PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/no_ptx" .)
+target_compile_options(attention_sm100_test PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
+                                                    -Wno-missing-field-initializers -Wno-psabi)
+
 # It has a folder of its own, where no other program finds it by accident.
 add_library(fake_driver SHARED fake_driver/fake_driver.cpp)
 target_include_directories(fake_driver PRIVATE "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")

@@ -92,6 +92,25 @@ def lacks(instruction):
     return lambda listing: not re.search(instruction, listing)
 
 
+def between(start, stop, instruction, counts):
+    """Of all that can run from a `start` up to the next `stop`, the number that match `instruction` is in `counts`."""
+
+    def holds(listing):
+        code, successors = control_flow(listing)
+        seen = {index for index, text in enumerate(code) if re.search(start, text)}
+        stack = list(seen)
+        while stack:
+            new = {index for index in successors[stack.pop()] if not re.search(stop, code[index])} - seen
+            seen |= new
+            stack += new
+        return bool(seen) and sum(bool(re.search(instruction, code[index])) for index in seen) in counts
+
+    return holds
+
+
+# Attention's softmax on Blackwell runs from a load of scores to the store of their weights.
+FUSED_LOAD, PLAIN_LOAD, STORE_WEIGHTS, MASK = r"LDTM\.STAT", r"LDTM\.x32", "STTM", r"SEL .*-INF"
+
 MATRIX_KERNEL = {
     "a wgmma in a loop": lambda listing: main_loops(*control_flow(listing)),
     "TMA or an asynchronous copy": has(ASYNC_LOAD),
@@ -132,6 +151,18 @@ EXPECTED_ON_BLACKWELL = {
     r"gemm_sm100_e4m3\.mxfp8_e4m3": {"FP8 products with scales": has(r"UTCQMMA.*idesc\S* tmem")},
     r"gemm_sm100_e2m1x2\.mxfp4": {"FP4 products in blocks of 32": has(r"UTCOMMA(\.2CTA)?(\.BLOCK32)? ")},
     r"gemm_sm100_e2m1x2\.nvfp4": {"FP4 products in blocks of 16": has(r"UTCOMMA\S*\.(4X|BLOCK16)")},
+    "attention_sm100_": {
+        "loads by TMA": has("UTMALDG"),
+        "weights read from tensor memory": has(r"UTC[HQ]MMA tmem"),
+        "tensor memory that is freed": has(r"UTCATOMSWS\.AND"),
+        "a mask after the plain load": between(PLAIN_LOAD, STORE_WEIGHTS, MASK, range(128, 256)),
+    },
+    r"attention_sm100_.*\d_fused_max$": {
+        "the fused load, with no mask after it": between(FUSED_LOAD, STORE_WEIGHTS, f"{MASK}|{PLAIN_LOAD}", [0]),
+        "no search for the maximum after it": between(FUSED_LOAD, STORE_WEIGHTS, "FMNMX", range(8)),
+    },
+    r"attention_sm100_(?!.*\d_fused_max$)": {"no fused load on sm_100a, or under a softcap": lacks(FUSED_LOAD)},
+    "attention_sm100_mx_": {"scales in tensor memory": has("UTCCP"), "their use": has(r"UTCQMMA.*idesc\S* tmem")},
     "gdn_decode_": {"paired FMAs": has("FFMA2")},
 }
 

@@ -36,7 +36,8 @@ def test_blackwells_set(arch, other, turn, monkeypatch):
     """The targets share out the kernels that both have. Of a template that Hopper has too, one kernel is enough."""
     monkeypatch.delenv("SAMEBITS_BOUNDED_WAITS", raising=False)
     every, others, hoppers = map(runtime.representative_kernels, (arch, other, "sm_90a"))
-    assert [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in every)] == []
+    unused = [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in every)]
+    assert unused == ([] if arch == "sm_103a" else [r"attention_sm100_.*\d_fused_max$"])
     templates = {kernel.expression.partition("<")[0]: kernel for kernel in reversed(every) if kernel in hoppers}
     in_both = [kernel for kernel in every if kernel in others and kernel not in hoppers] + list(templates.values())
     kernels = [kernel for kernel in every if kernel not in others] + in_both[turn::2]

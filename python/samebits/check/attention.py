@@ -1,6 +1,6 @@
 """Attention's trials. Bits are compared in FP32, where rounding can't hide a changed sum."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,11 +32,13 @@ def trials(backend: Backend) -> Iterator[Trial]:
         yield Trial("attention", "accurate", element, partial(accurate, backend, element))
     yield Trial("attention", "accurate at 1M keys", "E4M3", partial(accurate_at_most_keys, backend, "E4M3"))
     yield Trial("attention", "accurate under BF16 q", "E4M3", partial(accurate, backend, "E4M3", q_element="BF16"))
-    promises = {
+    yield Trial("attention", "accurate when scaled", "MXFP8", partial(accurate_in_mxfp8, backend))
+    promises: dict[str, Callable[[Backend, str], Finding]] = {
         "repeatable": repeatable,
         "batch-invariant": batch,
         "split-invariant": split,
-        "layout-invariant": layout,
+        "layout-invariant": partial(layout, in_pages=False),
+        "layout-invariant when paged": partial(layout, in_pages=True),
     }
     for promise, trial in promises.items():
         for element in ("BF16", "E4M3"):
@@ -86,6 +88,18 @@ def accurate_at_most_keys(backend: Backend, element: str) -> Finding:
     return within_limits([("V of mean 1", out, _reference(q, k, v), _limit(element, v_mean=1))])
 
 
+def accurate_in_mxfp8(backend: Backend) -> Finding:
+    """Blocks get scales that differ, so that one applied to the wrong block shows."""
+    rng = np.random.default_rng(0)
+    inputs = (x * 2.0 ** rng.integers(-2, 2, (*x.shape[:-1], 4)).repeat(32, -1) for x in _one_head(TOKENS, 0, 0))
+    operands = [
+        sb.quantize(x.astype(np.float32), "mxfp8", axis=axis) for x, axis in zip(inputs, (3, 3, 1), strict=True)
+    ]
+    out = backend.run(sb.attention, *operands, out_dtype="bfloat16")
+    reference = _reference(*(x.dequantize() for x in operands))
+    return within_limits([(f"{TOKENS} keys", out, reference, 4e-3)])
+
+
 def _requests(count: int, tokens: int, seed: int) -> list[Array]:
     return [normal(count, tokens, heads, 64, seed=seed + i) for i, heads in enumerate((2, 1, 1))]
 
@@ -131,7 +145,7 @@ def split(backend: Backend, element: str) -> Finding:
     return same_bits([*pairs(None), *pairs(200)])
 
 
-def layout(backend: Backend, element: str) -> Finding:
+def layout(backend: Backend, element: str, *, in_pages: bool) -> Finding:
     """A dense prefill against one packed call of a chunk, a speculative step and a token, over packed or paged keys."""
     q, k, v = (x[0] for x in _requests(1, TOKENS, seed=0))
     whole = _causal(backend, element, q[None], k[None], v[None])[0]
@@ -147,5 +161,7 @@ def layout(backend: Backend, element: str) -> Finding:
         pool = np.arange(TOKENS).reshape(-1, page)[ids.argsort()]
         return step(pool, page_table=np.tile(ids, (len(ends), 1)), kv_lens=ends, tuning=sb.Tuning(split=split))
 
-    packed = step(np.concatenate([np.arange(end) for end in ends]), kv_offsets=np.cumsum([0, *ends]))
-    return same_bits([packed, paged(1, split=0), paged(16, split=1), paged(16, split=2)])
+    if in_pages:
+        return same_bits([paged(1, split=0), paged(16, split=1), paged(16, split=2)])
+    packed = np.concatenate([np.arange(end) for end in ends])
+    return same_bits(step(packed, kv_offsets=np.cumsum([0, *ends]), tuning=sb.Tuning(split=split)) for split in (1, 2))

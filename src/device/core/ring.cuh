@@ -26,6 +26,7 @@ class Ring {
   [[nodiscard]] SB_INLINE int stage() const { return stage_; }
   [[nodiscard]] SB_INLINE u32 address() const { return stages_ + stage_ * StageBytes; }
   [[nodiscard]] SB_INLINE u32 full_barrier() const { return full(stage_); }
+  [[nodiscard]] SB_INLINE u32 empty_barrier() const { return empty(stage_); }
 
   SB_INLINE void advance() {
     if (++stage_ == Stages) {

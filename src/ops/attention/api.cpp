@@ -39,6 +39,7 @@ void attention(const Operand& q, const Operand& k, const Operand& v, const Mutab
   if (options.amax) memory.writes({"amax", *options.amax});
   memory.runs_with(execution, widening.workspace_bytes() + workspace_bytes(problem, options.tuning));
 
+  if (widening.workspace_bytes() > 0) widening.target(ops::attention::checked_architecture(problem, execution));
   const Execution remaining = widening.run(problem, execution);
   if (problem.device.is_cuda()) {
     ops::attention::run_gpu(problem, options.tuning, remaining);
@@ -56,9 +57,11 @@ std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const 
 std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,
                                       const MutableTensorView& out, const AttentionOptions& options,
                                       std::string_view arch) {
-  std::vector<Kernel> kernels =
-      ops::attention::gpu_kernels(ops::attention::describe(q, k, v, out, options), runtime::architecture_named(arch));
-  ops::attention::Widening(q, k, v).list_kernels(kernels);
+  const runtime::Architecture& target = runtime::architecture_named(arch);
+  std::vector<Kernel> kernels = ops::attention::gpu_kernels(ops::attention::describe(q, k, v, out, options), target);
+  ops::attention::Widening widening(q, k, v);
+  widening.target(target);
+  widening.list_kernels(kernels);
   return kernels;
 }
 

@@ -116,6 +116,13 @@ View4 view4(const Operand& operand, bool packed) {
   return view4(operand.data, packed);
 }
 
+std::optional<ops::attention::BlockScaled> block_scaled(const Operand& q, bool packed_q, const Operand& k,
+                                                        bool packed_k) {
+  if (q.format != Format::mxfp8 || !q.scale || !k.scale) return std::nullopt;
+  return ops::attention::BlockScaled{
+      view4(q.data, packed_q), view4(k.data, packed_k), {view4(*q.scale, packed_q), view4(*k.scale, packed_k)}};
+}
+
 }  // namespace
 
 OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v) {
@@ -195,6 +202,7 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
       .out_scale = out_scale != nullptr ? 1.0F : finite("out_scale", std::get<float>(options.out_scale)),
       .out_scale_on_device = out_scale != nullptr ? static_cast<const float*>(out_scale->data) : nullptr,
       .amax = options.amax ? static_cast<float*>(options.amax->data) : nullptr,
+      .block_scaled = block_scaled(q, packed_q, k, packed_kv),
   };
 }
 

@@ -37,7 +37,8 @@ struct Config {
     return consumers == 3 ? 160 : fp8() && wide() && !paged ? 240 : wide() ? 232 : 216;
   }
   /// An FP8 V that comes as whole tiles was transposed beforehand, which only a dense batch's is.
-  [[nodiscard]] constexpr bool takes_queue() const { return consumers == queue_consumers && (paged || !fp8()); }
+  [[nodiscard]] constexpr bool transposes_v() const { return fp8() && !paged; }
+  [[nodiscard]] constexpr bool takes_queue() const { return consumers == queue_consumers && !transposes_v(); }
 
   // The producer warpgroup has three warps beside the dispatcher. Widening is the most work, so it gets two.
   [[nodiscard]] constexpr bool converts_v() const { return paged && is_fp8(v); }
@@ -159,6 +160,7 @@ struct Params {
   Vector q_scale;
   Vector k_scale;
   Results results;
+  BlockScales block_scales;  // only on Blackwell
 };
 
 struct TransposeConfig {

@@ -1,5 +1,6 @@
 #include <bit>
 #include <cstddef>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -12,16 +13,14 @@ namespace {
 
 bool is_empty(const View4& view) { return view.shape[0] == 0 || view.shape[1] == 0 || view.shape[2] == 0; }
 
-bool transposes_v(const Config& config) { return config.fp8() && !config.paged; }
-
 /// Lays out the workspace, but for the operands' aligned copies, which follow it. From null, it only measures.
 class Scratch {
  public:
-  Scratch(const Problem& problem, const Route& route, void* workspace)
+  Scratch(const Problem& problem, const Route& route, bool transposes_v, void* workspace)
       : begin_(reinterpret_cast<std::size_t>(workspace)), end_(round_up(begin_, line)) {
     const Config& config = route.config;
     const Sequences& sequences = problem.sequences;
-    if (transposes_v(config) && sequences.kv_rows > 0) {
+    if (transposes_v && sequences.kv_rows > 0) {
       // Tiles lie at absolute positions, so a sequence that starts within one may reach into one more.
       const int tiles = ceil_div(sequences.kv_rows + (sequences.kv_positions ? key_tile - 1 : 0), key_tile);
       transposed_tiles = i64{sequences.count} * problem.kv_heads() * tiles;
@@ -66,23 +65,31 @@ class Scratch {
   std::size_t end_;
 };
 
+/// Blackwell reads an MXFP8 q and k themselves. The room for their BF16 copies is more than it needs to align them.
+BlockScaled as_stored(const Problem& problem) {
+  return problem.block_scaled.value_or(BlockScaled{problem.q, problem.k, {}});
+}
+
+void map_queries(const runtime::Gpu& gpu, const View4& q, const Route& route, core::TileShape tile, Params& params) {
+  const Heads& heads = route.heads;
+  params.q = token_map(gpu, q, tile, 1 << heads.exact_log2);
+  if (route.queued && heads.padded_log2 != heads.exact_log2) {
+    params.q_padded = token_map(gpu, q, tile, 1 << heads.padded_log2);
+  }
+}
+
 /// Tells the kernel where its inputs are, and first copies those that it can't read as they lie.
 void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route& route, const Plan& plan,
                     const Scratch& scratch, Params& params) {
   const Config& config = plan.config;
   const int slices = config.paged ? key_tile / Config::box_rows : plan.launch.cluster;
-  const Heads& heads = route.heads;
   std::byte* rest = scratch.rest();
-  const View4 q = repack::addressable(gpu, problem.q, rest);
-  params.q = token_map(gpu, q, config.q_tile(), 1 << heads.exact_log2);
-  if (route.queued && heads.padded_log2 != heads.exact_log2) {
-    params.q_padded = token_map(gpu, q, config.q_tile(), 1 << heads.padded_log2);
-  }
+  map_queries(gpu, repack::addressable(gpu, problem.q, rest), route, config.q_tile(), params);
 
   if (is_empty(problem.k)) return;  // a pool with no page
   params.k_view = repack::addressable(gpu, problem.k, rest);
   params.k = token_map(gpu, params.k_view, config.stored_k(), 1, slices);
-  if (transposes_v(config)) {
+  if (config.transposes_v()) {
     const TransposeConfig transpose = {config.v_dim};
     const TransposeParams arguments = {.v = problem.v,
                                        .aligned = runtime::tma_can_address(problem.v),
@@ -94,6 +101,18 @@ void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route
   }
   params.v_view = repack::addressable(gpu, problem.v, rest);
   params.v = token_map(gpu, params.v_view, config.stored_v(), 1, slices);
+}
+
+void prepare_inputs(const runtime::Gpu& gpu, const Problem& problem, const Route& route, const Sm100Plan& plan,
+                    const Scratch& scratch, Params& params) {
+  std::byte* rest = scratch.rest();
+  const BlockScaled stored = as_stored(problem);
+  params.block_scales = stored.scales;
+  map_queries(gpu, repack::addressable(gpu, stored.q, rest), route, plan.config.q_tile(), params);
+  if (is_empty(problem.k)) return;
+  params.k_view = repack::addressable(gpu, stored.k, rest);
+  params.k = token_map(gpu, params.k_view, plan.config.k_stage(), 1);
+  params.v = token_map(gpu, repack::addressable(gpu, problem.v, rest), plan.config.v_stage(), 1);
 }
 
 void launch_planner(const runtime::Gpu& gpu, const Route& route, const Params& params, int workers, bool peel_eagerly) {
@@ -118,42 +137,11 @@ void launch_combine(const runtime::Gpu& gpu, const Route& route, const Params& p
              &arguments);
 }
 
-}  // namespace
-
-std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& tuning) {
-  if (is_empty(problem.out)) return 0;
-  const Route way = route(problem, tuning);
-  return Scratch(problem, way, nullptr).bytes() + repack::workspace_bytes(problem.q) +
-         repack::workspace_bytes(problem.k) + (transposes_v(way.config) ? 0 : repack::workspace_bytes(problem.v));
-}
-
-std::vector<Kernel> gpu_kernels(const Problem& problem, const runtime::Architecture& arch) {
-  runtime::require_wgmma(arch, "attention");
-  const Config queued = config_for(problem, true);
-  std::vector<Kernel> kernels = {kernel_of(queued), kernel_of(QueueConfig{}), kernel_of(combine_config(queued))};
-  if (!problem.sequences.q_offsets && !problem.sequences.kv_offsets) {
-    Config dense = config_for(problem, false);
-    if (transposes_v(dense))
-      kernels.insert(kernels.begin(), {kernel_of(dense), kernel_of(TransposeConfig{dense.v_dim})});
-    dense.consumers = 3;
-    if (has_room_for_three(dense)) kernels.push_back(kernel_of(dense));
-  }
-  for (const View4& view : {problem.q, problem.k, problem.v}) repack::list_kernels(view, kernels);
-  return kernels;
-}
-
-void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execution& execution) {
-  const runtime::Gpu gpu(problem.device.index, execution.stream);
-  if (is_empty(problem.out)) {
-    if (problem.amax != nullptr) gpu.zero_word(problem.amax);
-    return;
-  }
-  const runtime::GpuTraits traits = gpu.traits().limited_to(execution.max_sms);
-  runtime::require_wgmma(*traits.arch, "attention");
-  const Route way = route(problem, tuning);
-  const Plan chosen = plan(problem, way, tuning, traits);
+template <class AnyPlan>
+void launch_all(const runtime::Gpu& gpu, const Problem& problem, const AttentionTuning& tuning, const Route& way,
+                const AnyPlan& chosen, void* workspace, int sms) {
   const runtime::Function function = gpu.function(chosen.config);
-  const Scratch scratch(problem, way, execution.workspace.data);
+  const Scratch scratch(problem, way, chosen.config.transposes_v(), workspace);
 
   Params params = {};
   params.pages = problem.pages;
@@ -176,13 +164,63 @@ void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execut
                     .out_scale_on_device = problem.out_scale_on_device,
                     .amax = problem.amax};
   params.tma_store = tma_can_store(problem.out);
-  if (params.tma_store) params.out = token_map(gpu, problem.out, way.config.out_rows(), 1 << way.heads.exact_log2);
+  if (std::is_same_v<AnyPlan, Plan> && params.tma_store) {  // Blackwell's threads store their own rows
+    params.out = token_map(gpu, problem.out, way.config.out_rows(), 1 << way.heads.exact_log2);
+  }
 
   if (problem.sequences.kv_rows > 0) prepare_inputs(gpu, problem, way, chosen, scratch, params);
   if (problem.amax != nullptr) gpu.zero_word(problem.amax);
   if (way.queued) launch_planner(gpu, way, params, chosen.launch.blocks, tuning.split == 2);
   gpu.launch(function, chosen.launch, &params);
-  if (way.slots > 0) launch_combine(gpu, way, params, traits.sms);
+  if (way.slots > 0) launch_combine(gpu, way, params, sms);
+}
+
+}  // namespace
+
+std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& tuning) {
+  if (is_empty(problem.out)) return 0;
+  const Route way = route(problem, tuning);
+  return Scratch(problem, way, way.config.transposes_v(), nullptr).bytes() + repack::workspace_bytes(problem.q) +
+         repack::workspace_bytes(problem.k) + (way.config.transposes_v() ? 0 : repack::workspace_bytes(problem.v));
+}
+
+std::vector<Kernel> gpu_kernels(const Problem& problem, const runtime::Architecture& arch) {
+  const Config queued = config_for(problem, true);
+  std::vector<Kernel> kernels = {kernel_of(queued), kernel_of(QueueConfig{}), kernel_of(combine_config(queued))};
+  if (arch.has_tcgen05()) {
+    kernels.front() = kernel_of(sm100_config_for(problem, arch));
+    for (const View4& view : {as_stored(problem).q, as_stored(problem).k}) repack::list_kernels(view, kernels);
+  } else if (!problem.sequences.q_offsets && !problem.sequences.kv_offsets) {
+    Config dense = config_for(problem, false);
+    if (dense.transposes_v())
+      kernels.insert(kernels.begin(), {kernel_of(dense), kernel_of(TransposeConfig{dense.v_dim})});
+    dense.consumers = 3;
+    if (has_room_for_three(dense)) kernels.push_back(kernel_of(dense));
+  }
+  for (const View4& view : {problem.q, problem.k, problem.v}) repack::list_kernels(view, kernels);
+  return kernels;
+}
+
+const runtime::Architecture& checked_architecture(const Problem& problem, const Execution& execution) {
+  const runtime::Architecture& arch = *runtime::Gpu(problem.device.index, execution.stream).traits().arch;
+  if (arch.has_tcgen05()) sm100_config_for(problem, arch);
+  return arch;
+}
+
+void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execution& execution) {
+  const runtime::Gpu gpu(problem.device.index, execution.stream);
+  if (is_empty(problem.out)) {
+    if (problem.amax != nullptr) gpu.zero_word(problem.amax);
+    return;
+  }
+  const runtime::GpuTraits traits = gpu.traits().limited_to(execution.max_sms);
+  const Route way = route(problem, tuning);
+  void* workspace = execution.workspace.data;
+  if (traits.arch->has_tcgen05()) {
+    launch_all(gpu, problem, tuning, way, sm100_plan(problem, way, traits), workspace, traits.sms);
+  } else {
+    launch_all(gpu, problem, tuning, way, plan(problem, way, tuning, traits), workspace, traits.sms);
+  }
 }
 
 }  // namespace samebits::ops::attention

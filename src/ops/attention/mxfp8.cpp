@@ -47,16 +47,20 @@ MutableTensorView widened_view(const Operand& operand) {
   return {nullptr, DType::bf16, operand.data.shape, contiguous_strides(padded), operand.data.device};
 }
 
+void Widening::target(const runtime::Architecture& arch) {
+  if (arch.has_tcgen05() && is_mxfp8(*operands_[0])) first_ = 2;
+}
+
 std::size_t Widening::bytes() const {
   std::size_t total = 0;
-  for (const Operand* operand : operands_) total += copy_bytes(*operand);
+  for (const Operand* operand : wanted()) total += copy_bytes(*operand);
   return total;
 }
 
 std::size_t Widening::workspace_bytes() const { return operands_[0]->data.device.is_cuda() ? bytes() : 0; }
 
 void Widening::list_kernels(std::vector<Kernel>& kernels) const {
-  for (const Operand* operand : operands_) {
+  for (const Operand* operand : wanted()) {
     if (!is_mxfp8(*operand)) continue;
     for (Kernel& kernel : dequantize_kernels(*operand, widened_view(*operand))) {
       if (std::ranges::find(kernels, kernel.name, &Kernel::name) == kernels.end()) kernels.push_back(std::move(kernel));
@@ -76,7 +80,7 @@ Execution Widening::run(Problem& problem, Execution execution) {
     memory = host_memory_.get();
   }
   View4* const views[] = {&problem.q, &problem.k, &problem.v};
-  for (int i = 0; i < 3; ++i) {
+  for (int i = first_; i < 3; ++i) {
     const Operand& operand = *operands_[i];
     if (!is_mxfp8(operand)) continue;
     MutableTensorView copy = widened_view(operand);

@@ -1,9 +1,12 @@
 // MXFP8 operands. Hopper has no block-scaled MMA, so they are dequantized to BF16, which holds an FP8 times a power of
-// 2 exactly, and both back ends then see a BF16 problem.
+// 2 exactly, and both back ends then see a BF16 problem. Blackwell multiplies an MXFP8 q and k as they are. Its v is
+// still dequantized: the tensor core would take it only under E4M3 weights, and only in blocks that line up with the
+// tiles.
 #pragma once
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "ops/attention/problem.h"
@@ -21,6 +24,9 @@ class Widening {
  public:
   Widening(const Operand& q, const Operand& k, const Operand& v) : operands_{&q, &k, &v} {}
 
+  /// Leaves out the copies that `arch` doesn't need.
+  void target(const runtime::Architecture& arch);
+
   /// What the copies take from the start of the workspace: a multiple of 256, and 0 on the CPU.
   [[nodiscard]] std::size_t workspace_bytes() const;
 
@@ -33,8 +39,10 @@ class Widening {
 
  private:
   [[nodiscard]] std::size_t bytes() const;
+  [[nodiscard]] auto wanted() const { return std::span(operands_).subspan(first_); }
 
   const Operand* operands_[3];
+  int first_ = 0;
   std::unique_ptr<std::byte[]> host_memory_;
 };
 

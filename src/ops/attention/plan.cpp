@@ -74,6 +74,26 @@ int band_packs(const Problem& problem, int packs_per_kv_head, i64 l2_bytes) {
   return static_cast<int>(kv_heads) * packs_per_kv_head;
 }
 
+Grid grid_of(const Problem& problem, const Heads& heads, int tokens, int cluster, i64 l2_bytes) {
+  const int packs = problem.batch() * heads.packs(heads.exact_log2);
+  const int runs = ceil_div(problem.sequences.q_rows, tokens * cluster);
+  return {.items = packs * runs,
+          .tokens = tokens,
+          .packs_per_batch = core::Divisor(heads.packs(heads.exact_log2)),
+          .order = {packs, runs, band_packs(problem, heads.packs_per_kv_head(heads.exact_log2), l2_bytes)}};
+}
+
+void add_sm100_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch) {
+  using enum DType;
+  const bool fused = arch.fused_row_max;
+  // q, k, v, out, softcap, fused_row_max, qk_dim, v_dim
+  kernels.push_back(kernel_of(Sm100Config{bf16, bf16, bf16, bf16, false, fused, 128, 128}));
+  kernels.push_back(kernel_of(Sm100Config{e4m3, e4m3, e5m2, e4m3, false, fused, 128, 128}));
+  kernels.push_back(kernel_of(Sm100Config{e4m3, e5m2, bf16, f32, true, fused, 64, 64}));
+  kernels.push_back(kernel_of(QueueConfig{}));
+  kernels.push_back(kernel_of(CombineConfig{bf16, false, 128}));
+}
+
 }  // namespace
 
 Config config_for(const Problem& problem, bool reads_once) {
@@ -106,6 +126,39 @@ Kernel kernel_of(const Config& c) {
                                "samebits::DType::", c.q, ", samebits::DType::", c.k, ", samebits::DType::", c.v,
                                ", samebits::DType::", c.out, ", ", c.lse, ", ", c.softcap, ", ", c.head_scales, ", ",
                                c.paged, ", ", c.consumers, ", ", c.qk_dim, ", ", c.v_dim, "}>")};
+}
+
+Sm100Config sm100_config_for(const Problem& problem, const runtime::Architecture& arch) {
+  const Config c = config_for(problem, false);
+  if (problem.pages.table) runtime::require_wgmma(arch, "attention over a paged cache (page_table is given)");
+  if (c.wide()) {
+    runtime::require_wgmma(arch, concat("attention with a head dimension over ", Sm100Config::max_dim, " (q has ",
+                                        problem.q.shape[3], " and v has ", problem.v.shape[3], ')'));
+  }
+  if (c.widens()) {
+    runtime::require_wgmma(arch,
+                           concat("attention with a 16-bit q over an FP8 cache (q is ", c.q, " and k is ", c.k, ')'));
+  }
+  const auto& stored = problem.block_scaled;
+  return {stored ? stored->q.dtype : c.q,
+          stored ? stored->k.dtype : c.k,
+          c.v,
+          c.out,
+          c.softcap,
+          arch.fused_row_max,
+          c.qk_dim,
+          c.v_dim};
+}
+
+Kernel kernel_of(const Sm100Config& c) {
+  return {
+      .name = concat("attention_sm100_", c.block_scaled() ? "mx_" : "", c.q, "_", c.k, "_", c.v, "_to_", c.out, "_d",
+                     c.qk_dim, "_", c.v_dim, c.softcap ? "_softcap" : "", c.fused_row_max ? "_fused_max" : ""),
+      .header = "ops/attention/sm100.cuh",
+      .expression = concat("samebits::ops::attention::attention_sm100<samebits::ops::attention::Sm100Config{",
+                           "samebits::DType::", c.q, ", samebits::DType::", c.k, ", samebits::DType::", c.v,
+                           ", samebits::DType::", c.out, ", ", c.softcap, ", ", c.fused_row_max, ", ", c.qk_dim, ", ",
+                           c.v_dim, "}>")};
 }
 
 Kernel kernel_of(const TransposeConfig& c) {
@@ -171,12 +224,7 @@ Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tun
     }
     const int tokens = config.block_rows() >> heads.exact_log2;
     if (!config.paged) cluster = tuning.cluster > 0 ? tuning.cluster : cluster_for(problem, tokens, sms);
-    const int packs = problem.batch() * heads.packs(heads.exact_log2);
-    const int runs = ceil_div(problem.sequences.q_rows, tokens * cluster);
-    grid = {.items = packs * runs,
-            .tokens = tokens,
-            .packs_per_batch = core::Divisor(heads.packs(heads.exact_log2)),
-            .order = {packs, runs, band_packs(problem, heads.packs_per_kv_head(heads.exact_log2), gpu.l2_bytes)}};
+    grid = grid_of(problem, heads, tokens, cluster, gpu.l2_bytes);
   }
   return {.config = config,
           .grid = grid,
@@ -186,7 +234,21 @@ Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tun
                      .shared_bytes = config.shared_bytes()}};
 }
 
-void add_representatives(std::vector<Kernel>& kernels) {
+Sm100Plan sm100_plan(const Problem& problem, const Route& route, const runtime::GpuTraits& gpu) {
+  const Sm100Config config = sm100_config_for(problem, *gpu.arch);
+  const Grid grid =
+      route.queued ? Grid{} : grid_of(problem, route.heads, block_rows >> route.heads.exact_log2, 1, gpu.l2_bytes);
+  // The route's limit sizes a part of the workspace that this kernel doesn't use, so it needn't keep a larger chip
+  // idle.
+  const int items = !route.queued ? grid.items : route.max_blocks < max_sms ? route.max_blocks : gpu.sms;
+  return {
+      .config = config,
+      .grid = grid,
+      .launch = {.blocks = std::min(items, gpu.sms), .threads = config.threads, .shared_bytes = config.shared_bytes()}};
+}
+
+void add_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch) {
+  if (arch.has_tcgen05()) return add_sm100_representatives(kernels, arch);
   using enum DType;
   constexpr Config configs[] = {
       // q, k, v, out, lse, softcap, head_scales, paged, consumers, qk_dim, v_dim

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "common/base.h"
 #include "ops/attention/spec.h"
@@ -8,6 +9,13 @@
 #include "samebits/attention.h"
 
 namespace samebits::ops::attention {
+
+/// An MXFP8 q and k as they are stored, for a tensor core that applies block scales.
+struct BlockScaled {
+  View4 q;
+  View4 k;
+  BlockScales scales;
+};
 
 /// A checked call. A packed tensor has B = 1 here, and paged K and V are `[pages, page, Hkv, D]`. The product of any
 /// view's first three extents is under 2^31. An MXFP8 operand appears as its BF16 copy (mxfp8.h).
@@ -30,6 +38,7 @@ struct Problem {
   float out_scale = 1.0F;
   const float* out_scale_on_device = nullptr;  // replaces `out_scale`
   float* amax = nullptr;
+  std::optional<BlockScaled> block_scaled = std::nullopt;
 
   [[nodiscard]] int batch() const { return sequences.count; }
   [[nodiscard]] int heads() const { return static_cast<int>(q.shape[2]); }
@@ -44,6 +53,8 @@ void run_cpu(const Problem& problem);
 
 std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& tuning);
 std::vector<Kernel> gpu_kernels(const Problem& problem, const runtime::Architecture& arch);
+/// The architecture that the call runs on. Throws what `run_gpu` would if that has no kernel for it.
+const runtime::Architecture& checked_architecture(const Problem& problem, const Execution& execution);
 /// The workspace is large enough. The output may be empty: `amax` is still reset.
 void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execution& execution);
 

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ 
       slots += size.spread_rows * (size.peeled + 1);
     }
   };
-  __shared__ alignas(Sums) u8 carried[sizeof(Sums)];
+  alignas(Sums) __shared__ u8 carried[sizeof(Sums)];
   Sums& total = *reinterpret_cast<Sums*>(carried);
   if (me == 0) total = {};
 

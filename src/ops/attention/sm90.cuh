@@ -7,10 +7,10 @@
 
 #include "device/core/roles.cuh"
 #include "ops/attention/config.h"
+#include "ops/attention/dispatch.cuh"
 #include "ops/attention/epilogue.cuh"
+#include "ops/attention/load.cuh"
 #include "ops/attention/sm90_convert.cuh"
-#include "ops/attention/sm90_dispatch.cuh"
-#include "ops/attention/sm90_load.cuh"
 #include "ops/attention/sm90_overlapped.cuh"
 #include "ops/attention/sm90_pages.cuh"
 #include "ops/attention/sm90_serial.cuh"
@@ -74,9 +74,9 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
 
 template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
-  if (warp == 0) return Dispatcher<C>(p, shared).run();
+  if (warp == 0) return Dispatcher<C, Rings<C>>(p, shared).run();
   if constexpr (!C.paged) {
-    TileLoader<C>(p, shared).run();
+    TileLoader<C, Rings<C>>(p, shared).run();
   } else if (warp > C.loader_warps()) {
     if constexpr (C.converts_v()) Converter<C>(shared, warp - 1 - C.loader_warps()).run();
   } else if (warp == 1) {

@@ -3,6 +3,7 @@
 
 #include "device/ptx/convert.cuh"
 #include "device/ptx/shared.cuh"
+#include "ops/attention/dispatch.cuh"
 #include "ops/attention/sm90_rings.cuh"
 
 namespace samebits::ops::attention {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/ptx/copy.cuh"
+#include "ops/attention/dispatch.cuh"
 #include "ops/attention/sm90_rings.cuh"
 
 namespace samebits::ops::attention {
@@ -28,7 +29,7 @@ class PageLoader {
       const bool alone = work.sequence.queries.size() <= block_rows >> work.pack_log2;
       policy_ = ptx::l2_policy(alone);
       const auto load_k = [&](int tile) {
-        if constexpr (LoadsK) rings_.ask_for_work(work.tiles, tile);
+        if constexpr (LoadsK) ask_for_work<C>(rings_.ask_barrier, work.tiles, tile);
         if constexpr (LoadsK && C.widens()) load<false>(rings_.inbox, tile);
         if constexpr (LoadsK && !C.widens()) load<false>(rings_.k, tile);
       };

@@ -34,14 +34,6 @@ struct Rings {
     ptx::mbarrier_init(ask_barrier, 1);
   }
 
-  /// The loader of K calls this before each tile. Near an item's end it lets the dispatcher claim the next: soon enough
-  /// to hide the claim, but not so soon that a slow block sits on work which an idle one could do.
-  SB_INLINE void ask_for_work(Range tiles, int tile) const {
-    if (C.takes_queue() && tile == lesser(tiles.begin + 2, tiles.end - 1) && ptx::elect_one()) {
-      ptx::mbarrier_arrive(ask_barrier);
-    }
-  }
-
   [[nodiscard]] SB_INLINE core::Tile<C.q_tile()> q_tile() const { return {q.address()}; }
   [[nodiscard]] SB_INLINE core::Tile<C.k_stage()> k_stage() const { return {k.address()}; }
   [[nodiscard]] SB_INLINE core::Tile<C.v_stage()> v_stage() const { return {v.address()}; }
@@ -87,18 +79,6 @@ struct Rings {
     ptx::wgmma_commit();
   }
 };
-
-/// Calls `k(tile)` and `v(tile)` in the order in which the consumers need them.
-template <Config C, class K, class V>
-SB_INLINE void for_each_tile(Range tiles, K k, V v) {
-  constexpr int lag = C.overlaps() ? 1 : 0;
-  if (tiles.empty()) return;
-#pragma unroll 1
-  for (int tile = tiles.end - 1; tile >= tiles.begin - lag; --tile) {
-    if (tile >= tiles.begin) k(tile);
-    if (tile + lag < tiles.end) v(tile + lag);
-  }
-}
 
 /// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has
 /// the tensor cores. Warpgroup w waits at named barrier 1 + w.

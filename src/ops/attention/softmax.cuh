@@ -32,6 +32,19 @@ struct Weights {
   }
 };
 
+/// A row's reference, raised so that a tile's weights fit their type. FP8 has no range to spare, so there the largest
+/// weight so far is always the same power of 2.
+template <DType Type>
+SB_INLINE float raised_reference(float reference, float tile_max, float scale) {
+  float raised = fmaxf(reference, no_maximum);
+  if constexpr (is_fp8(Type)) {
+    raised = fmaxf(raised, __fmaf_rn(tile_max, scale, -fp8_probability_log2));
+  } else if (__fmaf_rn(tile_max, scale, -raised) > lazy_headroom_log2) {
+    raised = tile_max * scale;
+  }
+  return raised;
+}
+
 /// A key's weight is 2^(score · scale − reference).
 template <DType Type>
 class Softmax {
@@ -46,8 +59,6 @@ class Softmax {
   /// The next `raise` then gives a `shrink` of 0, which forgets every sum.
   SB_INLINE void start_segment() { reference[0] = reference[1] = negative_infinity(); }
 
-  /// Raises the references so that the tile's weights fit their type. FP8 has no range to spare, so there the largest
-  /// weight so far is always the same power of 2.
   SB_INLINE void raise(const Scores& scores) {
     float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
@@ -56,12 +67,7 @@ class Softmax {
     across_row(tile_max, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float raised = fmaxf(reference[half], no_maximum);
-      if constexpr (is_fp8(Type)) {
-        raised = fmaxf(raised, __fmaf_rn(tile_max[half], scale_, -fp8_probability_log2));
-      } else if (__fmaf_rn(tile_max[half], scale_, -raised) > lazy_headroom_log2) {
-        raised = tile_max[half] * scale_;
-      }
+      const float raised = raised_reference<Type>(reference[half], tile_max[half], scale_);
       shrink[half] = ptx::exp2(reference[half] - raised);
       reference[half] = raised;
     }

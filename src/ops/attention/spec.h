@@ -130,6 +130,12 @@ struct Sequences {
   }
 };
 
+/// MXFP8's scales along the head dimension: `[B, S, H, ⌈D / 32⌉]`, with any strides.
+struct BlockScales {
+  View4 q;
+  View4 k;
+};
+
 /// Where a row of K and V lies along their first two axes.
 struct Slot {
   int page;  // negative: there is no such page, and the row reads as zeros

@@ -1,12 +1,33 @@
-// The warp that finds a block's items, announces each, and loads its Q.
+// The warp that finds a block's items, announces each, and loads its Q; and the order in which the others load.
 #pragma once
 
 #include "ops/attention/queue.cuh"
-#include "ops/attention/sm90_rings.cuh"
 
 namespace samebits::ops::attention {
 
-template <Config C>
+/// The loader of K calls this before each tile. Near an item's end it lets the dispatcher claim the next: soon enough
+/// to hide the claim, but not so soon that a slow block sits on work which an idle one could do.
+template <auto C>
+SB_INLINE void ask_for_work(u32 ask_barrier, Range tiles, int tile) {
+  if (C.takes_queue() && tile == lesser(tiles.begin + 2, tiles.end - 1) && ptx::elect_one()) {
+    ptx::mbarrier_arrive(ask_barrier);
+  }
+}
+
+/// Calls `k(tile)` and `v(tile)` in the order in which the consumers need them.
+template <auto C, class K, class V>
+SB_INLINE void for_each_tile(Range tiles, K k, V v) {
+  constexpr int lag = C.overlaps() ? 1 : 0;
+  if (tiles.empty()) return;
+#pragma unroll 1
+  for (int tile = tiles.end - 1; tile >= tiles.begin - lag; --tile) {
+    if (tile >= tiles.begin) k(tile);
+    if (tile + lag < tiles.end) v(tile + lag);
+  }
+}
+
+/// `C` and `Rings` are those of either architecture's kernel.
+template <auto C, class Rings>
 class Dispatcher {
  public:
   SB_INLINE Dispatcher(const Params& p, u32 shared) : p_(p), rings_(shared) {}
@@ -72,7 +93,7 @@ class Dispatcher {
   }
 
   const Params& p_;
-  Rings<C> rings_;
+  Rings rings_;
 };
 
 }  // namespace samebits::ops::attention

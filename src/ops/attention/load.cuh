@@ -1,11 +1,12 @@
 // Streams whole tiles of K and V through the TMA unit. One warp does it, and the blocks of a cluster share each load.
 #pragma once
 
-#include "ops/attention/sm90_rings.cuh"
+#include "device/core/tile.cuh"
+#include "ops/attention/dispatch.cuh"
 
 namespace samebits::ops::attention {
 
-template <Config C>
+template <auto C, class Rings>
 class TileLoader {
  public:
   SB_INLINE TileLoader(const Params& p, u32 shared) : p_(p), rings_(shared), barrier_(shared + C.scrub_barrier()) {}
@@ -18,7 +19,7 @@ class TileLoader {
       for_each_tile<C>(
           work.tiles,
           [&](int tile) {
-            rings_.ask_for_work(work.tiles, tile);
+            ask_for_work<C>(rings_.ask_barrier, work.tiles, tile);
 #pragma unroll 1
             for (int part = 0; part < C.k_parts(); ++part) load_k(work, tile, part);
           },
@@ -47,7 +48,7 @@ class TileLoader {
   }
 
   SB_INLINE void load_v(const Work& work, int tile, int part) {
-    if constexpr (C.fp8()) {
+    if constexpr (C.transposes_v()) {
       const u8* from = p_.transposed_v.tile(work.kv_batch, work.kv_head, work.sequence, tile, key_tile * C.v_dim) +
                        i64{part} * C.v_bytes();
       rings_.v.fill(C.v_bytes(), [&](u32 barrier) {
@@ -95,7 +96,7 @@ class TileLoader {
   }
 
   const Params& p_;
-  Rings<C> rings_;
+  Rings rings_;
   u32 barrier_;
   u32 parity_ = 0;
 };

@@ -1,0 +1,356 @@
+// Blackwell's attention, from the public call down to its kernels' own source, on an emulated SM. This program has its
+// own `runtime::Gpu`, which the linker takes in place of the library's.
+#include <gmock/gmock.h>
+
+#include "support/emulated_ptx.h"
+// The kernels come after what they run on.
+#include "ops/attention/combine.cuh"
+#include "ops/attention/plan.h"
+#include "ops/attention/sm100.cuh"
+#include "ops/quantize/sm90_dequantize_blocks.cuh"
+#include "support/host_tensor.h"
+#include "support/refusal.h"
+
+namespace samebits {
+namespace {
+
+using namespace ops::attention;
+using DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2;
+using emulated::sm;
+using test::HostTensor;
+using test::slice;
+
+constexpr Sm100Config wide_bf16 = {bf16, bf16, bf16, f32, false, true, 128, 128};
+constexpr Sm100Config wide_fp8 = {e4m3, e4m3, e5m2, f32, false, true, 96, 128};
+constexpr Sm100Config capped_f16 = {f16, f16, f16, f16, true, true, 64, 64};
+constexpr Sm100Config narrow_fp8 = {e5m2, e4m3, e4m3, e4m3, false, true, 32, 64};
+constexpr Sm100Config mxfp8 = {e4m3, e5m2, bf16, f32, false, true, 96, 128};
+constexpr Sm100Config wide_fp8_on_sm100 = {e4m3, e4m3, e5m2, f32, false, false, 96, 128};
+
+using Launcher = std::function<void(const void* params)>;
+
+template <class Arguments>
+Launcher launcher(void (*kernel)(Arguments)) {
+  return [kernel](const void* params) { kernel(*static_cast<const Arguments*>(params)); };
+}
+
+auto entry(const auto& config, auto* kernel) { return std::pair(kernel_of(config).name, launcher(kernel)); }
+
+constexpr ops::quantize::DequantizeBlocksConfig widen_v = {Format::mxfp8, bf16, e4m3, true};
+
+std::map<std::string, Launcher> kernels = {
+    entry(wide_bf16, attention_sm100<wide_bf16>),
+    entry(wide_fp8, attention_sm100<wide_fp8>),
+    entry(capped_f16, attention_sm100<capped_f16>),
+    entry(narrow_fp8, attention_sm100<narrow_fp8>),
+    entry(wide_fp8_on_sm100, attention_sm100<wide_fp8_on_sm100>),
+    entry(mxfp8, attention_sm100<mxfp8>),
+    {"dequantize_mxfp8_e4m3_bf16_across", launcher(ops::quantize::dequantize_blocks<widen_v>)},
+    entry(QueueConfig{}, plan_queue<QueueConfig{}>),
+    entry(CombineConfig{f32, false, 128}, combine<CombineConfig{f32, false, 128}>),
+    entry(CombineConfig{f32, true, 128}, combine<CombineConfig{f32, true, 128}>),
+};
+
+runtime::GpuTraits chip;
+
+}  // namespace
+
+namespace runtime {
+
+Gpu::Gpu(int /*index*/, Stream stream) : state_(nullptr), stream_(stream) {}
+Gpu::~Gpu() {}  // NOLINT(performance-trivially-destructible)
+const GpuTraits& Gpu::traits() const { return chip; }
+void Gpu::zero_word(void* address) const { std::memset(address, 0, 4); }
+
+Function Gpu::find(std::string_view config_bytes, Namer namer) const {
+  const std::string name = namer(static_cast<const void*>(config_bytes.begin())).name;
+  if (!kernels.contains(name)) throw std::invalid_argument(name + " is not emulated");
+  return reinterpret_cast<Function>(&kernels[name]);
+}
+
+void Gpu::launch(Function function, const LaunchShape& shape, const void* params) const {
+  sm.blocks.x = shape.blocks;
+  for (sm.block_index.x = 0; sm.block_index.x < sm.blocks.x; ++sm.block_index.x) {
+    sm.run_block(shape.threads, shape.shared_bytes, [&] { (*reinterpret_cast<Launcher*>(function))(params); });
+  }
+}
+
+TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box, int /*l2_fetch_bytes*/) const {
+  const emulated::Boxes boxes = {view, box};
+  TensorMap map;
+  static_assert(sizeof boxes <= sizeof map);
+  std::memcpy(&map, &boxes, sizeof boxes);
+  return map;
+}
+
+}  // namespace runtime
+
+namespace {
+
+struct Result {
+  HostTensor out;
+  HostTensor lse;
+  float amax = -1;
+};
+
+TensorView indices(const std::vector<int>& values) { return {values.data(), DType::i32, {std::ssize(values)}}; }
+
+/// The arguments are host tensors. For an architecture they are only relabelled.
+Result attend(std::string_view arch, Operand q, Operand k, Operand v, AttentionOptions options, DType type = f32) {
+  Result result = {{type, attention_output(q, k, v).shape}, {f32, attention_lse(q).shape}};
+  MutableTensorView out = result.out.output();
+  options.lse = result.lse.output();
+  options.amax = MutableTensorView(&result.amax, f32, {});
+  if (arch == "cpu") {
+    attention(q, k, v, out, options);
+    return result;
+  }
+  for (TensorView* view : {&q.data, &k.data, &v.data}) view->device = Device::cuda();
+  for (auto* view :
+       {&q.scale, &k.scale, &v.scale, &options.sinks, &options.q_offsets, &options.kv_offsets, &options.q_lens,
+        &options.kv_lens, &options.q_starts, &options.kv_starts, &options.kv_positions, &options.page_table}) {
+    if (*view) (*view)->device = Device::cuda();
+  }
+  out.device = options.lse->device = options.amax->device = Device::cuda();
+  chip = {.sms = 2, .l2_bytes = 1 << 20, .arch = &runtime::architecture_named(arch)};
+  struct alignas(256) Line {
+    u8 bytes[256];
+  };
+  const std::size_t bytes = attention_workspace_bytes(q, k, v, out, options);
+  std::vector<Line> workspace(bytes / sizeof(Line) + 1);
+  attention(q, k, v, out, options, {.workspace = {workspace.data(), bytes}});
+  return result;
+}
+
+/// The CPU back end rounds weights at the same points, so the two are far closer than either is to FP64.
+void expect_close(const Result& actual, const Result& expected, double limit) {
+  EXPECT_LT(test::relative_error(actual.out, expected.out.values()), limit);
+  EXPECT_THAT(actual.lse.values(), testing::Pointwise(testing::DoubleNear(1e-3), expected.lse.values()));
+  EXPECT_NEAR(actual.amax, expected.amax, 0.01 * expected.amax);
+}
+
+/// The bytes of the last `count` tokens of one sequence.
+std::vector<u8> tail(const HostTensor& tensor, i64 count) {
+  return {tensor.bytes.end() - count * std::ssize(tensor.bytes) / tensor.shape[1], tensor.bytes.end()};
+}
+
+void poison(HostTensor& tensor, i64 first_row, i64 rows) {
+  const i64 row_bytes = tensor.shape[-1] * tensor.shape[-2] * size_of(tensor.dtype);
+  std::fill_n(tensor.bytes.begin() + first_row * row_bytes, rows * row_bytes, 0xFF);
+}
+
+/// One sequence of three segments, with two query heads for its KV head.
+struct Inputs {
+  static constexpr i64 keys = 2100;
+  HostTensor q, k, v;
+  HostTensor sinks = HostTensor::normal(bf16, {2}, 4, 6);
+
+  explicit Inputs(const Sm100Config& c, i64 queries = 70)
+      : q(HostTensor::normal(c.q, {1, queries, 2, c.qk_dim - 16}, 1)),
+        k(HostTensor::normal(c.k, {1, keys, 1, c.qk_dim - 16}, 2)),
+        v(HostTensor::normal(c.v, {1, keys, 1, c.v_dim - 16}, 3, 0.5F)) {}
+
+  [[nodiscard]] Result on(std::string_view arch, const AttentionOptions& options, DType out = f32) const {
+    return attend(arch, q.view(), k.view(), v.view(), options, out);
+  }
+};
+
+class AttentionSm100Types : public testing::TestWithParam<Sm100Config> {};
+INSTANTIATE_TEST_SUITE_P(, AttentionSm100Types, testing::Values(wide_bf16, wide_fp8));
+
+TEST_P(AttentionSm100Types, PrefillIsRightAndDecodeHasItsBits) {
+  const Inputs in(GetParam());
+  AttentionOptions options = {.causal = true, .sinks = in.sinks.view(), .tuning = {.split = 1}};
+  const Result prefill = in.on("sm_103a", options);
+  expect_close(prefill, in.on("cpu", options), 2e-3);
+
+  options.tuning.split = 2;
+  const Result decode = attend("sm_103a", slice(in.q.view(), 1, 69, 1), in.k.view(), in.v.view(), options);
+  EXPECT_EQ(decode.out.bytes, tail(prefill.out, 1));
+  EXPECT_EQ(decode.lse.bytes, tail(prefill.lse, 1));
+}
+
+TEST_P(AttentionSm100Types, ATrimmedWindowKeepsItsBitsBesideNaN) {
+  Inputs in(GetParam());
+  AttentionOptions options = {.causal = true, .window = {.left = 200}};
+  const Result whole = in.on("sm_103a", options);
+  expect_close(whole, in.on("cpu", options), 2e-3);
+
+  poison(in.k, 0, 1850);
+  poison(in.v, 0, 1850);
+  const std::vector starts = {37};
+  const std::vector positions = {1837};
+  options.kv_starts = indices(starts);
+  options.kv_positions = indices(positions);
+  const Result chunk = attend("sm_103a", slice(in.q.view(), 1, 50, 20), slice(in.k.view(), 1, 1800, 300),
+                              slice(in.v.view(), 1, 1800, 300), options);
+  EXPECT_EQ(chunk.out.bytes, tail(whole.out, 20));
+  EXPECT_EQ(chunk.lse.bytes, tail(whole.lse, 20));
+}
+
+TEST_P(AttentionSm100Types, PackedSequencesWithPaddedPacksAndEmptyOnes) {
+  const Sm100Config c = GetParam();
+  HostTensor q = HostTensor::normal(c.q, {150, 6, c.qk_dim}, 1);
+  HostTensor k = HostTensor::normal(c.k, {500, 2, c.qk_dim}, 2);
+  HostTensor v = HostTensor::normal(c.v, {500, 2, c.v_dim}, 3);
+  const std::vector q_offsets = {2, 3, 3, 140, 145};
+  const std::vector kv_offsets = {0, 290, 300, 500, 500};
+  const std::vector kv_lens = {280, 0, 130, 0};
+  poison(q, 145, 5);
+  for (HostTensor* tensor : {&k, &v}) poison(*tensor, 280, 20);
+  const AttentionOptions options = {
+      .causal = true, .q_offsets = indices(q_offsets), .kv_offsets = indices(kv_offsets), .kv_lens = indices(kv_lens)};
+  expect_close(attend("sm_103a", q.view(), k.view(), v.view(), options),
+               attend("cpu", q.view(), k.view(), v.view(), options), 2e-3);
+}
+
+TEST(AttentionSm100, OnlyUnmaskedTilesOnSm103TakeTheFusedMaximumAndNoBitChanges) {
+  const Inputs in(wide_fp8, 64);
+  const auto run = [&](std::string_view arch, i64 keys, float scale) {
+    sm.fused_loads = 0;
+    Result result = attend(arch, in.q.view(), slice(in.k.view(), 1, 0, keys), slice(in.v.view(), 1, 0, keys),
+                           {.causal = true, .scale = scale});
+    return std::pair(std::move(result.out.bytes), sm.fused_loads / (core::tensor_lanes * key_tile / 32));
+  };
+  const auto [fused, fused_tiles] = run("sm_103a", 500, 0.1F);
+  EXPECT_EQ(fused_tiles, 3);  // of 4
+  EXPECT_EQ(run("sm_100a", 500, 0.1F), std::pair(fused, 0));
+  EXPECT_EQ(run("sm_103a", 100, 0.1F).second, 0);
+  EXPECT_EQ(run("sm_103a", 500, -0.1F).second, 0);
+}
+
+TEST(AttentionSm100, HeadScalesOfAnySignAndAnFp8Output) {
+  const Inputs in(narrow_fp8);
+  const float scales[] = {-0.5F, 0, 0.75F};
+  const auto scaled = [&](const HostTensor& tensor, int first) {
+    return Operand(tensor.view(), {scales + first, f32, {tensor.shape[2]}}, Format::fp8_tensor);
+  };
+  const AttentionOptions options = {.window = {.left = 150, .right = 40}, .out_scale = 16.0F, .tuning = {.split = 1}};
+  for (const int first : {0, 1}) {
+    expect_close(attend("sm_103a", scaled(in.q, first), scaled(in.k, 2), scaled(in.v, 0), options, e4m3),
+                 attend("cpu", scaled(in.q, first), scaled(in.k, 2), scaled(in.v, 0), options, e4m3), 1e-2);
+  }
+}
+
+TEST(AttentionSm100, Mxfp8IsRightWithScalesThatAllDifferAndDecodeHasItsBits) {
+  Inputs in(mxfp8);
+  in.v = HostTensor::normal(e4m3, in.v.shape, 3);
+  std::mt19937 random(5);
+  const auto scales_like = [&](const HostTensor& tensor, int axis) {
+    Dims shape = tensor.shape;
+    shape[axis] = ceil_div<i64>(shape[axis], 32);
+    HostTensor scales(DType::e8m0, shape);
+    for (u8& code : scales.bytes) code = 125 + random() % 4;
+    return scales;
+  };
+  const HostTensor scales[] = {scales_like(in.q, 3), scales_like(in.k, 3), scales_like(in.v, 1)};
+  const std::vector starts = {1003};
+  const auto run = [&](std::string_view arch, i64 first, int split) {
+    const auto rows = [&](const HostTensor& tensor) { return slice(tensor.view(), 1, first, 70 - first); };
+    return attend(arch, {rows(in.q), rows(scales[0]), Format::mxfp8}, {in.k.view(), scales[1].view(), Format::mxfp8},
+                  {in.v.view(), scales[2].view(), Format::mxfp8, 1},
+                  {.causal = true, .kv_starts = indices(starts), .tuning = {.split = split}});
+  };
+  const Result prefill = run("sm_103a", 0, 1);
+  expect_close(prefill, run("cpu", 0, 1), 2e-3);
+  EXPECT_EQ(run("sm_103a", 67, 2).out.bytes, tail(prefill.out, 3));
+}
+
+TEST(AttentionSm100, EveryShapeFitsBothMemories) {
+  for (Sm100Config c : {wide_bf16, wide_fp8, mxfp8}) {
+    for (c.qk_dim = 32; c.qk_dim <= 128; c.qk_dim += 32) {
+      for (c.v_dim = 64; c.v_dim <= 128; c.v_dim += 64) {
+        EXPECT_LE(c.shared_bytes(), core::sm100_shared_bytes) << kernel_of(c).name;
+        EXPECT_LE(c.columns(), core::tensor_columns) << kernel_of(c).name;
+      }
+    }
+  }
+}
+
+TEST(AttentionSm100, SoftcapAndUnalignedOutputRows) {
+  const Inputs in(capped_f16);
+  const TensorView v = slice(in.v.view(), 3, 0, 19);
+  const AttentionOptions options = {
+      .window = {.left = 0, .right = 300}, .align = Align::top_left, .softcap = 2.0F, .tuning = {.split = 1}};
+  expect_close(attend("sm_103a", in.q.view(), in.k.view(), v, options, f16),
+               attend("cpu", in.q.view(), in.k.view(), v, options, f16), 1e-3);
+}
+
+/// More items than the mailbox has slots, and more tiles than any ring has stages.
+class AttentionSm100Barriers : public testing::Test {
+ protected:
+  void TearDown() override { sm.miscount = nullptr; }
+
+  [[nodiscard]] std::vector<u8> run(unsigned seed) const {
+    sm.random.seed(seed);
+    const AttentionOptions options = {.q_offsets = indices(offsets), .kv_lens = indices(lengths)};
+    return attend("sm_103a", q.view(), k.view(), v.view(), options, e4m3).out.bytes;
+  }
+
+  const std::vector<int> offsets = {0, 128, 256, 257, 258, 259, 260, 261};
+  const std::vector<int> lengths = {600, 300, 0, 1, 0, 129, 0};
+  const HostTensor q = HostTensor::normal(e5m2, {261, 1, 32}, 1);
+  const HostTensor k = HostTensor::normal(e4m3, {7, 640, 1, 32}, 2);
+  const HostTensor v = HostTensor::normal(e4m3, {7, 640, 1, 16}, 3);
+};
+
+TEST_F(AttentionSm100Barriers, EveryInterleavingEndsWithTheSameBits) {
+  const std::vector<u8> first = run(0);
+  for (unsigned seed = 1; seed < 12; ++seed) EXPECT_EQ(run(seed), first) << "seed " << seed;
+}
+
+TEST_F(AttentionSm100Barriers, AWrongCountIsCaught) {
+  const std::vector<u8> right = run(0);
+  const auto caught = [&](int barrier, int error) {
+    sm.miscount = [=](u32 at, int arrivals) { return std::cmp_equal(at, barrier) ? arrivals + error : arrivals; };
+    try {
+      return run(1) != right || run(2) != right;
+    } catch (const emulated::Fault&) {
+      return true;
+    }
+  };
+  // A ring's barriers for "empty" follow its barriers for "full".
+  constexpr Sm100Config c = narrow_fp8;
+  EXPECT_TRUE(caught(c.barriers(c.of_k) + 8 * c.stages(), +1));
+  EXPECT_TRUE(caught(c.barriers(c.of_scores) + 8 * c.row_stages, -1));
+  EXPECT_TRUE(caught(c.barriers(c.of_weights), -1));
+  EXPECT_TRUE(caught(c.barriers(c.of_notes), -1));
+  EXPECT_TRUE(caught(c.barriers(c.of_product) + 8, -1));
+}
+
+TEST(AttentionSm100, AnMxfp8CallListsNoKernelToWidenItsKeys) {
+  const HostTensor qk(e4m3, {1, 32, 1, 96});
+  const HostTensor scales(DType::e8m0, {1, 32, 1, 3});
+  const HostTensor v(e4m3, {1, 32, 1, 128});
+  HostTensor out(f32, v.shape);
+  TensorView k = qk.view();
+  k.dtype = e5m2;
+  const std::vector<Kernel> listed = attention_kernels(
+      {qk.view(), scales.view(), Format::mxfp8}, {k, scales.view(), Format::mxfp8},
+      {v.view(), {v.bytes.data(), DType::e8m0, {1, 1, 1, 128}}, Format::mxfp8, 1}, out.output(), {}, "sm_103a");
+  EXPECT_THAT(listed, testing::IsSupersetOf(
+                          {kernel_of(mxfp8), kernel_of(QueueConfig{}), kernel_of(CombineConfig{f32, false, 128})}));
+  EXPECT_THAT(
+      listed,
+      testing::Not(testing::Contains(testing::Field(&Kernel::name, testing::StartsWith("dequantize_mxfp8_e5m2")))));
+}
+
+TEST(AttentionSm100, WhatIsNotBuiltIsRefusedByNameBeforeAnyLaunch) {
+  const auto refused = [](const char* what) { return test::fails(Error::Kind::unsupported, what, "sm_100a"); };
+  const HostTensor narrow(bf16, {1, 32, 1, 64});
+  const HostTensor fp8(e4m3, narrow.shape);
+  EXPECT_THAT([&] { attend("sm_100a", narrow.view(), fp8.view(), fp8.view(), {}); }, refused("16-bit q over an FP8"));
+
+  const std::vector zero = {0};
+  const AttentionOptions paged = {.kv_lens = indices(zero), .page_table = TensorView(zero.data(), DType::i32, {1, 1})};
+  EXPECT_THAT([&] { attend("sm_100a", narrow.view(), narrow.view(), narrow.view(), paged); }, refused("page_table"));
+
+  // MXFP8 would launch its dequantization first.
+  const HostTensor wide(e4m3, {1, 32, 1, 160});
+  const Operand qk(wide.view(), {wide.bytes.data(), DType::e8m0, {1, 32, 1, 5}}, Format::mxfp8);
+  const Operand v(wide.view(), {wide.bytes.data(), DType::e8m0, {1, 1, 1, 160}}, Format::mxfp8, 1);
+  EXPECT_THAT([&] { attend("sm_100a", qk, qk, v, {}); }, refused("head dimension over 128 (q has 160"));
+}
+
+}  // namespace
+}  // namespace samebits
