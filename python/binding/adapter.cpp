@@ -16,7 +16,7 @@ class Adapted final : public Framework {
   // The capsule is never marked as consumed, so dropping it releases the export.
   [[nodiscard]] Borrowed borrow(Name name, nb::handle array, Access access) const override {
     if (access == Access::write && !adapter_.attr("mutable").is(Py_True)) {
-      wrong_type(name, array, "left out, because this framework's arrays are immutable");
+      wrong_type(name, array, "writable, and this framework's arrays are immutable");
     }
     const nb::object exported = export_array(name, array);
     const nb::object capsule = exported[0];

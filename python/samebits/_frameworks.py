@@ -99,8 +99,11 @@ class _Jax(Adapter):
         return Export(array.block_until_ready().__dlpack__())
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        jax = sys.modules["jax"]
+        if dtype.endswith("64") and not jax.config.jax_enable_x64:  # JAX would give 32 bits in their place
+            raise TypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64; ask for a 32-bit type")
         # Nothing else has seen this buffer yet, so filling it breaks no promise of immutability.
-        return sys.modules["jax"].numpy.zeros(shape, dtype, device=next(iter(like.devices())))
+        return jax.numpy.zeros(shape, dtype, device=next(iter(like.devices())))
 
 
 _ADAPTERS = (

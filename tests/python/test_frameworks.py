@@ -12,11 +12,13 @@ import pytest
 import torch
 
 import samebits as sb
+from calls import calls
 from samebits import _frameworks
 from support import (
     BF16,
     E4M3,
     F16,
+    FP8,
     assert_same_bits,
     bits,
     indices,
@@ -102,6 +104,35 @@ def test_operators(which):
         )
 
 
+@pytest.mark.parametrize("which", MUTABLE + JAX)
+def test_every_operator(which):
+    convert = load(which)
+    for name, call in calls(convert.device).items():
+        theirs, expected = call.converted(convert), call.converted(torch.clone).run()
+        written = [it for it in call.written if it != "state" or call.arguments.get("update_state", True)]
+        if which.startswith("jax") and written:
+            with pytest.raises(TypeError, match=rf"({'|'.join(written)}) is .*immutable"):
+                theirs.run()
+        elif which == "cupy" and not written and any(result.dtype in FP8 for result in expected):
+            with pytest.raises(TypeError, match="CuPy has no FP8 types"):
+                theirs.run()
+        else:
+            results = theirs.run()
+            assert all(isinstance(result, convert.array_type) for result in results), name
+            assert_same_bits(to_torch(results), expected, name)
+
+
+@pytest.mark.parametrize("name", ["gdn_decode", "gdn_prefill", "causal_conv1d"])
+def test_jax_may_read_a_state_but_not_update_it(name):
+    call = calls("cpu")[name]
+    call.arguments.pop("snapshots", None)
+    theirs = call.converted(load("jax_cpu"))
+    with pytest.raises(TypeError, match=r"state is .*writable.*immutable"):
+        theirs.run()
+    call.arguments["update_state"] = theirs.arguments["update_state"] = False
+    assert_same_bits(to_torch(theirs.run()), call.run())
+
+
 @pytest.mark.parametrize("which", MUTABLE)
 def test_views_and_out(which):
     convert = load(which)
@@ -175,6 +206,14 @@ def test_jax_refuses_out_and_tracers():
         sb.gemm(x, x, out=x + 1)
     with pytest.raises(ValueError, match=r"a can't be read.*outside jax\.jit"):
         pytest.importorskip("jax").jit(sb.gemm)(x, x)
+
+
+def test_jax_needs_its_64_bit_mode_for_a_64_bit_result():
+    x = load("jax_cpu")(torch.arange(8.0))
+    with pytest.raises(TypeError, match=r"int64.*jax_enable_x64"):
+        sb.top_k(x, 2)
+    with pytest.importorskip("jax").enable_x64(True):
+        assert sb.top_k(x, 2)[1].tolist() == [7, 6]
 
 
 def test_a_read_only_array_is_an_input_but_no_output():
