@@ -4,6 +4,7 @@ from samebits import _core
 from samebits._frameworks import Array, DType
 from samebits._operators import Activation, Tuning
 from samebits._quantized import Quantized
+from samebits._routing import routed
 
 
 def moe(
@@ -44,7 +45,7 @@ def moe(
         out: Receives the result, `[tokens, H]`. Its last axis has stride 1, and it overlaps no input.
         tuning: Overrides the planner, for both products.
     """
-    return _core.moe(
+    return routed("moe", _core.moe)(
         x, w_gate_up, w_down, expert_ids, expert_weights, activation, gate_up_bias, down_bias, hidden_scale, out_dtype,
         out, tuning,
     )  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from samebits import _core
 from samebits._frameworks import Array, DType
 from samebits._quantized import Quantized
+from samebits._routing import routed
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -98,7 +99,9 @@ def gemm(
             overlaps no input. A `Quantized` implies its `out_format`, and receives its scales too.
         tuning: Overrides the planner.
     """
-    return _core.gemm(a, b, alpha, bias, activation, residual, out_dtype, out_format, quantize_scale, out, tuning)
+    return routed("gemm", _core.gemm)(
+        a, b, alpha, bias, activation, residual, out_dtype, out_format, quantize_scale, out, tuning
+    )
 
 
 def grouped_gemm(
@@ -128,7 +131,7 @@ def grouped_gemm(
             that would end before it starts is empty.
         bias: `[E, N]` or `[N]`.
     """
-    return _core.grouped_gemm(
+    return routed("grouped_gemm", _core.grouped_gemm)(
         a, b, offsets, alpha, bias, activation, residual, out_dtype, out_format, quantize_scale, out, tuning
     )
 
@@ -200,7 +203,7 @@ def attention(
     Returns:
         `out`, or a tuple of it and then `lse` and `amax`, as asked.
     """
-    return _core.attention(
+    return routed("attention", _core.attention)(
         q, k, v, causal, window, align, scale, sinks, softcap, q_offsets, kv_offsets, q_lens, kv_lens, page_table,
         q_starts, kv_starts, kv_positions, max_q_len, out_dtype, out_scale, return_lse, return_amax, out, tuning,
     )  # fmt: skip

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from samebits import _core
 from samebits._frameworks import Array, DType
+from samebits._routing import routed
 
 _FP4_FORMATS = ("mxfp4", "nvfp4")
 _FORMATS = ("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", *_FP4_FORMATS)
@@ -55,7 +56,7 @@ class Quantized:
 
     def dequantize(self, *, out_dtype: DType | None = None, out: Array | None = None) -> Array:
         """The values in FP32, or rounded from it to BF16 or FP16. `out` may have any strides."""
-        return _core.dequantize(self, out_dtype, out)
+        return routed("dequantize", _core.dequantize)(self, out_dtype, out)
 
 
 def quantize(
@@ -77,7 +78,7 @@ def quantize(
         element: The type of an FP8 format's elements.
     """
     _check_format(format)
-    data, scales, global_scale = _core.quantize(x, format, axis, scale, element)
+    data, scales, global_scale = routed("quantize", _core.quantize)(x, format, axis, scale, element)
     return Quantized(data, scales, format, axis=axis, global_scale=global_scale)
 
 

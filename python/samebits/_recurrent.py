@@ -3,6 +3,7 @@
 from samebits import _core
 from samebits._frameworks import Array
 from samebits._operators import Tuning
+from samebits._routing import routed
 
 
 def gdn_decode(
@@ -56,7 +57,7 @@ def gdn_decode(
         out: Receives the result, in `v`'s shape and type. Its last axis has stride 1, and it overlaps no input.
         tuning: Overrides the planner.
     """
-    return _core.gdn(
+    return routed("gdn", _core.gdn)(
         False, q, k, v, g, beta, state, a_log, dt_bias, offsets, slots, has_state, snapshots, snapshot_slots,
         update_state, l2norm, scale, out, tuning,
     )  # fmt: skip
@@ -86,7 +87,7 @@ def gdn_prefill(
     Its bits are not `gdn_decode`'s. They are the same in any batch, and with an FP32 state also when calls cut a
     sequence at multiples of 64. The CPU agrees with the H100 within the accuracy limit.
     """
-    return _core.gdn(
+    return routed("gdn", _core.gdn)(
         True, q, k, v, g, beta, state, a_log, dt_bias, offsets, slots, has_state, None, None,
         update_state, l2norm, scale, out, tuning,
     )  # fmt: skip
@@ -123,7 +124,7 @@ def causal_conv1d(
         out: Receives the result, in `x`'s shape and type. It overlaps no input.
         tuning: Overrides the planner.
     """
-    return _core.causal_conv1d(
+    return routed("causal_conv1d", _core.causal_conv1d)(
         x, weight, state, bias, activation, offsets, slots, has_state, snapshots, snapshot_slots, update_state, out,
         tuning,
     )  # fmt: skip

@@ -9,6 +9,7 @@ from typing import Any
 from samebits import _core
 from samebits._frameworks import Array, DType
 from samebits._operators import Activation, Tuning
+from samebits._routing import routed
 
 
 def rms_norm(
@@ -41,7 +42,9 @@ def rms_norm(
     Returns:
         `out`, or with a residual a tuple of `out` and the sum.
     """
-    return _core.rms_norm(x, weight, eps, weight_offset, gate, residual, residual_out, out_dtype, out, tuning)
+    return routed("rms_norm", _core.rms_norm)(
+        x, weight, eps, weight_offset, gate, residual, residual_out, out_dtype, out, tuning
+    )
 
 
 def activation(
@@ -61,7 +64,7 @@ def activation(
         out: Receives the result. Unless the kind is gated, it may be `x` itself.
         tuning: Only `max_sms` applies.
     """
-    return _core.activation(x, kind, out_dtype, out, tuning)
+    return routed("activation", _core.activation)(x, kind, out_dtype, out, tuning)
 
 
 def softmax(
@@ -81,7 +84,7 @@ def softmax(
         out: Receives the result. It may be `x` itself.
         tuning: Only `max_sms` applies.
     """
-    return _core.softmax(x, temperature, out_dtype, out, tuning)
+    return routed("softmax", _core.softmax)(x, temperature, out_dtype, out, tuning)
 
 
 def log_softmax(
@@ -98,7 +101,7 @@ def log_softmax(
     Args:
         index: Picks one entry of each row, so that the result has no last axis. One outside the row gives NaN.
     """
-    return _core.log_softmax(x, temperature, index, out_dtype, out, tuning)
+    return routed("log_softmax", _core.log_softmax)(x, temperature, index, out_dtype, out, tuning)
 
 
 def top_k(x: Array, k: int, *, index_dtype: DType = "int64", tuning: Tuning | None = None) -> tuple[Array, Array]:
@@ -112,7 +115,7 @@ def top_k(x: Array, k: int, *, index_dtype: DType = "int64", tuning: Tuning | No
         index_dtype: int32 or int64.
         tuning: Only `max_sms` applies.
     """
-    return _core.top_k(x, k, index_dtype, tuning)
+    return routed("top_k", _core.top_k)(x, k, index_dtype, tuning)
 
 
 def sample(
@@ -149,6 +152,6 @@ def sample(
     Returns:
         The tokens, in the shape of `logits` less its last axis; or a tuple of them and their log-probabilities.
     """
-    return _core.sample(
+    return routed("sample", _core.sample)(
         logits, seeds, positions, temperature, top_k, top_p, min_p, return_logprobs, index_dtype, tuning
     )

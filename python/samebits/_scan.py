@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from samebits import _core
 from samebits._frameworks import Array, DType
 from samebits._operators import Tuning
+from samebits._routing import routed
 
 ScanOp: TypeAlias = Literal["sum", "prod", "min", "max", "logsumexp"]
 
@@ -43,4 +44,4 @@ def scan(
         out: Receives the result. It may have any strides, and may be `x` itself.
         tuning: Only `max_sms` applies.
     """
-    return _core.scan(x, op, axis, exclusive, reverse, init, offsets, keys, out_dtype, out, tuning)
+    return routed("scan", _core.scan)(x, op, axis, exclusive, reverse, init, offsets, keys, out_dtype, out, tuning)

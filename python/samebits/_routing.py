@@ -1,0 +1,21 @@
+"""Sends a call to the extension, or into the graph that `torch.compile` is tracing, without importing PyTorch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def routed(name: str, function: _Function) -> _Function:
+    """`function`, which the extension has under this name."""
+    return function
+
+
+def _routed_while_tracing(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    from samebits.torch_ops import tracing  # the tracer runs an import for real, and this one defines the operators
+
+    return tracing.stand_in(name)
+
+
+# The tracer reads this function in place of the other, so an eager call never has to ask whether it is being traced.
+routed._torchdynamo_inline = _routed_while_tracing  # type: ignore[attr-defined]

@@ -1,0 +1,127 @@
+"""Defines a PyTorch operator for each function in one table, from that function's signature."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import samebits as sb
+from samebits.torch_ops import results, schema
+from samebits.torch_ops.results import Results
+
+_LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
+_STATES = ("state", "snapshots")
+_DESTINATIONS = ("out", "residual_out")
+
+
+class Overload:
+    """One schema and its kernels. It returns only the tensors that it allocates, and `None` in place of the others."""
+
+    def __init__(self, operator: "Operator", *, with_destinations: bool) -> None:
+        self._operator = operator
+        self._returns = 0 if with_destinations and operator.only_out else len(operator.results)
+        self._defaults: dict[str, Any] = {}
+        self.parameters: list[tuple[str, schema.Kind, tuple[str, ...]]] = []  # each with its arguments' names
+
+        positional: list[str] = []
+        keywords: list[str] = []
+        for parameter in inspect.signature(operator.function).parameters.values():
+            name, kind = parameter.name, schema.kind_of(parameter)
+            if name in _DESTINATIONS and not with_destinations:
+                continue
+            # The tracer gives a keyword named `out` the rules of PyTorch's own, which forbid a strided view.
+            stem = "into" if name == "out" else name
+            arguments = [(stem, kind.type, parameter.default)]
+            arguments += [(f"{stem}__{part}", type, default) for part, type, default in kind.parts]
+            self.parameters.append((name, kind, tuple(argument[0] for argument in arguments)))
+            for argument, type, default in arguments:
+                is_positional = argument == name and parameter.kind is not parameter.KEYWORD_ONLY
+                declared = schema.declaration(argument, type, default, written=name in _STATES + _DESTINATIONS)
+                (positional if is_positional else keywords).append(declared)
+                self._defaults[argument] = kind.split(default)[0] if name.endswith("_dtype") else default
+        self._positional = [name for name, *_ in self.parameters[: len(positional)]]
+
+        overload = "out" if with_destinations else "default"
+        name = f"{operator.name}.{overload}".removesuffix(".default")
+        returns = ", ".join(["Tensor"] * self._returns)
+        # A compiler must keep the caller's strides: most operators need stride 1 along the last axis.
+        tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+        _LIBRARY.define(f"{name}({', '.join([*positional, '*', *keywords])}) -> ({returns})", tags=tags)  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"samebits::{name}", self._fake, lib=_LIBRARY)
+        self.op = getattr(getattr(torch.ops.samebits, operator.name), overload)
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The function's arguments. The dispatcher leaves out those that have their defaults."""
+        flat = self._defaults | dict(zip(self._positional, args, strict=False)) | kwargs
+        return {name: kind.join(*[flat[part] for part in parts]) for name, kind, parts in self.parameters}
+
+    def _allocated(self, tensors: Results, arguments: dict[str, Any]) -> Any:
+        names = self._operator.results[: self._returns]
+        kept = [tensor if arguments.get(name) is None else None for name, tensor in zip(names, tensors, strict=False)]
+        return tuple(kept) if len(kept) > 1 else next(iter(kept), None)
+
+    def _real(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._arguments(args, kwargs)
+        result = self._operator.function(**arguments)
+        if isinstance(result, sb.Quantized):
+            return self._allocated((result.data, result.scale, result.global_scale), arguments)
+        first, *rest = result if isinstance(result, tuple) else (result,)
+        others = [
+            rest.pop(0) if rest and arguments.get(f"return_{name}", True) else None
+            for name in self._operator.results[1:]
+        ]
+        return self._allocated((first, *others), arguments)
+
+    def _fake(self, *args: Any, **kwargs: Any) -> Any:
+        for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
+            if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name} requires grad, and samebits computes no gradients; use torch.no_grad()")
+        arguments = self._arguments(args, kwargs)
+        return self._allocated(self._operator.fake(**arguments), arguments)
+
+
+class Operator:
+    """A function's overloads: `default`, and `out` if it can write its results to the caller's tensors.
+
+    Attributes:
+        results: For each tensor that it can return, the parameter that can receive it, or else its own name.
+    """
+
+    def __init__(self, function: Callable[..., Any], fake: Callable[..., Results], *results: str) -> None:
+        self.name, self.function, self.fake, self.results = function.__name__, function, fake, results
+        self.names = tuple(inspect.signature(function).parameters)
+        self.only_out = set(results) == {"out"}
+        self.destinations = tuple(name for name in self.names if name in _DESTINATIONS)
+        self.default = Overload(self, with_destinations=False)
+        self.out = Overload(self, with_destinations=True) if self.destinations else self.default
+
+
+def dequantize(x: sb.Quantized, *, out_dtype: Any | None = None, out: Any | None = None) -> Any:
+    if not isinstance(x, sb.Quantized):
+        raise ValueError("x__scale and x__format are missing; dequantize needs both")
+    return x.dequantize(out_dtype=out_dtype, out=out)
+
+
+OPERATORS = {
+    operator.name: operator
+    for operator in (
+        Operator(sb.quantize, results.quantize, "data", "scales", "global_scale"),
+        Operator(dequantize, results.dequantize, "out"),
+        Operator(sb.gemm, results.gemm, "out", "out", "out"),  # the parts of a Quantized
+        Operator(sb.grouped_gemm, results.gemm, "out", "out", "out"),
+        Operator(sb.moe, results.moe, "out"),
+        Operator(sb.attention, results.attention, "out", "lse", "amax"),
+        Operator(sb.gdn_decode, results.gdn, "out"),
+        Operator(sb.gdn_prefill, results.gdn, "out"),
+        Operator(sb.causal_conv1d, results.like_x, "out"),
+        Operator(sb.scan, results.scan, "out"),
+        Operator(sb.rms_norm, results.rms_norm, "out", "residual_out"),
+        Operator(sb.activation, results.activation, "out"),
+        Operator(sb.softmax, results.like_x, "out"),
+        Operator(sb.log_softmax, results.log_softmax, "out"),
+        Operator(sb.top_k, results.top_k, "values", "indices"),
+        Operator(sb.sample, results.sample, "tokens", "logprobs"),
+    )
+}
