@@ -149,7 +149,7 @@ TEST(GemmPlan, CoversEveryItemOfAGroupOnce) {
 
 TEST(GemmPlan, PicksOnlyKernelsThatCanBeListedAhead) {
   for (const DType type : {DType::bf16, DType::e4m3}) {
-    const auto listed = ops::gemm::gpu_kernels(gemm_problem(type, 1, 1, 4096, 4096), {});
+    const auto listed = ops::gemm::gpu_kernels(gemm_problem(type, 1, 1, 4096, 4096), {}, runtime::hopper);
     for (int m = 1; m <= 4096; ++m) {
       const Kernel kernel = kernel_of(ops::gemm::plan(gemm_problem(type, 1, m, 4096, 4096), {}, h100).config);
       ASSERT_NE(std::ranges::find(listed, kernel), listed.end()) << kernel.name << " at M = " << m;
