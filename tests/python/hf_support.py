@@ -82,7 +82,7 @@ def three_models(family, device, gdn="recurrent", **changes):
     stock = make(family, device, **changes)
     exact = copy.deepcopy(stock).float()
     exact.config._experts_implementation = "eager"
-    return hf.patch(copy.deepcopy(stock), gdn=gdn), stock, exact
+    return hf.patch(copy.deepcopy(stock), gdn=gdn, strict=family in WHOLE), stock, exact
 
 
 def assert_same_bits(first, second):

@@ -137,7 +137,7 @@ def test_attention_keeps_its_bits_under_left_padding_and_a_trimmed_cache(device,
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_product_runs_on_samebits(family):
-    model = hf.patch(make(family))
+    model = hf.patch(make(family), strict=False)
     ids, mask = batch("right")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(ids, attention_mask=mask)
@@ -276,11 +276,11 @@ def with_a_stranger():
 def test_what_stays_on_pytorch_is_named(build, left):
     model = build()
     stock = model(IDS).logits
-    assert_refused(model, left, strict=True)
+    assert_refused(model, left)
     with pytest.warns(hf.PartialPatchWarning, match=left):
-        hf.patch(model)
+        hf.patch(model, strict=False)
     assert torch.dist(model(IDS).logits, stock) < 0.05 * stock.norm()
-    for call in hf.score, lambda *args: hf.generate(*args, seeds=0), lambda model, _: hf.patch(model, strict=True):
+    for call in hf.score, lambda *args: hf.generate(*args, seeds=0), lambda model, _: hf.patch(model):
         with pytest.raises(ValueError, match=left):
             call(model, IDS)
 

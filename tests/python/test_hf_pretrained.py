@@ -43,7 +43,7 @@ def load(name, device):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = TEXTS if str(device) == "cpu" else [*TEXTS, LONG_TEXT]  # a GPU has time for several tiles of keys
     prompts = tokenizer(texts, padding=True, return_tensors="pt").to(device)
-    return hf.patch(copy.deepcopy(stock)), stock, copy.deepcopy(stock).float(), prompts
+    return hf.patch(copy.deepcopy(stock), strict=False), stock, copy.deepcopy(stock).float(), prompts
 
 
 def assert_agree(what, ours, stock, exact):

@@ -41,7 +41,7 @@ def patch_on(model: Any, device: str) -> list[str]:
         compile_all(hf.model_kernels(model))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", hf.PartialPatchWarning)
-        return left_on_pytorch(hf.patch(model).to(device))
+        return left_on_pytorch(hf.patch(model, strict=False).to(device))
 
 
 def batch_sizes(device: str) -> tuple[int, int]:

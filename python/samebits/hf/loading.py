@@ -75,9 +75,7 @@ for _method, _loader in _LOADERS.items():
     _register(f"samebits_{_method}", *_loader)
 
 
-def load(
-    name: str, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = False, **options: Any
-) -> Any:
+def load(name: str, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = True, **options: Any) -> Any:
     """Loads a causal language model and patches it. A checkpoint in block-scaled FP8 or in MXFP4 keeps its tensors.
 
     Args:

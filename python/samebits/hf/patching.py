@@ -38,7 +38,7 @@ class _Record:
     hooks: list[RemovableHandle]
 
 
-def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = False) -> Model:
+def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = True) -> Model:
     """Replaces every operation whose bits can depend on the batch, the padding or the cache, and returns the model.
 
     It works in place, and copies no weight. A model that is refused stays as it was.
@@ -47,7 +47,7 @@ def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", 
         model: In BF16 or FP16, or a checkpoint in block-scaled FP8.
         quantize: A format of `Quantized`, to which the linear layers and experts are rounded for good.
         gdn: "chunked" runs prompts through `gdn_prefill`. That is faster, but scoring no longer has decoding's bits.
-        strict: Refuses a model with modules that would stay on PyTorch. Otherwise a `PartialPatchWarning` names them,
+        strict: Refuses a model with modules that would stay on PyTorch. If false, a `PartialPatchWarning` names them,
             and the model's linear layers and attention are patched all the same.
     """
     if record := getattr(model, _RECORD, None):
@@ -60,7 +60,7 @@ def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", 
         raise refusal("a model that shares its config object with a patched one")
     plan = make_plan(model, quantize, gdn)
     if strict:
-        _refuse_left(plan.left)
+        _refuse_left(plan.left, "; strict=False patches the rest")
     elif plan.left:
         message = f"this model's results may still depend on the batch: {', '.join(plan.left)} stay on PyTorch"
         warnings.warn(message, PartialPatchWarning, stacklevel=2)
@@ -123,9 +123,9 @@ def check_wholly_patched(model: nn.Module) -> None:
     _refuse_left(left_on_pytorch(model))
 
 
-def _refuse_left(left: list[str]) -> None:
+def _refuse_left(left: list[str], advice: str = "") -> None:
     if left:
-        raise refusal(f"equal bits for a model in which these stay on PyTorch: {', '.join(left)}")
+        raise refusal(f"equal bits for a model in which these stay on PyTorch: {', '.join(left)}{advice}")
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:

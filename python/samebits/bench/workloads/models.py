@@ -44,7 +44,7 @@ class Shape:
             # With the default, tiny embeddings, rounding changes the routing and the stock model disagrees with itself.
             stock.get_input_embeddings().weight.normal_()
         ours = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
-        return hf.patch(ours, gdn=gdn, strict=True), stock
+        return hf.patch(ours, gdn=gdn), stock
 
 
 @dataclass(frozen=True)
