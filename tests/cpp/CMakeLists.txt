@@ -26,14 +26,21 @@ if(CUDAToolkit_FOUND)
   target_compile_definitions(abi_test PRIVATE CUDA_DRIVER_STUB="$<TARGET_FILE:CUDA::cuda_driver>")
 endif()
 
-# Kernels run on an emulated SM, so empty files hide the wrappers of the real one's instructions.
+# Kernels run on an emulated chip, so empty files hide the wrappers of the real one's instructions.
 file(GLOB wrappers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/src/device/ptx/*")
 foreach(wrapper IN LISTS wrappers)
   file(CONFIGURE OUTPUT "no_ptx/${wrapper}" CONTENT "")
 endforeach()
-target_include_directories(attention_sm100_test BEFORE PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/no_ptx" .)
-target_compile_options(attention_sm100_test PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
-                                                    -Wno-missing-field-initializers -Wno-psabi)
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
+add_library(emulator OBJECT ${emulator_sources})
+target_include_directories(emulator PRIVATE . "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(emulator PRIVATE samebits OpenMP::OpenMP_CXX)
+foreach(test attention_sm100_test gemm_sm100_test)
+  target_include_directories(${test} BEFORE PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/no_ptx" .)
+  target_compile_options(${test} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas -Wno-missing-field-initializers
+                                         -Wno-psabi)
+  target_link_libraries(${test} PRIVATE emulator)
+endforeach()
 
 # It has a folder of its own, where no other program finds it by accident.
 add_library(fake_driver SHARED fake_driver/fake_driver.cpp)

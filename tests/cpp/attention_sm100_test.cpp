@@ -1,8 +1,8 @@
-// Blackwell's attention, from the public call down to its kernels' own source, on an emulated SM. This program has its
-// own `runtime::Gpu`, which the linker takes in place of the library's.
+// Blackwell's attention, from the public call down to its kernels' own source, on an emulated chip.
 #include <gmock/gmock.h>
 
-#include "support/emulated_ptx.h"
+#include "emulator/ptx.h"
+#include "emulator/runtime.h"
 // The kernels come after what they run on.
 #include "ops/attention/combine.cuh"
 #include "ops/attention/plan.h"
@@ -16,7 +16,7 @@ namespace {
 
 using namespace ops::attention;
 using DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2;
-using emulated::sm;
+using emulated::chip;
 using test::HostTensor;
 using test::slice;
 
@@ -25,65 +25,35 @@ constexpr Sm100Config wide_fp8 = {e4m3, e4m3, e5m2, f32, false, true, 96, 128};
 constexpr Sm100Config capped_f16 = {f16, f16, f16, f16, true, true, 64, 64};
 constexpr Sm100Config narrow_fp8 = {e5m2, e4m3, e4m3, e4m3, false, true, 32, 64};
 constexpr Sm100Config mxfp8 = {e4m3, e5m2, bf16, f32, false, true, 96, 128};
-constexpr Sm100Config wide_fp8_on_sm100 = {e4m3, e4m3, e5m2, f32, false, false, 96, 128};
 
-using Launcher = std::function<void(const void* params)>;
-
-template <class Arguments>
-Launcher launcher(void (*kernel)(Arguments)) {
-  return [kernel](const void* params) { kernel(*static_cast<const Arguments*>(params)); };
+constexpr Sm100Config on_sm100(Sm100Config config) {
+  config.fused_row_max = false;
+  return config;
 }
 
-auto entry(const auto& config, auto* kernel) { return std::pair(kernel_of(config).name, launcher(kernel)); }
+template <Sm100Config C>
+auto attention_entry() {
+  return emulated::entry(C, attention_sm100<C>);
+}
 
 constexpr ops::quantize::DequantizeBlocksConfig widen_v = {Format::mxfp8, bf16, e4m3, true};
 
-std::map<std::string, Launcher> kernels = {
-    entry(wide_bf16, attention_sm100<wide_bf16>),
-    entry(wide_fp8, attention_sm100<wide_fp8>),
-    entry(capped_f16, attention_sm100<capped_f16>),
-    entry(narrow_fp8, attention_sm100<narrow_fp8>),
-    entry(wide_fp8_on_sm100, attention_sm100<wide_fp8_on_sm100>),
-    entry(mxfp8, attention_sm100<mxfp8>),
+}  // namespace
+
+std::map<std::string, emulated::Launcher> emulated::kernels = {
+    attention_entry<wide_bf16>(),
+    attention_entry<wide_fp8>(),
+    attention_entry<capped_f16>(),
+    attention_entry<narrow_fp8>(),
+    attention_entry<mxfp8>(),
+    attention_entry<on_sm100(wide_bf16)>(),
+    attention_entry<on_sm100(narrow_fp8)>(),
+    attention_entry<on_sm100(mxfp8)>(),
     {"dequantize_mxfp8_e4m3_bf16_across", launcher(ops::quantize::dequantize_blocks<widen_v>)},
     entry(QueueConfig{}, plan_queue<QueueConfig{}>),
     entry(CombineConfig{f32, false, 128}, combine<CombineConfig{f32, false, 128}>),
     entry(CombineConfig{f32, true, 128}, combine<CombineConfig{f32, true, 128}>),
 };
-
-runtime::GpuTraits chip;
-
-}  // namespace
-
-namespace runtime {
-
-Gpu::Gpu(int /*index*/, Stream stream) : state_(nullptr), stream_(stream) {}
-Gpu::~Gpu() {}  // NOLINT(performance-trivially-destructible)
-const GpuTraits& Gpu::traits() const { return chip; }
-void Gpu::zero_word(void* address) const { std::memset(address, 0, 4); }
-
-Function Gpu::find(std::string_view config_bytes, Namer namer) const {
-  const std::string name = namer(static_cast<const void*>(config_bytes.begin())).name;
-  if (!kernels.contains(name)) throw std::invalid_argument(name + " is not emulated");
-  return reinterpret_cast<Function>(&kernels[name]);
-}
-
-void Gpu::launch(Function function, const LaunchShape& shape, const void* params) const {
-  sm.blocks.x = shape.blocks;
-  for (sm.block_index.x = 0; sm.block_index.x < sm.blocks.x; ++sm.block_index.x) {
-    sm.run_block(shape.threads, shape.shared_bytes, [&] { (*reinterpret_cast<Launcher*>(function))(params); });
-  }
-}
-
-TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box, int /*l2_fetch_bytes*/) const {
-  const emulated::Boxes boxes = {view, box};
-  TensorMap map;
-  static_assert(sizeof boxes <= sizeof map);
-  std::memcpy(&map, &boxes, sizeof boxes);
-  return map;
-}
-
-}  // namespace runtime
 
 namespace {
 
@@ -105,20 +75,12 @@ Result attend(std::string_view arch, Operand q, Operand k, Operand v, AttentionO
     attention(q, k, v, out, options);
     return result;
   }
-  for (TensorView* view : {&q.data, &k.data, &v.data}) view->device = Device::cuda();
-  for (auto* view :
-       {&q.scale, &k.scale, &v.scale, &options.sinks, &options.q_offsets, &options.kv_offsets, &options.q_lens,
-        &options.kv_lens, &options.q_starts, &options.kv_starts, &options.kv_positions, &options.page_table}) {
-    if (*view) (*view)->device = Device::cuda();
-  }
-  out.device = options.lse->device = options.amax->device = Device::cuda();
-  chip = {.sms = 2, .l2_bytes = 1 << 20, .arch = &runtime::architecture_named(arch)};
-  struct alignas(256) Line {
-    u8 bytes[256];
-  };
-  const std::size_t bytes = attention_workspace_bytes(q, k, v, out, options);
-  std::vector<Line> workspace(bytes / sizeof(Line) + 1);
-  attention(q, k, v, out, options, {.workspace = {workspace.data(), bytes}});
+  emulated::to_gpu(q, k, v, out, options.sinks, options.q_offsets, options.kv_offsets, options.q_lens, options.kv_lens,
+                   options.q_starts, options.kv_starts, options.kv_positions, options.page_table, options.lse,
+                   options.amax);
+  chip.traits = {.sms = 2, .l2_bytes = 1 << 20, .arch = &runtime::architecture_named(arch)};
+  emulated::Scratch scratch(attention_workspace_bytes(q, k, v, out, options));
+  attention(q, k, v, out, options, scratch.execution());
   return result;
 }
 
@@ -132,6 +94,16 @@ void expect_close(const Result& actual, const Result& expected, double limit) {
 /// The bytes of the last `count` tokens of one sequence.
 std::vector<u8> tail(const HostTensor& tensor, i64 count) {
   return {tensor.bytes.end() - count * std::ssize(tensor.bytes) / tensor.shape[1], tensor.bytes.end()};
+}
+
+/// Random MXFP8 scales for blocks along `axis`.
+HostTensor scales_of(const HostTensor& tensor, int axis) {
+  Dims shape = tensor.shape;
+  shape[axis] = ceil_div<i64>(shape[axis], 32);
+  HostTensor scales(DType::e8m0, shape);
+  std::mt19937 random(scales.size());
+  for (u8& code : scales.bytes) code = 125 + random() % 4;
+  return scales;
 }
 
 void poison(HostTensor& tensor, i64 first_row, i64 rows) {
@@ -205,12 +177,12 @@ TEST_P(AttentionSm100Types, PackedSequencesWithPaddedPacksAndEmptyOnes) {
 }
 
 TEST(AttentionSm100, OnlyUnmaskedTilesOnSm103TakeTheFusedMaximumAndNoBitChanges) {
-  const Inputs in(wide_fp8, 64);
+  const Inputs in(wide_bf16, 64);
   const auto run = [&](std::string_view arch, i64 keys, float scale) {
-    sm.fused_loads = 0;
+    chip.fused_loads = 0;
     Result result = attend(arch, in.q.view(), slice(in.k.view(), 1, 0, keys), slice(in.v.view(), 1, 0, keys),
                            {.causal = true, .scale = scale});
-    return std::pair(std::move(result.out.bytes), sm.fused_loads / (core::tensor_lanes * key_tile / 32));
+    return std::pair(std::move(result.out.bytes), chip.fused_loads / (core::tensor_lanes * key_tile / 32));
   };
   const auto [fused, fused_tiles] = run("sm_103a", 500, 0.1F);
   EXPECT_EQ(fused_tiles, 3);  // of 4
@@ -235,15 +207,7 @@ TEST(AttentionSm100, HeadScalesOfAnySignAndAnFp8Output) {
 TEST(AttentionSm100, Mxfp8IsRightWithScalesThatAllDifferAndDecodeHasItsBits) {
   Inputs in(mxfp8);
   in.v = HostTensor::normal(e4m3, in.v.shape, 3);
-  std::mt19937 random(5);
-  const auto scales_like = [&](const HostTensor& tensor, int axis) {
-    Dims shape = tensor.shape;
-    shape[axis] = ceil_div<i64>(shape[axis], 32);
-    HostTensor scales(DType::e8m0, shape);
-    for (u8& code : scales.bytes) code = 125 + random() % 4;
-    return scales;
-  };
-  const HostTensor scales[] = {scales_like(in.q, 3), scales_like(in.k, 3), scales_like(in.v, 1)};
+  const HostTensor scales[] = {scales_of(in.q, 3), scales_of(in.k, 3), scales_of(in.v, 1)};
   const std::vector starts = {1003};
   const auto run = [&](std::string_view arch, i64 first, int split) {
     const auto rows = [&](const HostTensor& tensor) { return slice(tensor.view(), 1, first, 70 - first); };
@@ -277,45 +241,58 @@ TEST(AttentionSm100, SoftcapAndUnalignedOutputRows) {
 }
 
 /// More items than the mailbox has slots, and more tiles than any ring has stages.
-class AttentionSm100Barriers : public testing::Test {
+class AttentionSm100Barriers : public testing::TestWithParam<Sm100Config> {
  protected:
-  void TearDown() override { sm.miscount = nullptr; }
+  void TearDown() override { chip.miscount = nullptr; }
 
-  [[nodiscard]] std::vector<u8> run(unsigned seed) const {
-    sm.random.seed(seed);
+  [[nodiscard]] std::vector<u8> run(unsigned seed, std::string_view arch = "sm_103a") const {
+    chip.random.seed(seed);
+    const auto operand = [&](const HostTensor& data, const HostTensor& scales) {
+      return c.block_scaled() ? Operand(data.view(), scales.view(), Format::mxfp8) : Operand(data.view());
+    };
+    const Operand values = c.block_scaled() ? Operand(v.view(), v_scales.view(), Format::mxfp8, 1) : v.view();
     const AttentionOptions options = {.q_offsets = indices(offsets), .kv_lens = indices(lengths)};
-    return attend("sm_103a", q.view(), k.view(), v.view(), options, e4m3).out.bytes;
+    return attend(arch, operand(q, q_scales), operand(k, k_scales), values, options, c.out).out.bytes;
   }
 
+  const Sm100Config c = GetParam();
   const std::vector<int> offsets = {0, 128, 256, 257, 258, 259, 260, 261};
   const std::vector<int> lengths = {600, 300, 0, 1, 0, 129, 0};
-  const HostTensor q = HostTensor::normal(e5m2, {261, 1, 32}, 1);
-  const HostTensor k = HostTensor::normal(e4m3, {7, 640, 1, 32}, 2);
-  const HostTensor v = HostTensor::normal(e4m3, {7, 640, 1, 16}, 3);
+  const HostTensor q = HostTensor::normal(c.q, {261, 1, c.qk_dim}, 1);
+  const HostTensor k = HostTensor::normal(c.k, {7, 640, 1, c.qk_dim}, 2);
+  const HostTensor v = HostTensor::normal(c.block_scaled() ? e4m3 : c.v, {7, 640, 1, c.v_dim - 48}, 3);
+  const HostTensor q_scales = scales_of(q, 2);
+  const HostTensor k_scales = scales_of(k, 3);
+  const HostTensor v_scales = scales_of(v, 1);
 };
 
-TEST_F(AttentionSm100Barriers, EveryInterleavingEndsWithTheSameBits) {
+INSTANTIATE_TEST_SUITE_P(, AttentionSm100Barriers, testing::Values(narrow_fp8, wide_bf16, mxfp8));
+
+TEST_P(AttentionSm100Barriers, EveryInterleavingEndsWithTheSameBitsOnBothTargets) {
   const std::vector<u8> first = run(0);
-  for (unsigned seed = 1; seed < 12; ++seed) EXPECT_EQ(run(seed), first) << "seed " << seed;
+  for (unsigned seed = 1; seed < 12; ++seed) {
+    EXPECT_EQ(run(seed, seed % 2 == 0 ? "sm_103a" : "sm_100a"), first) << "seed " << seed;
+  }
 }
 
-TEST_F(AttentionSm100Barriers, AWrongCountIsCaught) {
+TEST_P(AttentionSm100Barriers, AWrongCountIsCaught) {
   const std::vector<u8> right = run(0);
   const auto caught = [&](int barrier, int error) {
-    sm.miscount = [=](u32 at, int arrivals) { return std::cmp_equal(at, barrier) ? arrivals + error : arrivals; };
+    chip.miscount = [=](int at, int arrivals) { return at == barrier ? arrivals + error : arrivals; };
     try {
-      return run(1) != right || run(2) != right;
+      return run(1) != right || run(2) != right || run(3) != right;
     } catch (const emulated::Fault&) {
       return true;
     }
   };
   // A ring's barriers for "empty" follow its barriers for "full".
-  constexpr Sm100Config c = narrow_fp8;
   EXPECT_TRUE(caught(c.barriers(c.of_k) + 8 * c.stages(), +1));
   EXPECT_TRUE(caught(c.barriers(c.of_scores) + 8 * c.row_stages, -1));
   EXPECT_TRUE(caught(c.barriers(c.of_weights), -1));
   EXPECT_TRUE(caught(c.barriers(c.of_notes), -1));
   EXPECT_TRUE(caught(c.barriers(c.of_product) + 8, -1));
+  // Without the scale copier's arrival.
+  EXPECT_TRUE(!c.block_scaled() || (caught(c.barriers(c.of_q), -1) && caught(c.barriers(c.of_k), -1)));
 }
 
 TEST(AttentionSm100, AnMxfp8CallListsNoKernelToWidenItsKeys) {

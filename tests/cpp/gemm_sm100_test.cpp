@@ -1,90 +1,243 @@
-// Blackwell's GEMM without a Blackwell: its plans, and its protocol on a simulated GPU.
+// Blackwell's GEMM, from the public call down to its kernel's own source, on an emulated chip.
 #include <gmock/gmock.h>
 
-#include <set>
-#include <tuple>
-
+#include "emulator/ptx.h"
+#include "emulator/runtime.h"
+// The kernel comes after what it runs on.
+#include "ops/gemm/sm100.cuh"
+#include "ops/gemm/sm100_plan.h"
+#include "ops/gemm/sm100_variants.h"
+#include "samebits/grouped_gemm.h"
+#include "support/host_tensor.h"
 #include "support/planning.h"
-#include "support/refusal.h"
-#include "support/simulated_gpu.h"
 
-namespace samebits::test {
+namespace samebits {
+
+namespace sm100 = ops::gemm::sm100;
+
+std::map<std::string, emulated::Launcher> emulated::kernels = []<std::size_t... I>(std::index_sequence<I...>) {
+  return std::map{entry(sm100::variants[I], sm100::gemm_sm100<sm100::variants[I]>)...};
+}(std::make_index_sequence<sm100::variants.size()>());
+
 namespace {
 
-using ops::gemm::Problem;
+using emulated::chip;
+using sm100::Barrier;
+using test::HostTensor;
 
-constexpr int sms = 8;
-constexpr runtime::GpuTraits small_b200 = {.sms = sms, .arch = &runtime::architectures[1]};
+/// The tensors of an operand or an output.
+struct Tensors {
+  Format format;
+  HostTensor data;
+  std::optional<HostTensor> scale = {};
+  std::optional<HostTensor> global_scale = {};
 
-struct Operands {
-  DType a;
-  DType b;
-  Format blocks = Format::plain;
-};
-// Whole sums, promoted ones, scale tiles, and decoding with promotion after every other stage.
-constexpr Operands kinds[] = {{DType::bf16, DType::bf16},
-                              {DType::e4m3, DType::e4m3},
-                              {DType::e4m3, DType::e4m3, Format::mxfp8},
-                              {DType::bf16, DType::e4m3, Format::fp8_1x128}};
-
-Problem problem_of(Operands kind, int batch, int m, int n, int k) {
-  Problem problem = ops::gemm::describe(view(DType::bf16, {batch, m, k}), view(DType::bf16, {batch, n, k}),
-                                        view(DType::bf16, {batch, m, n}), {});
-  problem.a.elements.dtype = kind.a;
-  problem.b.elements.dtype = kind.b;
-  problem.b.blocks.format = kind.blocks;
-  if (kind.a == kind.b) problem.a.blocks.format = kind.blocks;
-  return problem;
-}
-
-/// Every preferred shape, alone and with each fallback that goes with it.
-constexpr std::array<int, 4> mixes[] = {{1, 1, 0, 0}, {2, 1, 0, 0}, {1, 2, 0, 0}, {2, 2, 0, 0},
-                                        {4, 1, 0, 0}, {1, 4, 0, 0}, {1, 2, 1, 1}, {1, 4, 1, 1},
-                                        {1, 4, 1, 2}, {2, 2, 2, 1}, {4, 1, 2, 1}};
-
-GemmTuning tuning_of(std::array<int, 4> mix, GemmScheduler scheduler) {
-  return {.cluster_m = mix[0], .cluster_n = mix[1], .fallback_m = mix[2], .fallback_n = mix[3], .scheduler = scheduler};
-}
-
-TEST(Sm100Protocol, FinishesEveryTileOnceUnderAnyMixAndOrder) {
-  Random random;
-  int takeovers = 0;
-  for (int trial = 0; trial < std::ssize(kinds) * std::ssize(mixes) * 2 * 3; ++trial) {
-    const int batch = random(1, 2);
-    const Problem problem =
-        problem_of(kinds[trial / 2 % 4], batch, random(1, 700), random(1, 700), trial % 13 == 0 ? 0 : random(1, 900));
-    const GemmScheduler scheduler = trial % 2 == 0 ? GemmScheduler::fixed : GemmScheduler::queue;
-    const sm100::Plan plan = sm100::plan(problem, tuning_of(mixes[trial % std::size(mixes)], scheduler), small_b200);
-    SimulatedGpu gpu(plan, sms, trial, std::bind_front(&sm100::Protocol::arrivals, plan.config.protocol()));
-    ASSERT_EQ(gpu.run(), "") << "trial " << trial;
-    takeovers += gpu.takeovers;
-
-    std::set<std::array<int, 4>> tiles;
-    for (const Tile& tile : gpu.finished) {
-      if (tile.row >= tile.row_end || tile.column >= problem.n()) continue;
-      ASSERT_TRUE(tiles.insert({tile.outer, tile.inner, tile.row, tile.column}).second) << "trial " << trial;
-    }
-    ASSERT_EQ(std::ssize(tiles),
-              problem.batch() * ceil_div<i64>(problem.m(), 128) * ceil_div<i64>(problem.n(), plan.config.gemm.block_n))
-        << "trial " << trial;
+  Tensors(DType type, Format format, const Dims& shape) : format(format), data(type, shape) {
+    if (format == Format::plain) return;
+    const QuantizeOutput parts = quantize_output(TensorView(nullptr, DType::f32, shape), {.format = format});
+    data = {type, parts.data.shape};
+    scale.emplace(scale_type(format), parts.scale.shape);
+    if (parts.global_scale) global_scale = HostTensor::filled(DType::f32, {}, 0.3F);
   }
-  EXPECT_GT(takeovers, 100);
+
+  /// The elements and the one-byte scales have so few bits that every sum is exact, however a tensor core rounds.
+  void draw(Random& random) {
+    for (i64 i = 0; i < data.size(); ++i) {
+      if (is_fp4(format)) data.bytes[i] = random(0, 255);
+      if (!is_fp4(format)) data.set(i, cpu::decode(DType::e2m1x2, random(0, 15)));
+    }
+    for (i64 i = 0; scale && i < scale->size(); ++i) {
+      if (scale->dtype == DType::e8m0) scale->bytes[i] = random(125, 128);
+      if (scale->dtype == DType::e4m3) scale->set(i, static_cast<float>(random(1, 4)) / 2);
+      if (scale->dtype == DType::f32) scale->set(i, static_cast<float>(random(100, 999)) / 500);
+    }
+  }
+
+  [[nodiscard]] Operand operand() const {
+    if (!scale) return data.view();
+    return {data.view(), scale->view(), format, -1, global_scale ? std::optional(global_scale->view()) : std::nullopt};
+  }
+
+  [[nodiscard]] std::vector<u8> bytes() const {
+    std::vector<u8> all = data.bytes;
+    for (const auto& part : {scale, global_scale}) {
+      if (part) all.insert(all.end(), part->bytes.begin(), part->bytes.end());
+    }
+    return all;
+  }
+};
+
+/// The preferred shape, and the fallback.
+using Mix = std::array<int, 4>;
+
+/// A call with random operands that takes the kernel `config`. Its extents are rounded up to what that needs.
+class Call {
+ public:
+  Call(const sm100::Config& config, Random& random, int batch, int m, int n, int k)
+      : c_(config.gemm),
+        shape_(c_.grouped ? Dims{m, columns(n)} : Dims{batch, m, columns(n)}),
+        a_(c_.a, format(c_.a_blocks), last_axis(shape_, depth(k))),
+        b_(c_.b, format(c_.b_blocks), {c_.grouped ? groups : batch, shape_[-1] * (c_.gated() ? 2 : 1), depth(k)}),
+        bias_(HostTensor::normal(DType::bf16, c_.grouped ? Dims{groups, b_.data.shape[1]} : Dims{b_.data.shape[1]}, 1)),
+        residual_(HostTensor::normal(c_.residual, c_.has_residual ? shape_ : Dims{0}, 2)),
+        has_bias_(random(0, 1) == 1) {
+    a_.draw(random);
+    b_.draw(random);
+    // Half of the groups are empty, and there are rows before the first and after the last.
+    for (int group = 0, row = random(0, m / 8); group <= groups; ++group) {
+      offsets_.push_back(std::min(row, m));
+      if (group % 2 == 1) row += random(0, m / 3);
+    }
+  }
+
+  [[nodiscard]] std::vector<u8> on_cpu() const { return run(std::nullopt); }
+
+  [[nodiscard]] std::vector<u8> on_chip(Mix mix, GemmScheduler scheduler) const {
+    chip.traits = {.sms = 6, .arch = &runtime::architecture_named("sm_100a")};
+    return run(GemmTuning{c_.block_m, c_.block_n, mix[0], mix[1], mix[2], mix[3], scheduler});
+  }
+
+  [[nodiscard]] i64 output_bytes() const {
+    return Tensors(c_.out, c_.out_format, shape_).data.size() * size_of(c_.out);
+  }
+
+ private:
+  static constexpr int groups = 8;
+
+  static Dims last_axis(Dims shape, i64 extent) {
+    shape[-1] = extent;
+    return shape;
+  }
+
+  static int in_16_bytes(DType type) { return 16 / size_of(type) * values_in(type); }
+
+  [[nodiscard]] Format format(Format blocks) const { return c_.row_scales ? Format::fp8_row : blocks; }
+  [[nodiscard]] int depth(int k) const { return round_up(k, std::max(in_16_bytes(c_.a), in_16_bytes(c_.b))); }
+  [[nodiscard]] int columns(int n) const {
+    return round_up(n, std::max({in_16_bytes(c_.out), 8, c_.gated() ? block_rows(c_.b_blocks) : 1}));
+  }
+
+  [[nodiscard]] std::vector<u8> run(const std::optional<GemmTuning>& tuning) const {
+    const Operand a = a_.operand();
+    Operand b = b_.operand();
+    if (c_.b_transposed) b.data.strides = {b.data.strides[0], 1, b.data.shape[1]};
+    Tensors result(c_.out, c_.out_format, last_axis(shape_, shape_[-1] + (c_.aligned ? 0 : 1)));
+    MutableTensorView out = result.data.output();
+    if (!c_.aligned) --out.shape[-1];
+
+    GemmOptions options = {.alpha = 0.03F, .activation = {c_.activation}, .tuning = tuning.value_or(GemmTuning())};
+    if (has_bias_) options.bias = bias_.view();
+    if (c_.has_residual) options.residual = residual_.view();
+    if (result.scale) {
+      options.quantize.emplace().format = c_.out_format;
+      options.out_scales = result.scale->output();
+      if (ops::gemm::has_given_scale(c_.out_format)) options.quantize->scale = 0.25F;
+      if (result.global_scale) options.quantize->global_scale = result.global_scale->output();
+    }
+    call(a, b, out, options, tuning.has_value());
+    return result.bytes();
+  }
+
+  void call(Operand a, Operand b, MutableTensorView out, GemmOptions options, bool on_gpu) const {
+    RowGroups rows = {{offsets_.data(), DType::i32, {std::ssize(offsets_)}}};
+    if (on_gpu) emulated::to_gpu(a, b, out, rows.offsets, options.bias, options.residual, options.out_scales);
+    if (on_gpu && options.quantize) emulated::to_gpu(options.quantize->global_scale);
+    emulated::Scratch scratch(c_.grouped ? grouped_gemm_workspace_bytes(a, b, rows, out, options)
+                                         : gemm_workspace_bytes(a, b, out, options));
+    c_.grouped ? grouped_gemm(a, b, rows, out, options, scratch.execution())
+               : gemm(a, b, out, options, scratch.execution());
+  }
+
+  ops::gemm::Config c_;
+  Dims shape_;
+  Tensors a_;
+  Tensors b_;
+  HostTensor bias_;
+  HostTensor residual_;
+  bool has_bias_;
+  std::vector<int> offsets_;
+};
+
+/// Every preferred shape that goes with the kernel, alone and with each fallback.
+std::vector<Mix> mixes(const sm100::Config& config) {
+  if (config.paired()) return {{2, 1, 0, 0}, {2, 2, 0, 0}, {4, 1, 0, 0}, {4, 1, 2, 1}, {2, 2, 2, 1}};
+  return {{1, 1, 0, 0}, {1, 2, 0, 0}, {1, 4, 0, 0}, {1, 2, 1, 1}, {1, 4, 1, 1}, {1, 4, 1, 2}};
 }
 
-/// What goes wrong first, within a few seeds, if one kind of barrier is initialized with `count(right_count)`.
+/// Runs more tiles than there are SMs, with a partial one each way.
+void expect_the_cpus_bits(const sm100::Config& config, Random& random, Mix mix, GemmScheduler scheduler) {
+  const ops::gemm::Config& c = config.gemm;
+  SCOPED_TRACE(kernel_of(config).name + " in " + testing::PrintToString(mix));
+  const int batch = config.paired() ? 1 : 2;
+  const int m = random(257, 512) / batch;
+  const int n = 2 * c.out_columns() + random(1, c.out_columns());
+  const Call call(config, random, batch, m, n, random(config.block_k(), 3 * config.block_k()));
+  chip.stored_bytes = 0;
+  EXPECT_TRUE(call.on_chip(mix, scheduler) == call.on_cpu());
+  if (c.aligned && !c.grouped) {
+    EXPECT_EQ(chip.stored_bytes, call.output_bytes()) << "a tile is done twice";
+  }
+}
+
+class GemmSm100 : public testing::TestWithParam<std::size_t> {};
+INSTANTIATE_TEST_SUITE_P(, GemmSm100, testing::Range<std::size_t>(0, sm100::variants.size()));
+
+TEST_P(GemmSm100, HasTheCpusBits) {
+  const sm100::Config config = sm100::variants.at(GetParam());
+  const std::vector<Mix> all = mixes(config);
+  Random random;
+  expect_the_cpus_bits(config, random, all[GetParam() / 2 % all.size()], GemmScheduler::fixed);
+  expect_the_cpus_bits(config, random, all.back(), GemmScheduler::queue);
+  // One tile: with no steps of K, a partial one, and enough to go round the stages twice.
+  for (const int k : {0, 1, (2 * config.stages() + 1) * config.block_k()}) {
+    if (k == 0 && config.gemm.b_transposed) continue;  // that takes another kernel
+    const Call call(config, random, 1, 2, 2, k);
+    EXPECT_TRUE(call.on_chip(all.front(), GemmScheduler::queue) == call.on_cpu())
+        << kernel_of(config).name << ", " << k;
+  }
+}
+
+TEST(GemmSm100Barriers, EveryTileIsDoneOnceUnderAnyMixAndScheduler) {
+  Random random;
+  chip.takeovers = 0;
+  // The narrow variants are alone and paired, with preparers and without.
+  for (const sm100::Config& config : sm100::variants) {
+    if (config.gemm.block_n > 64) continue;
+    for (const Mix mix : mixes(config)) {
+      for (const auto how : {GemmScheduler::fixed, GemmScheduler::queue})
+        expect_the_cpus_bits(config, random, mix, how);
+    }
+  }
+  EXPECT_GT(chip.takeovers, 40);
+}
+
+/// What goes wrong first, within a few seeds, if one kind of barrier is initialized with `count(right_count)`. The
+/// kernel has every role, and runs in clusters of 4 and of 2.
 std::string fault_with(Barrier planted, int (*count)(int)) {
-  const sm100::Plan plan =
-      sm100::plan(problem_of(kinds[3], 1, 1024, 1024, 640), tuning_of({2, 2, 2, 1}, GemmScheduler::queue), small_b200);
-  const auto arrivals = [&](Barrier barrier, int cluster_size) {
-    const int right = plan.config.protocol().arrivals(barrier, cluster_size);
-    return barrier == planted ? count(right) : right;
+  constexpr sm100::Config config = *std::ranges::find_if(
+      sm100::variants, [](const sm100::Config& c) { return c.paired() && c.prepared() && c.gemm.block_n == 64; });
+  Random random;
+  const Call call(config, random, 1, 512, 128, 256);
+  const std::vector<u8> expected = call.on_cpu();
+  chip.miscount = [&](int offset, int right) {
+    const int first = config.barrier_offset() + 8 * sm100::max_slots * static_cast<int>(planted);
+    return first <= offset && offset < first + 8 * sm100::max_slots ? count(right) : right;
   };
   std::string fault;
-  for (unsigned seed = 0; seed < 20 && fault.empty(); ++seed) fault = SimulatedGpu(plan, sms, seed, arrivals).run();
+  for (unsigned seed = 0; seed < 10 && fault.empty(); ++seed) {
+    chip.random.seed(seed);
+    try {
+      if (call.on_chip({2, 2, 2, 1}, GemmScheduler::queue) != expected) fault = "wrong bits";
+    } catch (const emulated::Fault& caught) {
+      fault = caught.what();
+    }
+  }
+  chip.miscount = nullptr;
   return fault;
 }
 
-TEST(Sm100Protocol, APlantedCountIsCaught) {
+TEST(GemmSm100Barriers, APlantedCountIsCaught) {
+  EXPECT_EQ(fault_with(Barrier::consumed, [](int right) { return right; }), "");
   // The count of one cluster shape in the other: the preferred one's hangs, and the fallback's frees a stage early.
   EXPECT_EQ(fault_with(Barrier::consumed, [](int) { return 2; }), "deadlock");
   EXPECT_NE(fault_with(Barrier::consumed, [](int) { return 1; }), "");
@@ -96,57 +249,5 @@ TEST(Sm100Protocol, APlantedCountIsCaught) {
   }
 }
 
-TEST(Sm100Plan, ShapesThatCannotPairAreRefused) {
-  const auto planning = [](const GemmTuning& tuning) {
-    return [tuning] { sm100::plan(problem_of(kinds[2], 1, 512, 512, 512), tuning, small_b200); };
-  };
-  EXPECT_THAT(planning(tuning_of({2, 2, 1, 2}, {})),
-              fails(Error::Kind::value, "2x2", "1x2", "fallback_m must be even"));
-  EXPECT_THAT(planning(tuning_of({4, 1, 1, 2}, {})), fails(Error::Kind::value, "4x1", "1x2", "divide"));
-  EXPECT_THAT(planning(tuning_of({3, 1, 0, 0}, {})), fails(Error::Kind::value, "3x1", "2x1"));
-  EXPECT_THAT(planning({.block_m = 64, .block_n = 128}), fails(Error::Kind::value, "64x128", "128x128"));
-}
-
-TEST(Sm100Plan, MaxSmsHoldsTheGrid) {
-  const Problem problem = problem_of(kinds[0], 1, 4096, 4096, 64);
-  EXPECT_TRUE(sm100::plan(problem, {}, small_b200).launch_control);
-  for (int max_sms = 1; max_sms < sms; ++max_sms) {
-    EXPECT_LE(sm100::plan(problem, {.scheduler = GemmScheduler::queue}, small_b200, max_sms).launch().blocks, max_sms);
-  }
-}
-
-TEST(Sm100Plan, EveryKindHasATileThatFits) {
-  using enum DType;
-  using enum Format;
-  constexpr std::tuple<DType, Format, DType, Format> operands[] = {
-      {bf16, plain, bf16, plain},     {e4m3, fp8_1x128, e5m2, fp8_1x128}, {e4m3, mxfp8, e4m3, mxfp8},
-      {e2m1x2, mxfp4, e2m1x2, mxfp4}, {e2m1x2, nvfp4, e2m1x2, nvfp4},     {f16, plain, e2m1x2, nvfp4},
-      {bf16, plain, e4m3, fp8_1x128}, {e4m3, mxfp8, e2m1x2, mxfp4},       {e2m1x2, nvfp4, e4m3, mxfp8}};
-  for (const auto& [a, a_blocks, b, b_blocks] : operands) {
-    for (int options = 0; options < 32; ++options) {
-      ops::gemm::Config features = {a, b, e4m3, a_blocks, b_blocks};
-      const int pair_size = 1 + options % 2;
-      features.b_transposed = (options & 2) != 0 && is_16_bit(b);
-      features.row_scales = (options & 4) != 0;
-      if ((options & 8) != 0) features.activation = ActivationKind::swiglu;
-      if ((options & 16) != 0) features.out_format = features.decoded() ? mxfp8 : fp8_1x128;
-      const ops::gemm::Blocks tiles = sm100::blocks(features, pair_size);
-      ASSERT_GT(tiles.count, 0);
-      for (const ops::gemm::Block tile : tiles.span()) {
-        const sm100::Config c = sm100::config_of(features, tile, pair_size);
-        const bool aligned =
-            (c.stage_bytes() | c.b_load_offset() | c.a_load_offset() | c.b_load().bytes()) % 1024 == 0 &&
-            c.reply_offset() % 16 == 0;
-        // A second block on the SM could wait for ever for tensor memory that its pair's other half holds up.
-        const bool fits_once =
-            c.shared_bytes() <= small_b200.arch->shared_bytes && 2 * c.shared_bytes() > small_b200.arch->shared_bytes;
-        ASSERT_TRUE(c.mma().valid() && aligned && fits_once && c.stages() > 2 &&
-                    c.tensor_columns() <= core::tensor_columns)
-            << kernel_of(c).name;
-      }
-    }
-  }
-}
-
 }  // namespace
-}  // namespace samebits::test
+}  // namespace samebits

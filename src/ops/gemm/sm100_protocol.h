@@ -1,5 +1,5 @@
-// Who waits for whom in Blackwell's GEMM, and which block computes which tile. It is written against a `Machine`: the
-// kernel's is PTX (sm100_machine.cuh), and the tests' is a simulation that interleaves the warps at random.
+// Who waits for whom in Blackwell's GEMM, and which block computes which tile. It is written against a `Machine`
+// (sm100_machine.cuh), so that it holds no instructions and the host can use it too.
 //
 //   loader ─loaded→ (preparers ─prepared→) multiplier ─summed→ finishers
 //      ↑────────────── consumed ──────────────┘ ↑──── drained ────┘

@@ -1,0 +1,31 @@
+#include "emulator/runtime.h"
+
+#include <cstring>
+
+#include "emulator/tma.h"
+
+namespace samebits::runtime {
+
+Gpu::Gpu(int /*index*/, Stream stream) : state_(nullptr), stream_(stream) {}
+Gpu::~Gpu() {}  // NOLINT(performance-trivially-destructible)
+const GpuTraits& Gpu::traits() const { return emulated::chip.traits; }
+void Gpu::zero_word(void* address) const { std::memset(address, 0, 4); }
+int Gpu::resident_clusters(Function /*function*/, const LaunchShape& shape) const {
+  return traits().sms / shape.cluster;
+}
+
+Function Gpu::find(std::string_view config_bytes, Namer namer) const {
+  const std::string name = namer(static_cast<const void*>(config_bytes.begin())).name;
+  if (!emulated::kernels.contains(name)) throw std::invalid_argument(name + " is not emulated");
+  return reinterpret_cast<Function>(&emulated::kernels[name]);
+}
+
+void Gpu::launch(Function function, const LaunchShape& shape, const void* params) const {
+  emulated::run_grid(shape, [&] { (*reinterpret_cast<emulated::Launcher*>(function))(params); });
+}
+
+TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box, int /*l2_fetch_bytes*/) const {
+  return emulated::encode_map(view, box);
+}
+
+}  // namespace samebits::runtime
