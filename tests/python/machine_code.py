@@ -84,6 +84,15 @@ def faults(listing, log):
     return spills[:3] + [f"serialized: {line}" for line in log.splitlines() if re.search(r"\bC75\d\d\b", line)]
 
 
+def trades_evenly(listing, log):
+    """Whether 2 or 3 consumers ask for just the registers that the producer gives up. For more they'd wait for ever."""
+    kept, asked = (re.search(rf"USETMAXREG\.{how}.* (0x\w+)", listing) for how in ("DEALLOC", "TRY_ALLOC"))
+    if not asked:
+        return True
+    start = int(re.search(r"Used (\d+) registers", log)[1])
+    return bool(kept) and start - int(kept[1], 16) in (count * (int(asked[1], 16) - start) for count in (2, 3))
+
+
 def has(instruction):
     return lambda listing: re.search(instruction, listing)
 
@@ -146,11 +155,11 @@ EXPECTED_ON_BLACKWELL = {
     r"gemm_(?!.*_paired$)": {"nothing of pairs": lacks(r"\.2CTA")},
     r"gemm_sm100_bf16_bf16_.*_paired$": {"loads that signal the leader": has(r"UTMALDG\S*\.2CTA")},
     r"gemm_sm100_(b?f16_|e4m3\.mxfp8_e2m1)": {"16-bit products": has("UTCHMMA")},
-    r"gemm_sm100_e[45]m.(\.fp8_1x128)?_e[45]": {"FP8 products": has("UTCQMMA")},
-    r"gemm_sm100_\w+\.(mxfp8|mxfp4|nvfp4)_\w+\.\1_": {"scales copied to tensor memory": has("UTCCP")},
-    r"gemm_sm100_e4m3\.mxfp8_e4m3": {"FP8 products with scales": has(r"UTCQMMA.*idesc\S* tmem")},
-    r"gemm_sm100_e2m1x2\.mxfp4": {"FP4 products in blocks of 32": has(r"UTCOMMA(\.2CTA)?(\.BLOCK32)? ")},
-    r"gemm_sm100_e2m1x2\.nvfp4": {"FP4 products in blocks of 16": has(r"UTCOMMA\S*\.(4X|BLOCK16)")},
+    r"gemm_sm100_(e[45]m.(\.fp8_\w+?)?_){2}to": {"FP8 products": has("UTCQMMA")},
+    r"gemm_sm100_[^_]+\.(mxfp8|mxfp4|nvfp4)_[^_]+\.\1_": {"scales copied to tensor memory": has("UTCCP")},
+    r"gemm_sm100_(e[45]m.\.mxfp8_){2}": {"FP8 products with scales": has(r"UTCQMMA.*idesc\S* tmem")},
+    r"gemm_sm100_(e2m1x2\.mxfp4_){2}": {"FP4 products in blocks of 32": has(r"UTCOMMA(\.2CTA)?(\.BLOCK32)? ")},
+    r"gemm_sm100_(e2m1x2\.nvfp4_){2}": {"FP4 products in blocks of 16": has(r"UTCOMMA\S*\.(4X|BLOCK16)")},
     "attention_sm100_": {
         "loads by TMA": has("UTMALDG"),
         "weights read from tensor memory": has(r"UTC[HQ]MMA tmem"),
@@ -174,6 +183,8 @@ def findings(name, listing, log, arch=ARCH):
     missed = [f"expected {what}" for what, holds in rules if not holds(listing)]
     if "registers" not in log:
         missed.append("its log lacks ptxas's report")
+    elif not trades_evenly(listing, log):
+        missed.append("the registers that it trades don't add up")
     return [f"{name}: {finding}" for finding in (*missed, *faults(listing, log))]
 
 

@@ -31,16 +31,15 @@ def test_the_precompiled_set(tmp_path):
     assert not found, "\n".join(found)
 
 
-@pytest.mark.parametrize(("arch", "other", "turn"), [("sm_100a", "sm_103a", 0), ("sm_103a", "sm_100a", 1)])
-def test_blackwells_set(arch, other, turn, monkeypatch):
-    """The targets share out the kernels that both have. Of a template that Hopper has too, one kernel is enough."""
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
+def test_blackwells_set(arch, monkeypatch):
+    """Every kernel that Hopper lacks. Of a template that Hopper has too, one kernel is enough."""
     monkeypatch.delenv("SAMEBITS_BOUNDED_WAITS", raising=False)
-    every, others, hoppers = map(runtime.representative_kernels, (arch, other, "sm_90a"))
+    every, hoppers = map(runtime.representative_kernels, (arch, "sm_90a"))
     unused = [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in every)]
     assert unused == ([] if arch == "sm_103a" else [r"attention_sm100_.*\d_fused_max$"])
     templates = {kernel.expression.partition("<")[0]: kernel for kernel in reversed(every) if kernel in hoppers}
-    in_both = [kernel for kernel in every if kernel in others and kernel not in hoppers] + list(templates.values())
-    kernels = [kernel for kernel in every if kernel not in others] + in_both[turn::2]
+    kernels = [kernel for kernel in every if kernel not in hoppers] + list(templates.values())
     found = compile_and_find(kernels, arch)
     assert not found, "\n".join(found)
 
@@ -137,6 +136,12 @@ def test_a_kernel_is_held_to_its_operators_expectations():
     assert findings("other", OUT_OF_LINE, "8 registers") == []
     assert findings("other", OUT_OF_LINE + "GLOBALTIMER", "8 registers") == ["other: expected no bounded waits"]
     assert findings("gemm_f16_x", OUT_OF_LINE, "8 registers") == ["gemm_f16_x: expected TMA or an asynchronous copy"]
+
+
+def test_a_kernel_must_start_with_the_registers_that_it_trades():
+    trade = "USETMAXREG.DEALLOC.CTAPOOL 0x38 ;\nUSETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xe0 ;" + OUT_OF_LINE
+    assert findings("other", trade, "Used 168 registers") == []
+    assert findings("other", trade, "Used 160 registers") == ["other: the registers that it trades don't add up"]
 
 
 def test_a_layout_over_the_shared_memory_budget_fails_to_compile_with_the_numbers():

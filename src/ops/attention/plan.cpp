@@ -89,7 +89,8 @@ void add_sm100_representatives(std::vector<Kernel>& kernels, const runtime::Arch
   // q, k, v, out, softcap, fused_row_max, qk_dim, v_dim
   kernels.push_back(kernel_of(Sm100Config{bf16, bf16, bf16, bf16, false, fused, 128, 128}));
   kernels.push_back(kernel_of(Sm100Config{e4m3, e4m3, e5m2, e4m3, false, fused, 128, 128}));
-  kernels.push_back(kernel_of(Sm100Config{e4m3, e5m2, bf16, f32, true, fused, 64, 64}));
+  kernels.push_back(kernel_of(Sm100Config{e4m3, e5m2, bf16, bf16, false, fused, 96, 128}));
+  kernels.push_back(kernel_of(Sm100Config{f16, f16, f16, f32, true, fused, 64, 64}));
   kernels.push_back(kernel_of(QueueConfig{}));
   kernels.push_back(kernel_of(CombineConfig{bf16, false, 128}));
 }

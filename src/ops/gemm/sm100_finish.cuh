@@ -18,9 +18,8 @@ class PartScales {
 #pragma unroll
     for (int i = 0; i < a_count; ++i) a_rows_[i] = Scales::of_a(p, tile, row + core::lane_index() / 4 + 8 * i);
 #pragma unroll
-    for (int i = 0; i < b_count; ++i) {
-      const int column = by_column ? i * core::warp_threads + core::lane_index() : i * C.gemm.block_n / 2;
-      b_rows_[i] = Scales::of_b<C>(p, tile, column);
+    for (int half = 0; half < 2; ++half) {
+      b_rows_[half] = Scales::of_b<C>(p, tile, half * C.gemm.block_n / 2 + (by_column ? core::lane_index() : 0));
     }
     fetch(0);
   }
@@ -29,13 +28,14 @@ class PartScales {
 #pragma unroll
     for (int i = 0; i < a_count; ++i) of_a_[i] = a_rows_[i].value(part);
 #pragma unroll
-    for (int i = 0; i < b_count; ++i) of_b_[i] = b_rows_[i].value(part);
+    for (int i = 0; i < 2 * per_half; ++i)
+      of_b_[i] = b_rows_[i / per_half].value(part, i % per_half * core::warp_threads);
   }
 
   /// Of the thread's `i`-th sum. All lanes ask together.
   [[nodiscard]] SB_INLINE float of_sum(int i) const {
     const float a = a_count > 0 ? of_a_[i / 2 % 2] : 1.0F;
-    if constexpr (b_count == 0) return a;
+    if constexpr (per_half == 0) return a;
     if constexpr (!by_column) return a * of_b_[i / (C.gemm.block_n / 4)];
     return a * __shfl_sync(core::all_lanes, of_b_[i / 16], i / 4 % 4 * 8 + core::lane_index() % 4 * 2 + i % 2);
   }
@@ -45,20 +45,20 @@ class PartScales {
   // The lanes share out the columns' scales. Otherwise each half of the tile has one.
   static constexpr bool by_column = C.gemm.b_blocks == Format::fp8_1x128;
   static constexpr int a_count = scales_partial_sums(C.gemm.a_blocks) ? 2 : 0;
-  static constexpr int b_count = by_column                              ? C.gemm.block_n / core::warp_threads
-                                 : scales_partial_sums(C.gemm.b_blocks) ? 2
-                                                                        : 0;
+  static constexpr int per_half = by_column                              ? C.gemm.block_n / 2 / core::warp_threads
+                                  : scales_partial_sums(C.gemm.b_blocks) ? 1
+                                                                         : 0;
 
   Scales a_rows_[2];
-  Scales b_rows_[greater(b_count, 1)];
+  Scales b_rows_[2];
   float of_a_[2] = {};
-  float of_b_[greater(b_count, 1)] = {};
+  float of_b_[greater(2 * per_half, 1)] = {};
 };
 
 /// Calls `use(i, sum)` on each of the thread's sums in the buffer at `address`.
 template <int Columns, class Use>
 SB_INLINE void read_sums(u32 address, Use use) {
-  constexpr int at_once = 64;
+  constexpr int at_once = 32;  // ptxas runs several loads ahead, and spills if they are wider
 #pragma unroll
   for (int column = 0; column < Columns; column += at_once) {
     float sums[at_once / 2];

@@ -60,9 +60,8 @@ Blocks blocks(const gemm::Config& features, int pair_size) {
     // A transposed b comes in panels of 64 columns, and a warp must hold whole blocks of a quantized output.
     if (features.b_transposed && c.b_load().columns < 64) continue;
     if (c.gemm.out_columns() < block_length(features.out_format)) continue;
-    // With a scale for each column the widest tile spills, so it serves only where no other can.
-    const bool half_will_do = c.gemm.out_columns() / 2 >= block_length(features.out_format);
-    if (features.b_blocks == Format::fp8_1x128 && n > 128 && half_will_do) continue;
+    // An epilogue that makes FP4 of 256 columns spills.
+    if (is_fp4(features.out_format) && c.gemm.out_columns() > 128) continue;
     result.all[result.count++] = {block_m, n};
   }
   return result;

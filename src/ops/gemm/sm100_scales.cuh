@@ -13,8 +13,7 @@ class RowScales {
   RowScales() = default;
 
   static SB_INLINE RowScales of_a(const gemm::Params& p, const Tile& tile, int row) {
-    return {p.a_blocks, p.a_blocks.offset(tile.outer, tile.inner, tile.row + row),
-            tile.row + row < tile.row_end ? p.k : 0};
+    return {p.a_blocks, p.a_blocks.offset(tile.outer, tile.inner, tile.row + row), tile.row_end - tile.row - row, p.k};
   }
 
   /// `column` is one of the tile's sums. The second half of a gated tile's are the up values.
@@ -22,12 +21,13 @@ class RowScales {
   static SB_INLINE RowScales of_b(const gemm::Params& p, const Tile& tile, int column) {
     const BlockScales& scales = (column < C.gemm.out_columns() ? p.b_columns : p.up_columns).blocks;
     const int row = tile.column + column % C.gemm.out_columns();
-    return {scales, scales.offset(tile.outer, tile.matrix, row), row < p.n ? p.k : 0};
+    return {scales, scales.offset(tile.outer, tile.matrix, row), p.n - row, p.k};
   }
 
-  /// An FP32 scale.
-  [[nodiscard]] SB_INLINE float value(int block) const {
-    return block < blocks_ ? reinterpret_cast<const float*>(first_)[block * stride_] : 0.0F;
+  /// An FP32 scale of this row, or of one further `down` if each has its own.
+  [[nodiscard]] SB_INLINE float value(int block, int down = 0) const {
+    if (block >= blocks_ || down >= rows_) return 0.0F;
+    return reinterpret_cast<const float*>(first_)[down * row_stride_ + block * stride_];
   }
 
   /// `Count` one-byte scales from `block` on, in a word.
@@ -44,13 +44,17 @@ class RowScales {
   }
 
  private:
-  SB_INLINE RowScales(const BlockScales& scales, i64 offset, int k)
+  SB_INLINE RowScales(const BlockScales& scales, i64 offset, int rows, int k)
       : first_(static_cast<const u8*>(scales.data) + offset * size_of(scale_type(F))),
+        row_stride_(scales.stride[2]),
         stride_(scales.stride[3]),
-        blocks_(ceil_div(k, greater(block_length(F), 1))) {}
+        rows_(rows),
+        blocks_(rows > 0 ? ceil_div(k, greater(block_length(F), 1)) : 0) {}
 
   const u8* first_ = nullptr;
+  i64 row_stride_ = 0;
   i64 stride_ = 0;  // 1 for one-byte scales
+  int rows_ = 0;    // from this one to the end
   int blocks_ = 0;
 };
 
