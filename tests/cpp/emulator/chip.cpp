@@ -107,6 +107,9 @@ class Grid {
 
   void retire(Block& block) {
     require(block.tensor_columns == 0, "tensor memory is not freed");
+    for (const auto& [offset, barrier] : block.mbarriers) {
+      require(!barrier.unawaited_commit, "a block exits without waiting for a commit");
+    }
     block.shared = std::vector<u8>();
     ++free_sms_;
     --live_blocks_;

@@ -82,6 +82,7 @@ struct Mbarrier {
   int pending = 0;
   int bytes = 0;
   u32 phase = 0;
+  bool unawaited_commit = false;  // which might as well have come after the block's exit
   Waiters waiters = {};
 
   void signal(int new_arrivals, int expected_bytes);

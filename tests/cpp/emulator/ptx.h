@@ -163,6 +163,7 @@ inline void mbarrier_wait(u32 barrier, u32 parity) {
   emulated::pause();
   emulated::Mbarrier& state = my_block().mbarrier(my_block().own_offset(barrier));
   state.waiters.wait_until([&] { return state.phase != parity; });
+  state.unawaited_commit = false;
   me().owes_fence_after = true;
 }
 

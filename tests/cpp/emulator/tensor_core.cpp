@@ -253,8 +253,12 @@ void copy_to_every_warp(bool paired, u32 to, u64 from) {
 void commit(bool paired, u32 barrier, u32 ranks) {
   group(paired);
   issue([&own = my_block(), offset = my_block().own_offset(barrier), ranks] {
-    own.cluster.for_each(
-        ranks, [&](Block& block) { own.tma.later([&block, offset] { block.mbarrier(offset).signal(1, 0); }); });
+    own.cluster.for_each(ranks, [&](Block& block) {
+      own.tma.later([&block, offset] {
+        block.mbarrier(offset).unawaited_commit = true;
+        block.mbarrier(offset).signal(1, 0);
+      });
+    });
   });
 }
 
