@@ -55,6 +55,7 @@ add_test(
   COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}" "-DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp"
           "-DGENERATOR=${CMAKE_GENERATOR}" "-DMAKE=${CMAKE_MAKE_PROGRAM}" "-DCOMPILER=${CMAKE_CXX_COMPILER}"
           "-DFLAGS=${CMAKE_CXX_FLAGS}" -P "${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake")
+set_tests_properties(Package.BuildsAndRunsTheExample PROPERTIES COST 100)  # the longest, so it starts first
 
 add_executable(host_cost "${PROJECT_SOURCE_DIR}/bench/host_cost.cpp")
 target_include_directories(host_cost PRIVATE . "${PROJECT_SOURCE_DIR}/src")

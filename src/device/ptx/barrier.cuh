@@ -39,27 +39,27 @@ SB_INLINE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// clang-format off
+#ifdef SAMEBITS_BOUNDED_WAITS
+// Tests turn a deadlock into a launch failure after about 2^34 ns.
+#define SB_WAIT(ORDER)                                                                                         \
+  "{ .reg .pred done; .reg .b32 start, now;\n"                                                                 \
+  "  mbarrier.try_wait.parity" ORDER ".shared::cta.b64 done, [%0], %1; @done bra END;\n"                       \
+  "  mov.u32 start, %%globaltimer_hi;\n"                                                                       \
+  "RETRY: mbarrier.try_wait.parity" ORDER ".shared::cta.b64 done, [%0], %1; @done bra END;\n"                  \
+  "  mov.u32 now, %%globaltimer_hi; sub.u32 now, now, start; setp.ge.u32 done, now, 4; @!done bra RETRY;\n"    \
+  "  trap;\n"                                                                                                  \
+  "END: }"
+#else
+#define SB_WAIT(ORDER)                                                                                         \
+  "{ .reg .pred done;\n"                                                                                       \
+  "RETRY: mbarrier.try_wait.parity" ORDER ".shared::cta.b64 done, [%0], %1; @!done bra RETRY; }"
+#endif
+// clang-format on
+
 /// Waits until the phase with this parity is complete.
 SB_INLINE void mbarrier_wait(u32 barrier, u32 parity) {
-#ifdef SAMEBITS_BOUNDED_WAITS
-  // Tests turn a deadlock into a launch failure after about 2^34 ns.
-  asm volatile(
-      "{ .reg .pred done; .reg .b32 start, now;\n"
-      "  mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @done bra END;\n"
-      "  mov.u32 start, %%globaltimer_hi;\n"
-      "RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @done bra END;\n"
-      "  mov.u32 now, %%globaltimer_hi; sub.u32 now, now, start; setp.ge.u32 done, now, 4; @!done bra RETRY;\n"
-      "  trap;\n"
-      "END: }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
-#else
-  asm volatile(
-      "{ .reg .pred done;\n"
-      "RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
-#endif
+  asm volatile(SB_WAIT("")::"r"(barrier), "r"(parity) : "memory");
 }
 
 }  // namespace samebits::ptx

@@ -1,6 +1,8 @@
-// What Blackwell adds to clusters: loads that signal a pair's other block, and cluster launch control.
+// What Blackwell adds to clusters: hand-overs between blocks, loads that signal a pair's other block, and cluster
+// launch control.
 #pragma once
 
+#include "device/ptx/barrier.cuh"
 #include "device/ptx/tma.cuh"
 
 namespace samebits::ptx {
@@ -13,6 +15,28 @@ SB_INLINE u32 address_in(u32 address, u32 rank) {
   u32 remote = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
+}
+
+// A hand-over between blocks. Its fences cover shared memory alone, and so cost no more than those within a block.
+
+/// Puts what this thread has done in its block's shared memory before the asynchronous work that its next arrival
+/// allows.
+SB_INLINE void release_to_cluster() {
+  asm volatile("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+/// `barrier` is `address_in` any block. The arrival itself orders nothing.
+SB_INLINE void arrive_in_cluster(u32 barrier) {
+  asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// As `mbarrier_wait`, for a phase that other blocks may complete.
+SB_INLINE void wait_in_cluster(u32 barrier, u32 parity) {
+  asm volatile(SB_WAIT(".relaxed.cluster")::"r"(barrier), "r"(parity) : "memory");
+  asm volatile(
+      "fence.acquire.sync_restrict::shared::cluster.cluster;"
+      "fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+          : "memory");
 }
 
 /// As `tma_load`, but `barrier` may be `address_in` either block of this one's pair.
@@ -38,11 +62,13 @@ SB_INLINE void tma_load_for_pairs(u32 to, const TensorMap& map, Coordinates at, 
 /// Asks to cancel a cluster that has not started. Every block of this cluster gets 16 bytes at `reply`, which count at
 /// its `barrier`.
 SB_INLINE void try_cancel_cluster(u32 reply, u32 barrier) {
-  asm volatile(
-      "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128"
-      " [%0], [%1];" ::"r"(reply),
-      "r"(barrier)
-      : "memory");
+#define SB_CANCEL(TO) \
+  "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes" TO ".b128 [%0], [%1];"
+  if (cluster_size() > 1) {
+    asm volatile(SB_CANCEL(".multicast::cluster::all")::"r"(reply), "r"(barrier) : "memory");
+  } else {
+    asm volatile(SB_CANCEL("")::"r"(reply), "r"(barrier) : "memory");
+  }
 }
 
 /// The `blockIdx.x` of the cancelled cluster's first block, or −1 if none was left.

@@ -28,8 +28,10 @@ class PartScales {
 #pragma unroll
     for (int i = 0; i < a_count; ++i) of_a_[i] = a_rows_[i].value(part);
 #pragma unroll
-    for (int i = 0; i < 2 * per_half; ++i)
-      of_b_[i] = b_rows_[i / per_half].value(part, i % per_half * core::warp_threads);
+    for (int i = 0; i < per_half; ++i) {
+      of_b_[i] = b_rows_[0].value(part, i * core::warp_threads);
+      of_b_[per_half + i] = b_rows_[1].value(part, i * core::warp_threads);
+    }
   }
 
   /// Of the thread's `i`-th sum. All lanes ask together.

@@ -46,7 +46,7 @@ class Machine {
   }
 
   SB_INLINE void wait(Barrier kind, int slot, u32 parity) const {
-    ptx::mbarrier_wait(barrier(kind, slot), parity);
+    ptx::wait_in_cluster(barrier(kind, slot), parity);
     __syncwarp();
     ptx::tensor_fence_after_sync();
   }
@@ -57,9 +57,10 @@ class Machine {
 
   /// Hands on what the warp has read from tensor memory, or else what it has read or written in shared memory.
   SB_INLINE void arrive(Barrier kind, int slot, int rank) const {
-    kind == Barrier::drained ? ptx::tensor_fence_before_sync() : ptx::fence_async_proxy();
+    if (kind == Barrier::drained) ptx::tensor_fence_before_sync();
     __syncwarp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive_at(barrier(kind, slot), rank);
+    if (kind != Barrier::drained) ptx::release_to_cluster();
+    if (ptx::elect_one()) ptx::arrive_in_cluster(ptx::address_in(barrier(kind, slot), rank));
   }
 
   SB_INLINE void commit(Barrier kind, int slot, u16 ranks) const {

@@ -1,5 +1,5 @@
 // The preparers, one warpgroup. They put a stage's one-byte scales into the tensor core's tiles, or else decode its
-// quantized operands to 16 bits. Either way they fetch scales a stage ahead.
+// quantized operands to 16 bits. Either way they fetch scales before they wait for the stage.
 #pragma once
 
 #include "ops/gemm/decode.cuh"
@@ -18,18 +18,16 @@ SB_INLINE void retile_scales(const gemm::Params& p, Machine<C>& m, int thread) {
   Cursor stage;
   m.follow([&](const Tile& tile, int k_blocks) {
     const Scales rows[2] = {Scales::of_a(p, tile, thread), Scales::template of_b<C>(p, tile, thread)};
-    u32 words[2 * tiles];
-    const auto fetch = [&](int block) {
+    for (int block = 0; block < k_blocks; ++block) {
+      u32 words[2 * tiles];
 #pragma unroll
       for (int i = 0; i < 2 * tiles; ++i) words[i] = rows[i / tiles].template codes<4>(4 * (block * tiles + i % tiles));
-    };
-    fetch(0);
-    prepare_stages(m, stage, k_blocks, [&](int block, int slot) {
-      const u32 to = m.stage(slot) + offset + core::scale_word_offset(thread);
+      prepare_stage(m, stage, [&](int slot) {
+        const u32 to = m.stage(slot) + offset + core::scale_word_offset(thread);
 #pragma unroll
-      for (int i = 0; i < 2 * tiles; ++i) ptx::store_f32(to + i * core::scale_tile_bytes, __uint_as_float(words[i]));
-      fetch(block + 1);
-    });
+        for (int i = 0; i < 2 * tiles; ++i) ptx::store_f32(to + i * core::scale_tile_bytes, __uint_as_float(words[i]));
+      });
+    }
   });
 }
 
@@ -81,10 +79,12 @@ SB_INLINE void decode_operands(const gemm::Params& p, Machine<C>& m, int thread)
   m.follow([&](const Tile& tile, int k_blocks) {
     A a(RowScales<C.gemm.a_blocks>::of_a(p, tile, A::row(thread)), thread);
     B b(RowScales<C.gemm.b_blocks>::template of_b<C>(p, tile, column), thread);
-    prepare_stages(m, stage, k_blocks, [&](int block, int slot) {
-      if constexpr (C.decodes_a()) a.decode(m.stage(slot) + a_from, m.stage(slot), block);
-      b.decode(m.stage(slot) + b_from, m.stage(slot) + b_to, block);
-    });
+    for (int block = 0; block < k_blocks; ++block) {
+      prepare_stage(m, stage, [&](int slot) {
+        if constexpr (C.decodes_a()) a.decode(m.stage(slot) + a_from, m.stage(slot), block);
+        b.decode(m.stage(slot) + b_from, m.stage(slot) + b_to, block);
+      });
+    }
   });
 }
 

@@ -159,15 +159,14 @@ constexpr void run_loader(Machine& m, const Work& work, Find find, Load load) {
   }
 }
 
-/// Each preparer warp, for one tile. It calls `prepare(block, stage)`.
+/// Each preparer warp, for each stage of a tile. It calls `prepare(stage)`.
 template <class Machine, class Prepare>
-constexpr void prepare_stages(Machine& m, Cursor& stage, int k_blocks, Prepare prepare) {
+constexpr void prepare_stage(Machine& m, Cursor& stage, Prepare prepare) {
   const Protocol protocol = m.protocol();
-  for (int block = 0; block < k_blocks; ++block, stage.advance(protocol.stages)) {
-    m.wait(Barrier::loaded, stage.slot, stage.parity);
-    prepare(block, stage.slot);
-    m.arrive(Barrier::prepared, stage.slot, protocol.leader(m.rank()));
-  }
+  m.wait(Barrier::loaded, stage.slot, stage.parity);
+  prepare(stage.slot);
+  m.arrive(Barrier::prepared, stage.slot, protocol.leader(m.rank()));
+  stage.advance(protocol.stages);
 }
 
 /// One warp of each block. In a leader, `multiply(stage, buffer, accumulate)` issues a stage's products.

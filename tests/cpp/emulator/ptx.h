@@ -74,7 +74,7 @@ using emulated::fence_async_proxy;
 inline void store_matrices(u32 address, const u32 (&words)[4]) {
   const emulated::Lanes rows = emulated::meet(address);
   const u32 lane = me().index % 32;
-  for (u32 i = 0; i < 4; ++i) store_bytes(rows[8 * i + lane / 4] + lane % 4 * 4, &words[i], 4);
+  for (u32 i = 0; i < 4; ++i) store_bytes(static_cast<u32>(rows[8 * i + lane / 4]) + lane % 4 * 4, &words[i], 4);
 }
 
 // Warps, blocks and clusters.
@@ -165,6 +165,12 @@ inline void mbarrier_wait(u32 barrier, u32 parity) {
   state.waiters.wait_until([&] { return state.phase != parity; });
   state.unawaited_commit = false;
   me().owes_fence_after = true;
+}
+
+inline void release_to_cluster() { fence_async_proxy(); }
+inline void wait_in_cluster(u32 barrier, u32 parity) { mbarrier_wait(barrier, parity); }
+inline void arrive_in_cluster(u32 barrier) {
+  mbarrier_arrive_at(address_in(barrier, my_block().rank), barrier >> emulated::Block::rank_shift);
 }
 
 }  // namespace samebits::ptx

@@ -9,8 +9,8 @@
 namespace samebits::emulated {
 
 /// `paired` is `.cta_group::2`. The address lands in the shared word at `slot`.
-void allocate(bool paired, u32 slot, u32 columns);
-void deallocate(bool paired, u32 address, u32 columns);
+void allocate(bool paired, u32 slot, u32 count);
+void deallocate(bool paired, u32 address, u32 count);
 
 /// The operands of `tcgen05.mma`, with 128 rows in each block.
 struct Product {
