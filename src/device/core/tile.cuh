@@ -36,9 +36,9 @@ struct Tile {
     }
   }
 
-  /// Brings a tile that is one box tall into L2.
-  static SB_INLINE void prefetch(const TensorMap& map, ptx::Coordinates origin) {
-    Tile{}.for_each_panel<0>(origin, 0, [&](u32 /*to*/, ptx::Coordinates at) { ptx::tma_prefetch(map, at); });
+  /// Brings a tile that is one box tall into L2, under a `ptx::l2_policy`.
+  static SB_INLINE void prefetch(const TensorMap& map, ptx::Coordinates origin, u64 policy) {
+    Tile{}.for_each_panel<0>(origin, 0, [&](u32 /*to*/, ptx::Coordinates at) { ptx::tma_prefetch(map, at, policy); });
   }
 
   /// Starts the load of all `slices`, for this block alone.

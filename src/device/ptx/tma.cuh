@@ -40,10 +40,10 @@ SB_INLINE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrie
 }
 
 /// Brings the box into L2. That changes nothing that anyone reads, so it needn't wait for those who write the box.
-SB_INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+SB_INLINE void tma_prefetch(const TensorMap& map, Coordinates at, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
                :
-               : "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]));
+               : "l"(&map), "r"(at.axis[3]), "r"(at.axis[2]), "r"(at.axis[1]), "r"(at.axis[0]), "l"(policy));
 }
 
 /// Delivers the box to the same address, and signals the same barrier, in each block of the mask `ranks`.

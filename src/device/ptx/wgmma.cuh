@@ -54,28 +54,37 @@ SB_INLINE u32 any_word() {
 // clang-format off
 #define SB_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SB_LIST_32 SB_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define SB_LIST_64 SB_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SB_LIST_48 SB_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SB_LIST_64 SB_LIST_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define SB_LIST_72 SB_LIST_64 ", %32, %33, %34, %35"
-#define SB_LIST_96 SB_LIST_72 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define SB_LIST_128 SB_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SB_LIST_80 SB_LIST_72 ", %36, %37, %38, %39"
+#define SB_LIST_96 SB_LIST_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SB_LIST_112 SB_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define SB_LIST_128 SB_LIST_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define SB_LIST_136 SB_LIST_128 ", %64, %65, %66, %67"
 #define SB_LIST_160 SB_LIST_136 ", %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define SB_LIST_192 SB_LIST_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define SB_LIST_256 SB_LIST_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SB_LIST_176 SB_LIST_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SB_LIST_192 SB_LIST_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define SB_LIST_224 SB_LIST_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define SB_LIST_256 SB_LIST_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define SB_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define SB_D16(i) SB_D4(i), SB_D4((i) + 4), SB_D4((i) + 8), SB_D4((i) + 12)
-#define SB_SUMS_16 SB_D4(0), SB_D4(4)
-#define SB_SUMS_32 SB_D16(0)
-#define SB_SUMS_64 SB_SUMS_32, SB_D16(16)
+#define SB_D8(i) SB_D4(i), SB_D4((i) + 4)
+#define SB_SUMS_16 SB_D8(0)
+#define SB_SUMS_32 SB_SUMS_16, SB_D8(8)
+#define SB_SUMS_48 SB_SUMS_32, SB_D8(16)
+#define SB_SUMS_64 SB_SUMS_48, SB_D8(24)
 #define SB_SUMS_72 SB_SUMS_64, SB_D4(32)
-#define SB_SUMS_96 SB_SUMS_64, SB_D16(32)
-#define SB_SUMS_128 SB_SUMS_96, SB_D16(48)
+#define SB_SUMS_80 SB_SUMS_72, SB_D4(36)
+#define SB_SUMS_96 SB_SUMS_80, SB_D8(40)
+#define SB_SUMS_112 SB_SUMS_96, SB_D8(48)
+#define SB_SUMS_128 SB_SUMS_112, SB_D8(56)
 #define SB_SUMS_136 SB_SUMS_128, SB_D4(64)
-#define SB_SUMS_160 SB_SUMS_128, SB_D16(64)
-#define SB_SUMS_192 SB_SUMS_160, SB_D16(80)
-#define SB_SUMS_256 SB_SUMS_192, SB_D16(96), SB_D16(112)
+#define SB_SUMS_160 SB_SUMS_136, SB_D4(68), SB_D8(72)
+#define SB_SUMS_176 SB_SUMS_160, SB_D8(80)
+#define SB_SUMS_192 SB_SUMS_176, SB_D8(88)
+#define SB_SUMS_224 SB_SUMS_192, SB_D8(96), SB_D8(104)
+#define SB_SUMS_256 SB_SUMS_224, SB_D8(112), SB_D8(120)
 
 #define SB_ASM(N, TYPES, ADD, OPERANDS, ...)                                                                      \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n"                                               \
@@ -106,13 +115,18 @@ SB_INLINE u32 any_word() {
 
 SB_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 SB_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+SB_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 SB_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 SB_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
+SB_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 SB_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+SB_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 SB_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 SB_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 SB_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+SB_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 SB_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+SB_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 SB_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

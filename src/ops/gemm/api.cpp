@@ -12,6 +12,7 @@ namespace samebits {
 
 using ops::gemm::Call;
 using ops::gemm::CheckedCall;
+using ops::gemm::Groundwork;
 using ops::gemm::Problem;
 
 namespace {
@@ -22,8 +23,9 @@ std::size_t product_workspace_bytes(const Problem& problem, const GemmTuning& tu
   return problem.device.is_cuda() && !is_empty(problem) ? gpu_workspace_bytes(problem, tuning) : 0;
 }
 
-void run_product(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
-  if (!is_empty(problem)) problem.device.is_cuda() ? run_gpu(problem, tuning, execution) : run_cpu(problem);
+void run_product(const Problem& problem, const GemmTuning& tuning, const Execution& execution, Groundwork groundwork) {
+  if (is_empty(problem)) return;
+  problem.device.is_cuda() ? run_gpu(problem, tuning, execution, groundwork) : run_cpu(problem);
 }
 
 /// Whether the GPU's kernel can write a quantized output itself.
@@ -59,22 +61,23 @@ class TwoSteps {
     return all;
   }
 
-  void run(const Execution& execution) const {
+  void run(const Execution& execution, Groundwork groundwork) const {
     if (!call_.out.device.is_cuda()) {
       const auto memory = std::make_unique_for_overwrite<float[]>(result_bytes() / sizeof(float));
-      run(memory.get(), execution, execution);
+      run(memory.get(), execution, execution, groundwork);
       return;
     }
     auto* memory = static_cast<std::byte*>(execution.workspace.data);
     const auto part = [&](std::size_t offset, std::size_t bytes) {
       return Execution{execution.stream, {memory + offset, bytes}, execution.max_sms};
     };
-    run(memory, part(result_bytes() + quantize_bytes(), product_bytes()), part(result_bytes(), quantize_bytes()));
+    run(memory, part(result_bytes() + quantize_bytes(), product_bytes()), part(result_bytes(), quantize_bytes()),
+        groundwork);
   }
 
  private:
-  void run(void* memory, const Execution& first, const Execution& second) const {
-    run_product(product(memory), call_.options.tuning, first);
+  void run(void* memory, const Execution& first, const Execution& second, Groundwork groundwork) const {
+    run_product(product(memory), call_.options.tuning, first, groundwork);
     quantize(result(memory), call_.out, call_.options.out_scales.value_or(MutableTensorView()), how_, second);
   }
 
@@ -164,9 +167,10 @@ CheckedCall::CheckedCall(const Call& call)
       workspace_bytes_(two_steps_ ? TwoSteps(call, shape_).workspace_bytes()
                                   : product_workspace_bytes(problem_, call.options.tuning)) {}
 
-void CheckedCall::run(const Execution& execution) const {
+void CheckedCall::run(const Execution& execution, Groundwork groundwork) const {
   check_memory(call_, !two_steps_ && adds_in_place(problem_), execution, workspace_bytes_);
-  two_steps_ ? TwoSteps(call_, shape_).run(execution) : run_product(problem_, call_.options.tuning, execution);
+  two_steps_ ? TwoSteps(call_, shape_).run(execution, groundwork)
+             : run_product(problem_, call_.options.tuning, execution, groundwork);
 }
 
 void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options,

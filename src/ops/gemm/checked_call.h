@@ -14,7 +14,7 @@ class CheckedCall {
 
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
   /// Checks the pointers and the workspace first.
-  void run(const Execution& execution) const;
+  void run(const Execution& execution, Groundwork groundwork = {}) const;
 
  private:
   Call call_;

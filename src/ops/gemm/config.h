@@ -58,7 +58,7 @@ struct Config {
   [[nodiscard]] constexpr int block_k() const {
     if (!decoded()) return (!is_short() ? 128 : block_n <= 32 ? 512 : 256) / size_of(a);
     if (is_short()) return relayed() && (looks_up_b() || block_n == 32) ? 512 : 256;
-    return block_m < 256 ? 128 : 64;
+    return block_m <= 192 ? 128 : 64;
   }
   [[nodiscard]] constexpr int consumers() const {
     if (relayed()) return 2;
@@ -92,6 +92,10 @@ struct Config {
   [[nodiscard]] constexpr int scale_words(Format blocks) const {
     if (blocks == Format::plain) return 0;
     return scales_elements(blocks) ? ceil_div(scales_in_stage(blocks) + 3, 4) : scales_in_stage(blocks);
+  }
+  /// Where 128 rows of `b` share a scale, whether those of a tile may change anywhere and not just in its middle.
+  [[nodiscard]] constexpr bool straddles() const {
+    return b_blocks == Format::fp8_128x128 && (block_n & (block_n - 1)) != 0;
   }
   /// Rows of scales for each half of b's tile.
   [[nodiscard]] constexpr int b_scale_rows() const { return b_blocks == Format::fp8_128x128 ? 1 : block_n / 2; }
@@ -180,7 +184,8 @@ struct Params {
   View4 residual;
   OutScales out_scales;
   Groups groups;
-  u32* queue;  // starts at 0. Without one, each cluster has a fixed share.
+  u32* queue;   // starts at 0. Without one, each cluster has a fixed share.
+  int settled;  // the offsets and the counter don't come from the previous kernel
 };
 
 }  // namespace samebits::ops::gemm

@@ -163,7 +163,7 @@ std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning
   return kernels;
 }
 
-void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution) {
+void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution, Groundwork groundwork) {
   const runtime::Gpu gpu(problem.device.index, execution.stream);
   if (gpu.traits().arch->has_tcgen05()) return run_sm100(gpu, problem, tuning, execution);
   const Plan& plan = recent_plan(gpu, problem, tuning, execution.max_sms);
@@ -174,14 +174,17 @@ void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& 
   Params params = {};
   params.schedule = plan.schedule;
   params.k_blocks = plan.k_blocks;
-  params.early_stages = plan.early_stages;
+  params.settled = groundwork.settled ? 1 : 0;
+  params.early_stages = !config.queued || groundwork.settled ? plan.early_stages : 0;
   params.streams_b = plan.streams_b ? 1 : 0;
   set_operands(params, gpu, problem, workspace);
   if (config.aligned) params.out = matrix_map(gpu, problem.out, config.out_rows());
   const View4 a = repack::addressable(gpu, problem.a.elements, workspace);
   const View4 b = repack::addressable(gpu, loaded(problem, problem.b), workspace);
   const View4 up = repack::addressable(gpu, loaded(problem, problem.up), workspace);
-  if (plan.uses_queue) {
+  if (groundwork.queue != nullptr && tuning.scheduler != GemmScheduler::fixed) {
+    params.queue = groundwork.queue;
+  } else if (plan.uses_queue) {
     params.queue = reinterpret_cast<u32*>(workspace);
     gpu.launch(gpu.function(ClearQueue{}), {}, static_cast<const void*>(&params.queue));
   }

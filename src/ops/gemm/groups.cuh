@@ -6,25 +6,27 @@
 
 namespace samebits::ops::gemm {
 
-/// The groups' items follow one another, and then come those of the rows that no group has. Lane c remembers where the
-/// items of the c-th 32 groups end, so that a search reads only 33 offsets.
+/// The groups' items follow one another, and then come those of the rows that no group has. The groups are cut into 32
+/// chunks. Each lane remembers where the items of one end, so that a search reads only one chunk's offsets.
 class GroupFinder {
  public:
   /// An item has 2^`rows_log2` rows.
   SB_INLINE GroupFinder(const Params& p, int rows_log2) : p_(p), rows_log2_(rows_log2) {
-    constexpr int batch = 4;  // their loads overlap
+    u32 own = 0;
+    int begin = offset(lane() * chunk_groups());
 #pragma unroll 1
-    for (int first = 0; first * core::warp_threads < p.groups.count; first += batch) {
-      u32 heights[batch];
+    for (int first = 0; first < chunk_groups(); first += batch) {
+      int ends[batch];
 #pragma unroll
-      for (int i = 0; i < batch; ++i) heights[i] = height(rows_of((first + i) * core::warp_threads + lane()));
+      for (int i = 0; i < batch; ++i) ends[i] = offset(lane() * chunk_groups() + first + i + 1);
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        // Only offsets that fall back again and again could reach the limit.
-        total_ = lesser(total_ + __reduce_add_sync(core::all_lanes, heights[i]), 1U << 30);
-        if (lane() >= first + i) chunk_end_ = total_;
+      for (const int end : ends) {
+        own += height({begin, greater(begin, end)});
+        begin = end;
       }
     }
+    chunk_end_ = running_sum(own);
+    total_ = __shfl_sync(core::all_lanes, chunk_end_, core::warp_threads - 1);
   }
 
   /// False if there are not that many. An item outside every group has a negative `matrix`.
@@ -35,11 +37,11 @@ class GroupFinder {
     int group = -1;
     if (row < total_) {
       const int chunk = __popc(__ballot_sync(core::all_lanes, chunk_end_ <= row));
-      const Rows own = rows_of(chunk * core::warp_threads + lane());
+      const Rows own = rows_of(chunk * chunk_groups() + lane());
       const u32 before = __shfl_sync(core::all_lanes, chunk_end_, chunk - 1);
       const u32 end = (chunk > 0 ? before : 0) + running_sum(height(own));
       const int owner = __popc(__ballot_sync(core::all_lanes, end <= row));
-      group = chunk * core::warp_threads + owner;
+      group = chunk * chunk_groups() + owner;
       rows = {__shfl_sync(core::all_lanes, own.begin, owner), __shfl_sync(core::all_lanes, own.end, owner)};
       first_row = __shfl_sync(core::all_lanes, end, owner) - height(rows);
     } else {
@@ -62,13 +64,17 @@ class GroupFinder {
     int end;
   };
 
+  static constexpr int batch = 8;  // of offsets whose loads overlap
+
   static SB_INLINE int lane() { return core::lane_index(); }
+  [[nodiscard]] SB_INLINE int chunk_groups() const { return round_up(ceil_div(p_.groups.count, core::warp_threads), batch); }
 
   static SB_INLINE u32 running_sum(u32 value) {
 #pragma unroll
     for (int distance = 1; distance < core::warp_threads; distance *= 2) {
       const u32 earlier = __shfl_up_sync(core::all_lanes, value, distance);
-      if (lane() >= distance) value += earlier;
+      // Only offsets that fall back again and again could reach the limit.
+      if (lane() >= distance) value = lesser(value + earlier, 1U << 30);
     }
     return value;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 #include <optional>
 #include <string>
 
@@ -15,11 +16,10 @@ namespace {
 
 constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
 
-constexpr Block direct_blocks[] = {{192, 96}, {128, 256}, {128, 192}, {128, 160}, {128, 128},
-                                   {128, 96}, {128, 64},  {64, 256},  {64, 128},  {64, 96},
-                                   {64, 64},  {64, 32},   {32, 64},   {32, 32},   {32, 16}};
-constexpr Block decoded_blocks[] = {{256, 128}, {128, 128}, {64, 128}, {64, 64},
-                                    {16, 128},  {16, 96},   {16, 64},  {16, 32}};
+constexpr Block direct_blocks[] = {{192, 128}, {192, 96}, {192, 80}, {192, 64}, {128, 256}, {128, 224}, {128, 192}, {128, 176}, {128, 160}, {128, 128}, {128, 112},
+ {128, 96}, {128, 80}, {128, 64}, {128, 48}, {64, 128},  {64, 96}, {64, 64}, {64, 48}, {64, 32},   {32, 64},   {32, 32},   {32, 16}};
+constexpr Block decoded_blocks[] = {{256, 128}, {224, 128}, {192, 128}, {160, 128}, {128, 128}, {128, 64}, {96, 128}, {96, 64}, {64, 192}, {64, 128}, {64, 64},
+ {32, 64}, {32, 32}, {16, 128},  {16, 96},   {16, 64},  {16, 32}};
 /// Of `all_clusters`. docs/performance.md has the measurement that keeps the planner from the others.
 constexpr std::size_t planned_clusters = 3;
 
@@ -43,7 +43,7 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
     for (const Block cluster : clusters) {
       // Unless it is asked for, no cluster has a block that would always be spare, or shares `a` between direct tiles.
       const bool futile = (cluster.m > 1 && p.m() <= block.m) || (cluster.n > 1 && !config.decoded());
-      const bool thin = block.m < 8 * cluster.n || config.out_columns() < 8 * cluster.m;
+      const bool thin = block.m % (8 * cluster.n) != 0 || config.out_columns() % (8 * cluster.m) != 0;
       if ((futile && !given(wanted)) || thin || cluster.m * cluster.n > gpu.sms) continue;
       Choice choice(p, config, {cluster.m, cluster.n}, resident_clusters(cluster, gpu));
       choice.clocks = cost(p, choice, gpu.sms);
@@ -52,7 +52,7 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
   }
   if (!best) {
     refuse("tuning asks for clusters of ", text_of(wanted), " with tiles of ", text_of(wanted_block),
-           ", but each block must have at least 8 rows of a or b to load for its neighbours");
+           ", but each block must have a multiple of 8 rows of a or b to load for its neighbours");
   }
   return *best;
 }
@@ -113,17 +113,20 @@ Blocks blocks(const Config& features) {
   const bool needs_32 = features.decoded() || features.out_format != Format::plain;
   const int column_unit =
       std::max({features.b_transposed ? 64 : 16, needs_32 ? 32 : 0, block_length(features.out_format)});
-  // Each half of a tile must lie within one block of scales, and outputs must make whole panels.
-  const bool needs_power_of_2 = features.scale_warps() > 0 || features.gated() || features.out_format != Format::plain;
+  // Each half of a gated tile must lie within one block of scales, and quantized outputs must make whole panels.
+  const bool shared_scales = features.b_blocks == Format::fp8_128x128;
+  const bool needs_power_of_2 = (features.gated() && shared_scales) || features.out_format != Format::plain;
   Blocks result;
   for (const Block block : features.decoded() ? std::span<const Block>(decoded_blocks) : direct_blocks) {
     const Config config = with_block(features, block);
     if (config.warp_columns() % column_unit != 0) continue;
     if (needs_power_of_2 && !std::has_single_bit(static_cast<u32>(config.warp_sums()))) continue;
-    // Groups count their items by shifts.
-    if (features.grouped && block.m == 192) continue;
-    // The tallest tile has no registers for partial sums.
-    if (scales_partial_sums(config.b_blocks) && block.m == 256) continue;
+    // A tile may meet only two blocks of scales.
+    if (shared_scales && block.n - std::gcd(block.n, 128) > 128) continue;
+    // Groups count their items by shifts, and threads share the decoding of `a` evenly.
+    if ((features.grouped || config.decodes_a()) && !std::has_single_bit(static_cast<u32>(block.m))) continue;
+    // The tallest tiles have no registers for partial sums.
+    if (config.decoded() && scales_partial_sums(config.b_blocks) && block.m > 128) continue;
     // Three warpgroups can't share the decoding of `a` evenly.
     if (config.decodes_a() && config.consumers() == 3) continue;
     result.all[result.count++] = block;

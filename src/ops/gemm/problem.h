@@ -49,6 +49,12 @@ struct Problem {
   }
 };
 
+/// What an operator's earlier launches have done for its grouped product.
+struct Groundwork {
+  u32* queue = nullptr;  // a counter at 0, which saves the launch that clears one
+  bool settled = false;  // another launch has followed the one that wrote that counter and the offsets
+};
+
 /// Whether the GPU's epilogue can quantize to `format` under a scale that is given or its block's own. A warp must hold
 /// a whole block, and where the operands are decoded it holds only 32 or 64 columns.
 constexpr bool epilogue_quantizes(Format format, bool decoded) {
@@ -63,6 +69,6 @@ void run_cpu(const Problem& problem);
 std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning);
 std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning, const runtime::Architecture& arch);
 /// The output is not empty, and the workspace is large enough.
-void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution);
+void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution, Groundwork groundwork);
 
 }  // namespace samebits::ops::gemm

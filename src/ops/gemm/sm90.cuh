@@ -25,6 +25,8 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
 
 template <Config C, class Consumer>
 SB_INLINE void consume(const Params& p, u32 shared, Consumer consumer) {
+  const float* scale = threadIdx.x % 2 == 0 ? p.a_scales.data : p.b_columns.scales.data;
+  if (threadIdx.x < core::warpgroup_threads + 2 && scale != nullptr) ptx::prefetch_to_l2(scale);
   wait_for_inputs(p);
   ptx::allow_next_grid();
   const float tensor_scale = p.alpha * p.a_scales.of_row(0, 0, 0) * p.b_columns.scales.of_row(0, 0, 0);

@@ -39,7 +39,7 @@ class DecodingConsumer {
     for (int row = 0; row < C.block_m; row += C.transposed_rows()) {
       epilogue.start_rows(row + warp_ % core::warpgroup_warps * core::warp_rows);
       typename Epilogue<C>::Sums of_warp;
-      transpose(sums + row / 2, of_warp);
+      transpose(sums + row / 2, C.block_m - row, of_warp);
       epilogue.finish(of_warp, tensor_scale, shared_);
     }
   }
@@ -110,11 +110,12 @@ class DecodingConsumer {
       for (int step = 0; step < steps; ++step) ptx::pin(values[step / batch][step % batch]);
 
       ptx::barrier_sync(turn_barrier(turn_), C.consumer_threads());
-      float passed[B::rows][4];
+      constexpr int quads = B::rows * C.block_m / 16;
+      float passed[quads][4];
 #pragma unroll
-      for (int row = 0; row < B::rows; ++row) ptx::load_f32x4(relay + 16 * core::warpgroup_threads * row, passed[row]);
+      for (int i = 0; i < quads; ++i) ptx::load_f32x4(relay + 16 * core::warpgroup_threads * i, passed[i]);
 #pragma unroll
-      for (int i = 0; i < 4 * B::rows; ++i) sums[place_of(i)] = block > 0 ? passed[i / 4][i % 4] : 0;
+      for (int i = 0; i < 4 * quads; ++i) sums[place_of(i)] = block > 0 ? passed[i / 4][i % 4] : 0;
       ptx::pin(sums);
       ptx::wgmma_fence();
 #pragma unroll
@@ -126,9 +127,9 @@ class DecodingConsumer {
       ptx::wgmma_wait<0>();
       ptx::pin(sums);
 #pragma unroll
-      for (int i = 0; i < 4 * B::rows; ++i) passed[i / 4][i % 4] = sums[place_of(i)];
+      for (int i = 0; i < 4 * quads; ++i) passed[i / 4][i % 4] = sums[place_of(i)];
 #pragma unroll
-      for (int row = 0; row < B::rows; ++row) ptx::store_f32x4(relay + 16 * core::warpgroup_threads * row, passed[row]);
+      for (int i = 0; i < quads; ++i) ptx::store_f32x4(relay + 16 * core::warpgroup_threads * i, passed[i]);
       ptx::barrier_arrive(turn_barrier(turn_ ^ 1), C.consumer_threads());
       stages.release(stages.stage());
     }
@@ -181,7 +182,7 @@ class DecodingConsumer {
 
   /// Hands each warp 16 rows of the warpgroup's sums, as the epilogue wants them. In a tile of 16 rows all get the
   /// same.
-  SB_INLINE void transpose(const float* sums, typename Epilogue<C>::Sums& of_warp) const {
+  SB_INLINE void transpose(const float* sums, int rows_left, typename Epilogue<C>::Sums& of_warp) const {
     const u32 memory = shared_ + C.transposed_offset() + warpgroup() * C.transposed_bytes();
     constexpr int row_bytes = 4 * C.warp_sums();
     // Groups of 8 columns trade places, so that neither side has bank conflicts. It repeats every 8 rows and 32
@@ -195,7 +196,7 @@ class DecodingConsumer {
     ptx::barrier_sync(1 + warpgroup(), core::warpgroup_threads);  // the last rows have been read
 #pragma unroll
     for (int i = 0; i < C.transposed_rows() / 2; ++i) {
-      if (i / 2 % 2 >= B::rows) continue;
+      if (i / 2 % 2 >= B::rows || 2 * i >= rows_left) continue;
       ptx::store_f32(at(pair + i % 2, column()) + i / 4 * 8 * row_bytes + i / 2 % 2 * 128, sums[i]);
     }
     ptx::barrier_sync(1 + warpgroup(), core::warpgroup_threads);

@@ -28,9 +28,9 @@ class DirectConsumer {
     if constexpr (!is_fp8(C.a)) {
       sum_in_tensor_core(sums, stages, k_blocks);
     } else if constexpr (C.block_k() == promotion_k) {
-      sum_with_promotion(sums, stages, k_blocks);
+      sum_with_promotion(sums, stages, k_blocks, second_block(tile));
     } else {
-      sum_long_stages(sums, stages, k_blocks);
+      sum_long_stages(sums, stages, k_blocks, second_block(tile));
     }
     epilogue.finish(sums, tensor_scale, shared_);
   }
@@ -44,9 +44,12 @@ class DirectConsumer {
   /// The block scales of 128 of K.
   struct Scales {
     float a[2] = {1, 1};  // for the thread's rows
-    float b[2] = {1, 1};  // for the tile's halves, or for a pair of columns
+    float b[2] = {1, 1};  // for the tile's two parts, or for a pair of columns
     u32 columns = 0;      // where those of the thread's first column lie
   };
+
+  /// The tile's first column that takes the second of b's scales.
+  static SB_INLINE int second_block(const Tile& tile) { return C.straddles() ? 128 - tile.column % 128 : C.block_n / 2; }
 
   /// Of the warp's warpgroup, in the tile.
   [[nodiscard]] SB_INLINE int first_row() const { return warp_ / core::warpgroup_warps * core::warpgroup_rows; }
@@ -86,8 +89,8 @@ class DirectConsumer {
   }
 
   /// FP8 operands: the tensor core keeps only 13 bits, so each stage's sum starts from zero and is added in FP32. The
-  /// other warpgroup has the tensor core meanwhile. The widest tile goes in halves, for want of registers.
-  SB_INLINE void sum_with_promotion(Sums& sums, Stages<C>& stages, int k_blocks) const {
+  /// other warpgroup has the tensor core meanwhile. The widest tiles go in halves, for want of registers.
+  SB_INLINE void sum_with_promotion(Sums& sums, Stages<C>& stages, int k_blocks, int second) const {
     constexpr int parts = C.block_n > 192 ? 2 : 1;
     constexpr int count = C.block_n / parts / 2;
     // A stage is awaited, and its scales are read, while the last one's products run.
@@ -110,7 +113,7 @@ class DirectConsumer {
         ptx::wgmma_wait<0>();
         ptx::pin(partial);
         if (!by_column && part == parts - 1) stages.release(current.stage());
-        promote(sums, part * count, partial, scales);
+        promote(sums, part * count, partial, scales, second);
       }
       if constexpr (by_column) {
         __syncwarp();
@@ -121,7 +124,7 @@ class DirectConsumer {
 
   /// The same for a short tile, whose stage holds several stretches of 128. They don't depend on each other, so all are
   /// issued at once.
-  SB_INLINE void sum_long_stages(Sums& sums, Stages<C>& stages, int k_blocks) const {
+  SB_INLINE void sum_long_stages(Sums& sums, Stages<C>& stages, int k_blocks, int second) const {
     constexpr int parts = C.block_k() / promotion_k;
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stages.release_and_advance()) {
@@ -142,7 +145,7 @@ class DirectConsumer {
 #pragma unroll
       for (int part = 0; part < parts; ++part) {
         ptx::pin(partial[part]);
-        promote(sums, 0, partial[part], scales[part]);
+        promote(sums, 0, partial[part], scales[part], second);
       }
       __syncwarp();
     }
@@ -169,11 +172,14 @@ class DirectConsumer {
 
   /// Adds `partial` to the sums from `first` on.
   template <int Count>
-  static SB_INLINE void promote(Sums& sums, int first, const float (&partial)[Count], Scales scales) {
+  static SB_INLINE void promote(Sums& sums, int first, const float (&partial)[Count], Scales scales, int second) {
+    constexpr int unit = C.straddles() ? C.block_n & -C.block_n : C.block_n / 2;  // that `second` is a multiple of
 #pragma unroll
     for (int i = first; i < first + Count; ++i) {
       if (by_column && i % 4 == 0) load_two_rows(scales.columns + 2 * i * scale_row_bytes, scales.b);
-      const float scale = scales.a[i / 2 % 2] * scales.b[by_column ? i % 2 : i / (C.block_n / 4)];
+      const int column = 2 * i / unit * unit;
+      const bool other = by_column ? i % 2 == 1 : column > 0 && column >= second;
+      const float scale = other ? scales.a[i / 2 % 2] * scales.b[1] : scales.a[i / 2 % 2] * scales.b[0];
       sums[i] = C.scale_warps() > 0 ? __fmaf_rn(partial[i - first], scale, sums[i]) : sums[i] + partial[i - first];
     }
     ptx::pin(sums);

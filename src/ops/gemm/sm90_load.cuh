@@ -65,7 +65,7 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
   Stages<C> stages(shared);
   int early_stages = 0;
   // The first stage's scales would queue behind a whole ring of elements, so only a few stages go until it is full.
-  constexpr int head_start = C.decoded() && C.is_short() ? lesser(3, C.stages()) : 0;
+  constexpr int head_start = C.decoded() && C.is_short() && (C.looks_up_b() || !C.relayed()) ? lesser(3, C.stages()) : 0;
   int issued = 0;
   Tiles<C>::lead(p, shared, [&](const Tile& tile) {
     const Slice of_a = C.grouped ? Slice::of_group<C.block_m>(tile.row_end - tile.row, p.schedule.rows, a_sharers)
@@ -76,22 +76,25 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
     const TensorMap& b_map = of_b.is_end ? p.b_end : p.b;
     const TensorMap& up_map = of_b.is_end ? p.up_end : p.up;
     const int bytes = of_a.tile_rows * C.a_load().row_bytes() + of_b.tile_rows * (C.b_tile().bytes() / C.out_columns());
+    const auto a_at = [&](int block) -> ptx::Coordinates {
+      return {tile.outer, tile.inner, tile.row, block * C.a_load().columns};
+    };
     const auto b_at = [&](int block) -> ptx::Coordinates {
       const int k = block * (C.block_k() / values_in(C.b));
       return {tile.outer, tile.matrix, C.b_transposed ? k : tile.column, C.b_transposed ? tile.column : k};
     };
-    if constexpr (!C.queued) {
 #pragma unroll 1
-      for (; !Shared && of_b.exists && early_stages < p.early_stages; ++early_stages) {
-        core::Tile<C.b_load()>::prefetch(b_map, b_at(early_stages));
-        if constexpr (C.gated()) core::Tile<C.b_load()>::prefetch(up_map, b_at(early_stages));
-      }
-      if (of_a.is_end && of_a.exists && tile.k_blocks > 0) ptx::prefetch(a_map);
-      wait_for_inputs(p);
+    for (; !Shared && of_b.exists && early_stages < p.early_stages; ++early_stages) {
+      if (C.queued && !ptx::elect_one()) continue;
+      core::Tile<C.b_load()>::prefetch(b_map, b_at(early_stages), b_policy);
+      if constexpr (C.gated()) core::Tile<C.b_load()>::prefetch(up_map, b_at(early_stages), b_policy);
+      if (!C.grouped && blockIdx.x < 2) core::Tile<C.a_load()>::prefetch(a_map, a_at(early_stages), ptx::l2_policy(false));
     }
+    if (!C.queued && of_a.is_end && of_a.exists && tile.k_blocks > 0) ptx::prefetch(a_map);
+    wait_for_inputs(p);
 #pragma unroll 1
     for (int block = 0; block < tile.k_blocks; ++block, stages.advance()) {
-      const ptx::Coordinates a = {tile.outer, tile.inner, tile.row, block * C.a_load().columns};
+      const ptx::Coordinates a = a_at(block);
       const ptx::Coordinates b = b_at(block);
       if (head_start > 0 && issued <= head_start) {
         if (issued == head_start) Stages<C>(shared).wait_until_full();
@@ -183,7 +186,7 @@ SB_INLINE void copy_scales(const Params& p, u32 shared, CopierOf copier_of, Plac
   Tiles<C>::follow(p, shared, [&](const Tile& tile) {
     auto copier = copier_of(tile);
     if constexpr (C.relayed() && !C.queued) copier.prefetch(2);
-    if constexpr (!C.queued) wait_for_inputs(p);
+    wait_for_inputs(p);
 #pragma unroll 1
     for (int blocks = tile.k_blocks; blocks > 0; --blocks, stages.advance()) {
       stages.wait_until_empty();
@@ -201,7 +204,8 @@ SB_INLINE void load_scales(const Params& p, u32 shared, int warp) {
   if constexpr (C.b_blocks != Format::plain) {
     const BlockScales& scales = (C.gated() && warp == 1 ? p.up_columns : p.b_columns).blocks;
     const auto copier_of = [&](const Tile& tile) {
-      const int first = tile.column + (C.gated() ? 0 : warp * C.block_n / 2);
+      const int second = C.straddles() ? (tile.column / 128 + 1) * 128 : tile.column + C.block_n / 2;
+      const int first = C.gated() || warp == 0 ? tile.column : second;
       return ScaleCopier<C, C.b_blocks, C.b_scale_rows()>(p, scales, tile.outer, tile.matrix, first, p.n);
     };
     const auto place = [&](const Stages<C>& stages) { return stages.b_scales(warp * C.b_scale_rows()); };

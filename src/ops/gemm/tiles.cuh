@@ -59,8 +59,8 @@ struct Tiles {
     }
   }
 
-  /// Has the loader's warp run `visit(tile)` on each of the block's tiles. Unless the call is `queued`, that
-  /// starts before `wait_for_inputs`: a short call feels every step that comes after.
+  /// Has the loader's warp run `visit(tile)` on each of the block's tiles. Where it can, that starts
+  /// before `wait_for_inputs`: a short call feels every step that comes after.
   template <class Visit>
   static SB_INLINE void lead(const Params& p, u32 shared, Visit visit) {
     Mailbox mailbox(shared + C.mailbox_offset());
@@ -101,7 +101,7 @@ struct Tiles {
   static SB_INLINE void walk(const Params& p, u32 shared, Visit visit) {
     const Schedule& schedule = p.schedule;
     const Fleet& fleet = schedule.fleet(ptx::cluster_size());
-    if constexpr (C.queued) wait_for_inputs(p);
+    if (C.queued && p.settled == 0) wait_for_inputs(p);
     const auto finder = [&] {
       if constexpr (C.grouped)
         return GroupFinder(p, __ffs(C.block_m * schedule.preferred.shape.m) - 1);

@@ -23,8 +23,8 @@ void run(const Problem& problem, const CheckedProducts& products, const Executio
   const bool on_gpu = problem.device().is_cuda();
   if (problem.sort.pairs.count() > 0) {
     on_gpu ? sort_gpu(problem, execution) : sort_cpu(problem);
-    products.gate_up.run(execution);
-    products.down.run(execution);
+    products.gate_up.run(execution, {.queue = problem.sort.queues});
+    products.down.run(execution, {.queue = problem.sort.queues + 1, .settled = true});
   }
   on_gpu ? sum_gpu(problem, execution) : sum_cpu(problem);
 }

@@ -170,7 +170,8 @@ Problem describe(const Operand& x, const Experts& experts, const Routing& routin
                      .scales = {},
                      .counts = arena.integers(i64{pairs.chunks()} * pairs.experts),
                      .offsets = arena.integers(pairs.experts + 1),
-                     .rows = arena.integers(pairs.count())};
+                     .rows = arena.integers(pairs.count()),
+                     .queues = reinterpret_cast<u32*>(arena.integers(2))};
 
   // The sorted tokens are dead once the second product starts, so its results take their place.
   Arena reused = arena;

@@ -79,6 +79,7 @@ struct SortParams {
   int* counts = nullptr;   // [chunks, experts], if there are several chunks
   int* offsets = nullptr;  // [experts + 1]
   int* rows = nullptr;     // [pairs]
+  u32* queues = nullptr;   // [2]: the counters of the products' tiles, which the sort clears
   int block_tokens = 0;
 };
 

@@ -1,8 +1,8 @@
 // A stable counting sort of the pairs by expert, which also copies each token to its pairs' rows.
 //
 // A block owns a few consecutive tokens. A pair's row is the number of pairs with a lesser expert, plus those with the
-// same expert that come before it. Every block works these counts out for itself, so none waits for another and nothing
-// has to be cleared. Up to one chunk of pairs that is the only launch; beyond it, `count` first tallies each chunk.
+// same expert that come before it. Every block works these counts out for itself, so none waits for another. Up to one
+// chunk of pairs that is the only launch; beyond it, `count` first tallies each chunk.
 #pragma once
 
 #include "device/ptx/grid.cuh"
@@ -91,7 +91,7 @@ SB_INLINE int first_free_row(const SortParams& params, int first_pair) {
   }
   const int end = block_scan(before + after);
   if (blockIdx.x == 0 && expert < pairs.experts) {
-    if (expert == 0) params.offsets[0] = 0;
+    if (expert == 0) params.offsets[0] = params.queues[0] = params.queues[1] = 0;
     params.offsets[expert + 1] = end;
   }
   return end - after;
