@@ -129,9 +129,9 @@ def tiles(variant):
 
 
 def clusters(variant, tile):
-    """Each block needs 8 rows to load for its neighbours."""
+    """Each block needs a multiple of 8 rows to load for its neighbours."""
     columns = tile[1] // (1 + (variant.activation in GATED))
-    return [(m, n) for m, n in CLUSTERS if tile[0] >= 8 * n and columns >= 8 * m]
+    return [(m, n) for m, n in CLUSTERS if tile[0] % (8 * n) == 0 and columns % (8 * m) == 0]
 
 
 def tuning(tile=(0, 0), cluster=(0, 0), fallback=(0, 0), **others):

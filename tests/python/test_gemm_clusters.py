@@ -23,32 +23,30 @@ from gemm_support import (
     product,
     run,
     take_rows,
-    tiles,
     tuning,
 )
 from support import BF16, F32, POISON, assert_same_bits, bits, name
 
-# A variant, and which of its tiles in rising order.
+# A variant, and one of its tiles.
 KERNELS = [
-    (product(BF16, BF16), -2),
-    (product(BF16, BF16), 1),
-    (product(BF16, BF16, activation="swiglu", transposed=True), 0),
-    (product(STRIP, SQUARE, STRIP, "swiglu"), -1),
-    (product(BF16, MXFP4, F32), 0),
-    (product(MXFP8, MXFP8, F32), -1),
-    (product(BF16, BF16, F32, grouped=True), -2),
-    (product(BF16, MXFP4, F32, grouped=True), 1),
+    (product(BF16, BF16), (128, 256)),
+    (product(BF16, BF16), (32, 32)),
+    (product(BF16, BF16, activation="swiglu", transposed=True), (64, 128)),
+    (product(STRIP, SQUARE, STRIP, "swiglu"), (128, 256)),
+    (product(BF16, MXFP4, F32), (16, 32)),
+    (product(MXFP8, MXFP8, F32), (256, 128)),
+    (product(BF16, BF16, F32, grouped=True), (128, 192)),
+    (product(BF16, MXFP4, F32, grouped=True), (16, 64)),
 ]
-every_kernel = pytest.mark.parametrize(("variant", "place"), KERNELS, ids=[label(row[0]) for row in KERNELS])
+every_kernel = pytest.mark.parametrize(("variant", "tile"), KERNELS, ids=[label(row[0]) for row in KERNELS])
 
 
 def divides(small, large):
     return small != large and large[0] % small[0] == 0 and large[1] % small[1] == 0
 
 
-def arrangements(variant, place, max_sms):
+def arrangements(variant, tile, max_sms):
     """Every tuning of this tile, the planner's own choices included."""
-    tile = tiles(variant)[place]
     for cluster in [(0, 0), *clusters(variant, tile)]:
         if math.prod(cluster) > (max_sms or math.inf):
             continue
@@ -79,40 +77,40 @@ def poison(out):
 @pytest.mark.gpu
 @every_kernel
 @pytest.mark.parametrize("max_sms", [0, 7, 30])
-def test_many_tiles_for_each_cluster(variant, place, max_sms):
+def test_many_tiles_for_each_cluster(variant, tile, max_sms):
     arguments, expected = large_call(variant)
     out = take_rows(expected, torch.arange(expected.shape[0], device="cuda"))
-    for choice in arrangements(variant, place, max_sms):
+    for choice in arrangements(variant, tile, max_sms):
         assert_same_result(run(**arguments, out=poison(out), tuning=choice), expected, str(choice))
 
 
 @pytest.mark.gpu
 @every_kernel
-def test_few_tiles(variant, place):
+def test_few_tiles(variant, tile):
     """Some clusters get none, and some blocks of a cluster lie outside the output."""
     for seed, shape in enumerate([(1, 8, 64), (300, 8, 128), (2, 530, 144), None, None]):
         case = Case(variant, seed, shape)
         expected = case.expected()
-        for choice in arrangements(variant, place, 0):
+        for choice in arrangements(variant, tile, 0):
             case.assert_gives(expected, "cuda", choice)
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("variant", "place"), KERNELS[1::3], ids=[label(row[0]) for row in KERNELS[1::3]])
-def test_a_mix_on_seven_sms(variant, place):
+@pytest.mark.parametrize(("variant", "tile"), KERNELS[1::3], ids=[label(row[0]) for row in KERNELS[1::3]])
+def test_a_mix_on_seven_sms(variant, tile):
     case = Case(variant, 0, (300, 530, 144))
     for scheduler in "fixed", "queue":
-        choice = tuning(tiles(variant)[place], (2, 2), (1, 1), max_sms=7, scheduler=scheduler)
+        choice = tuning(tile, (2, 2), (1, 1), max_sms=7, scheduler=scheduler)
         case.assert_gives(case.expected(), "cuda", choice)
 
 
 @pytest.mark.gpu
 @every_kernel
-def test_in_a_graph(variant, place):
+def test_in_a_graph(variant, tile):
     """Each replay must find its queue at the start again, and each call must wait for the one before it."""
     arguments, expected = large_call(variant)
-    choices = list(arrangements(variant, place, 0))[::3]
+    choices = list(arrangements(variant, tile, 0))[::3]
     for choice in choices:
         run(**arguments, tuning=choice)
     graph = torch.cuda.CUDAGraph()
@@ -145,14 +143,14 @@ def test_a_chain_of_dependent_calls(shapes, scheduler):
 
 @pytest.mark.gpu
 def test_queues_on_two_streams_at_once():
-    (variant, place), choices = KERNELS[0], [((2, 2), (1, 1)), ((4, 1), (2, 1))]
+    (variant, tile), choices = KERNELS[0], [((2, 2), (1, 1)), ((4, 1), (2, 1))]
     arguments, expected = large_call(variant)
     torch.cuda.synchronize()
     outs = []
     for choice in choices:
         with torch.cuda.stream(torch.cuda.Stream()):
             outs += [
-                run(**arguments, tuning=tuning(tiles(variant)[place], *choice, scheduler="queue")) for _ in range(4)
+                run(**arguments, tuning=tuning(tile, *choice, scheduler="queue")) for _ in range(4)
             ]
     torch.cuda.synchronize()
     for out in outs:

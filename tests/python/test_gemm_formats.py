@@ -74,6 +74,7 @@ EVERY_TILE = [
     product(MXFP8, MXFP8, F32),
     product(STRIP, STRIP, F32),
     product(NVFP4, NVFP4, BF16, "swiglu"),
+    product(BF16, MXFP8, BF16, "swiglu", BF16),
 ]
 SMALL_TILE = tuning((64, 64))
 

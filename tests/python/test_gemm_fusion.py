@@ -52,15 +52,15 @@ BLOCK = Variant(STRIP, SQUARE)
 
 # Each variant, the tiles that it runs with (None: all), and those among them that run under the sanitizer too.
 VARIANTS = [
-    (BLOCK, None, [(128, 256), (64, 32), (32, 16)]),
+    (BLOCK, None, [(192, 80), (128, 256), (64, 32), (32, 16)]),
     (Variant(STRIP, SQUARE, "swiglu"), None, [(128, 256)]),
-    (Variant(STRIP, SQUARE, "gelu", F32, (E5M2, E4M3, F32), aligned=False), [(128, 128), (64, 64)], [(64, 64)]),
+    (Variant(STRIP, SQUARE, "gelu", F32, (E5M2, E4M3, F32), aligned=False), [(128, 128), (128, 112), (64, 64)], [(64, 64)]),
     (Variant(STRIP, SQUARE, None, BF16), [(128, 256), (64, 128)], []),
-    (Variant(STRIP, ROW, "geglu", F16, (E4M3, E5M2, F16)), [(128, 128), (64, 64)], [(128, 128)]),
+    (Variant(STRIP, ROW, "geglu", F16, (E4M3, E5M2, F16)), [(128, 224), (128, 128), (64, 64)], [(128, 128)]),
     (Variant(STRIP, TENSOR), [(128, 256)], []),
     (Variant(STRIP, None), [(64, 32), (32, 32)], []),
-    (Variant(SQUARE, SQUARE), [(128, 256), (64, 64)], [(64, 64)]),
-    (Variant(SQUARE, ROW), [(128, 64)], []),
+    (Variant(SQUARE, SQUARE), [(192, 96), (128, 256), (64, 64)], [(64, 64)]),
+    (Variant(SQUARE, ROW), [(192, 128), (128, 176), (128, 64)], []),
     (Variant(ROW, SQUARE), [(128, 256), (64, 32), (32, 64)], []),
     (Variant(TENSOR, SQUARE, "swiglu"), [(128, 128)], []),
     (Variant(None, SQUARE), [(128, 128)], []),

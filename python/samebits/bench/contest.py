@@ -13,7 +13,8 @@ from samebits.bench.report import Entry, describe
 from samebits.bench.timing import Contestant
 from samebits.bench.workloads.base import OURS, PLAIN, Peer, Workload
 
-INPUT_BYTES = 256 << 20  # over all sets: five times an H100's L2
+# Over all sets. Loads that are marked to leave L2 first let older lines stay, so a few times its size is not enough.
+INPUT_BYTES = 2 << 30
 PEER_TOLERANCE = 0.25  # a peer is not held to our accuracy, but it must compute the same thing
 
 

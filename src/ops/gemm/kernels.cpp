@@ -1,6 +1,8 @@
 // The GEMM's part of the representative set.
 #include "ops/kernels.h"
 
+#include <algorithm>
+
 #include "ops/gemm/sm100_plan.h"
 #include "ops/gemm/sm100_variants.h"
 
@@ -15,7 +17,7 @@ void add_representatives(std::vector<Kernel>& kernels) {
     const Blocks tiles = blocks(config);
     for (const Block block : tiles.span()) kernels.push_back(kernel_of(with_block(config, block)));
   }
-  // The other options, on the tile that has the fewest registers to spare.
+  // The other options, on the tiles that have the fewest registers to spare: the tallest and the widest.
   constexpr Config others[] = {
       {.a = f16, .b = f16, .out = f16, .b_transposed = true, .grouped = true, .queued = true, .activation = geglu},
       {.a = bf16, .b = bf16, .out = f32, .aligned = false, .queued = true, .has_residual = true},
@@ -33,7 +35,13 @@ void add_representatives(std::vector<Kernel>& kernels) {
       {.a = f16, .b = e4m3, .out = f16, .b_blocks = fp8_1x128},
       {.a = e2m1x2, .b = e4m3, .out = e2m1x2, .a_blocks = nvfp4, .b_blocks = mxfp8, .out_format = nvfp4},
   };
-  for (const Config& config : others) kernels.push_back(kernel_of(with_block(config, blocks(config).all[0])));
+  for (const Config& config : others) {
+    const Blocks tiles = blocks(config);
+    const Block tallest = std::ranges::max(tiles.span(), {}, &Block::m);
+    const Block widest = std::ranges::max(tiles.span(), {}, &Block::n);
+    kernels.push_back(kernel_of(with_block(config, tallest)));
+    if (!config.decoded() && widest.m != tallest.m) kernels.push_back(kernel_of(with_block(config, widest)));
+  }
   kernels.push_back(kernel_of(ClearQueue{}));
 }
 

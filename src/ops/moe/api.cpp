@@ -24,7 +24,8 @@ void run(const Problem& problem, const CheckedProducts& products, const Executio
   if (problem.sort.pairs.count() > 0) {
     on_gpu ? sort_gpu(problem, execution) : sort_cpu(problem);
     products.gate_up.run(execution, {.queue = problem.sort.queues});
-    products.down.run(execution, {.queue = problem.sort.queues + 1, .settled = true});
+    const bool followed = problem.gate_up.out.elements() > 0;  // or the sort's is still the last launch
+    products.down.run(execution, {.queue = problem.sort.queues + 1, .settled = followed});
   }
   on_gpu ? sum_gpu(problem, execution) : sum_cpu(problem);
 }

@@ -60,7 +60,6 @@ class Attention(Workload):
     page: int | None = None
     softcap: float | None = None
 
-    most_sets = 16
     scratch_owner = "Attention"
 
     @property
@@ -84,6 +83,10 @@ class Attention(Workload):
     @property
     def decodes(self) -> bool:
         return all(each.queries == 1 for each in self.requests)
+
+    @property
+    def most_sets(self) -> int:
+        return 64 if self.decodes else 16
 
     @property
     def lengths(self) -> list[tuple[int, int]]:

@@ -22,7 +22,6 @@ RECORDED_ON = "NVIDIA H100 80GB HBM3"
 class Workload(ABC):
     """One call of an operator. A subclass is a frozen dataclass of shapes and options, and holds no tensor."""
 
-    most_sets: ClassVar[int] = 64  # of inputs, for the calls to rotate through
     scratch_owner: ClassVar[str | None] = None  # the operator's name, if its scratch is held to the limit
     captured: ClassVar[bool] = True  # false to time our calls one by one, the host's part included
 
@@ -48,6 +47,11 @@ class Workload(ABC):
     @abstractmethod
     def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
         """What `error` compares a result with: FP64 or integers, in the form of the result. It writes to no operand."""
+
+    @property
+    def most_sets(self) -> int:
+        """Of inputs, for the calls to rotate through."""
+        return 64
 
     @property
     def multiply_adds(self) -> int:

@@ -87,7 +87,7 @@ class DecodedPrompt(Decode):
     """Many tokens through `gdn_decode`, from finished gates."""
 
     state: str = "float32"
-    most_sets: ClassVar[int] = 16
+    most_sets = 16
 
     @property
     def inputs(self) -> tuple[Input, ...]:

@@ -27,6 +27,8 @@ class Gemm(Workload):
     fp8: bool = False
     blocks: bool = False  # FP8 scales for each 1 x 128 of `a` and 128 x 128 of `b`, in place of one for each tensor
 
+    most_sets = 512
+
     @property
     def name(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"

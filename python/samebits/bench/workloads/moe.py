@@ -119,7 +119,7 @@ class Layer(_Sampled):
     hidden: int = 2048
     intermediate: int = 512
 
-    most_sets = 8
+    most_sets = 32
 
     @property
     def name(self) -> str:
