@@ -62,7 +62,8 @@ SB_INLINE u32 any_word() {
 #define SB_LIST_112 SB_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define SB_LIST_128 SB_LIST_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define SB_LIST_136 SB_LIST_128 ", %64, %65, %66, %67"
-#define SB_LIST_160 SB_LIST_136 ", %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SB_LIST_144 SB_LIST_136 ", %68, %69, %70, %71"
+#define SB_LIST_160 SB_LIST_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define SB_LIST_176 SB_LIST_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define SB_LIST_192 SB_LIST_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define SB_LIST_224 SB_LIST_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
@@ -80,7 +81,8 @@ SB_INLINE u32 any_word() {
 #define SB_SUMS_112 SB_SUMS_96, SB_D8(48)
 #define SB_SUMS_128 SB_SUMS_112, SB_D8(56)
 #define SB_SUMS_136 SB_SUMS_128, SB_D4(64)
-#define SB_SUMS_160 SB_SUMS_136, SB_D4(68), SB_D8(72)
+#define SB_SUMS_144 SB_SUMS_136, SB_D4(68)
+#define SB_SUMS_160 SB_SUMS_144, SB_D8(72)
 #define SB_SUMS_176 SB_SUMS_160, SB_D8(80)
 #define SB_SUMS_192 SB_SUMS_176, SB_D8(88)
 #define SB_SUMS_224 SB_SUMS_192, SB_D8(96), SB_D8(104)
@@ -123,6 +125,7 @@ SB_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 SB_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 SB_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 SB_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
+SB_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
 SB_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 SB_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 SB_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)

@@ -58,7 +58,7 @@ struct Config {
   [[nodiscard]] constexpr int block_k() const {
     if (!decoded()) return (!is_short() ? 128 : block_n <= 32 ? 512 : 256) / size_of(a);
     if (is_short()) return relayed() && (looks_up_b() || block_n == 32) ? 512 : 256;
-    return block_m <= 192 ? 128 : 64;
+    return block_m <= (b == DType::e2m1x2 ? 192 : 160) ? 128 : 64;
   }
   [[nodiscard]] constexpr int consumers() const {
     if (relayed()) return 2;
