@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <string_view>
 #include <type_traits>
 
@@ -17,7 +18,7 @@ namespace samebits::runtime {
 struct GpuTraits {
   int sms = 0;
   i64 l2_bytes = 0;
-  int clusters_of_4 = 0;  // that can run at once, with one block on an SM; 0 if nobody has asked `resident_clusters`
+  std::optional<int> clusters_of_4 = {};  // that can run at once, if someone has asked `resident_clusters`
   const Architecture* arch = &hopper;
 
   /// The same GPU, held to `Execution::max_sms`.

@@ -10,6 +10,7 @@
 
 #include "ops/gemm/plan.h"
 #include "support/planning.h"
+#include "support/refusal.h"
 
 namespace samebits {
 namespace {
@@ -162,6 +163,16 @@ TEST(GemmPlan, FillsTheChip) {
     const auto plan = ops::gemm::plan(gemm_problem(DType::bf16, 1, m, 4096, 4096), {}, h100);
     EXPECT_GE(plan.launch(plan.schedule.preferred).blocks, 128) << m;
   }
+}
+
+TEST(GemmPlan, TakesClustersOfFourOnlyWhereTheyFit) {
+  const auto bound_by_l2 = gemm_problem(DType::bf16, 1, 512, 1152, 4304);
+  const auto size = [&](int room, const GemmTuning& tuning) {
+    return ops::gemm::plan(bound_by_l2, tuning, {.sms = 132, .clusters_of_4 = room}).schedule.preferred.shape.size();
+  };
+  EXPECT_EQ(size(30, {}), 4);
+  EXPECT_LT(size(0, {}), 4);
+  EXPECT_THAT([&] { size(0, {.cluster_m = 2, .cluster_n = 2}); }, fails(Error::Kind::value, "2x2", "no room"));
 }
 
 TEST(GemmPlan, ASingleColumnOfKIsNotTransposed) {

@@ -149,9 +149,7 @@ def test_queues_on_two_streams_at_once():
     outs = []
     for choice in choices:
         with torch.cuda.stream(torch.cuda.Stream()):
-            outs += [
-                run(**arguments, tuning=tuning(tile, *choice, scheduler="queue")) for _ in range(4)
-            ]
+            outs += [run(**arguments, tuning=tuning(tile, *choice, scheduler="queue")) for _ in range(4)]
     torch.cuda.synchronize()
     for out in outs:
         assert_same_bits(out, expected)

@@ -1,9 +1,10 @@
 // How long a GEMM takes with a given tile and cluster. The constants are fitted to an H100's times for every choice on
-// some two hundred problems.
+// some three thousand problems from current models.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/gemm/config.h"
 #include "ops/gemm/problem.h"
@@ -53,36 +54,35 @@ struct Choice {
   }
 };
 
-/// Of two things that run side by side, the slower sets the time, but one that comes close adds to it.
-inline float slower(float a, float b) {
-  const float ratio = std::min(a, b) / std::max({a, b, 1.0F});
-  return std::max(a, b) * (1 + 0.19F * ratio * ratio * ratio * ratio);
+/// Of things that run side by side, the slowest sets the time, but one that comes close adds to it.
+inline float slowest(float a, float b, float c = 0) {
+  const auto fourth_power = [](double x) { return x * x * x * x; };
+  return static_cast<float>(std::sqrt(std::sqrt(fourth_power(a) + fourth_power(b) + fourth_power(c))));
 }
 
 /// The clocks that the consumers take over 128 bytes of K, as the tensor core gets them.
-inline float arithmetic_clocks(const Config& c) {
+inline float arithmetic_clocks(const Config& c, ClusterShape cluster) {
   const auto m = static_cast<float>(c.block_m);
   const auto n = static_cast<float>(c.block_n);
   const auto warpgroups = static_cast<float>(c.consumers());
+  if (c.relayed()) return 1.91F * n + 1.15F * m;
   if (c.decoded()) {
     // The tensor core's accumulators keep the registers busy, so decoding adds to its time and doesn't hide in it.
-    const float decoding = (c.looks_up_b() ? 2.7F : 3.1F) * n + (c.decodes_a() ? 4.5F * m : 0);
-    return decoding + 1.67F * m * warpgroups + (c.consumers() == 1 ? 40.0F : 0);
+    const float decoding = (c.looks_up_b() ? 2.14F : 2.87F) * n + (c.decodes_a() ? 3.6F * m : 0);
+    return decoding + 1.35F * m * warpgroups + (c.block_k() < 128 ? 66.0F : 0);
   }
   // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
-  const float promotion = is_fp8(c.a) && c.consumers() == 1 ? 25 + n / 2 : 0;
-  const float rows = 64 * warpgroups;  // even of a short tile
-  const float shared_memory = rows + n * warpgroups;
-  const float handover = c.is_short() ? 0 : 170;  // of a stage, which in a short tile is long
-  return std::max({rows * n / 32 + promotion, shared_memory, handover});
+  const float promotion = (is_fp8(c.a) && c.consumers() == 1 ? 20.0F : 0) + (c.scale_warps() > 0 ? 1.22F * m : 0);
+  // A short tile's stages are long, so it hands over fewer.
+  const float handover = c.is_short() ? 74 : 203 + (cluster.size() > 1 ? 6 * warpgroups : 0);
+  return slowest(2 * warpgroups * n + promotion, handover);
 }
 
 /// Estimated SM clocks.
 inline float cost(const Problem& p, const Choice& choice, int sms) {
   // Traffic counts in lines of 128 bytes. These are lines a clock.
-  constexpr float into_one_sm = 0.52F;
-  constexpr float out_of_l2 = 85;
-  constexpr float out_of_dram = 14;
+  constexpr float out_of_l2 = 89;
+  constexpr float out_of_dram = 12.9F;
 
   const Config& c = choice.config;
   const int line_k = 128 / size_of(c.multiplied());
@@ -90,34 +90,37 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
     return static_cast<float>(line_k * size_of(type)) / static_cast<float>(128 * values_in(type));
   };
   const auto m = static_cast<float>(p.m());
-  const float a_lines = std::min(m, static_cast<float>(c.block_m)) * lines(c.a);
-  const float b_lines = static_cast<float>(c.block_n) * lines(c.b);
+  const auto block_m = static_cast<float>(c.block_m);
+  const auto block_n = static_cast<float>(c.block_n);
+  const auto cluster_m = static_cast<float>(choice.cluster.m);
+  const auto cluster_n = static_cast<float>(choice.cluster.n);
   const auto busy_sms = static_cast<float>(choice.workers * choice.cluster.size());
+  const float b_lines = block_n * lines(c.b);
+  const float load = 1.21F * std::min(m, block_m) * lines(c.a) + 1.79F * b_lines;
 
-  const float load = (a_lines + b_lines) / into_one_sm;
-  // A line of the larger operand weighs more, since its readers mostly ask while it is still on its way from DRAM.
-  const bool a_is_larger = !c.grouped && p.m() > p.n();
-  const float from_l2 = (a_is_larger ? 2.5F : 1) * a_lines / static_cast<float>(choice.cluster.n) +
-                        (a_is_larger ? 1 : 2.5F) * b_lines / static_cast<float>(choice.cluster.m);
-  const float l2 = from_l2 * busy_sms / out_of_l2;
+  // A line of a tall `a` weighs more, since its readers mostly ask while it is still on its way from DRAM.
+  const float mean_rows = std::min(m / (choice.rows * cluster_m * (c.grouped ? choice.matrices : 1)), block_m);
+  const float a_lines = (!c.grouped && p.m() > p.n() ? 1.89F : 1) * mean_rows * lines(c.a);
+  const float from_l2 = a_lines * (0.38F + 0.62F / cluster_n) + b_lines / cluster_m;
+  // Where rows don't start on lines, this share of their loads takes two.
+  const float straddling = 1 - static_cast<float>(std::gcd<i64>(p.k(), line_k)) / static_cast<float>(line_k);
+  const float l2 = from_l2 * (1 + straddling + (c.is_short() ? 0.42F : 0)) * busy_sms / out_of_l2;
   // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
-  const float stage = slower(std::max(arithmetic_clocks(c), load), l2) + 0.2F * l2;
+  const float stage =
+      slowest(arithmetic_clocks(c, choice.cluster), load, l2) + 0.51F * l2 + (choice.cluster.n > 1 ? 15.6F : 0);
   const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
-  const auto sums_of_thread = static_cast<float>(c.decoded() ? c.block_m : c.block_n) / 2;
-  const float between_tiles = 590 + 16.2F * sums_of_thread + (c.grouped ? 400.0F : 0);
+  const float between_tiles = 170 + (c.decoded() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
 
-  // A row of `b` that two clusters need may have to reach both halves of L2. Fewer SMs keep DRAM a little less busy.
+  // A row of `b` that two clusters need may have to reach both halves of L2.
   const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
-  const float of_b = choice.matrices * b_rows * lines(c.b) * (1 + 0.5F * std::min(choice.rows - 1, 1.0F));
+  const float of_b = choice.matrices * b_rows * lines(c.b) * (1 + 0.19F * std::min(choice.rows - 1, 1.0F));
   const float of_a = static_cast<float>(p.batch()) * m * lines(c.a);
-  const auto rounds = static_cast<float>(choice.rounds);
-  const float ragged_end = c.grouped ? 0.25F / rounds : 0;
   // Weights that stream come fastest to all SMs, and to narrow tiles, which ask for longer stretches of each row.
   const float idle_share = std::min(1 - busy_sms / static_cast<float>(sms), 0.5F);
-  const float streaming = choice.rows > 1 ? 0 : 0.8F * idle_share + 0.2F * b_lines / 256;
-  const float dram = stages * (of_a + of_b) / out_of_dram * (1 + 2.8F / busy_sms + ragged_end + streaming);
-  const float cluster_start = choice.cluster.size() > 1 ? 330 : 0;
-  return slower(rounds * (stages * stage + between_tiles), dram) + cluster_start;
+  const float streaming = choice.rows > 1 ? 0 : 0.35F * idle_share + 0.184F * b_lines / 256;
+  const float dram = stages * (of_a + of_b) / out_of_dram * (1 + streaming);
+  const float cluster_start = choice.cluster.size() > 1 ? 208 : 0;
+  return slowest(static_cast<float>(choice.rounds) * (stages * stage + between_tiles), dram) + cluster_start;
 }
 
 }  // namespace samebits::ops::gemm

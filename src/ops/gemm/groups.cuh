@@ -67,7 +67,9 @@ class GroupFinder {
   static constexpr int batch = 8;  // of offsets whose loads overlap
 
   static SB_INLINE int lane() { return core::lane_index(); }
-  [[nodiscard]] SB_INLINE int chunk_groups() const { return round_up(ceil_div(p_.groups.count, core::warp_threads), batch); }
+  [[nodiscard]] SB_INLINE int chunk_groups() const {
+    return round_up(ceil_div(p_.groups.count, core::warp_threads), batch);
+  }
 
   static SB_INLINE u32 running_sum(u32 value) {
 #pragma unroll

@@ -16,16 +16,23 @@ namespace {
 
 constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
 
-constexpr Block direct_blocks[] = {{192, 128}, {192, 96}, {192, 80}, {192, 64}, {128, 256}, {128, 224}, {128, 192}, {128, 176}, {128, 160}, {128, 144}, {128, 128}, {128, 112},
- {128, 96}, {128, 80}, {128, 64}, {128, 48}, {64, 128},  {64, 96}, {64, 64}, {64, 48}, {64, 32},   {32, 64},   {32, 32},   {32, 16}};
-constexpr Block decoded_blocks[] = {{256, 128}, {224, 128}, {192, 128}, {160, 128}, {128, 128}, {128, 64}, {96, 128}, {96, 64}, {64, 192}, {64, 128}, {64, 64},
- {32, 64}, {32, 32}, {16, 128},  {16, 96},   {16, 64},  {16, 32}};
-/// Of `all_clusters`. docs/performance.md has the measurement that keeps the planner from the others.
-constexpr std::size_t planned_clusters = 3;
+constexpr Block direct_blocks[] = {{192, 128}, {192, 96},  {192, 80}, {128, 256}, {128, 224}, {128, 192}, {128, 160},
+                                   {128, 128}, {128, 112}, {128, 96}, {128, 80},  {128, 64},  {64, 128},  {64, 96},
+                                   {64, 64},   {64, 48},   {64, 32},  {32, 64},   {32, 32},   {32, 16}};
+constexpr Block decoded_blocks[] = {{256, 128}, {224, 128}, {192, 128}, {160, 128}, {128, 128}, {128, 64},
+                                    {96, 128},  {96, 64},   {64, 192},  {64, 128},  {64, 64},   {32, 64},
+                                    {32, 32},   {16, 128},  {16, 96},   {16, 64},   {16, 32}};
 
 int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
   const int size = cluster.m * cluster.n;
-  return size == 4 && gpu.clusters_of_4 > 0 ? std::min(gpu.clusters_of_4, gpu.sms / 4) : gpu.sms / size;
+  return std::min(gpu.sms / size, size == 4 ? gpu.clusters_of_4.value_or(gpu.sms) : gpu.sms);
+}
+
+/// Whether the planner weighs this cluster unasked. The others have a block that would always be spare, or never win.
+bool may_pay(Block cluster, const Config& c, i64 m) {
+  if (m <= cluster.m / 2 * c.block_m) return false;
+  if (cluster.m * cluster.n == 4) return !c.decoded() && !c.grouped && c.scale_warps() == 0;
+  return cluster.n == 1 || c.decoded();
 }
 
 Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
@@ -34,18 +41,18 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
   const Block wanted_block = {tuning.block_m, tuning.block_n};
   const Block wanted = {tuning.cluster_m, tuning.cluster_n};
   const auto tiles = given(wanted_block) ? only(possible.span(), wanted_block, "block") : possible.span();
-  const auto clusters =
-      given(wanted) ? only(all_clusters, wanted, "cluster") : std::span(all_clusters, planned_clusters);
+  const auto clusters = given(wanted) ? only(all_clusters, wanted, "cluster") : std::span<const Block>(all_clusters);
   check_cluster_fits(wanted, gpu.sms);
+  if (given(wanted) && resident_clusters(wanted, gpu) == 0)
+    refuse("tuning asks for clusters of ", text_of(wanted), ", but this GPU has no room for one");
   std::optional<Choice> best;
   for (const Block block : tiles) {
     const Config config = with_block(features, block);
     for (const Block cluster : clusters) {
-      // Unless it is asked for, no cluster has a block that would always be spare, or shares `a` between direct tiles.
-      const bool futile = (cluster.m > 1 && p.m() <= block.m) || (cluster.n > 1 && !config.decoded());
-      const bool thin = block.m % (8 * cluster.n) != 0 || config.out_columns() % (8 * cluster.m) != 0;
-      if ((futile && !given(wanted)) || thin || cluster.m * cluster.n > gpu.sms) continue;
-      Choice choice(p, config, {cluster.m, cluster.n}, resident_clusters(cluster, gpu));
+      const bool uneven = block.m % (8 * cluster.n) != 0 || config.out_columns() % (8 * cluster.m) != 0;
+      const int resident = resident_clusters(cluster, gpu);
+      if (uneven || resident == 0 || !(given(wanted) || may_pay(cluster, config, p.m()))) continue;
+      Choice choice(p, config, {cluster.m, cluster.n}, resident);
       choice.clocks = cost(p, choice, gpu.sms);
       if (!best || choice.clocks < best->clocks) best = choice;
     }

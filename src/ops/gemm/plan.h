@@ -18,7 +18,7 @@ struct Block {
 
 /// A list that needs no allocation.
 struct Blocks {
-  std::array<Block, 24> all = {};
+  std::array<Block, 20> all = {};
   std::size_t count = 0;
 
   [[nodiscard]] std::span<const Block> span() const { return {all.data(), count}; }

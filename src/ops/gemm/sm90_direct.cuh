@@ -49,7 +49,9 @@ class DirectConsumer {
   };
 
   /// The tile's first column that takes the second of b's scales.
-  static SB_INLINE int second_block(const Tile& tile) { return C.straddles() ? 128 - tile.column % 128 : C.block_n / 2; }
+  static SB_INLINE int second_block(const Tile& tile) {
+    return C.straddles() ? 128 - tile.column % 128 : C.block_n / 2;
+  }
 
   /// Of the warp's warpgroup, in the tile.
   [[nodiscard]] SB_INLINE int first_row() const { return warp_ / core::warpgroup_warps * core::warpgroup_rows; }

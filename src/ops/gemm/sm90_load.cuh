@@ -65,7 +65,8 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
   Stages<C> stages(shared);
   int early_stages = 0;
   // The first stage's scales would queue behind a whole ring of elements, so only a few stages go until it is full.
-  constexpr int head_start = C.decoded() && C.is_short() && (C.looks_up_b() || !C.relayed()) ? lesser(3, C.stages()) : 0;
+  constexpr int head_start =
+      C.decoded() && C.is_short() && (C.looks_up_b() || !C.relayed()) ? lesser(3, C.stages()) : 0;
   int issued = 0;
   Tiles<C>::lead(p, shared, [&](const Tile& tile) {
     const Slice of_a = C.grouped ? Slice::of_group<C.block_m>(tile.row_end - tile.row, p.schedule.rows, a_sharers)
@@ -88,7 +89,8 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
       if (C.queued && !ptx::elect_one()) continue;
       core::Tile<C.b_load()>::prefetch(b_map, b_at(early_stages), b_policy);
       if constexpr (C.gated()) core::Tile<C.b_load()>::prefetch(up_map, b_at(early_stages), b_policy);
-      if (!C.grouped && blockIdx.x < 2) core::Tile<C.a_load()>::prefetch(a_map, a_at(early_stages), ptx::l2_policy(false));
+      if (!C.grouped && blockIdx.x < 2)
+        core::Tile<C.a_load()>::prefetch(a_map, a_at(early_stages), ptx::l2_policy(false));
     }
     if (!C.queued && of_a.is_end && of_a.exists && tile.k_blocks > 0) ptx::prefetch(a_map);
     wait_for_inputs(p);
