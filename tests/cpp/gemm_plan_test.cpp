@@ -172,7 +172,7 @@ TEST(GemmPlan, TakesClustersOfFourOnlyWhereTheyFit) {
   };
   EXPECT_EQ(size(30, {}), 4);
   EXPECT_LT(size(0, {}), 4);
-  EXPECT_THAT([&] { size(0, {.cluster_m = 2, .cluster_n = 2}); }, fails(Error::Kind::value, "2x2", "no room"));
+  EXPECT_THAT([&] { size(0, {.cluster_m = 2, .cluster_n = 2}); }, test::fails(Error::Kind::value, "2x2", "no room"));
 }
 
 TEST(GemmPlan, ASingleColumnOfKIsNotTransposed) {
