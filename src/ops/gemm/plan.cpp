@@ -30,7 +30,7 @@ int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
 
 /// Whether the planner weighs this cluster unasked. The others have a block that would always be spare, or never win.
 bool may_pay(Block cluster, const Config& c, i64 m) {
-  if (m <= cluster.m / 2 * c.block_m) return false;
+  if (m <= i64{cluster.m / 2} * c.block_m) return false;
   if (cluster.m * cluster.n == 4) return !c.decoded() && !c.grouped && c.scale_warps() == 0;
   return cluster.n == 1 || c.decoded();
 }

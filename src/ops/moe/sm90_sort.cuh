@@ -91,7 +91,10 @@ SB_INLINE int first_free_row(const SortParams& params, int first_pair) {
   }
   const int end = block_scan(before + after);
   if (blockIdx.x == 0 && expert < pairs.experts) {
-    if (expert == 0) params.offsets[0] = params.queues[0] = params.queues[1] = 0;
+    if (expert == 0) {
+      params.offsets[0] = 0;
+      params.queues[0] = params.queues[1] = 0;
+    }
     params.offsets[expert + 1] = end;
   }
   return end - after;
