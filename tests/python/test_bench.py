@@ -171,7 +171,7 @@ def test_an_unknown_row_is_refused(capsys):
 def test_input_sets_add_up_to_more_than_the_cache(monkeypatch):
     monkeypatch.setattr(contest, "INPUT_BYTES", 1 << 20)
     workloads = Gemm(256, 256, 256), Gemm(256, 256, 256, fp8=True), Gemm(1, 8, 8), prefill(1, 1, 1, 8, 8)
-    assert [len(Contest(workload, "cpu").inputs) for workload in workloads] == [4, 8, 64, 16]
+    assert [len(Contest(workload, "cpu").inputs) for workload in workloads] == [4, 8, 512, 16]
 
 
 @pytest.mark.parametrize("workload", SMALL, ids=str)
