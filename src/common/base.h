@@ -6,6 +6,16 @@
 
 // NVRTC runs with -default-device, and constexpr functions serve both sides, so shared code needs no annotation.
 
+// Marks every member function of a type that kernels take as a template argument, such as a `Config` or a `TileShape`.
+// Such an argument is an object in global memory, and whether a call on it is folded or loads its fields at run time is
+// up to the optimizer. So in a kernel the call must be a constant expression, and anything else fails to compile. The
+// host plans with the same functions, on values that it knows only at run time.
+#ifdef __CUDACC__
+#define SB_CONSTEVAL [[nodiscard]] consteval
+#else
+#define SB_CONSTEVAL [[nodiscard]] constexpr
+#endif
+
 namespace samebits {
 
 using u8 = unsigned char;

@@ -30,7 +30,7 @@ void instruction() {
     for (unsigned byte = 0; byte < 4; byte += Op.step_scales()) {
       // CuTe carries a scale's byte in the top two bits of its address.
       const u64 with_bytes = UMMA::make_runtime_instr_desc_block_scaled<>(theirs, byte << 30, (3 - byte) << 30) >> 32;
-      report("scaled_instruction", Op.descriptor(byte, 3 - byte), with_bytes);
+      report("scaled_instruction", core::instruction_descriptor<Op>(byte, 3 - byte), with_bytes);
     }
   } else {
     report("instruction", Op.descriptor(), UMMA::make_instr_desc<A, B, float, Op.m, Op.n, a, b>().desc_);
@@ -54,12 +54,12 @@ void operand() {
   const u64 first = UMMA::make_umma_desc<Order>(
       cute::local_tile(tensor, cute::Shape<Int<mn>, Int<step_k>>{}, cute::make_coord(0, 0)));
   for (int step = 0; step < k / step_k; ++step) {
-    const core::SharedDescriptor ours = k_major ? core::along_rows(Tile, 0, step) : core::down_columns(Tile, 0, step);
+    const core::SharedDescriptor ours = k_major ? core::along_rows<Tile>(0, step) : core::down_columns<Tile>(0, step);
     report(k_major ? "along_rows" : "down_columns", ours.bits(), first + offset(0, step * step_k) / 16);
   }
   for (int i = 0; i < mn; i += 7) {
     const int j = i * 5 % k;
-    report("element", k_major ? Tile.offset(i, j * sizeof(T)) : Tile.offset(j, i * sizeof(T)), offset(i, j));
+    report("element", k_major ? core::offset_in<Tile>(i, j * sizeof(T)) : core::offset_in<Tile>(j, i * sizeof(T)), offset(i, j));
   }
 }
 

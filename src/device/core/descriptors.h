@@ -35,16 +35,18 @@ struct SharedDescriptor {
 };
 
 /// Step `step` of a product that sums along the rows of the tile at `address`: a K-major operand.
-constexpr SharedDescriptor along_rows(TileShape tile, u32 address, int step) {
-  const u32 width = tile.panel_row_bytes();
-  return SharedDescriptor::of(address, tile.offset(0, step * mma_step_bytes), 16, 8 * width, width);
+template <TileShape Shape>
+constexpr SharedDescriptor along_rows(u32 address, int step) {
+  constexpr u32 width = Shape.panel_row_bytes();
+  return SharedDescriptor::of(address, offset_in<Shape>(0, step * mma_step_bytes), 16, 8 * width, width);
 }
 
 /// Step `step` of a product that sums down its columns: an MN-major operand, of a 16-bit or an FP8 type.
-constexpr SharedDescriptor down_columns(TileShape tile, u32 address, int step) {
-  const u32 width = tile.panel_row_bytes();
-  return SharedDescriptor::of(address, tile.offset(step * mma_step_bytes / size_of(tile.dtype), 0),
-                              tile.panels() > 1 ? tile.panel_bytes() : 0, 8 * width, width);
+template <TileShape Shape>
+constexpr SharedDescriptor down_columns(u32 address, int step) {
+  constexpr u32 width = Shape.panel_row_bytes();
+  return SharedDescriptor::of(address, offset_in<Shape>(step * mma_step_bytes / size_of(Shape.dtype), 0),
+                              Shape.panels() > 1 ? Shape.panel_bytes() : 0, 8 * width, width);
 }
 
 /// One-byte block scales reach tensor memory in tiles of 128 rows by 4 scales, which take 4 columns there.
@@ -72,15 +74,15 @@ struct Mma {
   bool a_transposed = false;  // MN-major
   bool b_transposed = false;
 
-  [[nodiscard]] constexpr bool paired() const { return m == 256; }
-  [[nodiscard]] constexpr bool scaled() const { return kind >= MmaKind::mxf8; }
+  SB_CONSTEVAL bool paired() const { return m == 256; }
+  SB_CONSTEVAL bool scaled() const { return kind >= MmaKind::mxf8; }
 
   /// Scales that one step takes from each row.
-  [[nodiscard]] constexpr int step_scales() const {
+  SB_CONSTEVAL int step_scales() const {
     return kind == MmaKind::nvf4 ? 4 : kind == MmaKind::mxf4 ? 2 : kind == MmaKind::mxf8 ? 1 : 0;
   }
 
-  [[nodiscard]] constexpr bool valid() const {
+  SB_CONSTEVAL bool valid() const {
     const bool fp4 = a == DType::e2m1x2 && b == a && !a_transposed && !b_transposed;
     const bool types = kind == MmaKind::f16    ? (a == DType::bf16 || a == DType::f16) && b == a
                        : kind <= MmaKind::mxf8 ? is_fp8(a) && is_fp8(b)
@@ -89,14 +91,20 @@ struct Mma {
     return types && (m == 128 || paired()) && n >= n_step && n <= 256 && n % n_step == 0;
   }
 
-  /// The instruction descriptor. A step's scales start at byte `a_scale` and `b_scale` of their words.
-  [[nodiscard]] constexpr u32 descriptor(u32 a_scale = 0, u32 b_scale = 0) const {
+  /// The instruction descriptor, for scales that start at the first byte of their words.
+  SB_CONSTEVAL u32 descriptor() const {
     const auto code = [](DType type) { return type == DType::f16 || type == DType::e4m3 ? 0U : 1U; };
     const u32 shape = code(a) << 7 | code(b) << 10 | u32{a_transposed} << 15 | u32{b_transposed} << 16 |
                       static_cast<u32>(n) / 8 << 17 | static_cast<u32>(m) / 16 << 24;
     if (!scaled()) return shape | 1U << 4;  // FP32 sums
-    return shape | b_scale << 4 | u32{kind != MmaKind::nvf4} << 23 | a_scale << 29;
+    return shape | u32{kind != MmaKind::nvf4} << 23;
   }
 };
+
+/// The instruction descriptor of a step whose scales start at byte `a_scale` and `b_scale` of their words.
+template <Mma Op>
+constexpr u32 instruction_descriptor(u32 a_scale, u32 b_scale) {
+  return Op.scaled() ? Op.descriptor() | b_scale << 4 | a_scale << 29 : Op.descriptor();
+}
 
 }  // namespace samebits::core

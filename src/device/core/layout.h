@@ -26,20 +26,21 @@ struct TileShape {
   int rows;
   int columns;
 
-  [[nodiscard]] constexpr int row_bytes() const { return columns * size_of(dtype); }
-  [[nodiscard]] constexpr int bytes() const { return rows * row_bytes(); }
-  [[nodiscard]] constexpr int panel_row_bytes() const { return lesser(row_bytes() & -row_bytes(), 128); }
-  [[nodiscard]] constexpr int panel_columns() const { return panel_row_bytes() / size_of(dtype); }
-  [[nodiscard]] constexpr int panel_bytes() const { return rows * panel_row_bytes(); }
-  [[nodiscard]] constexpr int panels() const { return row_bytes() / panel_row_bytes(); }
-
-  /// Where `byte` of `row` lies, from the start of a tile that is aligned to 1024.
-  [[nodiscard]] constexpr u32 offset(u32 row, u32 byte) const {
-    const u32 width = panel_row_bytes();
-    const u32 swizzle = row * width / 128 % (width / 16) * 16;
-    return byte / width * panel_bytes() + row * width + (byte % width ^ swizzle);
-  }
+  SB_CONSTEVAL int row_bytes() const { return columns * size_of(dtype); }
+  SB_CONSTEVAL int bytes() const { return rows * row_bytes(); }
+  SB_CONSTEVAL int panel_row_bytes() const { return lesser(row_bytes() & -row_bytes(), 128); }
+  SB_CONSTEVAL int panel_columns() const { return panel_row_bytes() / size_of(dtype); }
+  SB_CONSTEVAL int panel_bytes() const { return rows * panel_row_bytes(); }
+  SB_CONSTEVAL int panels() const { return row_bytes() / panel_row_bytes(); }
 };
+
+/// Where `byte` of `row` lies, from the start of a tile that is aligned to 1024.
+template <TileShape Shape>
+constexpr u32 offset_in(u32 row, u32 byte) {
+  constexpr u32 width = Shape.panel_row_bytes();
+  const u32 swizzle = row * width / 128 % (width / 16) * 16;
+  return byte / width * Shape.panel_bytes() + row * width + (byte % width ^ swizzle);
+}
 
 /// Bytes that the barriers of a ring take.
 constexpr int ring_barrier_bytes(int stages) { return 2 * 8 * stages; }

@@ -31,13 +31,13 @@ SB_INLINE void stage_panel(u32 address, const float* sums) {
     for (int column = 0; column < Panel.columns; column += 16, sums += 8) {
       const u32 words[4] = {ptx::pack_pair<type>(sums[0], sums[1]), ptx::pack_pair<type>(sums[2], sums[3]),
                             ptx::pack_pair<type>(sums[4], sums[5]), ptx::pack_pair<type>(sums[6], sums[7])};
-      ptx::store_matrices(address + Panel.offset(lane % 16, 2 * column + lane / 16 * 16), words);
+      ptx::store_matrices(address + offset_in<Panel>(lane % 16, 2 * column + lane / 16 * 16), words);
     }
   } else {
 #pragma unroll
     for (int pair = 0; pair < Panel.columns * values_in(type) / 4; ++pair, sums += 2) {
       constexpr int pair_bytes = 2 * size_of(type) / values_in(type);
-      const u32 to = address + Panel.offset(lane / 4 + pair % 2 * 8, (pair / 2 * 4 + lane % 4) * pair_bytes);
+      const u32 to = address + offset_in<Panel>(lane / 4 + pair % 2 * 8, (pair / 2 * 4 + lane % 4) * pair_bytes);
       if constexpr (type == DType::f32) {
         ptx::store_f32x2(to, sums[0], sums[1]);
       } else if constexpr (type == DType::e2m1x2) {
@@ -92,7 +92,7 @@ SB_INLINE void send_rows(u32 buffer, u8* to, i64 row_bytes, int rows, i64 bytes)
 #pragma unroll 1
   for (int row = lane_index() / chunks; row < rows && byte < bytes; row += warp_threads / chunks) {
     u32 words[4];
-    ptx::load_u32x4(buffer + Rows.offset(row, byte), words);
+    ptx::load_u32x4(buffer + offset_in<Rows>(row, byte), words);
     *reinterpret_cast<uint4*>(to + row * row_bytes + byte) = {words[0], words[1], words[2], words[3]};
   }
 }

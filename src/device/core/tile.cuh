@@ -60,12 +60,12 @@ struct Tile {
 
   /// Step `step` of a product that sums along the rows.
   [[nodiscard]] SB_INLINE ptx::Descriptor along_rows(int step) const {
-    return descriptor(Shape.offset(0, step * mma_step_bytes), 16);
+    return descriptor(offset_in<Shape>(0, step * mma_step_bytes), 16);
   }
 
   /// Step `step` of a product that sums down the columns: a transposed operand, for 16-bit types only.
   [[nodiscard]] SB_INLINE ptx::Descriptor down_columns(int step) const {
-    return descriptor(Shape.offset(step * mma_step_bytes / size_of(Shape.dtype), 0), Shape.panel_bytes());
+    return descriptor(offset_in<Shape>(step * mma_step_bytes / size_of(Shape.dtype), 0), Shape.panel_bytes());
   }
 
  private:

@@ -53,7 +53,7 @@ SB_INLINE void tensor_copy_scales(u32 to, core::SharedDescriptor from) {
 
 #define SB_MMA_BY_KIND(A, VALUE)                                                            \
   static_assert(Op.valid());                                                                \
-  const u32 instruction = Op.descriptor(scales.a_byte, scales.b_byte);                      \
+  const u32 instruction = core::instruction_descriptor<Op>(scales.a_byte, scales.b_byte);   \
   using enum core::MmaKind;                                                                 \
   if constexpr (Op.kind == f16) { SB_MMA("f16", A, "", VALUE) }                             \
   if constexpr (Op.kind == f8) { SB_MMA("f8f6f4", A, "", VALUE) }                           \

@@ -22,11 +22,11 @@ struct Sm100Config {
   static_assert(block_rows == core::tensor_lanes && block_rows == row_warps * core::warp_threads);
 
   /// Whether the weights are.
-  [[nodiscard]] constexpr bool fp8() const { return is_fp8(v); }
-  [[nodiscard]] constexpr DType p() const { return fp8() ? DType::e4m3 : v; }
-  [[nodiscard]] constexpr bool block_scaled() const { return is_fp8(q) && !fp8(); }
+  SB_CONSTEVAL bool fp8() const { return is_fp8(v); }
+  SB_CONSTEVAL DType p() const { return fp8() ? DType::e4m3 : v; }
+  SB_CONSTEVAL bool block_scaled() const { return is_fp8(q) && !fp8(); }
   /// The dispatcher, the loader, the issuer, and perhaps one that copies block scales.
-  [[nodiscard]] constexpr int producer_warps() const { return block_scaled() ? 4 : 3; }
+  SB_CONSTEVAL int producer_warps() const { return block_scaled() ? 4 : 3; }
 
   // What the dispatcher and the loader ask. A stage is a whole tile, and the tensor core reads V as it lies.
   static constexpr bool takes_queue() { return true; }
@@ -35,24 +35,24 @@ struct Sm100Config {
   static constexpr bool transposes_v() { return false; }
   static constexpr int k_parts() { return 1; }
   static constexpr int v_parts() { return 1; }
-  [[nodiscard]] constexpr int k_columns() const { return qk_dim <= 64 ? 64 : 128; }
-  [[nodiscard]] constexpr int v_columns() const { return v_dim; }
-  [[nodiscard]] constexpr int v_bytes() const { return v_stage().bytes(); }
+  SB_CONSTEVAL int k_columns() const { return qk_dim <= 64 ? 64 : 128; }
+  SB_CONSTEVAL int v_columns() const { return v_dim; }
+  SB_CONSTEVAL int v_bytes() const { return v_stage().bytes(); }
 
-  [[nodiscard]] constexpr core::TileShape q_tile() const { return {q, block_rows, k_columns()}; }
-  [[nodiscard]] constexpr core::TileShape k_stage() const { return {k, key_tile, k_columns()}; }
-  [[nodiscard]] constexpr core::TileShape v_stage() const { return {v, key_tile, v_dim}; }
+  SB_CONSTEVAL core::TileShape q_tile() const { return {q, block_rows, k_columns()}; }
+  SB_CONSTEVAL core::TileShape k_stage() const { return {k, key_tile, k_columns()}; }
+  SB_CONSTEVAL core::TileShape v_stage() const { return {v, key_tile, v_dim}; }
   /// FP8 weights are also multiplied by a tile of ones, which delivers their sum as the tensor core saw them.
-  [[nodiscard]] constexpr core::TileShape ones() const { return {DType::e4m3, fp8() ? 16 : 0, key_tile}; }
+  SB_CONSTEVAL core::TileShape ones() const { return {DType::e4m3, fp8() ? 16 : 0, key_tile}; }
 
-  [[nodiscard]] constexpr core::MmaKind kind() const { return fp8() ? core::MmaKind::f8 : core::MmaKind::f16; }
-  [[nodiscard]] constexpr core::Mma times_keys() const {
+  SB_CONSTEVAL core::MmaKind kind() const { return fp8() ? core::MmaKind::f8 : core::MmaKind::f16; }
+  SB_CONSTEVAL core::Mma times_keys() const {
     return {block_scaled() ? core::MmaKind::mxf8 : kind(), q, k, block_rows, key_tile};
   }
-  [[nodiscard]] constexpr core::Mma times_values() const { return {kind(), p(), v, block_rows, v_dim, false, true}; }
-  [[nodiscard]] constexpr core::Mma times_ones() const { return {kind(), p(), ones().dtype, block_rows, ones().rows}; }
-  [[nodiscard]] constexpr int key_steps() const { return qk_dim * size_of(q) / core::mma_step_bytes; }
-  [[nodiscard]] constexpr int value_steps() const { return key_tile * size_of(v) / core::mma_step_bytes; }
+  SB_CONSTEVAL core::Mma times_values() const { return {kind(), p(), v, block_rows, v_dim, false, true}; }
+  SB_CONSTEVAL core::Mma times_ones() const { return {kind(), p(), ones().dtype, block_rows, ones().rows}; }
+  SB_CONSTEVAL int key_steps() const { return qk_dim * size_of(q) / core::mma_step_bytes; }
+  SB_CONSTEVAL int value_steps() const { return key_tile * size_of(v) / core::mma_step_bytes; }
 
   // Tensor memory, a row to a lane: two tiles of scores, one tile's product with V, the weights, and the product
   // with the ones or else the block scales, which take the place of the second tile of weights. Nothing shares a
@@ -60,16 +60,14 @@ struct Sm100Config {
   static constexpr int row_stages = 2;
   static constexpr int product_column = row_stages * key_tile;
   static constexpr int weights_column = product_column + max_dim;
-  [[nodiscard]] constexpr int weight_columns() const { return key_tile * size_of(p()) / 4; }
-  [[nodiscard]] constexpr int weight_stages() const { return block_scaled() ? 1 : row_stages; }
-  [[nodiscard]] constexpr int ones_column() const { return weights_column + weight_stages() * weight_columns(); }
-  [[nodiscard]] constexpr int scales_column(int tile) const {
-    return ones_column() + ones().rows + tile * core::scale_tile_columns;
-  }
-  [[nodiscard]] constexpr int columns() const { return scales_column(scale_tiles()); }
+  SB_CONSTEVAL int weight_columns() const { return key_tile * size_of(p()) / 4; }
+  SB_CONSTEVAL int weight_stages() const { return block_scaled() ? 1 : row_stages; }
+  SB_CONSTEVAL int ones_column() const { return weights_column + weight_stages() * weight_columns(); }
+  SB_CONSTEVAL int scales_column() const { return ones_column() + ones().rows; }
+  SB_CONSTEVAL int columns() const { return scales_column() + scale_tiles() * core::scale_tile_columns; }
 
   /// Q and each stage of K have a tile of block scales of their own, in both memories, which goes with them.
-  [[nodiscard]] constexpr int scale_tiles() const { return block_scaled() ? 1 + stages() : 0; }
+  SB_CONSTEVAL int scale_tiles() const { return block_scaled() ? 1 + stages() : 0; }
   static constexpr int q_scales = 0;
   static constexpr int k_scales(int stage) { return 1 + stage; }
 
@@ -79,26 +77,30 @@ struct Sm100Config {
 
   // Shared memory: Q, the K stages, the V stages, the ones, the block scales, each row's sum over finished segments,
   // the notes, the mailbox for work, the barriers, and the address of the tensor memory.
-  [[nodiscard]] constexpr int stages() const { return fp8() || (qk_dim <= 64 && v_dim == 64) ? 4 : 2; }
-  [[nodiscard]] constexpr int k_offset() const { return q_tile().bytes(); }
-  [[nodiscard]] constexpr int v_offset() const { return k_offset() + stages() * k_stage().bytes(); }
-  [[nodiscard]] constexpr int ones_offset() const { return v_offset() + stages() * v_stage().bytes(); }
-  [[nodiscard]] constexpr int scales_offset(int tile) const {
-    return ones_offset() + ones().bytes() + tile * core::scale_tile_bytes;
-  }
-  [[nodiscard]] constexpr int fold_offset() const { return scales_offset(scale_tiles()); }
-  [[nodiscard]] constexpr int notes_offset() const { return fold_offset() + block_rows * v_dim * 4; }
-  [[nodiscard]] constexpr int mailbox_offset() const { return notes_offset() + row_stages * notes_stage_bytes; }
+  SB_CONSTEVAL int stages() const { return fp8() || (qk_dim <= 64 && v_dim == 64) ? 4 : 2; }
+  SB_CONSTEVAL int k_offset() const { return q_tile().bytes(); }
+  SB_CONSTEVAL int v_offset() const { return k_offset() + stages() * k_stage().bytes(); }
+  SB_CONSTEVAL int ones_offset() const { return v_offset() + stages() * v_stage().bytes(); }
+  SB_CONSTEVAL int scales_offset() const { return ones_offset() + ones().bytes(); }
+  SB_CONSTEVAL int fold_offset() const { return scales_offset() + scale_tiles() * core::scale_tile_bytes; }
+  SB_CONSTEVAL int notes_offset() const { return fold_offset() + block_rows * v_dim * 4; }
+  SB_CONSTEVAL int mailbox_offset() const { return notes_offset() + row_stages * notes_stage_bytes; }
 
   enum Barriers : u8 { of_q, of_k, of_v, of_scores, of_weights, of_notes, of_product, of_no_ring };
   /// Each ring has room for the barriers of 4 stages.
-  [[nodiscard]] constexpr int barriers(Barriers ring) const {
+  SB_CONSTEVAL int barriers(Barriers ring) const {
     return mailbox_offset() + core::mailbox_bytes(sizeof(Work)) + ring * core::ring_barrier_bytes(4);
   }
-  [[nodiscard]] constexpr int scrub_barrier() const { return barriers(of_no_ring); }
-  [[nodiscard]] constexpr int ask_barrier() const { return scrub_barrier() + 8; }
-  [[nodiscard]] constexpr int tensor_slot() const { return ask_barrier() + 8; }
-  [[nodiscard]] constexpr int shared_bytes() const { return tensor_slot() + 4; }
+  SB_CONSTEVAL int scrub_barrier() const { return barriers(of_no_ring); }
+  SB_CONSTEVAL int ask_barrier() const { return scrub_barrier() + 8; }
+  SB_CONSTEVAL int tensor_slot() const { return ask_barrier() + 8; }
+  SB_CONSTEVAL int shared_bytes() const { return tensor_slot() + 4; }
 };
+
+/// Where a tile of block scales lies in shared memory.
+template <Sm100Config C>
+constexpr int scale_tile_offset(int tile) {
+  return C.scales_offset() + tile * core::scale_tile_bytes;
+}
 
 }  // namespace samebits::ops::attention

@@ -32,12 +32,12 @@ class Issuer {
   }
 
  private:
-  [[nodiscard]] SB_INLINE u32 scales_address(int tile) const { return tensor_ + C.scales_column(tile); }
+  [[nodiscard]] SB_INLINE u32 scales_address(int tile) const { return tensor_ + (C.scales_column() + tile * core::scale_tile_columns); }
 
   /// A product waits for the copies before it. The products that read the last scales here have ended, or their stage
   /// could not have been filled again.
   SB_INLINE void copy_scales(int tile) const {
-    ptx::tensor_copy_scales<false>(scales_address(tile), core::scale_tile(shared_ + C.scales_offset(tile)));
+    ptx::tensor_copy_scales<false>(scales_address(tile), core::scale_tile(shared_ + scale_tile_offset<C>(tile)));
   }
 
   SB_INLINE void multiply_keys(bool ends_item) {
@@ -51,8 +51,8 @@ class Issuer {
       for (int step = 0; step < C.key_steps(); ++step) {
         const u32 block = C.block_scaled() ? step : 0;
         const ptx::TensorScales scales = {scales_address(C.q_scales), scales_address(k_scales), block, block};
-        ptx::tensor_mma<C.times_keys()>(rings_.scores.address(), core::along_rows(C.q_tile(), rings_.q.address(), step),
-                                        core::along_rows(C.k_stage(), rings_.k.address(), step), step > 0, scales);
+        ptx::tensor_mma<C.times_keys()>(rings_.scores.address(), core::along_rows<C.q_tile()>(rings_.q.address(), step),
+                                        core::along_rows<C.k_stage()>(rings_.k.address(), step), step > 0, scales);
       }
       ptx::tensor_commit<false>(rings_.scores.full_barrier());
       ptx::tensor_commit<false>(rings_.k.empty_barrier());
@@ -73,13 +73,13 @@ class Issuer {
 #pragma unroll
       for (int step = 0; step < C.value_steps(); ++step) {
         ptx::tensor_mma<C.times_values()>(rings_.product.address(), weights(step),
-                                          core::down_columns(C.v_stage(), rings_.v.address(), step), step > 0);
+                                          core::down_columns<C.v_stage()>(rings_.v.address(), step), step > 0);
       }
       if constexpr (C.fp8()) {
 #pragma unroll
         for (int step = 0; step < C.value_steps(); ++step) {
           ptx::tensor_mma<C.times_ones()>(tensor_ + C.ones_column(), weights(step),
-                                          core::along_rows(C.ones(), shared_ + C.ones_offset(), step), step > 0);
+                                          core::along_rows<C.ones()>(shared_ + C.ones_offset(), step), step > 0);
         }
       }
       ptx::tensor_commit<false>(rings_.product.full_barrier());

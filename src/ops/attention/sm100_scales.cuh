@@ -35,14 +35,14 @@ SB_INLINE void copy_scales(const Params& p, u32 shared) {
   Sm100Rings<C> rings(shared);
   rings.for_each_item([&](const Work& work) {
     if (work.tiles.empty()) return;
-    fill_scales(rings.q, shared + C.scales_offset(C.q_scales), [&](int index) {
+    fill_scales(rings.q, shared + scale_tile_offset<C>(C.q_scales), [&](int index) {
       const Row row(work, index);
       return scales_of_row<C.key_steps()>(p.block_scales.q, work.q_batch, row.token, row.head);
     });
 #pragma unroll 1
     for (int tile = work.tiles.end - 1; tile >= work.tiles.begin; --tile) {
       const int first = tile * key_tile + work.sequence.key_row;
-      fill_scales(rings.k, shared + C.scales_offset(C.k_scales(rings.k.stage())), [&](int key) {
+      fill_scales(rings.k, shared + scale_tile_offset<C>(C.k_scales(rings.k.stage())), [&](int key) {
         return scales_of_row<C.key_steps()>(p.block_scales.k, work.kv_batch, first + key, work.kv_head);
       });
     }

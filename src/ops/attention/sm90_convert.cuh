@@ -17,7 +17,7 @@ SB_INLINE void widen_keys(u32 from, u32 to, int first_key) {
   for (int first = 0; first < From.columns; first += 16 * batch) {
     u32 bytes[batch][4];
 #pragma unroll
-    for (int i = 0; i < batch; ++i) ptx::load_u32x4(from + From.offset(key, first + 16 * i), bytes[i]);
+    for (int i = 0; i < batch; ++i) ptx::load_u32x4(from + core::offset_in<From>(key, first + 16 * i), bytes[i]);
 #pragma unroll
     for (int i = 0; i < 2 * batch; ++i) {
       u32 pairs[4];
@@ -25,7 +25,7 @@ SB_INLINE void widen_keys(u32 from, u32 to, int first_key) {
       for (int j = 0; j < 4; ++j) {
         pairs[j] = ptx::widen_pair<From.dtype, To.dtype>(bytes[i / 2][i % 2 * 2 + j / 2] >> j % 2 * 16);
       }
-      ptx::store_u32x4(to + To.offset(key, 2 * first + 16 * i), pairs);
+      ptx::store_u32x4(to + core::offset_in<To>(key, 2 * first + 16 * i), pairs);
     }
   }
 }
@@ -38,14 +38,14 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
   // Eight even columns would share half of the banks, so the last four swap with their odd neighbours.
   const u32 first_bytes = lane < 16 ? 0x6420 : 0x7531;
   const u32 second_bytes = first_bytes ^ 0x1111;
-  const u32 origin = to + To.offset(lane % 8 * 2 + (lane / 8 + lane % 8 / 4) % 2, first_key + lane / 16 * 16);
+  const u32 origin = to + core::offset_in<To>(lane % 8 * 2 + (lane / 8 + lane % 8 / 4) % 2, first_key + lane / 16 * 16);
   constexpr int batch = 4;  // loads in flight
 #pragma unroll
   for (int first = 0; first < From.columns; first += 16 * batch) {
     u32 keys[batch][4];
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      ptx::load_transposed_matrices(from + From.offset(first_key + lane, first + 16 * i), keys[i]);
+      ptx::load_transposed_matrices(from + core::offset_in<From>(first_key + lane, first + 16 * i), keys[i]);
     }
 #pragma unroll
     for (int i = 0; i < batch; ++i) {

@@ -153,7 +153,7 @@ class PageLoader {
           const int holder = box * lanes_per_box + row % lanes_per_box + my_row;
           const u64 from = __shfl_sync(core::all_lanes, reinterpret_cast<u64>(rows[row / lanes_per_box]), holder);
           if (byte >= Shape.row_bytes()) continue;
-          copy(stage.from_row(box * C.box_rows).address + Shape.offset(row + my_row, byte),
+          copy(stage.from_row(box * C.box_rows).address + core::offset_in<Shape>(row + my_row, byte),
                reinterpret_cast<const u8*>(from));
         }
       });

@@ -75,7 +75,7 @@ struct Rings {
     int byte = core::lane_index() / core::warp_rows * 16;
 #pragma unroll
     for (auto& words : queries) {
-      ptx::load_matrices(q.address() + C.q_tile().offset(row, byte), words);
+      ptx::load_matrices(q.address() + core::offset_in<C.q_tile()>(row, byte), words);
       byte += core::mma_step_bytes;
     }
   }

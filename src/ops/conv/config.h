@@ -29,10 +29,10 @@ struct Config {
   Layout layout = Layout::any;
   bool brief = false;  // for sequences of a few tokens: fewer loads in flight in a thread, and more threads on an SM
 
-  [[nodiscard]] constexpr int channels() const { return layout == Layout::any ? 1 : 4; }
+  SB_CONSTEVAL int channels() const { return layout == Layout::any ? 1 : 4; }
   /// Tokens that load while as many others are summed.
-  [[nodiscard]] constexpr int batch() const { return brief ? 1 : 8; }
-  [[nodiscard]] constexpr int blocks_per_sm() const { return brief ? 8 : 6; }
+  SB_CONSTEVAL int batch() const { return brief ? 1 : 8; }
+  SB_CONSTEVAL int blocks_per_sm() const { return brief ? 8 : 6; }
 };
 
 /// A call, after its checks. Packed tokens are a batch of one.

@@ -210,7 +210,7 @@ struct Batches {
       for (int j = 0; j < strands; ++j) sums[i][j] = token.sums[j][value_team(i)];
     }
     const Values values = Values::of([&](int i) {
-      return join_strands([&](int j) { return sums[i / team_rows][j].of[C.row_in(j, i % team_rows)]; });
+      return join_strands([&](int j) { return sums[i / team_rows][j].of[row_in<C>(j, i % team_rows)]; });
     });
     u16* out = own_values(p.operands.out, start);
     if (p.aligned) return values.store(out);

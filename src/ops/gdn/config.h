@@ -47,39 +47,43 @@ struct DecodeConfig {
   static constexpr int teams = core::warpgroup_threads / strands;              // each shares some rows
   static constexpr int pass_tokens = core::warpgroup_threads / (2 * strands);  // prepared at once
 
-  [[nodiscard]] constexpr int by_split(int steps, int narrow, int wide) const {
+  SB_CONSTEVAL int by_split(int steps, int narrow, int wide) const {
     return split == Split::steps ? steps : split == Split::narrow ? narrow : wide;
   }
 
-  [[nodiscard]] constexpr int terms() const { return key_dim / strands; }
-  [[nodiscard]] constexpr int piece() const { return piece_bytes / size_of(state); }
-  [[nodiscard]] constexpr int pieces() const { return terms() / piece(); }
+  SB_CONSTEVAL int terms() const { return key_dim / strands; }
+  SB_CONSTEVAL int piece() const { return piece_bytes / size_of(state); }
+  SB_CONSTEVAL int pieces() const { return terms() / piece(); }
 
-  [[nodiscard]] constexpr int team_rows() const { return by_split(4, 2, 8) / (key_dim > 128 ? 2 : 1); }
-  [[nodiscard]] constexpr int rows() const { return teams * team_rows(); }
+  SB_CONSTEVAL int team_rows() const { return by_split(4, 2, 8) / (key_dim > 128 ? 2 : 1); }
+  SB_CONSTEVAL int rows() const { return teams * team_rows(); }
 
   /// Each strand holds its team's rows in an order of its own. A sum over the strands then takes fewer shuffles, but
   /// the state's loads no longer take whole lines.
-  [[nodiscard]] constexpr bool scattered() const { return split == Split::wide; }
-  /// The row in a strand's place `i`, and also the place of row `i`.
-  [[nodiscard]] constexpr int row_in(int strand, int i) const { return scattered() ? i ^ strand % team_rows() : i; }
+  SB_CONSTEVAL bool scattered() const { return split == Split::wide; }
 
-  [[nodiscard]] constexpr bool served() const { return split == Split::narrow; }
-  [[nodiscard]] constexpr int threads() const { return (served() ? 2 : 1) * core::warpgroup_threads; }
+  SB_CONSTEVAL bool served() const { return split == Split::narrow; }
+  SB_CONSTEVAL int threads() const { return (served() ? 2 : 1) * core::warpgroup_threads; }
   /// As many as leave enough registers.
-  [[nodiscard]] constexpr int blocks_per_sm() const { return by_split(key_dim > 128 || snapshots ? 3 : 4, 1, 2); }
-  [[nodiscard]] constexpr int passes() const { return by_split(1, 4, 2); }
-  [[nodiscard]] constexpr int batch_tokens() const { return passes() * pass_tokens; }
+  SB_CONSTEVAL int blocks_per_sm() const { return by_split(key_dim > 128 || snapshots ? 3 : 4, 1, 2); }
+  SB_CONSTEVAL int passes() const { return by_split(1, 4, 2); }
+  SB_CONSTEVAL int batch_tokens() const { return passes() * pass_tokens; }
   /// Of each of the two batches that are served in turn. The last is only read, ahead of a token that never comes.
-  [[nodiscard]] constexpr int served_places() const { return batch_tokens() + 1; }
+  SB_CONSTEVAL int served_places() const { return batch_tokens() + 1; }
 
   /// Between two strands' sums. The gap keeps their stores in different banks.
-  [[nodiscard]] constexpr int sums_pitch() const { return rows() + greater(4, 2 * team_rows()); }
-  [[nodiscard]] constexpr int token_bytes() const { return 4 * (2 * key_dim + rows() + strands * sums_pitch() + 4); }
-  [[nodiscard]] constexpr int shared_bytes(int tokens) const {
+  SB_CONSTEVAL int sums_pitch() const { return rows() + greater(4, 2 * team_rows()); }
+  SB_CONSTEVAL int token_bytes() const { return 4 * (2 * key_dim + rows() + strands * sums_pitch() + 4); }
+  SB_CONSTEVAL int shared_bytes(int tokens) const {
     return by_split(lesser(round_up(tokens, 2), batch_tokens()), 2 * served_places(), batch_tokens()) * token_bytes();
   }
 };
+
+/// The row in a strand's place `i`, and also the place of row `i`.
+template <DecodeConfig C>
+constexpr int row_in(int strand, int i) {
+  return C.scattered() ? i ^ strand % C.team_rows() : i;
+}
 
 /// A packed call of mixed lengths takes two launches.
 enum class Spans : u8 { all, short_ones, long_ones };
@@ -142,15 +146,15 @@ struct SolveConfig {
   static constexpr int warps = 12;  // of an SM, for their registers
   static constexpr int warp_bytes = 4 * Record::factor_bytes;
 
-  [[nodiscard]] constexpr core::TileShape key_tile() const { return {input, chunk_tokens, 16 * key_steps}; }
+  SB_CONSTEVAL core::TileShape key_tile() const { return {input, chunk_tokens, 16 * key_steps}; }
 
   // A team's share, after its tiles of q and k:
-  [[nodiscard]] constexpr int factors_offset() const { return 2 * key_tile().bytes(); }
-  [[nodiscard]] constexpr int barrier_offset() const { return factors_offset() + heads * warp_bytes; }
-  [[nodiscard]] constexpr int team_bytes() const {
+  SB_CONSTEVAL int factors_offset() const { return 2 * key_tile().bytes(); }
+  SB_CONSTEVAL int barrier_offset() const { return factors_offset() + heads * warp_bytes; }
+  SB_CONSTEVAL int team_bytes() const {
     return round_up(barrier_offset() + core::ring_barrier_bytes(1), 1024);
   }
-  [[nodiscard]] constexpr int teams_per_sm(int team_warps) const {
+  SB_CONSTEVAL int teams_per_sm(int team_warps) const {
     return lesser(warps / team_warps, core::sm90_shared_bytes / team_bytes());
   }
 };
@@ -164,16 +168,16 @@ struct SweepConfig {
   static constexpr int rows = core::warpgroup_rows;
   static constexpr int threads = 2 * core::warpgroup_threads;
 
-  [[nodiscard]] constexpr core::TileShape key_tile() const { return {input, chunk_tokens, key_dim}; }
-  [[nodiscard]] constexpr core::TileShape value_tile() const { return {input, chunk_tokens, rows}; }
+  SB_CONSTEVAL core::TileShape key_tile() const { return {input, chunk_tokens, key_dim}; }
+  SB_CONSTEVAL core::TileShape value_tile() const { return {input, chunk_tokens, rows}; }
 
   // A stage holds q, k, v and the record. After the stages comes the output.
-  [[nodiscard]] constexpr int record_offset() const { return 2 * key_tile().bytes() + value_tile().bytes(); }
-  [[nodiscard]] constexpr int stage_bytes() const { return record_offset() + Record::room; }
-  [[nodiscard]] constexpr int stages() const { return key_dim > 128 ? 2 : 3; }
-  [[nodiscard]] constexpr int out_offset() const { return stages() * stage_bytes(); }
-  [[nodiscard]] constexpr int barrier_offset() const { return out_offset() + value_tile().bytes(); }
-  [[nodiscard]] constexpr int shared_bytes() const { return barrier_offset() + core::ring_barrier_bytes(stages()); }
+  SB_CONSTEVAL int record_offset() const { return 2 * key_tile().bytes() + value_tile().bytes(); }
+  SB_CONSTEVAL int stage_bytes() const { return record_offset() + Record::room; }
+  SB_CONSTEVAL int stages() const { return key_dim > 128 ? 2 : 3; }
+  SB_CONSTEVAL int out_offset() const { return stages() * stage_bytes(); }
+  SB_CONSTEVAL int barrier_offset() const { return out_offset() + value_tile().bytes(); }
+  SB_CONSTEVAL int shared_bytes() const { return barrier_offset() + core::ring_barrier_bytes(stages()); }
 };
 
 struct PrefillParams {

@@ -49,7 +49,7 @@ struct Decode {
 
     static SB_INLINE Step of(const Token& token) {
       const Rows& beta_v = token.beta_v[team()];
-      return {token.vectors[0].read(strand()), C.scattered() ? Rows{beta_v.of[C.row_in(strand(), 0)]} : beta_v,
+      return {token.vectors[0].read(strand()), C.scattered() ? Rows{beta_v.of[row_in<C>(strand(), 0)]} : beta_v,
               token.decay, token.minus_beta_decay};
     }
   };
@@ -170,7 +170,7 @@ struct Decode {
                 (batches.first_row + team() * team_rows) * row_bytes + i64{strand()} * piece_bytes;
 #pragma unroll
     for (int row = 0; row < team_rows; ++row) {
-      u8* address = first + static_cast<u32>(C.row_in(strand(), row)) * row_bytes;
+      u8* address = first + static_cast<u32>(row_in<C>(strand(), row)) * row_bytes;
 #pragma unroll
       for (int i = 0; i < C.pieces(); ++i) visit(row, i, address + i * line_bytes);
     }

@@ -136,7 +136,7 @@ struct Solve {
     BlockSums query_query = {};
 #pragma unroll 2
     for (int step = 0; step < C.key_steps; ++step) {
-      const u32 offset = shape.offset(lane % 16, 32 * step + lane / 16 * 16);
+      const u32 offset = core::offset_in<shape>(lane % 16, 32 * step + lane / 16 * 16);
       u32 q[4];
       u32 k[Row + 1][4];
       ptx::load_quarters(queries().address + offset + Row * block_bytes, q);
@@ -329,7 +329,8 @@ __global__ void __launch_bounds__(C.warps* core::warp_threads, 1) solve(const __
     if (body.chunk.length == 0 || body.chunk.span.padding()) continue;
 
     if (p.overlapped && turns.leads()) keep_pace(p, work, body.chunk.start / chunk_tokens);
-    if (auto loader = ring; turns.leads()) {
+    if (turns.leads()) {
+      auto loader = ring;
       loader.fill(2 * C.key_tile().bytes(), [&](u32 barrier) { body.load(work.key_head, barrier); });
     }
     if (work.head >= 0) body.sum_gates(work.head);

@@ -122,7 +122,7 @@ struct Sweep {
   /// The lane's address for moving a step of the warp's sums to or from a tile of v or the output, transposed.
   static SB_INLINE u32 transposed_part(int warp, int step) {
     const int lane = core::lane_index();
-    return C.value_tile().offset(lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16) +
+    return core::offset_in<C.value_tile()>(lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16) +
            16 * step * C.value_tile().row_bytes();
   }
 
@@ -330,7 +330,7 @@ struct Sweep {
       ptx::barrier_sync(out_full, out_threads);
 #pragma unroll
       for (int token = 0; token < chunk_tokens; token += turn_tokens) {
-        ptx::load_u32x4(ptx::shared_base() + C.out_offset() + C.value_tile().offset(first + token, 2 * column),
+        ptx::load_u32x4(ptx::shared_base() + C.out_offset() + core::offset_in<C.value_tile()>(first + token, 2 * column),
                         pieces[token / turn_tokens].words);
       }
       ptx::barrier_arrive(out_empty, out_threads);

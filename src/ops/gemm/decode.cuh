@@ -61,7 +61,7 @@ inline constexpr int step_k = 16;
 template <class Of, core::TileShape Loaded, core::TileShape Decoded>
 SB_INLINE void decode_step(u32 loaded, u32 decoded, int row, int step, u32 scales) {
   u32 words[4];
-  const u32 from = loaded + Loaded.offset(row, step * step_k / values_in(Loaded.dtype));
+  const u32 from = loaded + core::offset_in<Loaded>(row, step * step_k / values_in(Loaded.dtype));
   values_in(Loaded.dtype) == 2 ? ptx::load_u32x2(from, words) : ptx::load_u32x4(from, words);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -72,7 +72,7 @@ SB_INLINE void decode_step(u32 loaded, u32 decoded, int row, int step, u32 scale
                                                     : words[2 * half + j / 2] >> j % 2 * 16 & 0xFFFF;
       values[j] = Of::scale(Of::widen(pair), scales, 0);
     }
-    ptx::store_u32x4(decoded + Decoded.offset(row, 2 * step_k * step + 16 * half), values);
+    ptx::store_u32x4(decoded + core::offset_in<Decoded>(row, 2 * step_k * step + 16 * half), values);
   }
 }
 

@@ -30,29 +30,24 @@ SB_INLINE void set_up(const gemm::Params& p, const Machine<C>& m, u32 shared) {
 
 template <Config C>
 SB_INLINE void multiply_tiles(Machine<C>& m) {
-  constexpr core::Mma mma = C.mma();
-  constexpr core::TileShape a_tile = C.a_tile();
-  constexpr core::TileShape b_tile = C.b_tile();
   constexpr int tiles = C.scale_tiles();
-  constexpr int scales_offset = C.scales_offset();
   const u32 memory = m.tensor_memory();
   run_multiplier(m, [&](int slot, int buffer, bool accumulate) {
     if (!ptx::elect_one()) return;
     const u32 a = m.stage(slot);
-    const u32 b = a + a_tile.bytes();
-    const u32 scales = memory + C.scales_column(slot);
+    const u32 b = a + C.b_offset();
+    const u32 scales = memory + (C.scales_column() + slot * C.stage_columns());
 #pragma unroll
     for (int i = 0; i < 2 * tiles; ++i) {
       ptx::tensor_copy_scales<C.paired()>(scales + i * core::scale_tile_columns,
-                                          core::scale_tile(a + scales_offset + i * core::scale_tile_bytes));
+                                          core::scale_tile(a + C.scales_offset() + i * core::scale_tile_bytes));
     }
 #pragma unroll
     for (int step = 0; step < Config::steps; ++step) {
-      const u32 first_scale = step * mma.step_scales();
+      const u32 first_scale = step * C.mma().step_scales();
       const u32 of_a = scales + first_scale / 4 * core::scale_tile_columns;
-      ptx::tensor_mma<mma>(memory + buffer * mma.n, core::along_rows(a_tile, a, step),
-                           mma.b_transposed ? core::down_columns(b_tile, b, step) : core::along_rows(b_tile, b, step),
-                           accumulate || step > 0,
+      const core::SharedDescriptor b_step = C.gemm.b_transposed ? core::down_columns<C.b_tile()>(b, step) : core::along_rows<C.b_tile()>(b, step);
+      ptx::tensor_mma<C.mma()>(memory + buffer * C.gemm.block_n, core::along_rows<C.a_tile()>(a, step), b_step, accumulate || step > 0,
                            {of_a, of_a + tiles * core::scale_tile_columns, first_scale % 4, first_scale % 4});
     }
   });

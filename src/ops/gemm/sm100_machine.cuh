@@ -26,10 +26,7 @@ class Machine {
     mailbox_.init(protocol().mail_readers());
   }
 
-  static SB_INLINE Protocol protocol() {
-    constexpr Protocol constant = C.protocol();
-    return constant;
-  }
+  static SB_INLINE Protocol protocol() { return C.protocol(); }
   static SB_INLINE int block() { return static_cast<int>(blockIdx.x); }
   static SB_INLINE int rank() { return ptx::cluster_rank(); }
   static SB_INLINE int cluster_size() { return ptx::cluster_size(); }

@@ -93,9 +93,9 @@ class BDecoder {
   [[nodiscard]] SB_INLINE u32 address(int row, int byte, int lane_bytes) const {
     constexpr core::TileShape shape = C.b_load();
     constexpr int second_row = C.gated() ? shape.bytes() : 32 * shape.panel_row_bytes();
-    const u32 offset = shape.offset(0, byte);
+    const u32 offset = core::offset_in<shape>(0, byte);
     const u32 chunk = offset & (shape.panel_row_bytes() - 16);
-    return elements_ + (shape.offset(row_, lane_bytes) ^ chunk) + (offset - chunk + row * second_row);
+    return elements_ + (core::offset_in<shape>(row_, lane_bytes) ^ chunk) + (offset - chunk + row * second_row);
   }
 
   /// Each word holds a pair for each of a row's four lanes.

@@ -66,20 +66,22 @@ struct QuantizeBlocksConfig {
   DType values = DType::f32;
   DType element = DType::e4m3;
 
-  [[nodiscard]] constexpr int held_runs() const {
+  SB_CONSTEVAL int held_runs() const {
     if (block_length(format) == 0 || block_rows(format) > 1) return 4;
     return lesser(block_length(format) / long_run_length, 2);
   }
 
-  /// A power of two. Only `fp8_row` looks at the length; a row that its team can't hold is read twice.
-  [[nodiscard]] constexpr int team(i64 length) const {
-    const int held = held_runs() * long_run_length;
-    if (block_length(format) > 0) return block_length(format) * block_rows(format) / held;
-    int team = 1;
-    while (team < cell_threads && i64{team} * held < length) team *= 2;
-    return team;
-  }
+  SB_CONSTEVAL int held_values() const { return held_runs() * long_run_length; }
+  /// The threads of a team, or 0 where that follows from the row's length.
+  SB_CONSTEVAL int fixed_team() const { return block_length(format) * block_rows(format) / held_values(); }
 };
+
+/// The threads that share a row in `fp8_row`: a power of two. A row that they can't hold is read twice.
+constexpr int row_team(int held_values, i64 length) {
+  int team = 1;
+  while (team < cell_threads && i64{team} * held_values < length) team *= 2;
+  return team;
+}
 
 struct DequantizeBlocksConfig {
   Format format = Format::mxfp8;
@@ -88,8 +90,8 @@ struct DequantizeBlocksConfig {
   bool across = false;  // a run crosses blocks, and so has a scale for each value
 
   /// The runs of a cell. With the cells that a thread takes at once, they make `runs_in_flight`.
-  [[nodiscard]] constexpr int rows() const { return across ? runs_in_flight : 1; }
-  [[nodiscard]] constexpr int batch() const { return runs_in_flight / rows(); }
+  SB_CONSTEVAL int rows() const { return across ? runs_in_flight : 1; }
+  SB_CONSTEVAL int batch() const { return runs_in_flight / rows(); }
 };
 
 struct BlocksParams {

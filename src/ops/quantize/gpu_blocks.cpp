@@ -60,7 +60,8 @@ void quantize_gpu(const BlockProblem& problem, const Execution& execution) {
   const QuantizeBlocksConfig config = {
       .format = problem.format, .values = problem.values.dtype, .element = problem.element()};
   const Cells blocks = plan_blocks(problem);
-  launch(config, problem, blocks, cell_threads / config.team(blocks.length), execution);
+  const int team = config.fixed_team() > 0 ? config.fixed_team() : row_team(config.held_values(), blocks.length);
+  launch(config, problem, blocks, cell_threads / team, execution);
 }
 
 void dequantize_gpu(const BlockProblem& problem, const Execution& execution) {

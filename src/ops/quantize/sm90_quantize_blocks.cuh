@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(cell_threads) quantize_blocks(const __grid_con
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   const Cells& blocks = params.cells;
-  const int team = C.team(blocks.length);
+  const int team = C.fixed_team() > 0 ? C.fixed_team() : row_team(C.held_values(), blocks.length);
   const int teams = cell_threads / team;
   const int member = threadIdx.x % team;
 

@@ -104,15 +104,19 @@ struct Shape {
   u8 held = 4;    // runs in a lane
   u8 run = 8;     // elements that move in one access
 
-  [[nodiscard]] constexpr int per_lane() const { return held * run; }
-  [[nodiscard]] constexpr int step() const { return lanes * run; }
-  [[nodiscard]] constexpr int span() const { return lanes * per_lane(); }
-  /// How far a lane's element `i` lies past its first.
-  [[nodiscard]] constexpr int offset(int i) const { return i / run * step() + i % run; }
-  [[nodiscard]] constexpr int max_threads() const {
+  SB_CONSTEVAL int per_lane() const { return held * run; }
+  SB_CONSTEVAL int step() const { return lanes * run; }
+  SB_CONSTEVAL int span() const { return lanes * per_lane(); }
+  SB_CONSTEVAL int max_threads() const {
     return reach == Reach::lanes ? 128 : reach == Reach::block ? 512 : 1024;
   }
 };
+
+/// How far a lane's element `i` lies past its first.
+template <Shape S>
+constexpr int offset_in(int i) {
+  return i / S.run * S.step() + i % S.run;
+}
 
 inline constexpr int max_cluster = 8;
 inline constexpr int cluster_span = 1024;
@@ -157,7 +161,7 @@ struct SoftmaxConfig {
   SoftmaxForm form;
 
   /// Whether a thread needs only 32 registers, so that an SM holds 64 warps.
-  [[nodiscard]] constexpr bool is_light() const {
+  SB_CONSTEVAL bool is_light() const {
     return shape.reach == Reach::cluster && shape.run == 8 && form != SoftmaxForm::plain;
   }
 };

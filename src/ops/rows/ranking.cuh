@@ -76,7 +76,7 @@ class Ranking {
       team_.for_each_span([&](const Span& span) {
         for_each_part(greater(known, key_in(lowest)), span, [&](const auto& values, int first) {
           const auto digit = [&](int i) {
-            return rank(values[i], first + S.offset(i)) >= lowest ? (key(values[i]) ^ known) >> shift : u32{digits};
+            return rank(values[i], first + offset_in<S>(i)) >= lowest ? (key(values[i]) ^ known) >> shift : u32{digits};
           };
           add_to_histogram(digit, [&](int i) { return amount(values[i]); });
         });
@@ -103,7 +103,7 @@ class Ranking {
       u64 sum = 0;
       for_each_part(floor, span, [&](const auto& values, int first) {
 #pragma unroll
-        for (int i = 0; i < part_length; ++i) sum += amount(values[i], first + S.offset(i));
+        for (int i = 0; i < part_length; ++i) sum += amount(values[i], first + offset_in<S>(i));
       });
       return sum;
     });
@@ -176,7 +176,7 @@ class Ranking {
  private:
   static constexpr int part_length = Source<S, Type>::part_length;
 
-  /// Calls `visit(values, index)` for the parts that reach the key `floor`. Element i lies `S.offset(i)` past `index`.
+  /// Calls `visit(values, index)` for the parts that reach the key `floor`. Element i lies `offset_in<S>(i)` past `index`.
   template <class Visit>
   SB_INLINE void for_each_part(u32 floor, const Span& span, const Visit& visit) const {
     x_.for_each_part(span, [&](const auto& values, int first) {

@@ -73,14 +73,14 @@ class Shortlist {
 
   /// Lists a lane's element i for each bit i of `chosen`.
   SB_INLINE void add(const Span& span, u32 chosen) const {
-    if (span.left <= S.offset(S.per_lane() - 1)) {
+    if (span.left <= offset_in<S>(S.per_lane() - 1)) {
 #pragma unroll 1
-      for (int i = 0; i < S.per_lane(); ++i) chosen &= S.offset(i) < span.left ? ~0U : ~(1U << i);
+      for (int i = 0; i < S.per_lane(); ++i) chosen &= offset_in<S>(i) < span.left ? ~0U : ~(1U << i);
     }
     if (chosen == 0) return;
 #pragma unroll 1
     for (int place = atomicAdd(&listed(), __popc(chosen)); chosen != 0 && place < capacity(); chosen &= chosen - 1) {
-      const int offset = S.offset(__ffs(static_cast<int>(chosen)) - 1);
+      const int offset = offset_in<S>(__ffs(static_cast<int>(chosen)) - 1);
       ranks()[place++] = Ranking<S, Type>::rank(x_.element(span, offset), span.first + offset);
     }
   }
@@ -96,7 +96,7 @@ class Shortlist {
         u32 bits = 0;
 #pragma unroll
         for (int i = 0; i < Source<S, Type>::part_length; ++i) {
-          if (!(values[i] < bar) && admits(values[i], span.first + first * S.lanes + S.offset(i))) bits |= 1U << i;
+          if (!(values[i] < bar) && admits(values[i], span.first + first * S.lanes + offset_in<S>(i))) bits |= 1U << i;
         }
         chosen |= bits << first;
       });

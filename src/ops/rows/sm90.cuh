@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(C.shape.max_threads(), C.is_light() ? 2 : 0)
           return C.form == SoftmaxForm::log ? softmax.log_probability(values[i], norm)
                                             : softmax.weight(values[i]) * norm;
         });
-        if (S.run == 1 && span.left >= S.span()) {  // saves a test for each element
-          results.store(out, span.first, S.span());
+        if (S.run == 1 && span.left >= C.shape.span()) {  // saves a test for each element
+          results.store(out, span.first, C.shape.span());
         } else {
           results.store(out, span.first, span.left);
         }

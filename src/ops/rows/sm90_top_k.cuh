@@ -45,7 +45,7 @@ SB_INLINE void find_in_rounds(const Tile<S, Type>& values, int k, RankOf rank_of
   using Rank = decltype(rank_of(0, 0));
   Rank ranks[S.per_lane()];
 #pragma unroll
-  for (int i = 0; i < S.per_lane(); ++i) ranks[i] = rank_of(values[i], lane * S.run + S.offset(i));
+  for (int i = 0; i < S.per_lane(); ++i) ranks[i] = rank_of(values[i], lane * S.run + offset_in<S>(i));
 
   Rank last = 0;
 #pragma unroll 1
@@ -71,7 +71,7 @@ SB_INLINE bool are_winners(const Tile<S, Type>& values, u64 rank, int count) {
   float reaching = 0;
 #pragma unroll
   for (int i = 0; i < S.per_lane(); ++i) {
-    if (full_rank(values[i], Team<S>::lane() * S.run + S.offset(i)) >= lowest) ++reaching;
+    if (full_rank(values[i], Team<S>::lane() * S.run + offset_in<S>(i)) >= lowest) ++reaching;
   }
   return tree_across<1, S.lanes>(Plus(), [&](int) { return reaching; }) == static_cast<float>(count) && in_order;
 }

@@ -46,27 +46,27 @@ struct SharedLayout {
   int value_size = 0;
 
   /// Larger elements are read and written where they lie.
-  [[nodiscard]] constexpr bool staged() const { return x_size <= 24; }
+  SB_CONSTEVAL bool staged() const { return x_size <= 24; }
   /// Results replace their inputs where they are as large.
-  [[nodiscard]] constexpr bool one_stage() const { return x_size == out_size; }
-  [[nodiscard]] constexpr int stage_bytes(int size) const { return staged() ? piece_length * size + 2 * alignment : 0; }
+  SB_CONSTEVAL bool one_stage() const { return x_size == out_size; }
+  SB_CONSTEVAL int stage_bytes(int size) const { return staged() ? piece_length * size + 2 * alignment : 0; }
 
-  [[nodiscard]] constexpr int out_stage() const { return one_stage() ? 0 : stage_bytes(x_size); }
-  [[nodiscard]] constexpr int notice() const { return out_stage() + stage_bytes(out_size); }
-  [[nodiscard]] constexpr int barriers() const { return notice() + static_cast<int>(sizeof(Notice)); }
-  [[nodiscard]] constexpr int key_changes() const { return barriers() + 16; }  // a bit for each position
-  [[nodiscard]] constexpr int tails() const { return round_up(key_changes() + piece_length / 8, alignment); }
-  [[nodiscard]] constexpr int run_totals() const { return tails() + workers * value_size; }
-  [[nodiscard]] constexpr int bundle_totals() const { return run_totals() + workers * value_size; }
-  [[nodiscard]] constexpr int siblings() const {
+  SB_CONSTEVAL int out_stage() const { return one_stage() ? 0 : stage_bytes(x_size); }
+  SB_CONSTEVAL int notice() const { return out_stage() + stage_bytes(out_size); }
+  SB_CONSTEVAL int barriers() const { return notice() + static_cast<int>(sizeof(Notice)); }
+  SB_CONSTEVAL int key_changes() const { return barriers() + 16; }  // a bit for each position
+  SB_CONSTEVAL int tails() const { return round_up(key_changes() + piece_length / 8, alignment); }
+  SB_CONSTEVAL int run_totals() const { return tails() + workers * value_size; }
+  SB_CONSTEVAL int bundle_totals() const { return run_totals() + workers * value_size; }
+  SB_CONSTEVAL int siblings() const {
     return round_up(bundle_totals() + inner_radix * value_size, alignment);
   }
   /// One for each outer level, and then `init`.
-  [[nodiscard]] constexpr int carries() const { return siblings() + outer_levels * outer_radix * value_size; }
-  [[nodiscard]] constexpr int bytes() const { return carries() + (outer_levels + 1) * value_size; }
+  SB_CONSTEVAL int carries() const { return siblings() + outer_levels * outer_radix * value_size; }
+  SB_CONSTEVAL int bytes() const { return carries() + (outer_levels + 1) * value_size; }
 
   /// As many as shared memory holds, and as leave each thread the registers that its values need.
-  [[nodiscard]] constexpr int blocks_per_sm() const {
+  SB_CONSTEVAL int blocks_per_sm() const {
     return clamped(core::sm90_shared_bytes / (bytes() + 1024), 1, value_size <= 4 ? 5 : value_size <= 8 ? 3 : 2);
   }
 };

@@ -31,7 +31,7 @@ struct Config {
   bool keyed = false;
 
   /// A keyed value has a flag beside its accumulator.
-  [[nodiscard]] constexpr SharedLayout shared() const {
+  SB_CONSTEVAL SharedLayout shared() const {
     return {size_of(arithmetic.x), size_of(arithmetic.out), size_of(accumulator_of(arithmetic.out)) * (keyed ? 2 : 1)};
   }
 };
