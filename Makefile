@@ -5,21 +5,31 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Tests run side by side, where a thread that spins takes a core from another test.
-test: export OMP_WAIT_POLICY := PASSIVE
+test test-latest: export OMP_WAIT_POLICY := PASSIVE
+test test-latest: export SAMEBITS_CACHE_DIR ?= $(CURDIR)/build/kernels
 
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
+SIDE_BY_SIDE := --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
 CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
-.PHONY: demo test lint lint-ruff lint-format lint-types lint-tidy format package configure
+.PHONY: demo test test-latest nvrtcs lint lint-ruff lint-format lint-types lint-tidy format package configure
 .NOTPARALLEL:
 
 demo: .venv/extra-hf package
 	$(BIN)/samebits demo
 
-test: .venv/extra-test configure
+test: .venv/extra-test nvrtcs configure
 	$(BIN)/cmake --build build/make
 	$(BIN)/ctest --test-dir build/make --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(BIN)/pytest --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
+	$(BIN)/pytest $(SIDE_BY_SIDE)
+
+test-latest: nvrtcs package
+	.ci/test-latest $(SIDE_BY_SIDE)
+
+# The machine-code tests compile with these too: the oldest NVRTC that the package allows, and the newest.
+nvrtcs: .venv/tools
+	$(INSTALL) --target build/nvrtc/oldest nvidia-cuda-nvrtc
+	$(BIN)/uv pip install --python $(BIN)/python --upgrade --target build/nvrtc/newest 'nvidia-cuda-nvrtc<14'
 
 lint: lint-ruff lint-format lint-types lint-tidy
 

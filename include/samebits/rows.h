@@ -78,7 +78,7 @@ Kernel top_k_kernel(const TensorView& x, std::int64_t k, const MutableTensorView
 /// The filters apply in this order, each to the distribution that the last one left. Ties go to the lowest index.
 struct SampleOptions {
   PerRow<float> temperature = 1.0F;              ///< 0 takes the most likely token
-  PerRow<std::int64_t> top_k = std::int64_t{0};  ///< keeps this many tokens; 0 keeps all
+  PerRow<std::int64_t> top_k = std::int64_t{0};  ///< keeps this many tokens; 0 or less keeps all
   PerRow<float> top_p = 1.0F;                    ///< keeps the fewest tokens that have this much probability
   PerRow<float> min_p = 0.0F;                    ///< keeps tokens at least this likely, relative to the best
   /// FP32, in the shape of `tokens`. Receives what `log_softmax` gives each token at that temperature.

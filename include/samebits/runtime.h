@@ -66,6 +66,10 @@ std::string cache_folder();
 /// loaded.
 void set_nvrtc_hint(std::string_view folder);
 
+/// Sets a function that a long call on the CPU runs on its caller's thread, ten times a second; null removes it. If the
+/// function throws, the call stops and passes the exception on, with its outputs and states partly written.
+void set_interrupt_check(void (*check)());
+
 /// How many kernels this process has compiled. Those read from the disk cache don't count.
 std::int64_t compile_count();
 

@@ -23,6 +23,10 @@ ActivationKind to_activation_kind(Name name, nb::handle value) {
                                     {"geglu_tanh", geglu_tanh}});
 }
 
+bool is_integer(nb::handle value) {
+  return !PyBool_Check(value.ptr()) && (PyLong_Check(value.ptr()) || nb::isinstance(value, *integral_type));
+}
+
 }  // namespace
 
 nb::handle Imported::operator*() const {
@@ -58,13 +62,17 @@ float to_float(Name name, nb::handle value) {
 }
 
 std::int64_t to_int64(Name name, nb::handle value) {
-  const bool integral = PyLong_Check(value.ptr()) || nb::isinstance(value, *integral_type);
-  if (!integral || PyBool_Check(value.ptr())) wrong_type(name, value, "an integer");
+  if (!is_integer(value)) wrong_type(name, value, "an integer");
   std::int64_t number = 0;
   if (!nb::try_cast(value, number)) {
     fail(Error::Kind::value, name, " is ", nb::str(value).c_str(), "; it must fit 64 bits");
   }
   return number;
+}
+
+std::int64_t to_64_bits(Name name, nb::handle value) {
+  std::uint64_t bits = 0;
+  return is_integer(value) && nb::try_cast(value, bits) ? static_cast<std::int64_t>(bits) : to_int64(name, value);
 }
 
 int to_int(Name name, nb::handle value) {

@@ -89,6 +89,8 @@ bool is_number(nb::handle value);
 bool to_flag(Name name, nb::handle value);
 float to_float(Name name, nb::handle value);
 std::int64_t to_int64(Name name, nb::handle value);
+/// A signed or an unsigned integer, of which only the bits count.
+std::int64_t to_64_bits(Name name, nb::handle value);
 int to_int(Name name, nb::handle value);
 std::string_view to_text(Name name, nb::handle value);
 DType to_dtype(Name name, nb::handle value);

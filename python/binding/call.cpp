@@ -119,6 +119,7 @@ MutableTensorView Call::borrow(Name name, nb::handle array, Access access) {
   if (framework_ != nullptr && framework != framework_) {
     wrong_type(name, array, concat("from the same framework as the first operand, a ", nb::inst_name(first_).c_str()));
   }
+  if (framework_ == nullptr) framework->check_not_recording();
   Borrowed borrowed = framework->borrow(name, array, access);
   if (framework_ == nullptr) {
     framework_ = framework;
@@ -134,6 +135,13 @@ Workspace Call::workspace(std::size_t bytes) {
   if (bytes == 0) return {};
   const auto words = static_cast<std::int64_t>((bytes + 3) / 4);
   return {.data = allocate({{words}, DType::i32}).view.data, .bytes = bytes};
+}
+
+void Call::mark_written() const {
+  for (const nb::object& array : written_) {
+    if (array.is_valid()) framework_->mark_written(array);
+  }
+  for (std::size_t i = 0; i < updates_; ++i) framework_->mark_written(updated_[i]);
 }
 
 void Call::settle() const {

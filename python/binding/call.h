@@ -70,11 +70,11 @@ class Call {
     } catch (const Error&) {
       settle();  // a call of several kernels may have launched some
       throw;
+    } catch (const nb::python_error&) {
+      mark_written();  // a signal handler has stopped it halfway
+      throw;
     }
-    for (const nb::object& array : written_) {
-      if (array.is_valid()) framework_->mark_written(array);
-    }
-    for (std::size_t i = 0; i < updates_; ++i) framework_->mark_written(updated_[i]);
+    mark_written();
   }
 
  private:
@@ -82,6 +82,7 @@ class Call {
   Workspace workspace(std::size_t bytes);
   /// Waits for this call's kernels, if the framework has no stream that orders its later work after them.
   void settle() const;
+  void mark_written() const;
 
   const Framework* framework_ = nullptr;
   nb::object first_;

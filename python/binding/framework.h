@@ -34,6 +34,9 @@ class Framework {
   /// The current stream on `device`, where `like` lives. Without one, a call must wait for its own kernels.
   [[nodiscard]] virtual std::optional<Stream> stream(nb::handle like, Device device) const = 0;
 
+  /// Refuses a call under a tracer, which would not see it and would record its result as a constant.
+  virtual void check_not_recording() const {}
+
   /// Reports that the caller's array has changed.
   virtual void mark_written(nb::handle /*array*/) const {}
 };

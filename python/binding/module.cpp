@@ -1,9 +1,12 @@
 // samebits._core: the extension, and how the library's one exception becomes Python's.
 #include "module.h"
 
+#include <unistd.h>
+
 #include <exception>
 
 #include "samebits/error.h"
+#include "samebits/runtime.h"
 
 namespace nb = nanobind;
 
@@ -28,6 +31,13 @@ void translate(const std::exception_ptr& thrown, void* unsupported) {
   }
 }
 
+/// Lets Ctrl-C stop a long call on the CPU. Python runs signal handlers on the main thread alone.
+void run_signal_handlers() {
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -37,6 +47,7 @@ NB_MODULE(_core, module) {
   if (unsupported == nullptr) throw nb::python_error();
   module.attr("UnsupportedError") = nb::handle(unsupported);
   nb::register_exception_translator(translate, unsupported);
+  samebits::set_interrupt_check(run_signal_handlers);
 
   samebits::python::define_operators(module);
   samebits::python::define_rows(module);

@@ -13,9 +13,10 @@ void run(Call& call, handle tuning, const auto& launch) {
   call.run([] { return std::size_t{0}; }, launch, tuned(tuning, "max_sms"));
 }
 
-PerRow<std::int64_t> integer_or_input(Call& call, Name name, handle value) {
+PerRow<std::int64_t> integer_or_input(Call& call, Name name, handle value,
+                                      std::int64_t (*read_number)(Name, handle) = to_int64) {
   if (torch_framework(value) == nullptr) {
-    if (is_number(value)) return to_int64(name, value);
+    if (is_number(value)) return read_number(name, value);
     if (adapted_framework(value) == nullptr) wrong_type(name, value, "an integer or an array");
   }
   return call.input(name, value);
@@ -89,7 +90,7 @@ nb::object run_sample(handle logits_array, handle seeds_array, handle positions_
                       handle top_p, handle min_p, handle return_logprobs, handle index_dtype, handle tuning) {
   Call call;
   const TensorView logits = call.input("logits", logits_array);
-  const auto seeds = integer_or_input(call, "seeds", seeds_array);
+  const auto seeds = integer_or_input(call, "seeds", seeds_array, to_64_bits);
   const auto positions = integer_or_input(call, "positions", positions_array);
   SampleOptions options = {.temperature = call.number_or_input("temperature", temperature)};
   if (!top_k.is_none()) options.top_k = integer_or_input(call, "top_k", top_k);

@@ -11,6 +11,8 @@ namespace {
 const Imported tensor_type("torch", "Tensor");
 const Imported empty_strided("torch", "empty_strided");
 const Imported is_grad_enabled("torch", "is_grad_enabled");
+const Imported forward_ad("torch.autograd", "forward_ad");
+const Imported proxy_mode("torch.fx.experimental.proxy_tensor", "get_proxy_mode");
 const Imported increment_version("torch.autograd.graph", "increment_version");
 
 /// What `owner` has under a chain of private names, or null where this version of PyTorch lacks it.
@@ -38,6 +40,9 @@ class Torch final : public Framework {
     empty_on_gpu_ = private_function(module, {"_C", "_dynamo", "guards", "_empty_strided_cuda"});
     current_gpu_ = private_function(module, {"_C", "_cuda_getDevice"});
     increment_versions_ = private_function(module, {"_C", "_increment_version"});
+    dispatch_modes_ = private_function(module, {"_C", "_len_torch_dispatch_stack"});
+    is_tracing_ = private_function(module, {"_C", "_is_tracing"});
+    if (!is_tracing_.is_valid()) is_tracing_ = nb::object(module.attr("jit").attr("is_tracing")).release();
   }
 
   [[nodiscard]] Borrowed borrow(Name name, nb::handle array, Access access) const override {
@@ -65,6 +70,15 @@ class Torch final : public Framework {
     return static_cast<Stream>(stream);
   }
 
+  void check_not_recording() const override {
+    const bool may_have_mode = !dispatch_modes_.is_valid() || nb::cast<int>(dispatch_modes_()) > 0;
+    if (is_tracing_().is(Py_True) || (may_have_mode && !(*proxy_mode)().is_none())) {
+      fail(Error::Kind::value,
+           "torch.jit.trace, make_fx and a non-strict torch.export can't record this call; use torch.compile, "
+           "torch.export with strict=True, or the operators of torch.ops.samebits");
+    }
+  }
+
   // Autograd then refuses a backward pass that saved the old contents.
   void mark_written(nb::handle array) const override {
     (increment_versions_.is_valid() ? increment_versions_ : *increment_version)(nb::make_tuple(array));
@@ -83,9 +97,18 @@ class Torch final : public Framework {
     if (nb::getattr(array, requires_grad_).is(Py_True) && (*is_grad_enabled)().is(Py_True)) {
       fail(Error::Kind::value, name, " requires grad, and samebits computes no gradients; use torch.no_grad()");
     }
+    if (has_tangent(array)) {
+      fail(Error::Kind::value, name, " has a forward-mode tangent, and samebits computes no derivatives; use detach()");
+    }
     if (is_neg_(array).is(Py_True)) {
       fail(Error::Kind::value, name, " is negated lazily, so its memory has the other sign; use resolve_neg()");
     }
+  }
+
+  /// Tangents exist only inside a dual level. Its number is private, and only spares the slow question.
+  [[nodiscard]] bool has_tangent(nb::handle array) const {
+    if (nb::getattr(*forward_ad, dual_level_, nb::none()).is(no_level_)) return false;
+    return !(*forward_ad).attr("unpack_dual")(array).attr("tangent").is_none();
   }
 
   /// A fake or freed tensor has its offset for an address. Only low addresses are worth the question.
@@ -100,10 +123,14 @@ class Torch final : public Framework {
 
   const dlpack::ExchangeApi* api_ = nullptr;
   std::array<nb::handle, element_types.size()> dtypes_;
-  nb::handle empty_on_cpu_;  // these four are private to PyTorch, so each may be null
+  nb::handle empty_on_cpu_;  // these five are private to PyTorch, so each may be null
   nb::handle empty_on_gpu_;
   nb::handle current_gpu_;
   nb::handle increment_versions_;
+  nb::handle dispatch_modes_;
+  nb::handle is_tracing_;
+  nb::handle dual_level_ = interned("_current_level");
+  nb::handle no_level_ = nb::int_(-1).release();
   nb::handle device_ = interned("device");
   nb::handle is_neg_ = nb::getattr(*tensor_type, "is_neg").release();
   nb::handle requires_grad_ = interned("requires_grad");

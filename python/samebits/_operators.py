@@ -127,8 +127,8 @@ def grouped_gemm(
     Args:
         a: `[rows, K]`, sorted by group, with no padding.
         b: `[E, N, K]`, with E from 1 to 1024. The scale of "fp8_tensor" and the global scale of "nvfp4" may be `[E]`.
-        offsets: `[E + 1]`, int32 or int64, on the operands' device. Each is clamped to the rows of `a`, and a group
-            that would end before it starts is empty.
+        offsets: `[E + 1]`, int32 or int64, on the operands' device. Each is clamped to the rows of `a`, and they
+            must not decrease.
         bias: `[E, N]` or `[N]`.
     """
     return routed("grouped_gemm", _core.grouped_gemm)(

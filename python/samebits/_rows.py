@@ -139,10 +139,10 @@ def sample(
 
     Args:
         logits: `[..., vocabulary]`.
-        seeds: Names a request's stream of random numbers.
+        seeds: Names a request's stream of random numbers by its 64 bits, so it may be signed or unsigned.
         positions: The place in that stream, such as the token's position in its sequence.
         temperature: Divides the logits. 0 takes the most likely token.
-        top_k: Keeps this many tokens. 0 keeps all.
+        top_k: Keeps this many tokens. 0 or less keeps all.
         top_p: Keeps the fewest tokens that have this much probability.
         min_p: Keeps the tokens that are at least this likely, relative to the most likely.
         return_logprobs: Also return, in FP32, what `log_softmax` gives each token at that temperature.

@@ -181,6 +181,16 @@ void activation(const Activation& activation) {
   }
 }
 
+void rising_on_host(const char* name, const Vector& offsets, i64 count, i64 extent) {
+  for (i64 i = 1; offsets && i < count; ++i) {
+    const i64 before = offsets.index_or(i - 1, 0);
+    const i64 offset = offsets.index_or(i, 0);
+    if (clamped<i64>(offset, 0, extent) < clamped<i64>(before, 0, extent)) {
+      fail(value, name, '[', i, "] is ", offset, " after ", before, "; offsets must not decrease");
+    }
+  }
+}
+
 void Footprint::reads(const Named& view) {
   if (!is_empty(view)) entries_.at(count_++) = locate(view);
 }

@@ -80,6 +80,9 @@ void dense_rows(const Named& view);
 /// The kind is known, its parameters are in range, and those that it doesn't use have their defaults.
 void activation(const Activation& activation);
 
+/// For the CPU back end, which can read index arrays: `count` offsets, if given, don't fall once clamped to `extent`.
+void rising_on_host(const char* name, const Vector& offsets, i64 count, i64 extent);
+
 /// The memory that one call touches. Every view has passed `tensor`, and outlives this object.
 ///
 /// Each must have a pointer that is aligned to its elements, unless it is empty. What is written may overlap neither

@@ -1,10 +1,7 @@
-// What the CPU back end takes from the host: its threads, its instruction set, and IEEE arithmetic.
+// What the CPU back end takes from the host: its instruction set, and IEEE arithmetic.
 #pragma once
 
 #include <cfenv>
-#include <exception>
-
-#include "common/base.h"
 
 namespace samebits::cpu {
 
@@ -32,25 +29,5 @@ class IeeeMode {
  private:
   std::fenv_t saved_{};
 };
-
-/// Calls `task(0)` to `task(count − 1)` on OpenMP's threads, in any order and in `IeeeMode`.
-template <class Task>
-void parallel_for(i64 count, const Task& task) {
-  std::exception_ptr failure;  // an exception that left the parallel region would abort
-#pragma omp parallel if (count > 1)
-  {
-    const IeeeMode mode;
-#pragma omp for schedule(dynamic) nowait
-    for (i64 i = 0; i < count; ++i) {
-      try {
-        task(i);
-      } catch (...) {
-#pragma omp critical(samebits_failure)
-        failure = std::current_exception();
-      }
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
-}
 
 }  // namespace samebits::cpu

@@ -1,12 +1,14 @@
 // An entry is the key, the symbol and the log, each ended by a zero byte; then the cubin; then a checksum of all that.
 #include "runtime/disk_cache.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <iomanip>
 #include <random>
-#include <sstream>
 
 #include "common/fail.h"
 #include "runtime/environment.h"
@@ -49,29 +51,53 @@ std::optional<Binary> parse(const std::string& key, std::string_view entry) {
   return binary;
 }
 
+/// Every folder that this makes is private, whatever the umask, because entries are code that will run.
+void make_folders(const fs::path& folder) {
+  fs::path made;
+  for (const fs::path& part : folder) mkdir((made /= part).c_str(), S_IRWXU);
+}
+
+/// In a folder that anyone can write to, another user's entry may hold any code.
+bool is_trusted(const struct stat& folder, const struct stat& entry) {
+  return (folder.st_mode & S_IWOTH) == 0 || entry.st_uid == geteuid() || entry.st_uid == 0;
+}
+
 }  // namespace
 
 std::optional<Binary> load(const std::string& key) {
   const fs::path folder = cache_folder();
-  if (folder.empty()) return std::nullopt;
-  std::ostringstream entry;
-  entry << std::ifstream(entry_path(folder, key), std::ios::binary).rdbuf();
-  return parse(key, entry.view());
+  struct stat folder_status{};
+  if (stat(folder.c_str(), &folder_status) != 0) return std::nullopt;
+  const int file = open(entry_path(folder, key).c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return std::nullopt;
+
+  std::string entry;
+  if (struct stat status{}; fstat(file, &status) == 0 && is_trusted(folder_status, status)) {
+    entry.resize(status.st_size);
+    if (read(file, entry.data(), entry.size()) != status.st_size) entry.clear();
+  }
+  close(file);
+  return parse(key, entry);
 }
 
 void store(const std::string& key, const Binary& binary) {
   const fs::path folder = cache_folder();
-  if (folder.empty()) return;
-  std::error_code ignored;
-  fs::create_directories(folder, ignored);
+  make_folders(folder);
+  struct stat folder_status{};
+  if (stat(folder.c_str(), &folder_status) != 0) return;
 
   // The name is random because containers that share a folder may share a process id.
   const fs::path path = entry_path(folder, key);
   const fs::path draft = concat(path.string(), '.', std::random_device{}(), ".tmp");
-  std::ofstream file(draft, std::ios::binary);
-  file << serialize(key, binary);
-  file.close();
-  if (file) fs::rename(draft, path, ignored);
+  // Those who may read the folder may read the entry, and only its owner may change it.
+  const mode_t mode = S_IRUSR | S_IWUSR | (folder_status.st_mode & (S_IRGRP | S_IROTH));
+  const int file = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (file < 0) return;
+
+  const std::string entry = serialize(key, binary);
+  const bool whole = write(file, entry.data(), entry.size()) == std::ssize(entry);
+  std::error_code ignored;
+  if (close(file) == 0 && whole) fs::rename(draft, path, ignored);
   fs::remove(draft, ignored);
 }
 

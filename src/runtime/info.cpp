@@ -1,4 +1,5 @@
 #include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "runtime/driver.h"
 #include "runtime/gpu.h"
 #include "runtime/nvrtc.h"
@@ -33,10 +34,7 @@ NvrtcInfo nvrtc_info() try {
 }
 
 CpuInfo cpu_info() {
-  int threads = 0;
-#pragma omp parallel reduction(+ : threads)
-  ++threads;
-  return {.threads = threads, .instruction_set = cpu::has_avx2() ? "avx2" : "portable"};
+  return {.threads = cpu::thread_limit(), .instruction_set = cpu::has_avx2() ? "avx2" : "portable"};
 }
 
 void synchronize(Device device, Stream stream) {

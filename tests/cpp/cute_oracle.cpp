@@ -59,7 +59,8 @@ void operand() {
   }
   for (int i = 0; i < mn; i += 7) {
     const int j = i * 5 % k;
-    report("element", k_major ? core::offset_in<Tile>(i, j * sizeof(T)) : core::offset_in<Tile>(j, i * sizeof(T)), offset(i, j));
+    report("element", k_major ? core::offset_in<Tile>(i, j * sizeof(T)) : core::offset_in<Tile>(j, i * sizeof(T)),
+           offset(i, j));
   }
 }
 

@@ -1,6 +1,7 @@
 // Compiling and the disk cache, with the real NVRTC.
 #include <gmock/gmock.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -149,6 +150,36 @@ TEST_F(KernelCache, AReadOnlyFolderIsReadAndNotWritten) {
   })));
   fs::permissions(cache_.folder(), fs::perms::owner_all);
   EXPECT_THAT(files(), ElementsAre(entry_));
+}
+
+TEST_F(KernelCache, IsPrivateUnderAnyUmask) {
+  const fs::path folder = cache_.folder() / "new" / "cache";
+  setenv("SAMEBITS_CACHE_DIR", folder.c_str(), 1);
+  EXPECT_TRUE(succeeds(spawn([&] {
+    umask(0);
+    return recompiles();
+  })));
+  EXPECT_EQ(fs::status(folder.parent_path()).permissions(), fs::perms{0700});
+  EXPECT_EQ(fs::status(folder).permissions(), fs::perms{0700});
+  EXPECT_EQ(fs::status(folder / entry_.filename()).permissions(), fs::perms{0600});
+}
+
+TEST_F(KernelCache, AnEntryInASharedFolderIsReadableAndNotWritable) {
+  fs::remove(entry_);
+  fs::permissions(cache_.folder(), fs::perms{0777});
+  EXPECT_TRUE(succeeds(spawn([&] {
+    umask(0);
+    return recompiles() && hits();
+  })));
+  EXPECT_EQ(fs::status(entry_).permissions(), fs::perms{0644});
+}
+
+TEST_F(KernelCache, AStrangersEntryInAFolderThatAnyoneCanWriteIsNotUsed) {
+  constexpr uid_t nobody = 65534;
+  if (chown(entry_.c_str(), nobody, nobody) != 0) GTEST_SKIP() << "only root can give a file away";
+  EXPECT_TRUE(hits());
+  fs::permissions(cache_.folder(), fs::perms{0777});
+  EXPECT_TRUE(recompiles());
 }
 
 TEST_F(KernelCache, AFullFolderLeavesNothingBehind) {

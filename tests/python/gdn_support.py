@@ -44,6 +44,12 @@ def offsets_of(lengths, device, first=0):
     return indices(list(itertools.accumulate(lengths, initial=first)), device)
 
 
+def wild_offsets(device):
+    """Only the first of their five sequences makes sense. They fall only on a GPU, because the CPU refuses that."""
+    rest = [150, 2**31, 2**40, 2**40] if device == "cpu" else [2**40, 90, 2**31, 100]
+    return indices([-(2**40), 70, *rest], device, torch.int64)
+
+
 def cut(arguments, *index):
     """The same call on some of the tokens."""
     return {name: value[index] if name in TOKENS else value for name, value in arguments.items()}

@@ -1,7 +1,5 @@
 """The golden cases' inputs: bit patterns made by integer arithmetic, the same on every machine and with every NumPy."""
 
-import math
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,27 +33,6 @@ F16 = Type("f16", torch.float16, 5, 10, 0x7BFF)
 F32 = Type("f32", torch.float32, 8, 23, 0x7F7FFFFF)
 E4M3 = Type("e4m3", torch.float8_e4m3fn, 4, 3, 0x7E)
 E5M2 = Type("e5m2", torch.float8_e5m2, 5, 2, 0x7B)
-
-
-class Draw:
-    """A stream of SplitMix64 integers, for arrays of one shape."""
-
-    def __init__(self, seed, shape):
-        self.shape = shape
-        self.position = zlib.crc32(seed.encode()) << 32
-
-    def integers(self, low, high, *, by_row=False):
-        """From `low` to `high`, inclusive."""
-        shape = (*self.shape[:-1], 1) if by_row else self.shape
-        x = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(self.position)
-        self.position += x.size
-        for multiplier, shift in (0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31):
-            x *= np.uint64(multiplier)
-            x ^= x >> np.uint64(shift)
-        return np.broadcast_to((x % np.uint64(high - low + 1)).astype(np.int64).reshape(shape) + low, self.shape)
-
-    def one_in(self, count, **options):
-        return self.integers(1, count, **options) == 1
 
 
 # Each distribution maps a `Draw` and a `Type` to codes.

@@ -4,10 +4,13 @@ To check only the representative kernels whose names match: python tests/python/
 """
 
 import importlib.metadata
+import itertools
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from samebits import runtime
@@ -19,6 +22,9 @@ TCGEN05_MMA = re.compile(r"\bUTC[HQO]MMA\b")
 MAIN_WORK = re.compile(rf"{WGMMA.pattern}|{TCGEN05_MMA.pattern}|\bLDTM\b")
 ASYNC_LOAD = re.compile(r"\b(UTMALDG|UBLKCP|LDGSTS)\b")
 SPILL = re.compile(r"\b(LDL|STL)\b")
+# Kernels get their data through parameters. Any other object has its address in constant bank 4, or in a relocation.
+GLOBAL_OBJECT = re.compile(r"c\[0x4\]|32@(lo|hi)\(")
+MOST_GROWTH = 1.15  # of a kernel's instructions, from one compiler to another
 
 
 def disassemble(cubin):
@@ -127,7 +133,10 @@ MATRIX_KERNEL = {
 
 # For the kernels whose names start with a pattern: what each must have, and a test of its listing for that.
 EXPECTED = {
-    "": {"no bounded waits": lacks("GLOBALTIMER")},
+    "": {
+        "no bounded waits": lacks("GLOBALTIMER"),
+        "no load of a template argument or other constant from memory": lacks(GLOBAL_OBJECT),
+    },
     r"gemm_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,
     r"attention_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,  # and not its helpers, such as a merge
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
@@ -188,19 +197,49 @@ def findings(name, listing, log, arch=ARCH):
     return [f"{name}: {finding}" for finding in (*missed, *faults(listing, log))]
 
 
-def compile_and_find(kernels, arch):
+def length_of(listing):
+    return sum(text != "NOP" for text in control_flow(listing)[0])
+
+
+def uneven_lengths(lengths):
+    """The kernels that one compiler makes much longer than another. `lengths` has each compiler's, by kernel."""
     found = []
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        for kernel, compiled in compile_all(kernels, arch).items():
-            cubin.write_bytes(compiled.cubin)
-            found += findings(kernel.name, disassemble(cubin), compiled.log, arch)
+    for name in next(iter(lengths.values())):
+        (least, short), *_, (most, long) = sorted((own[name], compiler) for compiler, own in lengths.items())
+        if most > MOST_GROWTH * least:
+            found.append(f"{name}: {most} instructions with {long}, and {least} with {short}")
     return found
+
+
+def own_kernels(arch):
+    """Hopper's set, or every kernel that Hopper lacks. Of a template that Hopper has too, one kernel is enough."""
+    every, hoppers = map(runtime.representative_kernels, (arch, ARCH))
+    if arch == ARCH:
+        return every
+    templates = {kernel.expression.partition("<")[0]: kernel for kernel in reversed(every) if kernel in hoppers}
+    return [kernel for kernel in every if kernel not in hoppers] + list(templates.values())
+
+
+def survey(kernels, arch):
+    """The findings, and each kernel's length, with this process's NVRTC."""
+
+    def read(kernel, compiled):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            Path(cubin.name).write_bytes(compiled.cubin)
+            listing = disassemble(cubin.name)
+        return findings(kernel.name, listing, compiled.log, arch), length_of(listing)
+
+    compiled = compile_all(kernels, arch)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        found, lengths = zip(*pool.map(read, compiled, compiled.values()), strict=True)
+    return list(itertools.chain(*found)), {
+        kernel.name: length for kernel, length in zip(compiled, lengths, strict=True)
+    }
 
 
 def main(pattern, arch=ARCH):
     kernels = [kernel for kernel in runtime.representative_kernels(arch) if re.search(pattern, kernel.name)]
-    found = compile_and_find(kernels, arch)
+    found = survey(kernels, arch)[0] if kernels else []
     print(*found, f"{len(found)} findings in {len(kernels)} kernels", sep="\n")
     return 1 if found or not kernels else 0
 

@@ -9,7 +9,8 @@ import numpy as np
 from rich.progress import track
 
 import samebits as sb
-from golden import CASES, RECORDS, checksum, run
+from golden import CASES, record_path, run
+from samebits.check.recorded import checksum
 
 
 def record(operator, device, gpu_name, folder):
@@ -17,8 +18,8 @@ def record(operator, device, gpu_name, folder):
     results = {name: run(operator, name, device) for name in track(CASES[operator], f"Recording {operator}")}
     checksums = {name: checksum(raw) for name, raw in results.items()}
     content = {"gpu": gpu_name, "numerics_version": sb.numerics_version, "checksums": checksums}
-    path = folder / f"{operator}.json"
-    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{operator}.json" if folder else record_path(operator)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=1) + "\n")
     print(f"Recorded {len(results)} cases from {gpu_name} in {path}")
     return results
@@ -27,7 +28,7 @@ def record(operator, device, gpu_name, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", metavar="OPERATOR", help=f"any of {', '.join(CASES)}; default: all")
-    parser.add_argument("--out", type=Path, default=RECORDS, metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: in place of the present records")
     parser.add_argument("--raw", metavar="FILE.npz", help="also save the outputs' bytes, to study a mismatch")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.operators if name not in CASES]:

@@ -1,5 +1,6 @@
 """Inputs, layouts and comparisons that the operators' tests share."""
 
+import contextlib
 import math
 import os
 import subprocess
@@ -162,14 +163,19 @@ def assert_within(actual, expected, tolerance, what="out"):
     _report(what, ~(close | (actual.double() == expected)), actual, expected)
 
 
+def refused_on_the_cpu(device, message):
+    """For what an index array holds, which the host can't read on a GPU."""
+    return pytest.raises(ValueError, match=message) if device == "cpu" else contextlib.nullcontext()
+
+
 def relative_error(actual, expected):
     return float((actual.double() - expected).norm() / expected.norm())
 
 
-def run_python(script, **environment):
+def run_python(script, *, timeout=300, **environment):
     """What a script prints in a new process. It has `sys`, and can import these helpers."""
     command = [sys.executable, "-c", f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{script}"]
     env = os.environ | {key: str(value) for key, value in environment.items()}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()

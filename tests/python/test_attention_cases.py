@@ -24,6 +24,7 @@ from support import (
     normal,
     part,
     random_operand,
+    refused_on_the_cpu,
 )
 
 every_side = pytest.mark.parametrize("forms", [("dense", "dense"), ("packed", "packed"), ("packed", 16)], ids=name)
@@ -151,7 +152,7 @@ def test_lengths_outside_the_tensors_are_clamped(device, dtype, index_type):
 @both_widths
 @every_index_type
 def test_wild_offsets(device, dtype, index_type):
-    """Those outside the tensors are clamped. Those that decrease give any values, but write nothing outside."""
+    """Those outside the tensors are clamped. The CPU refuses those that decrease, and a GPU stays inside."""
     low, high = torch.iinfo(index_type).min, torch.iinfo(index_type).max
     q, k, v = (laid_out(part(x, 0), "dense") for x in operands(dtype, device, rows=150, keys=1200))
 
@@ -167,7 +168,8 @@ def test_wild_offsets(device, dtype, index_type):
     falling = {"q_offsets": [150, 0, high, low] * 40, "kv_offsets": [high, 0, 1200, 3, low] * 32}
     for split in 1, 2:
         assert_right(*run(**rising, split=split), q, k, v, causal=True, **rising)
-        run(**falling, split=split)
+        with refused_on_the_cpu(device, r"q_offsets\[1\] is 0 after 150; offsets must not decrease"):
+            run(**falling, split=split)
 
 
 @pytest.mark.sanitize
@@ -248,3 +250,13 @@ def test_strides_of_2_to_the_30(device):
         *far, out = (memory.as_strided(expected.shape, strides, 1024 * place) for place in range(4))
         far = [target.copy_(x) for target, x in zip(far, inputs, strict=True)]
         assert_same_bits(sb.attention(*far, out=out.fill_(torch.nan)), expected, f"{strides=}")
+
+
+@both_widths
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("exponent", range(20, 60, 3))
+def test_logits_beyond_fp32s_precision_give_nan_and_never_a_wrong_number(device, dtype, sign, exponent):
+    """All logits of a row are equal, so its result is V's one value."""
+    q, k, v = (torch.full((1, rows, 1, 64), 1.125, device=device).to(dtype) for rows in (3, 1300, 1300))
+    out = sb.attention(q, k, v, scale=sign * 2.0**exponent / 81)
+    assert out.isnan().all() if exponent > 25 else (out == 1.125).all()

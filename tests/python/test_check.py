@@ -27,7 +27,9 @@ def test_the_cpu_passes_without_pytorch():
 @pytest.mark.gpu
 def test_the_gpu_passes(capsys):
     assert main(["check", "--device", "gpu"]) == 0, capsys.readouterr().out
-    assert "replayable" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "replayable" in out
+    assert "has the H100's bits" in out
 
 
 class Other(check.Cpu):
@@ -37,6 +39,14 @@ class Other(check.Cpu):
 
     def run(self, *args, **options):
         return nudged(super().run(*args, **options))
+
+
+@pytest.mark.parametrize("operator", check.recorded.CASES)
+def test_a_gpu_with_other_bits_misses_the_checksums(operator):
+    """The CPU is as accurate as an H100 in these operators, and has other bits."""
+    finding = check.recorded.matches_record(check.Cpu(), operator)
+    assert not finding.passed
+    assert f"checksums differ, such as {operator}-" in finding.detail
 
 
 def nudged(out, when=True):

@@ -18,6 +18,7 @@ from gdn_support import (
     offsets_of,
     random_sequences,
     run,
+    wild_offsets,
 )
 from support import BF16, F16, F32, LAYOUTS, assert_same_bits, assert_within, indices, laid_out, name, normal, seeds
 
@@ -81,7 +82,7 @@ def test_rolling_back_to_a_snapshot_equals_never_having_gone_on(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sanitize])])
 def test_wild_indices_stay_inside_the_tensors(device):
     arguments = conv_inputs((150,), device, slots=3)
-    offsets = indices([-(2**40), 70, 2**40, 90, 2**31, 100], device, torch.int64)
+    offsets = wild_offsets(device)
     slots = indices([0, 3, 1, 2**32, -(2**32) + 1], device, torch.int64)
     out, state = run(sb.causal_conv1d, arguments, offsets=offsets, slots=slots, snapshot_slots=slots[:, None] + 3)
     assert_same_bits((out[None, :70], state), run(sb.causal_conv1d, cut(arguments, None, slice(70))))

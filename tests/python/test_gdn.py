@@ -20,6 +20,7 @@ from gdn_support import (
     offsets_of,
     random_sequences,
     run,
+    wild_offsets,
 )
 from machine_code import disassemble
 from support import (
@@ -272,7 +273,7 @@ def test_wild_indices_stay_inside_the_tensors(device, operator):
     """The guards are checked, and the one sequence that makes sense is right."""
     arguments = gdn_inputs((150,), device, slots=3)
     out, state = run(operator, cut(arguments, None, slice(70)))
-    offsets = indices([-(2**40), 70, 2**40, 90, 2**31, 100], device, torch.int64)
+    offsets = wild_offsets(device)
     wild = run(operator, arguments, offsets=offsets, slots=indices([0, 3, 1, 2**32, -(2**32) + 1], device, torch.int64))
     assert_same_bits((wild[0][None, :70], wild[1]), (out, state))
 

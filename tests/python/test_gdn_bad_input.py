@@ -121,3 +121,28 @@ def test_the_workspace_is_linear_in_the_tokens_and_the_kernels_are_few():
     assert len(runtime.gdn_prefill_kernels(q, v, "bfloat16", "float32")) == 2
     assert len(runtime.gdn_decode_kernels(q, v, "bfloat16", "float32")) == 3
     assert ["adjacent_steps" in each.name for each in runtime.causal_conv1d_kernels(8192, 4, "bfloat16")] == [True] * 2
+
+
+@pytest.mark.parametrize("operator", [sb.gdn_decode, sb.causal_conv1d])
+@pytest.mark.parametrize(
+    ("message", "indices"),
+    [
+        (r"offsets\[2\] is 2 after 3; offsets must not decrease", {"offsets": [0, 3, 2]}),
+        ("sequences 0 and 1 both name slot 2 of state", {"slots": [2, 2]}),
+        ("sequences 0 and 1 both name slot 1 of state", {"snapshot_slots": [[1], [2]]}),
+    ],
+)
+def test_the_cpu_refuses_sequences_that_would_write_over_each_other(operator, message, indices):
+    arguments = (gdn_inputs if operator is sb.gdn_decode else conv_inputs)((4,), "cpu", slots=3)
+    arguments |= {name: torch.tensor(entries) for name, entries in ({"offsets": [0, 2, 4]} | indices).items()}
+    before = arguments["state"].clone()
+    with pytest.raises(ValueError, match=message):
+        operator(**arguments)
+    assert_same_bits(arguments["state"], before)
+
+
+def test_sequences_may_share_a_slot_that_is_only_read():
+    arguments = conv_inputs((2, 4), "cpu", slots=2)
+    shared = sb.causal_conv1d(**arguments, slots=torch.tensor([1, 1]), update_state=False)
+    arguments["state"][0] = arguments["state"][1]
+    assert_same_bits(shared, sb.causal_conv1d(**arguments))

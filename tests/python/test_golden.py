@@ -7,16 +7,18 @@ import pytest
 
 import record_golden
 import samebits as sb
-from golden import CASES, RECORDS, checksum, run
+from golden import CASES, GPU_ONLY, RECORDS, record_path, run
+from samebits.check import recorded
+from samebits.check.recorded import checksum
 
 
 @functools.cache
 def record(operator):
-    return json.loads((RECORDS / f"{operator}.json").read_text())
+    return json.loads(record_path(operator).read_text())
 
 
 def test_every_operator_has_a_record_and_no_other_does():
-    assert {path.stem for path in RECORDS.glob("*.json")} == CASES.keys()
+    assert {*RECORDS.glob("*.json"), *recorded.RECORDS.glob("*.json")} == set(map(record_path, CASES))
 
 
 @pytest.mark.parametrize("operator", CASES)
@@ -26,7 +28,13 @@ def test_the_record_is_current(operator):
 
 
 @pytest.mark.parametrize(
-    ("operator", "name"), [pytest.param(operator, name, id=name) for operator in CASES for name in CASES[operator]]
+    ("operator", "name", "device"),
+    [
+        pytest.param(operator, name, device, id=f"{name}-{device}", marks=[pytest.mark.gpu] * (device == "cuda"))
+        for operator in CASES
+        for name in CASES[operator]
+        for device in (["cuda"] if operator in GPU_ONLY else ["cpu", "cuda"])
+    ],
 )
 def test_bits_match_the_h100(operator, name, device):
     assert checksum(run(operator, name, device)) == record(operator)["checksums"][name]

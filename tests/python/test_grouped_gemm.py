@@ -165,12 +165,17 @@ def test_what_no_group_uses_does_not_matter(device, variant):
     ids=name,
 )
 def test_bad_offsets_stay_inside_the_tensors(device, variant, offsets):
-    """A row with one owner has its bits. Falling offsets give a row several, and each element is then one of theirs."""
+    """A row with one owner has its bits. On a GPU, falling offsets give a row several, and each element is one's."""
     case = Case(variant, 0, (90, 40, 96), [90, 0, 0])
     held = [min(max(offset, 0), 90) for offset in offsets]
     arguments = case.arguments(device) | {"a": laid_out(case.a.to(device), "dense")}
     arguments["offsets"] = indices(offsets, device, torch.int32 if max(offsets) < 2**31 else torch.int64)
     out = Guarded((90, 40), F32, device)
+    if device == "cpu" and held != sorted(held):
+        with pytest.raises(ValueError, match="offsets must not decrease"):
+            run(**arguments, out=out.tensor)
+        assert (bits(out.tensor) == -1).all()
+        return
     run(**arguments, out=out.tensor, tuning=SMALL_TILE)
     out.assert_guards_intact()
 

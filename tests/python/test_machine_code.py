@@ -1,47 +1,97 @@
-"""The release build's machine code: no spill in a main loop, and no serialized `wgmma`. No GPU is needed."""
+"""The release build's machine code, from this environment's NVRTC and from those that `make` puts in build/nvrtc/.
+
+No GPU is needed.
+"""
 
 import ctypes
-import os
+import json
 import re
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from machine_code import EXPECTED, EXPECTED_ON_BLACKWELL, SPILL, compile_and_find, disassemble, faults, findings
+from machine_code import (
+    EXPECTED,
+    EXPECTED_ON_BLACKWELL,
+    GLOBAL_OBJECT,
+    SPILL,
+    disassemble,
+    faults,
+    findings,
+    uneven_lengths,
+)
 from samebits import runtime
+from support import run_python
+
+OTHER_NVRTCS = sorted((Path(__file__).resolve().parents[2] / "build/nvrtc").glob("*/nvidia/cu13/lib/libnvrtc.so.13"))
 
 
-def test_the_precompiled_set(tmp_path):
-    """One test for all kernels, so that parallel workers don't each compile them."""
-    release = {name: value for name, value in os.environ.items() if name != "SAMEBITS_BOUNDED_WAITS"}
-    command = [sys.executable, "-m", "samebits", "precompile", "--arch", "sm_90a", "--out", tmp_path]
-    done = subprocess.run(command, env=release, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    names = sorted(cubin.stem for cubin in tmp_path.glob("*.cubin"))
-    assert names == sorted({kernel.name for kernel in runtime.representative_kernels("sm_90a")})
-    assert [pattern for pattern in EXPECTED if not any(re.match(pattern, name) for name in names)] == []
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        listings = list(pool.map(disassemble, (tmp_path / f"{name}.cubin" for name in names)))
-    found = []
-    for name, listing in zip(names, listings, strict=True):
-        found += findings(name, listing, (tmp_path / f"{name}.log").read_text())
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_103a"])
+def test_the_representative_kernels(arch):
+    """One test for all of them, so that parallel workers don't each compile them."""
+    script = f"""
+import json, machine_code, samebits
+survey = machine_code.survey(machine_code.own_kernels({arch!r}), {arch!r})
+print(json.dumps([samebits.runtime.info().nvrtc.version, *survey]))
+"""
+    found, lengths = [], {}
+    for path in {version_of(path): path for path in (*OTHER_NVRTCS, runtime.info().nvrtc.path)}.values():
+        output = run_python(script, timeout=1800, SAMEBITS_NVRTC=path, SAMEBITS_BOUNDED_WAITS="")
+        version, own, lengths[f"NVRTC {version}"] = json.loads(output)
+        found += [f"NVRTC {version}, {finding}" for finding in own]
     assert not found, "\n".join(found)
+    if len(lengths) < 2:
+        pytest.skip("this NVRTC passes, but there is no second one to compare with; `make test` installs it")
+    assert uneven_lengths(lengths) == []
 
 
-@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
-def test_blackwells_set(arch, monkeypatch):
-    """Every kernel that Hopper lacks. Of a template that Hopper has too, one kernel is enough."""
-    monkeypatch.delenv("SAMEBITS_BOUNDED_WAITS", raising=False)
-    every, hoppers = map(runtime.representative_kernels, (arch, "sm_90a"))
-    unused = [rule for rule in EXPECTED_ON_BLACKWELL if not any(re.match(rule, each.name) for each in every)]
-    assert unused == ([] if arch == "sm_103a" else [r"attention_sm100_.*\d_fused_max$"])
-    templates = {kernel.expression.partition("<")[0]: kernel for kernel in reversed(every) if kernel in hoppers}
-    kernels = [kernel for kernel in every if kernel not in hoppers] + list(templates.values())
-    found = compile_and_find(kernels, arch)
-    assert not found, "\n".join(found)
+def version_of(path):
+    """From the name of the file beside it."""
+    return max(Path(path).parent.glob("libnvrtc-builtins.so.*.*")).name
+
+
+def test_every_rule_applies_to_some_kernel():
+    def unused(rules, arch):
+        names = [kernel.name for kernel in runtime.representative_kernels(arch)]
+        return [pattern for pattern in rules if not any(re.match(pattern, name) for name in names)]
+
+    assert unused(EXPECTED, "sm_90a") == []
+    assert unused(EXPECTED_ON_BLACKWELL, "sm_103a") == []
+    assert unused(EXPECTED_ON_BLACKWELL, "sm_100a") == [r"attention_sm100_.*\d_fused_max$"]
+
+
+def test_a_kernel_that_one_compiler_makes_much_longer_is_found():
+    lengths = {"old": {"even": 100, "uneven": 116}, "new": {"even": 114, "uneven": 100}}
+    assert uneven_lengths(lengths) == ["uneven: 116 instructions with old, and 100 with new"]
+
+
+def test_a_call_on_a_template_argument_that_is_not_constant_fails_to_compile():
+    kernel = next(each for each in runtime.representative_kernels("sm_90a") if each.name.startswith("gemm_"))
+    source = (
+        """
+#include "ops/gemm/config.h"
+template <samebits::ops::gemm::Config C>
+__global__ void planted(int* out) { *out = C.b_columns(*out).bytes(); }
+"""
+        + f"template __global__ void planted<{kernel.expression.partition('<')[2]}(int*);"
+    )
+    root = Path(__file__).resolve().parents[2]
+    options = f"-I{root}/src", f"-I{root}/include"
+    assert compile_source(source.replace("(*out)", "(64)"), *options)[0]
+    cubin, log = compile_source(source, *options)
+    assert not cubin
+    assert "consteval" in log
+
+
+def test_a_load_of_a_template_argument_is_found(tmp_path):
+    source = """
+struct Shape { int widths[40]; };
+template <Shape S> __device__ int width(int i) { return S.widths[i]; }
+extern "C" __global__ void planted(int* out) { *out = width<Shape{{3, 1, 4, 1, 5, 9, 2, 6}}>(INDEX); }
+"""
+    for index, loads in ("2", False), ("*out", True):
+        (tmp_path / "planted.cubin").write_bytes(compile_source(source, f"-DINDEX={index}")[0])
+        assert bool(GLOBAL_OBJECT.search(disassemble(tmp_path / "planted.cubin"))) == loads
 
 
 # An array with a run-time index lives in local memory, as a spilled register does.
@@ -68,12 +118,10 @@ extern "C" __global__ void planted(volatile float* out, unsigned long long descr
 """  # noqa: E501
 
 
-def compile_planted(cubin, place, text):
-    """Writes the cubin and returns the log. The library compiles only its own sources, so this calls NVRTC."""
+def compile_source(source, *more_options):
+    """The cubin, if there is one, and the log. The library compiles only its own sources, so this calls NVRTC."""
     nvrtc, program, size = ctypes.CDLL(runtime.info().nvrtc.path), ctypes.c_void_p(), ctypes.c_size_t()
-    macros = dict.fromkeys(("BETWEEN_WGMMAS", "INNER_LOOP", "OUTER_LOOP"), "") | {place: text}
-    options = [b"-arch=sm_90a", b"--ptxas-options=-v", b"--no-cache"]
-    options += [f"-D{name}={value}".encode() for name, value in macros.items()]
+    options = "-arch=sm_90a", "-std=c++20", "-default-device", "--ptxas-options=-v", "--no-cache", *more_options
 
     def result(kind):
         getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
@@ -81,13 +129,13 @@ def compile_planted(cubin, place, text):
         getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
         return buffer
 
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), PLANTED.encode(), b"planted.cu", 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-    log = result("ProgramLog").value.decode()
-    assert status == 0, log
-    cubin.write_bytes(result("CUBIN").raw)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"planted.cu", 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    )
+    cubin, log = result("CUBIN").raw if status == 0 else None, result("ProgramLog").value.decode()
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return log
+    return cubin, log
 
 
 @pytest.mark.parametrize(
@@ -99,7 +147,9 @@ def compile_planted(cubin, place, text):
     ],
 )
 def test_a_planted_fault_is_found(place, text, expected, tmp_path):
-    log = compile_planted(tmp_path / "planted.cubin", place, text)
+    macros = dict.fromkeys(("BETWEEN_WGMMAS", "INNER_LOOP", "OUTER_LOOP"), "") | {place: text}
+    cubin, log = compile_source(PLANTED, *(f"-D{name}={value}" for name, value in macros.items()))
+    (tmp_path / "planted.cubin").write_bytes(cubin)
     listing = disassemble(tmp_path / "planted.cubin")
     assert bool(SPILL.search(listing)) == (text == "SPILL")
     assert {fault.partition(":")[0] for fault in faults(listing, log)} == expected

@@ -387,7 +387,7 @@ WIDE = torch.zeros(3, 16)
         (lambda: sb.sample(X, 0.5, 0), TypeError, "seeds is of type float; it must be an integer"),
         (lambda: sb.sample(X, 0, X[0].int()), ValueError, r"positions has shape \[8\]"),
         (lambda: sb.sample(X, 0, 0, temperature=-0.5), ValueError, "temperature is -0.5"),
-        (lambda: sb.sample(X, 0, 0, top_k=-1), ValueError, "top_k is -1; it must be positive, or 0"),
+        (lambda: sb.sample(X, 2**64, 0), ValueError, "seeds is 18446744073709551616; it must fit 64 bits"),
         (lambda: sb.sample(X, 0, 0, top_p=1.5), ValueError, "top_p is 1.5; it must be from 0 to 1"),
         (lambda: sb.sample(X, 0, 0, min_p=NAN), ValueError, "min_p is nan; it must be from 0 to 1"),
     ],

@@ -143,3 +143,17 @@ def test_rows_without_a_distribution_give_minus_one(device, length, dtype):
     assert logprobs[:8].isnan().all()
     assert logprobs[8] == 0
     assert sb.sample(x[:3], 0, 0, temperature=0, index_dtype=torch.int32).tolist() == [-1] * 3
+
+
+def test_a_negative_top_k_is_no_filter(device):
+    row = normal((500,), device, 1)
+    assert_same_bits(draws(row, 64, top_k=-1), draws(row, 64))
+
+
+@pytest.mark.parametrize("seed", [2**63, 2**64 - 1])
+def test_a_seed_is_its_64_bits(device, seed):
+    row = normal((500,), device, 1)
+    expected = draws(row, 64, seeds=seed - 2**64)
+    assert_same_bits(draws(row, 64, seeds=seed), expected)
+    assert_same_bits(draws(row, 64, seeds=torch.tensor([seed], dtype=torch.uint64, device=device)), expected)
+    assert_same_bits(torch.compile(draws, fullgraph=True, backend="eager")(row, 64, seeds=seed), expected)

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 import samebits as sb
@@ -30,6 +32,25 @@ def test_a_call_that_needs_gradients_is_refused(x, argument):
     arguments = {"a": x, "b": x, "bias": x[0], "out": torch.empty_like(x)}
     with pytest.raises(ValueError, match=rf"{argument} requires grad.*torch\.no_grad\(\)"):
         sb.gemm(**arguments | {argument: torch.nn.Parameter(arguments[argument])})
+
+
+@pytest.mark.parametrize("gemm", [sb.gemm, lambda a, b: torch.ops.samebits.gemm(a, b)[0]], ids=["function", "operator"])
+def test_a_forward_mode_tangent_is_refused(x, gemm):
+    import samebits.torch_ops  # noqa: F401
+
+    with forward_ad.dual_level(), torch.no_grad():
+        assert_same_bits(gemm(x, x), sb.gemm(x, x))
+        with pytest.raises(ValueError, match="b has a forward-mode tangent"):
+            gemm(x, forward_ad.make_dual(x, x))
+    with pytest.raises((ValueError, RuntimeError)):
+        torch.func.jvp(lambda b: gemm(x, b), (x,), (x,))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+def test_a_tracer_that_would_record_a_constant_is_refused(x, trace):
+    with pytest.raises(ValueError, match=r"can't record this call; use torch\.compile"):
+        trace(lambda a: sb.gemm(a, a), x)
 
 
 def test_autograd_notices_a_write_to_out(x):

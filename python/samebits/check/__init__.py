@@ -1,6 +1,6 @@
 """The promises and the accuracy limits, as trials to run on this machine."""
 
-from samebits.check import attention, gdn, gemm, gemm_formats, moe, rows, scan
+from samebits.check import attention, gdn, gemm, gemm_formats, moe, recorded, rows, scan
 from samebits.check.backend import Backend, Cpu
 from samebits.check.trial import Finding, Trial
 
@@ -15,6 +15,7 @@ _OPERATORS = (
     rows,
     gdn,
     scan,
+    recorded,
 )
 
 

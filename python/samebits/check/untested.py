@@ -8,6 +8,7 @@ import numpy as np
 
 import samebits as sb
 from samebits import check
+from samebits.check import recorded
 from samebits.check.backend import Backend
 from samebits.check.trial import ELEMENTS, Array, Finding, Operand, Trial, normal, within_limits
 
@@ -45,7 +46,7 @@ def on_gpu(index: int) -> list[Trial]:
 
 def trials(backend: Backend) -> list[Trial]:
     """The CPU models an H100's tensor core, so no other GPU is held to its bits."""
-    usual = [trial for trial in check.trials(backend) if not trial.promise.startswith("replayable")]
+    usual = [trial for trial in check.trials(backend) if not trial.promise.startswith(("replayable", recorded.PROMISE))]
     return [*_gemm_trials(backend), *usual]
 
 

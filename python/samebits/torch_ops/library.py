@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 import samebits as sb
 from samebits.torch_ops import results, schema
@@ -49,6 +50,7 @@ class Overload:
         tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
         _LIBRARY.define(f"{name}({', '.join([*positional, '*', *keywords])}) -> ({returns})", tags=tags)  # type: ignore[no-untyped-call]
         _LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, self._autograd, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"samebits::{name}", self._fake, lib=_LIBRARY)
         self.op = getattr(getattr(torch.ops.samebits, operator.name), overload)
 
@@ -74,10 +76,19 @@ class Overload:
         ]
         return self._allocated((first, *others), arguments)
 
-    def _fake(self, *args: Any, **kwargs: Any) -> Any:
+    def _autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch's default would take a missing derivative for 0."""
         for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
-            if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            if not isinstance(value, torch.Tensor):
+                continue
+            if value.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"{name} requires grad, and samebits computes no gradients; use torch.no_grad()")
+            if forward_ad.unpack_dual(value).tangent is not None:
+                raise ValueError(f"{name} has a forward-mode tangent, and samebits computes no derivatives")
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+    def _fake(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
         return self._allocated(self._operator.fake(**arguments), arguments)
 

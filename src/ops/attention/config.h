@@ -101,9 +101,7 @@ struct Config {
 
   // Shared memory: Q, each consumer warp's own, the inbox, the K stages, the V stages, the mailbox for work, and the
   // barriers. The stages take what the rest leaves.
-  SB_CONSTEVAL int shared_budget() const {
-    return (core::sm90_shared_bytes + 1024) / blocks_per_sm() - 1024;
-  }
+  SB_CONSTEVAL int shared_budget() const { return (core::sm90_shared_bytes + 1024) / blocks_per_sm() - 1024; }
   SB_CONSTEVAL int usable_bytes() const { return shared_budget() - 1024; }
   SB_CONSTEVAL int warps_offset() const { return q_tile().bytes(); }
   SB_CONSTEVAL int inbox_offset() const { return warps_offset() + consumer_warps() * warp_bytes(); }
@@ -123,9 +121,7 @@ struct Config {
   SB_CONSTEVAL int k_barriers() const { return q_barriers() + core::ring_barrier_bytes(1); }
   SB_CONSTEVAL int v_barriers() const { return k_barriers() + core::ring_barrier_bytes(k_stages()); }
   SB_CONSTEVAL int inbox_barriers() const { return v_barriers() + core::ring_barrier_bytes(v_stages()); }
-  SB_CONSTEVAL int scrub_barrier() const {
-    return inbox_barriers() + core::ring_barrier_bytes(inbox_stages());
-  }
+  SB_CONSTEVAL int scrub_barrier() const { return inbox_barriers() + core::ring_barrier_bytes(inbox_stages()); }
   SB_CONSTEVAL int ask_barrier() const { return scrub_barrier() + 8; }
   SB_CONSTEVAL int shared_bytes() const { return ask_barrier() + 8; }
 };

@@ -5,12 +5,13 @@
 #include <cmath>
 #include <memory>
 #include <numbers>
-#include <utility>
 #include <vector>
 
+#include "common/checks.h"
 #include "cpu/formats.h"
 #include "cpu/lanes.h"
 #include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/attention/cpu_tile.h"
 #include "ops/attention/problem.h"
 
@@ -74,27 +75,16 @@ struct Share {
   i64 count;
 };
 
-/// Cuts every sequence's rows into shares. Offsets that decrease make sequences overlap; a row then goes to the first
-/// that claims it, so that no two threads write it.
+/// Cuts every sequence's rows into shares.
 std::vector<Share> share_out(const Problem& problem) {
   const Sequences& sequences = problem.sequences;
   const i64 group = problem.heads() / problem.kv_heads();
   std::vector<Share> shares;
-  const auto add = [&](int index, Range rows) {
+  for (int index = 0; index < sequences.count_with_padding(); ++index) {
+    const Range rows = sequences[index].rows;
     for (i64 first = rows.begin * group; first < rows.end * group; first += rows_per_task) {
       shares.push_back({index, first, lesser(rows_per_task, rows.end * group - first)});
     }
-  };
-  if (sequences.q_offsets) {
-    const int leading_padding = sequences.count + 1;
-    add(leading_padding, sequences[leading_padding].rows);
-    int claimed = sequences[leading_padding].rows.end;
-    for (int index = 0; index < leading_padding; ++index) {
-      const int end = greater(claimed, sequences[index].rows.end);
-      add(index, {std::exchange(claimed, end), end});
-    }
-  } else {
-    for (int index = 0; index < sequences.count; ++index) add(index, sequences[index].rows);
   }
   std::ranges::reverse(shares);  // the longest causal rows first
   return shares;
@@ -131,6 +121,7 @@ class Task {
     const auto buffer = std::make_unique<KeyTile>();
 
     for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
+      cpu::allow_interrupt();
       const Range positions = keys_of_tile(tile);
       read_keys(intersect(keys, positions), *buffer);
       for (Row& row : rows_) {
@@ -173,9 +164,10 @@ class Task {
     const Partial& total = row.total;
     const float sink = problem_.sinks ? cpu::load(problem_.sinks, row.head) : -HUGE_VALF;
     const float maximum = greater(total.reference, sink * log2_e);
-    const float weight = cpu::exp2(total.reference - maximum);
+    const bool lost = is_beyond_precision(total.reference);
+    const float weight = lost ? NAN : cpu::exp2(total.reference - maximum);
     const float sink_weight = cpu::exp2(sink * log2_e - maximum);
-    const bool blind = total.divisor == 0;
+    const bool blind = total.divisor == 0 && !lost;
 
     if (problem_.has_lse) {
       const float lse = (maximum + std::log2(std::fma(total.mass, weight, sink_weight))) * std::numbers::ln2_v<float>;
@@ -227,16 +219,18 @@ StepRules step_rules(DType weights, int head_dim, int value_dim, float scale, fl
 }
 
 void run_cpu(const Problem& problem) {
+  const Sequences& sequences = problem.sequences;
+  check::rising_on_host("q_offsets", sequences.q_offsets, sequences.count + 1, sequences.q_rows);
+  check::rising_on_host("kv_offsets", sequences.kv_offsets, sequences.count + 1, sequences.kv_rows);
   const std::vector<Share> shares = share_out(problem);
-  u32 amax = 0;
+  std::vector<u32> maxima(shares.size() * problem.kv_heads());
 
-  cpu::parallel_for(std::ssize(shares) * problem.kv_heads(), [&](i64 index) {
+  cpu::parallel_for(std::ssize(maxima), [&](i64 index) {
     Task task(problem, shares[index % std::ssize(shares)], static_cast<int>(index / std::ssize(shares)));
     task.attend();
-    const u32 largest = task.write();
-#pragma omp critical(samebits_amax)
-    amax = greater(amax, largest);
+    maxima[index] = task.write();
   });
+  const u32 amax = maxima.empty() ? 0 : std::ranges::max(maxima);
   if (problem.amax != nullptr) cpu::store(problem.amax, DType::f32, 0, std::bit_cast<float>(amax));
 }
 

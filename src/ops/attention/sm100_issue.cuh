@@ -32,7 +32,9 @@ class Issuer {
   }
 
  private:
-  [[nodiscard]] SB_INLINE u32 scales_address(int tile) const { return tensor_ + (C.scales_column() + tile * core::scale_tile_columns); }
+  [[nodiscard]] SB_INLINE u32 scales_address(int tile) const {
+    return tensor_ + (C.scales_column() + tile * core::scale_tile_columns);
+  }
 
   /// A product waits for the copies before it. The products that read the last scales here have ended, or their stage
   /// could not have been filled again.

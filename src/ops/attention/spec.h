@@ -23,6 +23,12 @@ inline constexpr float lazy_headroom_log2 = 15.0F;
 /// The running maximum starts here and not at −inf, so that a tile with no visible key needs no special case.
 inline constexpr float no_maximum = -0x1p127F;
 
+/// A reference point is a logit rounded to FP32. Where that rounding can be off by more than a few powers of 2, the
+/// weights overflow or vanish, so such a row's results are NaN and never a plausible number.
+constexpr bool is_beyond_precision(float reference) {
+  return reference != no_maximum && (reference > 0x1p26F || reference < -0x1p26F);
+}
+
 inline constexpr int max_head_dim = 256;
 inline constexpr int max_length = 1 << 28;
 /// A side of the window that hides nothing. Sums of it and two lengths fit an int.

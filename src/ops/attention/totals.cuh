@@ -53,9 +53,10 @@ class Finish {
     const float weights = Fp8 ? row.rounded : row.exact;
     const float sink = results.sinks ? core::read_float(results.sinks, head) : negative_infinity();
     const float max = fmaxf(row.reference, sink * log2_e);
-    const float shrink = ptx::exp2(row.reference - max);
+    const bool lost = is_beyond_precision(row.reference);
+    const float shrink = lost ? __uint_as_float(0x7fffffff) : ptx::exp2(row.reference - max);
     const float sink_weight = ptx::exp2(sink * log2_e - max);
-    blank = weights == 0.0F || !real;
+    blank = (weights == 0.0F && !lost) || !real;
     lse = blank ? sink : (max + ptx::log2(__fmaf_rn(row.exact, shrink, sink_weight))) * ln_2;
     factor_ = shrink * ptx::reciprocal(__fmaf_rn(weights, shrink, sink_weight)) * results.v_scale.f32_or(kv_head, 1);
   }

@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(C.threads()) transpose_v(const __grid_constant
     const auto place = [&](int c) {
       return gather_byte(word(2 * c), word(2 * c + 1), word(2 * c + 8), word(2 * c + 9), i % 4);
     };
-    *reinterpret_cast<uint4*>(out + core::offset_in<shape>(column + i, first_key)) = {place(0), place(1), place(2), place(3)};
+    *reinterpret_cast<uint4*>(out + core::offset_in<shape>(column + i, first_key)) = {place(0), place(1), place(2),
+                                                                                      place(3)};
   }
 }
 

@@ -6,8 +6,9 @@
 
 #include "common/activate.h"
 #include "cpu/formats.h"
-#include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/conv/problem.h"
+#include "ops/recurrent/check.h"
 
 namespace samebits::ops::conv {
 namespace {
@@ -70,6 +71,7 @@ void run_task(const Params& p, const recurrent::Span& span, i64 first, i64 count
     for (const Channel& channel : channels) channel.save(slot, view);
   };
   for (int token = 0; token < span.length; ++token) {
+    cpu::allow_interrupt();
     const u8* x = recurrent::at(p.x, span.batch, span.first + token, first, size);
     u8* out = recurrent::at(p.out, span.batch, span.first + token, first, size);
     for (i64 c = 0; c < count; ++c) {
@@ -86,6 +88,7 @@ void run_task(const Params& p, const recurrent::Span& span, i64 first, i64 count
 }  // namespace
 
 void run_cpu(const Params& params) {
+  recurrent::check_on_host(params.sequences);
   const i64 channels = params.x.shape[2];
   const i64 slices = ceil_div(channels, task_channels);
   cpu::parallel_for(params.sequences.spans() * slices, [&](i64 task) {

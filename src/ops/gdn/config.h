@@ -151,9 +151,7 @@ struct SolveConfig {
   // A team's share, after its tiles of q and k:
   SB_CONSTEVAL int factors_offset() const { return 2 * key_tile().bytes(); }
   SB_CONSTEVAL int barrier_offset() const { return factors_offset() + heads * warp_bytes; }
-  SB_CONSTEVAL int team_bytes() const {
-    return round_up(barrier_offset() + core::ring_barrier_bytes(1), 1024);
-  }
+  SB_CONSTEVAL int team_bytes() const { return round_up(barrier_offset() + core::ring_barrier_bytes(1), 1024); }
   SB_CONSTEVAL int teams_per_sm(int team_warps) const {
     return lesser(warps / team_warps, core::sm90_shared_bytes / team_bytes());
   }

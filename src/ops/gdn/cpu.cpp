@@ -5,8 +5,10 @@
 
 #include "cpu/formats.h"
 #include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/gdn/cpu_step.h"
 #include "ops/gdn/problem.h"
+#include "ops/recurrent/check.h"
 
 namespace samebits::ops::gdn {
 namespace {
@@ -41,6 +43,7 @@ class Head {
       for_each_entry(sequences.state, [&](float& entry, i64 index) { entry = cpu::load(slot, type_, index); });
     }
     for (int token = 0; token < span_.length; ++token) {
+      cpu::allow_interrupt();
       advance(token, form == Form::decode && type_ == DType::bf16);
       if (u8* snapshot = sequences.snapshot(span_.sequence, token, size_of(type_))) save(snapshot, sequences.snapshots);
     }
@@ -116,6 +119,7 @@ class Head {
 void step_portable(const Step& token, float* state, float* out) { step(token, state, out); }
 
 void run_cpu(const Operands& operands, Form form) {
+  recurrent::check_on_host(operands.sequences);
   const int heads = operands.heads();
   cpu::parallel_for(i64{operands.sequences.spans()} * heads, [&](i64 task) {
     const recurrent::Span span = operands.sequences.span(static_cast<int>(task / heads));

@@ -330,8 +330,9 @@ struct Sweep {
       ptx::barrier_sync(out_full, out_threads);
 #pragma unroll
       for (int token = 0; token < chunk_tokens; token += turn_tokens) {
-        ptx::load_u32x4(ptx::shared_base() + C.out_offset() + core::offset_in<C.value_tile()>(first + token, 2 * column),
-                        pieces[token / turn_tokens].words);
+        ptx::load_u32x4(
+            ptx::shared_base() + C.out_offset() + core::offset_in<C.value_tile()>(first + token, 2 * column),
+            pieces[token / turn_tokens].words);
       }
       ptx::barrier_arrive(out_empty, out_threads);
     }

@@ -82,9 +82,7 @@ struct Config {
     return b_transposed ? core::TileShape{b, block_k(), count} : core::TileShape{b, count, block_k() / values_in(b)};
   }
   /// One warp's part of the output tile.
-  SB_CONSTEVAL core::TileShape out_rows() const {
-    return {out, core::warp_rows, warp_columns() / values_in(out)};
-  }
+  SB_CONSTEVAL core::TileShape out_rows() const { return {out, core::warp_rows, warp_columns() / values_in(out)}; }
 
   /// Block scales that a row has in a stage, and the words that hold them. One-byte scales keep their place within a
   /// word, so they may start up to 3 bytes in.
@@ -94,9 +92,7 @@ struct Config {
     return scales_elements(blocks) ? ceil_div(scales_in_stage(blocks) + 3, 4) : scales_in_stage(blocks);
   }
   /// Where 128 rows of `b` share a scale, whether those of a tile may change anywhere and not just in its middle.
-  SB_CONSTEVAL bool straddles() const {
-    return b_blocks == Format::fp8_128x128 && (block_n & (block_n - 1)) != 0;
-  }
+  SB_CONSTEVAL bool straddles() const { return b_blocks == Format::fp8_128x128 && (block_n & (block_n - 1)) != 0; }
   /// Rows of scales for each half of b's tile.
   SB_CONSTEVAL int b_scale_rows() const { return b_blocks == Format::fp8_128x128 ? 1 : block_n / 2; }
 
@@ -134,9 +130,7 @@ struct Config {
     return lesser((core::sm90_shared_bytes - rest) / (stage_bytes() + stage_scale_bytes()), max_stages);
   }
   SB_CONSTEVAL int staging_offset() const { return stages() * stage_bytes(); }
-  SB_CONSTEVAL int transposed_offset() const {
-    return staging_offset() + consumer_warps() * warp_staging_bytes();
-  }
+  SB_CONSTEVAL int transposed_offset() const { return staging_offset() + consumer_warps() * warp_staging_bytes(); }
   SB_CONSTEVAL int relay_offset() const { return transposed_offset() + consumers() * transposed_bytes(); }
   SB_CONSTEVAL int table_offset() const { return relay_offset() + relay_bytes(); }
   SB_CONSTEVAL int columns_offset() const { return table_offset() + table_bytes(); }

@@ -4,9 +4,10 @@
 #include <vector>
 
 #include "common/activate.h"
+#include "common/checks.h"
 #include "cpu/formats.h"
-#include "cpu/machine.h"
 #include "cpu/tensor_core.h"
+#include "cpu/threads.h"
 #include "ops/gemm/cpu_panels.h"
 #include "ops/gemm/problem.h"
 
@@ -68,6 +69,7 @@ void accumulate(const Problem& problem, const Matrices& weights, const Tile& til
 
   std::memset(totals, 0, tile.rows * sizeof totals[0]);
   for (i64 k = 0; k < problem.k(); k += panel_depth) {
+    cpu::allow_interrupt();
     const int depth = round_up(static_cast<int>(lesser<i64>(panel_depth, problem.k() - k)), block);
     if (!promotes) {
       cpu::multiply_add(a.read(k, depth), b.read(k, depth), depth, totals);
@@ -160,14 +162,11 @@ void zero_rows(const View4& out, i64 begin, i64 end) {
 void run_grouped(const Problem& problem) {
   const Groups& groups = problem.groups;
   const auto offset = [&](int group) { return clamped<i64>(groups.offsets.index_or(group, 0), 0, problem.m()); };
+  check::rising_on_host("offsets", groups.offsets, groups.count + 1, problem.m());
   std::vector<Tile> bands;
-  i64 taken = 0;  // where offsets fall, a row goes to its first group, so no two tasks write it
   for (int group = 0; group < groups.count; ++group) {
     const i64 end = offset(group + 1);
-    for (i64 row = greater(offset(group), taken); row < end; row += panel_rows) {
-      bands.push_back(band(0, group, row, end));
-      taken = end;
-    }
+    for (i64 row = offset(group); row < end; row += panel_rows) bands.push_back(band(0, group, row, end));
   }
   const i64 tiles_n = ceil_div<i64>(problem.n(), panel_rows);
   cpu::parallel_for(std::ssize(bands) * tiles_n,

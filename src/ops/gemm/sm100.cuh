@@ -46,9 +46,11 @@ SB_INLINE void multiply_tiles(Machine<C>& m) {
     for (int step = 0; step < Config::steps; ++step) {
       const u32 first_scale = step * C.mma().step_scales();
       const u32 of_a = scales + first_scale / 4 * core::scale_tile_columns;
-      const core::SharedDescriptor b_step = C.gemm.b_transposed ? core::down_columns<C.b_tile()>(b, step) : core::along_rows<C.b_tile()>(b, step);
-      ptx::tensor_mma<C.mma()>(memory + buffer * C.gemm.block_n, core::along_rows<C.a_tile()>(a, step), b_step, accumulate || step > 0,
-                           {of_a, of_a + tiles * core::scale_tile_columns, first_scale % 4, first_scale % 4});
+      const core::SharedDescriptor b_step =
+          C.gemm.b_transposed ? core::down_columns<C.b_tile()>(b, step) : core::along_rows<C.b_tile()>(b, step);
+      ptx::tensor_mma<C.mma()>(memory + buffer * C.gemm.block_n, core::along_rows<C.a_tile()>(a, step), b_step,
+                               accumulate || step > 0,
+                               {of_a, of_a + tiles * core::scale_tile_columns, first_scale % 4, first_scale % 4});
     }
   });
 }

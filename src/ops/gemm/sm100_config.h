@@ -17,15 +17,11 @@ struct Config {
   SB_CONSTEVAL bool paired() const { return pair_size == 2; }
   /// The tensor core applies one-byte scales itself, if both operands have the same format. Other quantized operands
   /// that Hopper decodes are decoded here too.
-  SB_CONSTEVAL bool native() const {
-    return scales_elements(gemm.a_blocks) && gemm.a_blocks == gemm.b_blocks;
-  }
+  SB_CONSTEVAL bool native() const { return scales_elements(gemm.a_blocks) && gemm.a_blocks == gemm.b_blocks; }
   SB_CONSTEVAL bool decodes_b() const { return gemm.decoded() && !native(); }
   SB_CONSTEVAL bool decodes_a() const { return gemm.decodes_a() && !native(); }
   SB_CONSTEVAL bool prepared() const { return gemm.decoded(); }
-  SB_CONSTEVAL bool promotes() const {
-    return prepared() ? scales_partial_sums(gemm.b_blocks) : is_fp8(gemm.a);
-  }
+  SB_CONSTEVAL bool promotes() const { return prepared() ? scales_partial_sums(gemm.b_blocks) : is_fp8(gemm.a); }
 
   SB_CONSTEVAL core::Mma mma() const {
     using enum core::MmaKind;
@@ -74,9 +70,7 @@ struct Config {
   SB_CONSTEVAL int scales_offset() const {
     return b_load_offset() + b_load_bytes() + (decodes_a() ? a_load().bytes() : 0);
   }
-  SB_CONSTEVAL int stage_bytes() const {
-    return scales_offset() + 2 * scale_tiles() * core::scale_tile_bytes;
-  }
+  SB_CONSTEVAL int stage_bytes() const { return scales_offset() + 2 * scale_tiles() * core::scale_tile_bytes; }
 
   /// The finishers hold sums as Hopper's consumers of plain operands do, so they run the epilogue of this kernel.
   SB_CONSTEVAL gemm::Config epilogue() const {
@@ -89,9 +83,7 @@ struct Config {
   // Shared memory: the stages, the epilogue's part, launch control's reply, the mail, the barriers, and the address of
   // the tensor memory.
   static constexpr int tail_bytes = reply_bytes + core::mailbox_bytes(sizeof(Tile)) + 8 * barrier_kinds * max_slots + 4;
-  SB_CONSTEVAL int epilogue_bytes() const {
-    return epilogue().mailbox_offset() - epilogue().staging_offset();
-  }
+  SB_CONSTEVAL int epilogue_bytes() const { return epilogue().mailbox_offset() - epilogue().staging_offset(); }
   SB_CONSTEVAL int stages() const {
     return lesser((core::sm100_shared_bytes - epilogue_bytes() - tail_bytes) / stage_bytes(), max_slots);
   }
@@ -107,7 +99,9 @@ struct Config {
   SB_CONSTEVAL int sum_buffers() const { return promotes() && gemm.block_n <= 128 ? 4 : 2; }
   SB_CONSTEVAL int scales_column() const { return sum_buffers() * gemm.block_n; }
   SB_CONSTEVAL int stage_columns() const { return 2 * scale_tiles() * core::scale_tile_columns; }
-  SB_CONSTEVAL int tensor_columns() const { return core::allocated_columns(scales_column() + stages() * stage_columns()); }
+  SB_CONSTEVAL int tensor_columns() const {
+    return core::allocated_columns(scales_column() + stages() * stage_columns());
+  }
 
   SB_CONSTEVAL Protocol protocol() const {
     return {.stages = stages(),

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "cpu/formats.h"
-#include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/moe/problem.h"
 
 namespace samebits::ops::moe {

@@ -4,6 +4,7 @@
 
 #include "cpu/formats.h"
 #include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/quantize/cpu_types.h"
 #include "ops/quantize/problem.h"
 #include "ops/quantize/spec.h"

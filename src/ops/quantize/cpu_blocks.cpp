@@ -1,6 +1,6 @@
 // The block-scaled formats on the CPU, over the same cells as on the GPU.
 #include "cpu/formats.h"
-#include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/quantize/block_scale.h"
 #include "ops/quantize/cpu_types.h"
 #include "ops/quantize/problem.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <unordered_map>
 
 #include "common/fail.h"
 
@@ -123,6 +124,32 @@ void list_memory(check::Footprint& memory, const MutableTensorView& state, const
   memory.reads("snapshot_slots", options.snapshot_slots);
   options.update_state || options.snapshot_slots ? memory.writes({"state", state}) : memory.reads({"state", state});
   if (options.snapshots) memory.writes({"snapshots", *options.snapshots});
+}
+
+void check_on_host(const Sequences& sequences) {
+  check::rising_on_host("offsets", sequences.offsets, sequences.count + 1, sequences.tokens);
+  struct Use {
+    int sequence;
+    bool written;
+  };
+  std::unordered_map<i64, Use> uses;  // of each slot: its first user, and whether anyone writes it
+  const auto use = [&](i64 slot, int sequence, bool written) {
+    if (slot < 0 || slot >= sequences.state.shape[0]) return;
+    Use& first = uses.try_emplace(slot, Use{sequence, written}).first->second;
+    first.written = first.written || written;
+    if (first.sequence != sequence && first.written) {
+      fail(value, "sequences ", first.sequence, " and ", sequence, " both name slot ", slot,
+           " of state; a slot that the call writes must belong to one sequence");
+    }
+  };
+  for (int index = 0; index < sequences.spans(); ++index) {
+    const Span span = sequences.span(index);
+    if (span.padding() || span.length == 0) continue;
+    use(span.slot, span.sequence, sequences.update_state);
+    for (int step = 0; sequences.snapshot_slots && step < lesser(span.length, sequences.snapshot_steps); ++step) {
+      use(sequences.snapshot_slot(span.sequence, step), span.sequence, true);
+    }
+  }
 }
 
 bool aligned(const View4& view, int axes, int bytes) {

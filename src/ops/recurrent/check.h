@@ -22,6 +22,9 @@ Sequences describe(const check::Named& tokens, const MutableTensorView& state, c
 /// Lists the index arrays, the state and the snapshots. All else that the call reads has been listed.
 void list_memory(check::Footprint& memory, const MutableTensorView& state, const SequenceOptions& options);
 
+/// For the CPU back end, which can read index arrays: offsets don't fall, and no sequence writes another's slot.
+void check_on_host(const Sequences& sequences);
+
 /// Whether the view starts on a multiple of `bytes`, and so does every step along its first `axes` axes.
 bool aligned(const View4& view, int axes, int bytes);
 

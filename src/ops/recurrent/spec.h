@@ -64,11 +64,15 @@ struct Sequences {
     return span;
   }
 
+  [[nodiscard]] constexpr i64 snapshot_slot(int sequence, int step) const {
+    return snapshot_slots.index_at(sequence * snapshot_slots.stride + step * slots_step_stride);
+  }
+
   /// Where the state after token `step` goes, or null. Its elements have the strides of `snapshots`.
   [[nodiscard]] constexpr u8* snapshot(int sequence, int step, int element_bytes) const {
     if (step >= snapshot_steps) return nullptr;
     if (!snapshot_slots) return at(snapshots, sequence, 0, 0, element_bytes) + step * step_stride * element_bytes;
-    const i64 slot = snapshot_slots.index_at(sequence * snapshot_slots.stride + step * slots_step_stride);
+    const i64 slot = snapshot_slot(sequence, step);
     return in_pool(slot) ? at(snapshots, slot, 0, 0, element_bytes) : nullptr;
   }
 

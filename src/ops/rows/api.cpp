@@ -120,12 +120,9 @@ struct SampleCall : Call<SampleParams> {
       : Call(rows_of("logits", logits)) {
     if (logits.shape[-1] == 0) fail(value, "logits has shape ", logits.shape, "; its rows must not be empty");
     check_temperature(options.temperature);
-    if (const auto* k = std::get_if<std::int64_t>(&options.top_k); k && *k < 0) {
-      fail(value, "top_k is ", *k, "; it must be positive, or 0 to keep all tokens");
-    }
     check_probability("top_p", options.top_p);
     check_probability("min_p", options.min_p);
-    arguments.reads("seeds", seeds, params.seed);
+    arguments.reads("seeds", seeds, params.seed, {DType::i32, DType::i64, DType::uint64});
     arguments.reads("positions", positions, params.position);
     arguments.reads("temperature", options.temperature, params.temperature);
     arguments.reads("top_k", options.top_k, params.top_k);

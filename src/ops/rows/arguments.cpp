@@ -46,9 +46,10 @@ void Arguments::reads(const char* name, const PerRow<float>& given, Setting<floa
   }
 }
 
-void Arguments::reads(const char* name, const PerRow<std::int64_t>& given, Setting<i64>& setting) {
+void Arguments::reads(const char* name, const PerRow<std::int64_t>& given, Setting<i64>& setting, check::DTypes types) {
   if (const auto* view = std::get_if<TensorView>(&given)) {
-    reads({name, *view}, setting.tensor, Has::one, index_types);
+    reads({name, *view}, setting.tensor, Has::one, types);
+    if (view->dtype == DType::uint64) setting.tensor.dtype = DType::i64;  // the kernels read the same bits
   } else {
     setting.number = std::get<std::int64_t>(given);
   }

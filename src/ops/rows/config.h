@@ -107,9 +107,7 @@ struct Shape {
   SB_CONSTEVAL int per_lane() const { return held * run; }
   SB_CONSTEVAL int step() const { return lanes * run; }
   SB_CONSTEVAL int span() const { return lanes * per_lane(); }
-  SB_CONSTEVAL int max_threads() const {
-    return reach == Reach::lanes ? 128 : reach == Reach::block ? 512 : 1024;
-  }
+  SB_CONSTEVAL int max_threads() const { return reach == Reach::lanes ? 128 : reach == Reach::block ? 512 : 1024; }
 };
 
 /// How far a lane's element `i` lies past its first.

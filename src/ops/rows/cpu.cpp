@@ -8,6 +8,7 @@
 
 #include "cpu/formats.h"
 #include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/quantize/cpu_types.h"
 #include "ops/rows/problem.h"
 #include "ops/rows/spec.h"
@@ -171,6 +172,7 @@ void run_cpu(const ActivationParams& params) {
   constexpr int piece = 1 << 14;
   for_each_row(params.batch, [&](const Row& row) {
     for (int first = 0; first < params.batch.length; first += piece) {
+      if (first > 0) cpu::allow_interrupt();
       of_kind[static_cast<int>(params.function.kind)](params, row, first, lesser(piece, params.batch.length - first));
     }
   });

@@ -287,7 +287,8 @@ void add_representatives(std::vector<Kernel>& kernels) {
                   kernel_of(SoftmaxConfig{cluster_shape(4), bf16, f32, SoftmaxForm::log}),
                   kernel_of(SoftmaxConfig{cluster_shape(1), bf16, f32, SoftmaxForm::picked_log}),
                   kernel_of(TopKConfig{lanes, bf16}), kernel_of(TopKConfig{lanes_shape(512, 16, 4), f32}),
-                  kernel_of(TopKConfig{cluster_shape(8), f16}), kernel_of(SampleConfig{cluster_shape(4), f32})});
+                  kernel_of(TopKConfig{cluster_shape(8), f16}), kernel_of(SampleConfig{cluster_shape(4), f32}),
+                  kernel_of(SampleConfig{cluster_shape(8), bf16})});
 }
 
 template void run_gpu(NormParams&, Device, const Execution&);

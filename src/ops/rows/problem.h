@@ -33,7 +33,8 @@ class Arguments {
 
   void reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = value_types);
   void reads(const char* name, const PerRow<float>& given, Setting<float>& setting);
-  void reads(const char* name, const PerRow<std::int64_t>& given, Setting<i64>& setting);
+  void reads(const char* name, const PerRow<std::int64_t>& given, Setting<i64>& setting,
+             check::DTypes types = index_types);
   /// Comes after all that is read. A row of `values` may be an input's own memory, element for element.
   void writes(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = value_types, i64 length = -1);
 

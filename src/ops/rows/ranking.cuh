@@ -176,7 +176,8 @@ class Ranking {
  private:
   static constexpr int part_length = Source<S, Type>::part_length;
 
-  /// Calls `visit(values, index)` for the parts that reach the key `floor`. Element i lies `offset_in<S>(i)` past `index`.
+  /// Calls `visit(values, index)` for the parts that reach the key `floor`. Element i lies `offset_in<S>(i)` past
+  /// `index`.
   template <class Visit>
   SB_INLINE void for_each_part(u32 floor, const Span& span, const Visit& visit) const {
     x_.for_each_part(span, [&](const auto& values, int first) {

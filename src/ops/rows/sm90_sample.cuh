@@ -227,6 +227,9 @@ __global__ void __launch_bounds__(C.shape.max_threads()) sample(const __grid_con
   team.for_each_row([&](const Row& row) {
     Source<C.shape, C.x> x(team, params.x.at(row), Padding::minus_infinity);
     const Draw draw(params, row);
+    // The sampler needs every register, so it reads the options from here. `find_peaks` has the barrier in between.
+    Draw& shared_draw = shared_variable<Draw>();
+    if (team.thread() == 0) shared_draw = draw;
     x.stash(team);
     const int k = draw.temperature == 0 ? 1 : draw.top_k;
     const Peaks peaks = find_peaks(team, x, k);
@@ -236,7 +239,7 @@ __global__ void __launch_bounds__(C.shape.max_threads()) sample(const __grid_con
     float sum = 0;
     if (for_all(softmax.is_defined() && draw.is_in_range())) {
       if (params.logprobs.present) sum = weigh_row(team, x, softmax).sum;
-      Sampler<C.shape, C.x> sampler(team, x, draw, softmax);
+      Sampler<C.shape, C.x> sampler(team, x, shared_draw, softmax);
       if (for_all(peaks.has_bar)) {
         token = sampler.among_few(k, peaks.bar);
       } else if (for_all(k == team.length() && (draw.top_p == 1 || team.shared().histogram_bytes > 0))) {

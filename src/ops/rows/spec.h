@@ -156,6 +156,7 @@ struct Draw {
   int top_k;  // the row's length, if all are kept
   u64 random;
 
+  Draw() = default;
   SB_EITHER_SIDE Draw(const SampleParams& params, const Row& row)
       : temperature(value_of(params.temperature, row)),
         top_p(value_of(params.top_p, row)),

@@ -58,9 +58,7 @@ struct SharedLayout {
   SB_CONSTEVAL int tails() const { return round_up(key_changes() + piece_length / 8, alignment); }
   SB_CONSTEVAL int run_totals() const { return tails() + workers * value_size; }
   SB_CONSTEVAL int bundle_totals() const { return run_totals() + workers * value_size; }
-  SB_CONSTEVAL int siblings() const {
-    return round_up(bundle_totals() + inner_radix * value_size, alignment);
-  }
+  SB_CONSTEVAL int siblings() const { return round_up(bundle_totals() + inner_radix * value_size, alignment); }
   /// One for each outer level, and then `init`.
   SB_CONSTEVAL int carries() const { return siblings() + outer_levels * outer_radix * value_size; }
   SB_CONSTEVAL int bytes() const { return carries() + (outer_levels + 1) * value_size; }

@@ -5,7 +5,7 @@
 
 #include "common/fail.h"
 #include "cpu/formats.h"
-#include "cpu/machine.h"
+#include "cpu/threads.h"
 #include "ops/scan/combine.h"
 #include "ops/scan/problem.h"
 
@@ -108,6 +108,7 @@ class Scanner {
     Carry carries[outer_levels] = {};
     T previous = init_;
     for (i64 piece = 0; begin < end; ++piece, begin += piece_length) {
+      if (piece > 0) cpu::allow_interrupt();
       const auto count = static_cast<int>(lesser<i64>(end - begin, piece_length));
       load(row, begin, count);
       scan_group(0, count, piece_length);

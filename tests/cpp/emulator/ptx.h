@@ -123,8 +123,8 @@ inline void tensor_fence_before_sync() {
 
 template <core::Mma Op>
 void tensor_mma(u32 d, core::SharedDescriptor a, core::SharedDescriptor b, bool accumulate, TensorScales scales = {}) {
-  emulated::multiply({Op.kind, Op.paired(), d, a.bits(), false, b.bits(), core::instruction_descriptor<Op>(scales.a_byte, scales.b_byte),
-                      accumulate, scales.a, scales.b});
+  emulated::multiply({Op.kind, Op.paired(), d, a.bits(), false, b.bits(),
+                      core::instruction_descriptor<Op>(scales.a_byte, scales.b_byte), accumulate, scales.a, scales.b});
 }
 
 template <core::Mma Op>

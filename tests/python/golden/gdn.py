@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 import samebits as sb
-from golden_inputs import BF16, F16, F32, Draw, any_code, normal, special, subnormal, sweep, wide, zeros
+from golden_inputs import BF16, F16, F32, any_code, normal, special, subnormal, sweep, wide, zeros
+from samebits.check.seeded import Draw
 
 
 def tensor(name, shape, kind, codes, device):

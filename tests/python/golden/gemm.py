@@ -9,7 +9,6 @@ from golden_inputs import (
     E5M2,
     F16,
     F32,
-    Draw,
     any_code,
     mirrored,
     nearly_two,
@@ -24,6 +23,7 @@ from golden_inputs import (
     wide,
     zeros,
 )
+from samebits.check.seeded import Draw
 
 PAIRS = [(BF16, BF16), (F16, F16), (E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
 

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 import samebits as sb
-from golden_inputs import BF16, E4M3, E5M2, F16, F32, Draw, any_code, normal, special, sweep
+from golden_inputs import BF16, E4M3, E5M2, F16, F32, any_code, normal, special, sweep
+from samebits.check.seeded import Draw
 
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)
 BLOCKS = {"fp8_1x128": 128, "fp8_128x128": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}

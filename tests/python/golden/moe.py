@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 import samebits as sb
-from golden_inputs import BF16, F16, F32, Draw, any_code, normal, special, subnormal, wide, zeros
+from golden_inputs import BF16, F16, F32, any_code, normal, special, subnormal, wide, zeros
+from samebits.check.seeded import Draw
 
 TOKENS, TOP_K, EXPERTS, HIDDEN, INNER = 40, 3, 4, 192, 128
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)

@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 
 import samebits as sb
-from golden_inputs import BF16, E4M3, E5M2, F16, F32, Draw, any_code, normal, quantized, special, subnormal, wide, zeros
+from golden_inputs import BF16, E4M3, E5M2, F16, F32, any_code, normal, quantized, special, subnormal, wide, zeros
+from samebits.check.seeded import Draw
 
 
 def quantize(name, device, *, kind, element, codes, scale=None):

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 import samebits as sb
-from golden_inputs import BF16, F16, F32, Draw, any_code, normal, special, subnormal, wide
+from golden_inputs import BF16, F16, F32, any_code, normal, special, subnormal, wide
+from samebits.check.seeded import Draw
 
 SHAPES = [(BF16, (64, 128)), (F16, (16, 1002)), (F32, (8, 4096)), (BF16, (3, 151936))]
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)

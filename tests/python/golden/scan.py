@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 import samebits as sb
-from golden_inputs import BF16, F16, F32, Draw, normal, special, subnormal, wide, zeros
+from golden_inputs import BF16, F16, F32, normal, special, subnormal, wide, zeros
+from samebits.check.seeded import Draw
 
 
 def near_one(draw, kind):
