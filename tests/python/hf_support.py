@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+import json
 import sys
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+import samebits as sb
 from samebits import hf
 
 VOCABULARY = 97
@@ -40,6 +43,8 @@ PARTIAL = {
     "modernbert": {**SIZES, "local_attention": 6, "global_attn_every_n_layers": 2},
 }
 FAMILIES = WHOLE | PARTIAL
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+KEPT = ["lm_head", "mlp.gate", "shared_expert_gate", "in_proj_ba", "in_proj_a", "in_proj_b"]
 
 
 def make(family, device="cpu", dtype=torch.bfloat16, **changes):
@@ -90,3 +95,33 @@ def assert_same_bits(first, second):
     differing = first.float().view(torch.int32) != second.float().view(torch.int32)
     assert first.shape == second.shape
     assert not differing.any(), f"{int(differing.sum())} of {differing.numel()}, first at {differing.nonzero()[0]}"
+
+
+def publish(model, folder, settings, convert):
+    model.save_pretrained(folder)
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        tensors |= convert(name, tensor) or {name: tensor}
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return tensors
+
+
+def publish_fp8(model, folder, scale_dtype=torch.float32, **changes):
+    def convert(name, tensor):
+        if tensor.ndim == 2 and "embed" not in name and not name.removesuffix(".weight").endswith(tuple(KEPT)):
+            matrix = sb.quantize(tensor, "fp8_128x128")
+            return {name: matrix.data, f"{name}_scale_inv": matrix.scale.to(scale_dtype)}
+
+    kept = [name for name, _ in model.named_modules() if name.endswith(tuple(KEPT))]
+    return publish(model, folder, FP8 | {"modules_to_not_convert": kept} | changes, convert)
+
+
+def publish_mxfp4(model, folder):
+    def convert(name, tensor):
+        if name.endswith(("gate_up_proj", "down_proj")):
+            matrix = sb.quantize(tensor.mT.contiguous(), "mxfp4")
+            return {f"{name}_blocks": matrix.data.unflatten(-1, (-1, 16)), f"{name}_scales": matrix.scale}
+
+    return publish(model, folder, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, convert)

@@ -117,8 +117,9 @@ def test_a_prompt_in_chunks(family, side, device):
 
 def test_attention_keeps_its_bits_under_left_padding_and_a_trimmed_cache(device, monkeypatch):
     """In the first layer, whose inputs pass through no norm that could depend on the batch's other rows."""
-    model = hf.patch(make("mistral", device, sliding_window=150, num_hidden_layers=1))
+    model = make("mistral", device, sliding_window=150, num_hidden_layers=1)
     model.model.layers[0].input_layernorm = torch.nn.Identity()
+    hf.patch(model)
     outs, attention = [], sb.attention
 
     def record_in_fp32(*args, **kwargs):
@@ -236,9 +237,9 @@ def test_a_refused_patch_leaves_the_model_as_it_was(build, message):
 
 def assert_refused(model, message, **options):
     def state():
-        hooks = [len(module._forward_pre_hooks) for module in model.modules()]
+        classes = [type(module) for module in model.modules()]
         types = [weight.dtype for weight in model.parameters()]
-        return repr(model), model.config._attn_implementation, set(vars(model)), hooks, types
+        return repr(model), model.config._attn_implementation, set(vars(model)), classes, types
 
     before = state()
     with pytest.raises((TypeError, ValueError), match=message):

@@ -34,6 +34,15 @@ def test_seeds_differ_and_a_request_can_be_resumed(model):
     assert torch.equal(hf.generate(model, first[None, :-4], seeds=1, max_new_tokens=4).sequences[0], first)
 
 
+def test_a_seed_is_its_64_bits_and_a_top_k_of_minus_one_keeps_all(model):
+    def draw(**options):
+        return hf.generate(model, batch("none")[0], **options, max_new_tokens=4).tokens
+
+    assert torch.equal(draw(seeds=2**63, top_k=-1), draw(seeds=-(2**63)))
+    assert torch.equal(draw(seeds=[2**64 - 1, 2**63 + 5, 7], top_k=[-1, 0, -1]), draw(seeds=[-1, 5 - 2**63, 7]))
+    assert not torch.equal(draw(seeds=2**63), draw(seeds=0))
+
+
 def test_a_stop_token_ends_its_own_request(model):
     ids, mask = batch("left")
     free = hf.generate(model, ids, attention_mask=mask, seeds=3, max_new_tokens=20)
@@ -89,6 +98,8 @@ def test_logits_that_are_nan_are_reported(model):
         ({"attention_mask": torch.tensor([[1, 1, 1], [1, 0, 1]])}, "hole"),
         ({"seeds": [1, 2, 3]}, "seeds has 3 values"),
         ({"seeds": None}, "seeds"),
+        ({"seeds": [0, 2**64]}, "seeds"),
+        ({"model": hf.patch(make("llama", is_causal=False))}, "is_causal=False"),
         ({"temperature": [1.0, -1.0]}, "temperature is -1"),
         ({"top_p": 1.5}, "top_p is 1.5"),
         ({"max_new_tokens": 0}, "max_new_tokens is 0"),

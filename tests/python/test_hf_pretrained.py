@@ -88,3 +88,19 @@ def test_perplexity_on_a_page(device):
         drawn = hf.generate(model, ids[:, :5], seeds=0, max_new_tokens=3)
         assert_same_bits(hf.score(model, drawn.sequences)[:, 5:], drawn.logprobs)
         assert_same_bits(hf.score(model, ids[:, :5]), scores[:, :5])
+
+
+@torch.no_grad()
+def test_a_greedy_continuation_is_the_stock_models(device):
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
+    model = hf.load(DEFAULT_MODEL).to(device)
+    drawn = hf.generate(model, **prompt, seeds=0, temperature=0.0, max_new_tokens=4)
+    assert tokenizer.decode(drawn.tokens[0]) == " Paris. Paris is"
+    assert torch.equal(model.generate(**prompt, do_sample=False, max_new_tokens=4), drawn.sequences)
+
+    # At temperature 0 every log-probability is 0, so the same tokens are drawn again at temperature 1.
+    sampled = hf.generate(model, **prompt, seeds=0, top_k=1, max_new_tokens=4)
+    assert torch.equal(sampled.tokens, drawn.tokens)
+    assert_same_bits(hf.score(model, sampled.sequences)[:, -4:], sampled.logprobs)
+    assert torch.equal(hf.unpatch(model).generate(**prompt, do_sample=False, max_new_tokens=4), drawn.sequences)

@@ -4,16 +4,12 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 import samebits as sb
-from hf_support import assert_same_bits, batch, make
+from hf_support import assert_same_bits, batch, make, publish_fp8, publish_mxfp4
 from samebits import hf
 from samebits.cli.models import load_without_weights
-
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
-KEPT = ["lm_head", "mlp.gate", "shared_expert_gate", "in_proj_ba", "in_proj_a", "in_proj_b"]
 
 
 @pytest.fixture(autouse=True)
@@ -50,27 +46,6 @@ def test_a_quantized_model_is_the_stock_one_on_its_rounded_weights(family, forma
     rounded = sb.quantize(weight, format).dequantize(out_dtype=torch.bfloat16)
     assert torch.equal(model.model.layers[1].self_attn.o_proj.weight, rounded)
     assert distance(ours, model(ids).logits) < limit
-
-
-def publish(model, folder, settings, convert):
-    model.save_pretrained(folder)
-    tensors = {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        tensors |= convert(name, tensor) or {name: tensor}
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    return tensors
-
-
-def publish_fp8(model, folder, scale_dtype=torch.float32, **changes):
-    def convert(name, tensor):
-        if tensor.ndim == 2 and "embed" not in name and not name.removesuffix(".weight").endswith(tuple(KEPT)):
-            matrix = sb.quantize(tensor, "fp8_128x128")
-            return {name: matrix.data, f"{name}_scale_inv": matrix.scale.to(scale_dtype)}
-
-    kept = [name for name, _ in model.named_modules() if name.endswith(tuple(KEPT))]
-    return publish(model, folder, FP8 | {"modules_to_not_convert": kept} | changes, convert)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_next"])
@@ -126,15 +101,11 @@ def test_an_mxfp4_checkpoint_runs_from_its_own_tensors(device, tmp_path):
     """The oracle is transformers' own reading of the blocks."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    def convert(name, tensor):
-        if name.endswith(("gate_up_proj", "down_proj")):
-            matrix = sb.quantize(tensor.mT.contiguous(), "mxfp4")
-            blocks = matrix.data.unflatten(-1, (-1, 16))
-            model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, matrix.scale))
-            return {f"{name}_blocks": blocks, f"{name}_scales": matrix.scale}
-
     model, ids = make("gpt_oss"), batch("none", device)[0]
-    tensors = publish(model, tmp_path, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, convert)
+    tensors = publish_mxfp4(model, tmp_path)
+    for name, weight in model.named_parameters():
+        if f"{name}_blocks" in tensors:
+            weight.copy_(convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"]))
     loaded = hf.load(tmp_path, strict=True)
     experts = loaded.model.layers[0].mlp.experts
     assert torch.equal(experts.down_proj, tensors["model.layers.0.mlp.experts.down_proj_blocks"])

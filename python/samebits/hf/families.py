@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from samebits.hf.layers import attention, experts, gdn, rotary, rows
+from samebits.hf.layers import attention, experts, gdn, lora, rotary, rows
 from samebits.hf.layers.base import Replacement
 from samebits.hf.layers.linear import Linear
 from samebits.hf.weights import FP8_MODULES
@@ -62,6 +62,7 @@ def full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
+LORA = "peft.tuners.lora.layer.Linear"
 FAMILY_PARTS: Parts = {
     f"transformers.models.{family}.modeling_{family}.{prefix}{name}": part
     for family, (prefix, parts) in _FAMILIES.items()
@@ -71,10 +72,17 @@ COMMON_PARTS: Parts = {
     full_name(nn.Linear): Linear,
     f"{FP8_MODULES}.FP8Linear": Linear,
     **dict.fromkeys(map(full_name, (nn.Embedding, nn.ModuleList, nn.Identity))),
+    LORA: None,
 }
 # These stand for a part only inside a family's own module, which says how they are used.
 INNER_PARTS: Parts = {
     **dict.fromkeys(map(full_name, rows.ACTIVATIONS), rows.Activation),
     f"{FP8_MODULES}.FP8Experts": experts.Experts,
     full_name(nn.Conv1d): None,  # its Gated DeltaNet reads its weight, and never calls it
+}
+# Likewise inside the dictionaries of a LoRA layer, which have an entry for each adapter.
+LORA_PARTS: Parts = {
+    full_name(nn.Linear): lora.Factor,
+    full_name(nn.Dropout): lora.Dropout,
+    **dict.fromkeys(map(full_name, (nn.ModuleDict, nn.ParameterDict, nn.Identity))),
 }

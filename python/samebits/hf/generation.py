@@ -1,16 +1,20 @@
 """Sampling and scoring, with equal log-probabilities."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch import nn
 
 import samebits as sb
 from samebits.hf.decoding import Decoder
+from samebits.hf.packing import check_mask_values
 from samebits.hf.patching import check_wholly_patched
 from samebits.hf.support import refusal
+from samebits.hf.wrappers import unwrapped
 
 Real = float | Sequence[float] | torch.Tensor
 Integer = int | Sequence[int] | torch.Tensor
@@ -40,7 +44,7 @@ class Generation:
 
 @torch.no_grad()
 def generate(
-    model: PreTrainedModel,
+    model: nn.Module,
     input_ids: torch.Tensor,
     *,
     attention_mask: torch.Tensor | None = None,
@@ -58,7 +62,7 @@ def generate(
     `seeds` and the options of `sb.sample` are each one value, or one for each request.
 
     Args:
-        model: A causal language model that is wholly patched.
+        model: A causal language model that is wholly patched. It runs in evaluation mode, and keeps its own mode.
         input_ids: `[B, S]`.
         attention_mask: `[B, S]`. The padding may be on either side.
         seeds: With a token's position in its sequence, decides the draw.
@@ -66,17 +70,26 @@ def generate(
         stop_tokens: A request ends with any of these. By default they are the model's end-of-sequence tokens.
         cuda_graph: Whether, on a GPU, the steps are replays of one graph. It changes no bit.
     """
-    input_ids, mask = _pad_on_the_left(*_checked_inputs(model, input_ids, attention_mask))
+    inner = unwrapped(model)
+    input_ids, mask = _pad_on_the_left(*_checked_inputs(inner, input_ids, attention_mask))
     if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
         raise ValueError(f"max_new_tokens is {max_new_tokens!r}; it must be an integer of at least 1")
     if stop_tokens is None:
-        stop_tokens = model.generation_config.eos_token_id
+        stop_tokens = inner.generation_config.eos_token_id
     stops = torch.as_tensor([] if stop_tokens is None else stop_tokens, device=mask.device).long().flatten()
     options = _sampling_options(mask, seeds=seeds, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    with _evaluating(inner):
+        decoder = Decoder(inner, input_ids, mask, max_new_tokens - 1)
+        tokens, logprobs = _draw(decoder, options, stops, max_new_tokens, cuda_graph)
+    return _finish(input_ids, mask, tokens, logprobs, stops)
 
-    decoder = Decoder(model, input_ids, mask, max_new_tokens - 1)
+
+def _draw(
+    decoder: Decoder, options: dict[str, Any], stops: torch.Tensor, max_new_tokens: int, cuda_graph: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens and their log-probabilities, until every request has stopped."""
     token, logprob = sb.sample(decoder.prompt_logits, positions=decoder.positions, **options, return_logprobs=True)
-    tokens, logprobs = token.new_zeros(len(mask), max_new_tokens), logprob.new_zeros(len(mask), max_new_tokens)
+    tokens, logprobs = token.new_zeros(len(token), max_new_tokens), logprob.new_zeros(len(token), max_new_tokens)
 
     def step() -> None:
         logits = decoder.logits(token.clamp(min=0))
@@ -85,21 +98,21 @@ def generate(
         token.copy_(drawn[0])
         logprob.copy_(drawn[1])
 
-    run_step, on_gpu = step, mask.is_cuda
+    run_step, on_gpu = step, token.is_cuda
     for count in range(1, max_new_tokens + 1):
         tokens[:, count - 1], logprobs[:, count - 1] = token, logprob
         look = len(stops) and (not on_gpu or count % _STEPS_BETWEEN_LOOKS == 0)
         if count == max_new_tokens or (look and torch.isin(tokens[:, :count], stops).any(1).all()):
             break
         if count == 2 and on_gpu and cuda_graph:  # the first step has compiled and loaded the kernels
-            run_step = _captured(step, mask.device)
+            run_step = _captured(step, token.device)
         run_step()
-    return _finish(input_ids, mask, tokens[:, :count], logprobs[:, :count], stops)
+    return tokens[:, :count], logprobs[:, :count]
 
 
 @torch.no_grad()
 def score(
-    model: PreTrainedModel,
+    model: nn.Module,
     input_ids: torch.Tensor,
     *,
     attention_mask: torch.Tensor | None = None,
@@ -109,21 +122,34 @@ def score(
 
     The arguments are those of `generate`. The result is `[B, S]` in FP32, and 0 for padding and for a first token.
     """
-    input_ids, mask = _checked_inputs(model, input_ids, attention_mask)
+    inner = unwrapped(model)
+    input_ids, mask = _checked_inputs(inner, input_ids, attention_mask)
     temperature = _sampling_options(mask, temperature=temperature)["temperature"]
-    hidden = model.base_model(input_ids, attention_mask=mask, use_cache=False, return_dict=True).last_hidden_state
-    head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
-
-    logprobs = torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
-    for places in torch.split((mask[:, :-1] & mask[:, 1:]).nonzero(), max(1, _SCORED_LOGITS // head.out_features)):
-        requests, columns = places.unbind(1)
-        logprobs[requests, columns + 1] = sb.log_softmax(
-            head(hidden[requests, columns]),
-            temperature=temperature[requests] if isinstance(temperature, torch.Tensor) else temperature,
-            index=input_ids[requests, columns + 1],
-            out_dtype=torch.float32,
-        )
+    head, logprobs = inner.get_output_embeddings(), torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
+    with _evaluating(inner):
+        hidden = inner.base_model(input_ids, attention_mask=mask, use_cache=False, return_dict=True).last_hidden_state
+        for places in torch.split((mask[:, :-1] & mask[:, 1:]).nonzero(), max(1, _SCORED_LOGITS // head.out_features)):
+            requests, columns = places.unbind(1)
+            logprobs[requests, columns + 1] = sb.log_softmax(
+                head(hidden[requests, columns]),
+                temperature=temperature[requests] if isinstance(temperature, torch.Tensor) else temperature,
+                index=input_ids[requests, columns + 1],
+                out_dtype=torch.float32,
+            )
     return logprobs
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """In training mode, dropout draws, and gradient checkpointing may keep the cache from the layers."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _checked_inputs(model: Any, input_ids: Any, attention_mask: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -131,6 +157,8 @@ def _checked_inputs(model: Any, input_ids: Any, attention_mask: Any) -> tuple[to
     check_wholly_patched(model)
     if model.get_output_embeddings() is None:
         raise refusal(f"sampling or scoring with {type(model).__name__}, which has no language-model head")
+    if getattr(model.config, "is_causal", None) is False:
+        raise refusal("sampling or scoring with is_causal=False in the config, where a token sees those after it")
     if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
         kind = getattr(input_ids, "dtype", type(input_ids).__name__)
         raise TypeError(f"input_ids is of type {kind}; it must be a tensor of int32 or int64")
@@ -140,6 +168,7 @@ def _checked_inputs(model: Any, input_ids: Any, attention_mask: Any) -> tuple[to
     if mask.shape != input_ids.shape:
         raise ValueError(f"attention_mask has shape {list(mask.shape)}; it must be {list(input_ids.shape)}")
 
+    check_mask_values(mask)
     mask = mask.to(model.device, torch.bool)
     input_ids, vocabulary = input_ids.to(model.device, torch.int64) * mask, model.get_input_embeddings().num_embeddings
     if len(outside := input_ids[(input_ids < 0) | (input_ids >= vocabulary)]):
@@ -159,15 +188,23 @@ def _sampling_options(mask: torch.Tensor, **given: Any) -> dict[str, Any]:
     """Numbers, or tensors of `[B]`. Every value goes through `sb.sample`'s checks before the model runs."""
     options = {}
     for name, value in given.items():
-        values = value.tolist() if hasattr(value, "tolist") else value
+        values: Any = value.tolist() if hasattr(value, "tolist") else value
         many = isinstance(values, Sequence)
         if many and len(values) != len(mask):
             raise ValueError(f"{name} has {len(values)} values; it must have one for each of {len(mask)} requests")
+        values = [_as_int64(name, each) for each in values] if many else _as_int64(name, values)
         for each in values if many else [values]:
             sb.sample(torch.zeros(1, device="cpu"), **{"seeds": 0, "positions": 0, name: each})
         dtype = torch.int64 if name in ("seeds", "top_k") else torch.float32
         options[name] = torch.tensor(values, dtype=dtype, device=mask.device) if many else values
     return options
+
+
+def _as_int64(name: str, value: Any) -> Any:
+    """A seed is taken as its 64 bits, and a `top_k` of -1 keeps all, as 0 does."""
+    if name == "seeds" and isinstance(value, Integral) and 2**63 <= int(value) < 2**64:
+        return int(value) - 2**64
+    return 0 if name == "top_k" and isinstance(value, Integral) and int(value) == -1 else value
 
 
 def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
+from samebits.hf.arguments import check_unused
 from samebits.hf.support import STATIC_CACHE, refusal
 
 Window = tuple[int | None, int | None]
+
+# These say how to build a mask's tensor, and not what it holds.
+_HINTS = frozenset({"allow_is_bidirectional_skip", "allow_is_causal_skip", "config", "dtype", "use_vmap"})
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,10 @@ def make_mask(
     attention_mask: torch.Tensor | None,
     device: torch.device,
     local_size: int | None = None,
-    **_: Any,
+    **arguments: Any,
 ) -> Mask:
     """The offsets are those of the first query and the first cached key, in columns of `attention_mask`."""
+    check_unused(arguments, _HINTS)
     window = _window(mask_function, local_size)
     columns = kv_offset + kv_length
     if window and (isinstance(q_offset, torch.Tensor) or q_offset + q_length != columns):
@@ -43,7 +48,7 @@ def make_mask(
 
     options: dict[str, Any] = {"window": window}
     if attention_mask is not None:
-        begin, end = _real_columns(attention_mask, columns)
+        begin, end = real_columns(attention_mask, columns)
         options["kv_starts"], options["kv_lens"] = _rows(begin, end, kv_offset)
         # Positions count from a sequence's first real token, so that neither padding nor trimming moves its tiles.
         options["kv_positions"] = (kv_offset - begin).clamp(min=0)
@@ -69,7 +74,7 @@ def _window(mask_function: Callable[..., Any], size: int | None) -> Window | Non
     for function, window in known:
         if _recipe(mask_function) == _recipe(function):
             return window
-    raise refusal("packed sequences (position_ids that restart), chunked attention or a custom mask function")
+    raise refusal("packed sequences (position_ids that skip or restart), chunked attention or a custom mask function")
 
 
 def _recipe(value: object) -> object:
@@ -81,7 +86,7 @@ def _recipe(value: object) -> object:
     return value if isinstance(value, int) else object()
 
 
-def _real_columns(mask: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
+def real_columns(mask: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Where each sequence's real tokens begin and end. Looking for holes waits for the device, once a pass."""
     if mask.ndim != 2 or mask.shape[1] < columns:
         raise refusal(f"an attention_mask of shape {list(mask.shape)}: it must be [batch, {columns}], cache included")

@@ -1,25 +1,31 @@
-"""Puts samebits into a model, and takes it out again."""
+"""Puts samebits into a model, keeps it there when the model changes, and takes it out again."""
 
+import contextlib
+import dataclasses
 import functools
 import warnings
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeVar
+from collections.abc import Iterator
+from typing import Any, Literal, TypeVar
 
+import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from samebits import runtime
-from samebits.hf import weights
+from samebits.hf import conformance, weights
+from samebits.hf.calls import Stack, run_stack
+from samebits.hf.custody import Unsaveable, holds_sealed
+from samebits.hf.layers import lora
 from samebits.hf.layers.attention import attention
-from samebits.hf.layers.base import combined, stock_class
+from samebits.hf.layers.base import Replacement, check_no_tangents, replace, stock_class
 from samebits.hf.layers.gdn import GatedDeltaNet
 from samebits.hf.mask import make_mask
-from samebits.hf.padding import step_over_padding
-from samebits.hf.plan import make_plan
-from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, check_call, quantization_method, refusal
+from samebits.hf.plan import Plan, make_plan
+from samebits.hf.snapshot import Snapshot
+from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, quantization_method, refusal
+from samebits.hf.wrappers import unwrapped
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=nn.Module)
 Gdn = Literal["recurrent", "chunked"]
 
 # Without a mask function of the same name, transformers drops the padding mask silently.
@@ -29,104 +35,220 @@ AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
 _RECORD = "_samebits_patch"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Record:
+    """Each `PreTrainedModel` in a patched model has one, since each can be called. It covers the modules of `_own`."""
+
     quantize: str | None
     gdn: Gdn
-    left: list[str]
-    implementations: list[tuple[PreTrainedConfig, str]]  # outer configs first: setting one sets those inside it
-    hooks: list[RemovableHandle]
+    strict: bool
+    implementation: str  # of attention, before the patch
+    left: tuple[str, ...] = ()
+    stack: Stack | None = None
+    snapshot: Snapshot = dataclasses.field(default_factory=Snapshot)
+
+
+class PatchedModel(Replacement):
+    """Surrounds a `PreTrainedModel`'s stock pass. A hook would not do: wrappers such as PEFT's call `forward`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+
+        @functools.wraps(cls.stock.forward)  # transformers' `generate` reads the signature
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            stack = _current_record(self).stack
+            check_no_tangents()
+            with _without_autocast():
+                if stack is None:
+                    return cls.stock.forward(self, *args, **kwargs)
+                return run_stack(self, stack, cls.stock.forward, args, kwargs)
+
+        if "stock" in vars(cls):
+            cls.forward = forward
+
+    @property
+    def hf_quantizer(self) -> Any:
+        if any(map(weights.is_ours, self.modules())):
+            return Unsaveable()
+        if "hf_quantizer" not in vars(self):
+            raise AttributeError("hf_quantizer")
+        return vars(self)["hf_quantizer"]
+
+    @hf_quantizer.setter
+    def hf_quantizer(self, quantizer: Any) -> None:
+        vars(self)["hf_quantizer"] = quantizer
 
 
 def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = True) -> Model:
     """Replaces every operation whose bits can depend on the batch, the padding or the cache, and returns the model.
 
-    It works in place, and copies no weight. A model that is refused stays as it was.
+    It works in place, and copies no weight. A model that is refused stays as it was. Modules that join the model later
+    are patched, or refused, in its next call.
 
     Args:
-        model: In BF16 or FP16, or a checkpoint in block-scaled FP8.
+        model: In BF16 or FP16, or a checkpoint in block-scaled FP8. It may be in PEFT's wrapper.
         quantize: A format of `Quantized`, to which the linear layers and experts are rounded for good.
         gdn: "chunked" runs prompts through `gdn_prefill`. That is faster, but scoring no longer has decoding's bits.
         strict: Refuses a model with modules that would stay on PyTorch. If false, a `PartialPatchWarning` names them,
             and the model's linear layers and attention are patched all the same.
     """
-    if record := getattr(model, _RECORD, None):
+    inner = unwrapped(model)
+    if record := vars(inner).get(_RECORD):
         if quantize not in (None, record.quantize) or gdn != record.gdn:
             raise refusal("a second patch with other options; call samebits.hf.unpatch(model) first")
+        left = left_on_pytorch(inner)
         if strict:
-            _refuse_left(record.left)
+            _refuse_left(left)
         return model
-    if getattr(getattr(model, "config", None), "_attn_implementation", None) == IMPLEMENTATION:
+    if inner.config._attn_implementation == IMPLEMENTATION:
         raise refusal("a model that shares its config object with a patched one")
-    plan = make_plan(model, quantize, gdn)
-    if strict:
-        _refuse_left(plan.left, "; strict=False patches the rest")
-    elif plan.left:
-        message = f"this model's results may still depend on the batch: {', '.join(plan.left)} stay on PyTorch"
-        warnings.warn(message, PartialPatchWarning, stacklevel=2)
-
-    if quantize:
-        for module in plan.to_quantize:
-            weights.quantize(module, quantize)
-        vars(model)["save_pretrained"] = _refuse_saving
-    for module, replacement in plan.replacements.items():
-        stock: type = type(module)
-        module.__class__ = combined(replacement, stock)
-
-    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    hooks = [part.register_forward_pre_hook(check_call, with_kwargs=True) for part in parts]
-    for decoder in plan.decoders:
-        has_gdn = any(isinstance(module, GatedDeltaNet) for module in decoder.modules())
-        hook = functools.partial(step_over_padding, gdn=gdn if has_gdn else None)
-        hooks.append(decoder.register_forward_pre_hook(hook, with_kwargs=True))
-    implementations = [(part.config, part.config._attn_implementation) for part in parts]
-    for part in parts:
-        part.config._attn_implementation = IMPLEMENTATION
-    setattr(model, _RECORD, _Record(quantize, gdn, plan.left, implementations, hooks))
+    record = _Record(quantize, gdn, strict, inner.config._attn_implementation)
+    plan = make_plan(inner, quantize, gdn)
+    _check(plan, record, known=[], advice="; strict=False patches the rest")
+    _apply(inner, plan, record)
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`, and returns the model. Quantized weights that PyTorch can't run return to 16 bits, rounded."""
-    if record := vars(model).pop(_RECORD, None):
-        for config, implementation in record.implementations:
-            config._attn_implementation = implementation
-        for hook in record.hooks:
-            hook.remove()
-        for module in model.modules():
-            weights.dequantize(module, model.dtype)
+    """Undoes `patch`, also inside a wrapper, and returns the model.
+
+    Quantized weights that PyTorch can't run return to 16 bits, rounded.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    parts = [part for part in _parts(model) if _RECORD in vars(part)]
+    if not parts and any(isinstance(module, Replacement) for module in model.modules()):
+        raise refusal(f"unpatching a {type(model).__name__} alone; pass the model that it belongs to")
+    for module in filter(weights.is_sealed, model.modules()):
+        for name in weights.names(module):
+            weights.tensors(module, name)  # which refuses a tampered one while nothing has changed
+
+    for part in parts:  # outer ones first: setting a config's implementation sets those inside it
+        part.config._attn_implementation = vars(part).pop(_RECORD).implementation
+        dtype = part.dtype
+        for module in part.modules():
+            weights.release(module, dtype)
             module.__class__ = stock_class(module)
-        if record.quantize:
-            del vars(model)["save_pretrained"]
-        if quantization_method(model.config) == "mxfp4" and (quantizer := getattr(model, "hf_quantizer", None)):
-            quantizer.remove_quantization_config(model)
+        if quantization_method(part.config) == "mxfp4" and (quantizer := getattr(part, "hf_quantizer", None)):
+            quantizer.remove_quantization_config(part)
     return model
 
 
-def model_kernels(
-    model: PreTrainedModel, *, quantize: str | None = None, gdn: Gdn = "recurrent"
-) -> list[runtime.Kernel]:
+def model_kernels(model: nn.Module, *, quantize: str | None = None, gdn: Gdn = "recurrent") -> list[runtime.Kernel]:
     """Every kernel that the model may run once patched, at any batch size and length. Its weights are not read."""
-    if record := getattr(model, _RECORD, None):
-        quantize, gdn = record.quantize, record.gdn
-    return sorted(make_plan(model, quantize, gdn).kernels)
+    inner = unwrapped(model)
+    if record := vars(inner).get(_RECORD):
+        quantize, gdn = None, record.gdn  # its modules have their formats already
+    return sorted(make_plan(inner, quantize, gdn).kernels)
 
 
-def left_on_pytorch(model: nn.Module) -> list[str]:
-    """What keeps a patched model from the promise."""
-    if not (record := getattr(model, _RECORD, None)):
+def left_on_pytorch(model: PreTrainedModel) -> list[str]:
+    """What keeps a patched model from the promise, as the model is now."""
+    if _RECORD not in vars(model):
         raise ValueError("the model is not patched; call samebits.hf.patch(model) first")
-    return list(record.left)
+    record = _current_record(model)
+    inner = [part for part in _own(model) if isinstance(part, PreTrainedModel)] if record.stack is None else []
+    return list(dict.fromkeys([*record.left, *(name for part in inner for name in left_on_pytorch(part))]))
 
 
-def check_wholly_patched(model: nn.Module) -> None:
+def check_wholly_patched(model: PreTrainedModel) -> None:
     _refuse_left(left_on_pytorch(model))
+
+
+def _current_record(model: Any) -> _Record:
+    """Plans again for a model that has changed, as `patch` would have, but quantizes nothing more."""
+    record: _Record = vars(model)[_RECORD]
+    if (implementation := model.config._attn_implementation) != IMPLEMENTATION:
+        raise refusal(f"a switch to {implementation!r} attention while patched; call samebits.hf.unpatch(model) first")
+    if record.snapshot.matches(model):
+        return record
+    plan = make_plan(model, None, record.gdn, whole=False)
+    known = [name for part in _parts(model) if _RECORD in vars(part) for name in vars(part)[_RECORD].left]
+    _check(plan, record, known, "; they joined it after the patch, so remove them, or call samebits.hf.unpatch(model)")
+    _apply(model, plan, record)
+    return vars(model)[_RECORD]  # type: ignore[no-any-return]
+
+
+def _check(plan: Plan, record: _Record, known: list[str], advice: str) -> None:
+    """`known` is what the user has been warned of."""
+    left = list(dict.fromkeys(plan.left.values()))
+    if record.strict:
+        _refuse_left(left, advice)
+    for decoder in plan.decoders:
+        conformance.check_miniature(decoder, _patch_miniature)
+    if new := [name for name in left if name not in known]:
+        message = f"this model's results may still depend on the batch: {', '.join(new)} stay on PyTorch"
+        warnings.warn(message, PartialPatchWarning, stacklevel=3)
+
+
+def _patch_miniature(model: PreTrainedModel) -> None:
+    _apply(model, make_plan(model, None, "recurrent"), _Record(None, "recurrent", False, "eager"))
+
+
+def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
+    for module, format in plan.to_quantize.items():
+        weights.quantize(module, format)
+    for module, replacement in plan.replacements.items():
+        replace(module, replacement)
+        if weights.format_of(module) and not weights.is_sealed(module):
+            for name, tensors in {name: weights.tensors(module, name) for name in weights.names(module)}.items():
+                weights.seal(module, name, tensors)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            replace(module, PatchedModel)
+        elif holds_sealed(module):
+            replace(module, Replacement)  # to refuse a bad cast or load before it reaches the first child
+
+    before = {part: _implementation_before(part, record) for part in _parts(model)}
+    for part, implementation in before.items():
+        part.config._attn_implementation = IMPLEMENTATION
+        own = list(_own(part))
+        vars(part)[_RECORD] = dataclasses.replace(
+            record,
+            implementation=implementation,
+            left=tuple(dict.fromkeys(plan.left[module] for module in (part, *own) if module in plan.left)),
+            stack=None if _parts(part)[1:] else _stack(own, part in plan.decoders, record.gdn),
+            snapshot=Snapshot(part, own),
+        )
+
+
+def _implementation_before(part: PreTrainedModel, outer: _Record) -> str:
+    if (implementation := part.config._attn_implementation) != IMPLEMENTATION:
+        return str(implementation)
+    return str(vars(part).get(_RECORD, outer).implementation)
+
+
+def _stack(modules: list[nn.Module], known: bool, gdn: Gdn) -> Stack:
+    rates = {module: "p" if isinstance(module, lora.Dropout) else "attention_dropout" for module in modules}
+    return Stack(
+        known=known,
+        causal=any(getattr(module, "is_causal", False) for module in modules),
+        recurrent=tuple(module.layer_idx for module in modules if isinstance(module, GatedDeltaNet)),
+        chunked=gdn == "chunked",
+        droppers=tuple((module, rate) for module, rate in rates.items() if isinstance(vars(module).get(rate), float)),
+    )
+
+
+def _parts(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _own(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules below it, down to and including the next models, which answer for their own."""
+    for child in module.children():
+        yield child
+        if not isinstance(child, PreTrainedModel):
+            yield from _own(child)
+
+
+def _without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Our kernels keep the model's own type, so the operations between them must too."""
+    stack = contextlib.ExitStack()
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
 
 
 def _refuse_left(left: list[str], advice: str = "") -> None:
     if left:
         raise refusal(f"equal bits for a model in which these stay on PyTorch: {', '.join(left)}{advice}")
-
-
-def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
-    raise refusal("saving after quantize=, since no loader would apply the scales; call samebits.hf.unpatch(model)")

@@ -1,22 +1,20 @@
 """What a patched model can't compute faithfully, and so refuses."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 IMPLEMENTATION = "samebits"  # our name in transformers' attention and mask interfaces
 MAX_HEAD_DIM = 256
 
 STATIC_CACHE = "a static cache; use the default dynamic one"
-_OUTPUT_ATTENTIONS = "output_attentions: attention weights are never stored"
-_SOFTCAP = "attention with a softcap"
-
-# Models hand these to every attention function, and none of them changes its result.
-_BYSTANDERS = frozenset({"position_ids", "cache_position", "token_type_ids", "num_items_in_batch", "shift_labels"})
+CUSTOM_MASK = "a custom or 4-D attention mask; pass a [batch, tokens] mask of ones and zeros"
+PACKED = "packed sequences ({sign}); give each sequence a row of its own, and pad them"
+OUTPUT_ATTENTIONS = "output_attentions: attention weights are never stored"
+SOFTCAP = "attention with a softcap"
 
 
 class PartialPatchWarning(UserWarning):
@@ -45,13 +43,12 @@ def head_dim(layer: Any) -> int:
     return int(layer.config.hidden_size // layer.config.num_attention_heads)
 
 
-def check_model(model: PreTrainedModel) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")
+def check_model(model: PreTrainedModel, whole: bool) -> None:
+    """One that is not `whole` is a part of another, and may lack attention."""
     check_quantization(model.config)
     if model.config.output_attentions:
-        raise refusal(_OUTPUT_ATTENTIONS)
-    _check_attention_layers(model)
+        raise refusal(OUTPUT_ATTENTIONS)
+    _check_attention_layers(model, whole)
 
 
 def quantization_method(config: PreTrainedConfig) -> str | None:
@@ -66,9 +63,14 @@ def check_quantization(config: PreTrainedConfig) -> None:
         raise refusal(f"a checkpoint that is quantized with {method}: only block-scaled FP8 and MXFP4")
 
 
-def _check_attention_layers(model: PreTrainedModel) -> None:
+def check_fp8_scheme(label: str, blocks: Sequence[int] | None, scheme: str) -> None:
+    if tuple(blocks or ()) != (128, 128) or scheme.lower() != "dynamic":
+        raise refusal(f"{label}, with blocks of {blocks} and {scheme} activations: only 128 x 128 and dynamic")
+
+
+def _check_attention_layers(model: PreTrainedModel, whole: bool) -> None:
     layers = list(attention_layers(model))
-    if not layers:
+    if whole and not layers:
         raise refusal(f"{type(model).__name__}, which has no attention layer")
     for name, layer in layers:
         forward = getattr(layer, "stock", type(layer)).forward
@@ -77,26 +79,4 @@ def _check_attention_layers(model: PreTrainedModel) -> None:
         if head_dim(layer) > MAX_HEAD_DIM:
             raise refusal(f"head dimension {head_dim(layer)} in {name}: the limit is {MAX_HEAD_DIM}")
         if getattr(layer, "attn_logit_softcapping", None):
-            raise refusal(f"{_SOFTCAP}, as in {name}")
-
-
-def check_call(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook, for what the attention function is not told."""
-    if (implementation := model.config._attn_implementation) != IMPLEMENTATION:
-        raise refusal(f"a switch to {implementation!r} attention while patched; call samebits.hf.unpatch(model) first")
-    if kwargs.get("output_attentions"):
-        raise refusal(_OUTPUT_ATTENTIONS)
-    if any(isinstance(value, Cache) and value.is_compileable for value in (*args, *kwargs.values())):
-        raise refusal(STATIC_CACHE)
-
-
-def check_attention_arguments(arguments: Mapping[str, Any]) -> None:
-    if arguments.get("dropout"):
-        raise refusal("attention dropout; call model.eval()")
-    if arguments.get("softcap"):
-        raise refusal(_SOFTCAP)
-    if arguments.get("cu_seq_lens_q") is not None:
-        raise refusal("packed sequences (cu_seq_lens_q)")
-    for name, value in arguments.items():
-        if isinstance(value, torch.Tensor) and name not in _BYSTANDERS:
-            raise refusal(f"attention with the extra input {name!r}")
+            raise refusal(f"{SOFTCAP}, as in {name}")

@@ -1,7 +1,7 @@
 """A module's weight matrices as operands, plain or quantized.
 
 A quantized matrix NAME keeps its elements in the parameter NAME, and its scales in NAME_scale_inv, as transformers' FP8
-modules do. So it follows the model from one device to another.
+modules do. So it follows the model from one device to another. While the model is patched, these tensors are sealed.
 """
 
 from typing import Any, NamedTuple
@@ -10,9 +10,14 @@ import torch
 from torch import nn
 
 import samebits as sb
+from samebits.hf.sealed import WRITE, Sealed, unsealed
+from samebits.hf.support import refusal
 
 FP8_MODULES = "transformers.integrations.finegrained_fp8"
+FP8_ATTRIBUTES = frozenset({"block_size", "activation_scheme", "_deepgemm_disabled"})  # which those modules add
+SUFFIXES = "", "_scale_inv", "_global_scale"  # of a quantized matrix's parameters
 _FORMAT = "_samebits_format"
+_SEALED = "_samebits_sealed"
 
 # The activations' format under each format of weights. No scale spans two tokens. Hopper multiplies the block formats
 # in 16 bits, so quantizing their activations would only lose accuracy.
@@ -49,8 +54,39 @@ def names(module: nn.Module) -> tuple[str, ...]:
 def format_of(module: nn.Module) -> str | None:
     if format := vars(module).get(_FORMAT):
         return str(format)
+    if is_sealed(module):
+        return "fp8_128x128"
     # Of transformers' FP8 modules, a checkpoint may leave some in 16 bits.
-    return "fp8_128x128" if "block_size" in vars(module) and getattr(module, names(module)[0]).itemsize == 1 else None
+    is_fp8 = "block_size" in vars(module) and module._parameters.get(f"{names(module)[0]}_scale_inv") is not None
+    return "fp8_128x128" if is_fp8 and getattr(module, names(module)[0]).itemsize == 1 else None
+
+
+def fp8_problem(name: str, data: torch.Tensor, scale: torch.Tensor) -> str | None:
+    """What keeps these from being a matrix with a scale for each block of 128 x 128."""
+    if data.dtype != torch.float8_e4m3fn:
+        return f"{name} has scales and is {data.dtype}; it must be torch.float8_e4m3fn"
+    blocks = [*data.shape[:-2], *(-(-size // 128) for size in data.shape[-2:])]
+    if list(scale.shape) != blocks or not scale.is_floating_point():
+        return f"{name}_scale_inv is {scale.dtype} of shape {list(scale.shape)}; it must be floats of shape {blocks}"
+    return None
+
+
+def is_ours(module: nn.Module) -> bool:
+    """Whether its matrices are quantized in a layout that transformers' loaders don't know."""
+    return _FORMAT in vars(module)
+
+
+def is_sealed(module: nn.Module) -> bool:
+    return _SEALED in vars(module)
+
+
+def sealed_matrices(module: nn.Module) -> dict[str, tuple[str, ...]]:
+    """For each, the names of its parameters."""
+    return dict(vars(module).get(_SEALED, {}))
+
+
+def sealed_keys(module: nn.Module) -> list[str]:
+    return [key for keys in sealed_matrices(module).values() for key in keys]
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -58,17 +94,32 @@ def is_transposed(module: nn.Module) -> bool:
     return bool(vars(module).get("is_transposed"))
 
 
+def tensors(module: nn.Module, name: str) -> dict[str, torch.Tensor]:
+    """A quantized matrix's elements and scales, in the order of `SUFFIXES`, with no copy and no seal."""
+    parameters: dict[str, Any] = module._parameters
+    if not is_sealed(module):
+        return {key: unsealed(parameters[key]) for end in SUFFIXES if parameters.get(key := name + end) is not None}
+    found, seal = {}, getattr(parameters.get(name), "seal", None)
+    for key in vars(module)[_SEALED][name]:
+        # Code such as `torch.func.functional_call` writes to `_parameters`, past every method of the module.
+        if type(tensor := parameters.get(key)) is not Sealed or tensor.seal is not seal:
+            raise refusal(f"{WRITE} ({key} of a {type(module).__name__} was replaced)")
+        found[key] = tensor.plain
+    return found
+
+
 def operand(module: nn.Module, name: str) -> Any:
     """`[..., N, K]`, with no copy."""
-    data, format = getattr(module, name), format_of(module)
-    if format is None:
+    if not (is_sealed(module) or format_of(module)):
+        data = getattr(module, name)
         return data.mT if is_transposed(module) else data
-    scale = getattr(module, f"{name}_scale_inv")
+    data, scale, *global_scale = tensors(module, name).values()
+    format = vars(module).get(_FORMAT, "fp8_128x128")
     if format == "fp8_128x128":
         scale = scale.float()  # some checkpoints store them in BF16
     if data.ndim == 4:
         data = data.flatten(-2)  # gpt-oss's checkpoints give each block an axis
-    return sb.Quantized(data, scale, format, global_scale=module._parameters.get(f"{name}_global_scale"))
+    return sb.Quantized(data, scale, format, global_scale=global_scale[0] if global_scale else None)
 
 
 def partner(x: torch.Tensor, weight: torch.Tensor | sb.Quantized) -> torch.Tensor | sb.Quantized:
@@ -77,13 +128,27 @@ def partner(x: torch.Tensor, weight: torch.Tensor | sb.Quantized) -> torch.Tenso
     return sb.quantize(x, format) if format else x
 
 
+def named(name: str, matrix: sb.Quantized) -> dict[str, torch.Tensor]:
+    parts = matrix.data, matrix.scale, matrix.global_scale
+    return {name + end: tensor for end, tensor in zip(SUFFIXES, parts, strict=True) if tensor is not None}
+
+
 def store(module: nn.Module, matrices: dict[str, sb.Quantized]) -> None:
     """Puts these in the place of the module's 16-bit matrices."""
     for name, matrix in matrices.items():
-        for suffix, tensor in ("", matrix.data), ("_scale_inv", matrix.scale), ("_global_scale", matrix.global_scale):
-            if tensor is not None:
-                setattr(module, name + suffix, nn.Parameter(tensor, requires_grad=False))
+        _put(module, named(name, matrix))
         setattr(module, _FORMAT, matrix.format)
+
+
+def seal(module: nn.Module, name: str, plain: dict[str, torch.Tensor]) -> None:
+    """Makes these the tensors of the quantized matrix `name`."""
+    shared = object()
+    _put(module, {key: Sealed(unsealed(tensor), shared) for key, tensor in plain.items()})
+    vars(module).setdefault(_SEALED, {})[name] = tuple(plain)
+
+
+def _put(module: nn.Module, parameters: dict[str, torch.Tensor]) -> None:
+    module._parameters.update({key: nn.Parameter(x, requires_grad=False) for key, x in parameters.items()})
 
 
 @torch.no_grad()
@@ -91,13 +156,18 @@ def quantize(module: nn.Module, format: str) -> None:
     store(module, {name: sb.quantize(operand(module, name).contiguous(), format) for name in names(module)})
 
 
-def dequantize(module: nn.Module, dtype: torch.dtype) -> None:
-    """Undoes `store`, but for the rounding."""
-    if _FORMAT not in vars(module):
+def release(module: nn.Module, dtype: torch.dtype) -> None:
+    """Undoes `seal` and `store`, but for the rounding."""
+    if not format_of(module):
         return
     for name in names(module):
+        plain = tensors(module, name)
+        if not is_ours(module):
+            _put(module, plain)
+            continue
         values = operand(module, name).dequantize(out_dtype=dtype)
-        setattr(module, name, nn.Parameter(values.mT.contiguous() if is_transposed(module) else values))
-        for suffix in "_scale_inv", "_global_scale":
-            module._parameters.pop(name + suffix, None)
-    delattr(module, _FORMAT)
+        module._parameters[name] = nn.Parameter(values.mT.contiguous() if is_transposed(module) else values)
+        for key in plain.keys() - {name}:
+            del module._parameters[key]
+    for mark in _FORMAT, _SEALED:
+        vars(module).pop(mark, None)

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import samebits as sb
+from samebits.hf.arguments import check_unused, take_cache
 from samebits.hf.layers.base import Replacement, run, sigmoid
 from samebits.hf.layers.rotary import rotate
 from samebits.hf.mask import Mask
-from samebits.hf.support import check_attention_arguments, refusal
+from samebits.hf.support import CUSTOM_MASK, refusal
 
 Angles = tuple[torch.Tensor, torch.Tensor]
 
@@ -23,6 +24,7 @@ def attention(
     attention_mask: object,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
     samebits_keys: Mapping[str, torch.Tensor] | None = None,
     **arguments: Any,
 ) -> tuple[torch.Tensor, None]:
@@ -30,13 +32,15 @@ def attention(
 
     `samebits_keys` says which rows of a preallocated cache are in use.
     """
-    check_attention_arguments(arguments)
+    check_unused(arguments)
     lengths = query.shape[2], key.shape[2]
     if attention_mask is None:  # the model builds no mask, and relies on the convention of PyTorch's SDPA
+        if sliding_window is not None:
+            raise refusal("the argument 'sliding_window' without the model's mask, which says where the window lies")
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options: dict[str, Any] = {"causal": causal and lengths[0] > 1, "align": "top_left"}
     elif not isinstance(attention_mask, Mask):
-        raise refusal("a custom 4-D attention mask; pass a [batch, tokens] mask of ones and zeros")
+        raise refusal(CUSTOM_MASK)
     elif lengths != (attention_mask.q_length, attention_mask.kv_length):
         raise refusal(f"a cache that returns {lengths[1]} keys after announcing {attention_mask.kv_length}")
     else:
@@ -47,25 +51,31 @@ def attention(
 
 
 class Attention(Replacement):
+    reads = frozenset(
+        {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "head_dim", "scaling", "layer_idx"}
+        | {"attention_dropout", "sliding_window"}  # the window comes with the mask
+    )
+
     def forward(
         self,
         hidden_states: torch.Tensor,
         position_embeddings: Angles,
         attention_mask: object = None,
-        past_key_values: Any = None,
+        cache: Any = None,
         **arguments: Any,
     ) -> tuple[torch.Tensor, None]:
+        cache = take_cache(cache, arguments)
+        check_unused({"dropout": self.training and self.attention_dropout})
         q, gate = self.queries(hidden_states)
         k, v = (project(hidden_states).unflatten(-1, (-1, self.head_dim)) for project in (self.k_proj, self.v_proj))
         if "q_norm" in self._modules:
             q, k = self.q_norm(q), self.k_norm(k)
         cos, sin = self.angles(position_embeddings)
         q, k, v = (x.transpose(1, 2) for x in (rotate(q, cos, sin), rotate(k, cos, sin), v))
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, self.layer_idx)
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx)
 
-        dropout = self.attention_dropout if self.training else 0.0
-        out, _ = attention(self, q, k, v, attention_mask, self.scaling, dropout=dropout, **arguments)
+        out, _ = attention(self, q, k, v, attention_mask, self.scaling, samebits_keys=arguments.get("samebits_keys"))
         if gate is not None:
             out = out * sigmoid(gate)
         return self.o_proj(out.flatten(-2)), None
@@ -85,6 +95,8 @@ class GatedAttention(Attention):
 
 class SinkAttention(Attention):
     """gpt-oss's, whose rotary embedding has each angle once."""
+
+    reads = Attention.reads | {"sinks"}
 
     def angles(self, position_embeddings: Angles) -> Angles:
         cos, sin = position_embeddings

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
+from samebits.hf.custody import Custodian
 from samebits.hf.support import refusal
 from samebits.runtime import Kernel
 
@@ -19,10 +21,21 @@ class Setting(NamedTuple):
     chunked: bool
 
 
-class Replacement(nn.Module):
-    """A stock module takes a subclass of this and of its own class. So its parameters, hooks and ties all stay."""
+class Replacement(Custodian):
+    """A stock module takes a subclass of this and of its own class. So its parameters, hooks and ties all stay.
+
+    Attributes:
+        reads: The attributes of the module and of its config that the stock pass may read, and that ours accounts for.
+            None if the stock pass stays.
+    """
 
     stock: ClassVar[type[nn.Module]]
+    reads: ClassVar[frozenset[str] | None] = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Code such as `type(module)(config)` gets a stock module, since nothing has planned for the new one."""
+        self.__class__ = self.stock  # type: ignore[assignment]
+        type(self).__init__(self, *args, **kwargs)
 
     @classmethod
     def kernels(cls, module: Any, setting: Setting) -> list[Kernel]:
@@ -31,7 +44,7 @@ class Replacement(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle can't find a class that was made at run time by its name."""
-        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, type(self).__bases__, self.__getstate__()
 
     if TYPE_CHECKING:
 
@@ -39,8 +52,17 @@ class Replacement(nn.Module):
 
 
 @functools.cache
-def combined(replacement: type, stock: type) -> type[Replacement]:
+def combined(replacement: Any, stock: type) -> type[Replacement]:
+    """A class that keeps the stock pass keeps the stock name too: transformers saves it, and looks things up by it."""
+    if replacement.reads is None:
+        return type(stock.__name__, (replacement, stock), {"stock": stock, "__module__": stock.__module__})
     return type(f"Samebits{stock.__name__}", (replacement, stock), {"stock": stock})
+
+
+def replace(module: nn.Module, replacement: type[Replacement]) -> None:
+    if not isinstance(module, replacement):
+        bases: tuple[type, type] = replacement, stock_class(module)
+        module.__class__ = combined(*bases)
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
@@ -67,7 +89,14 @@ class _NoBackward(torch.autograd.Function):
         raise refusal("gradients: its kernels have no backward pass; call samebits.hf.unpatch(model) to train")
 
 
+def check_no_tangents() -> None:
+    """A tangent may ride on any input or weight, also under `no_grad`, and a kernel would drop it."""
+    if forward_ad._current_level >= 0:
+        raise refusal("forward-mode gradients: its kernels carry no tangent; call samebits.hf.unpatch(model) first")
+
+
 def run(operator: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    check_no_tangents()
     if not torch.is_grad_enabled():
         return operator(*args, **options)
     tensors = (value for value in (*args, *options.values()) if isinstance(value, torch.Tensor))

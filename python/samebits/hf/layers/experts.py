@@ -15,6 +15,8 @@ _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 class Router(Replacement):
     """Its logits stay in FP32: in BF16, many tokens would have a tie for their last expert."""
 
+    reads = frozenset({"weight", "bias", "hidden_dim", "num_experts", "top_k", "norm_topk_prob"})
+
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         rows, bias = hidden_states.reshape(-1, self.hidden_dim), self._parameters.get("bias")
         logits = run(sb.gemm, rows, self.weight, bias=bias, out_dtype=torch.float32)
@@ -40,6 +42,11 @@ def _normalizes(router: Any) -> bool:
 
 
 class Experts(Replacement):
+    reads = weights.FP8_ATTRIBUTES | {
+        *(matrix + end for matrix in ("gate_up_proj", "down_proj") for end in ("", "_bias", "_scale_inv")),
+        *("act_fn", "num_experts", "hidden_dim", "hidden_size", "has_gate"),
+    }
+
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
         matrices = weights.operand(self, "gate_up_proj"), weights.operand(self, "down_proj")
         biases = {f"{name}_bias": self._parameters.get(f"{name}_proj_bias") for name in ("gate_up", "down")}
@@ -72,6 +79,8 @@ class Experts(Replacement):
 class ClampedExperts(Experts):
     """gpt-oss's."""
 
+    reads = Experts.reads | {"alpha", "limit"}
+
     @staticmethod
     def activation_of(module: Any) -> str | sb.Activation:
         return sb.Activation("swiglu", slope=module.alpha, limit=module.limit, up_offset=1.0, interleaved=True)
@@ -82,6 +91,8 @@ def _experts(x: torch.Tensor, gate_up: torch.Tensor | sb.Quantized, *rest: Any, 
 
 
 class SharedExpertBlock(Replacement):
+    reads = frozenset({"gate", "experts", "shared_expert", "shared_expert_gate"})
+
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         rows = hidden_states.flatten(0, -2)
         _, shares, ids = self.gate(rows)

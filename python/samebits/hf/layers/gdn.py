@@ -6,7 +6,10 @@ from typing import Any
 import torch
 
 import samebits as sb
+from samebits.hf import caches
+from samebits.hf.arguments import take_cache
 from samebits.hf.layers.base import Replacement, Setting, dtype_name, run
+from samebits.hf.layers.rows import check_silu
 from samebits.hf.support import refusal
 
 Tensors = tuple[torch.Tensor, ...]
@@ -15,22 +18,31 @@ Tensors = tuple[torch.Tensor, ...]
 class GatedDeltaNet(Replacement):
     """Qwen3.5's. `samebits_sequences` has the offsets and slots that step over padding, in place of the stock mask."""
 
+    reads = frozenset(
+        {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "conv1d", "norm", "out_proj", "A_log", "dt_bias"}
+        | {"num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim", "key_dim", "value_dim", "conv_kernel_size"}
+        | {"activation", "layer_idx"}
+    )
+
     def forward(
         self,
         hidden_states: torch.Tensor,
-        cache_params: Any = None,
+        cache: Any = None,
         attention_mask: torch.Tensor | None = None,
         samebits_sequences: Mapping[str, torch.Tensor] | None = None,
         samebits_chunked: bool = False,
-        **_: Any,
+        **arguments: Any,
     ) -> Any:
+        cache = take_cache(cache, arguments)
         if attention_mask is not None and not samebits_sequences:
             raise refusal("a mask that is given to a linear-attention layer alone; give the model a 2-D one")
         sequences = samebits_sequences or {}
         # A prompt of one token is chunked too, as it would be beside a longer one.
-        decoding = hidden_states.shape[1] == 1 and cache_params and cache_params.has_previous_state(self.layer_idx)
+        decoding = hidden_states.shape[1] == 1 and cache is not None and cache.has_previous_state(self.layer_idx)
         rule = sb.gdn_prefill if samebits_chunked and not decoding else sb.gdn_decode
-        recent, state = self.states(hidden_states, cache_params)
+        recent, state = self.states(hidden_states, cache)
+        if cache is not None and "samebits_keys" not in arguments:  # `Decoder` counts for itself, and spares a launch
+            caches.count_tokens(cache.layers[self.layer_idx], hidden_states.shape[1])
 
         mixed, z, b, a = self.project(hidden_states.flatten(0, 1) if sequences else hidden_states)
         taps, bias = self.conv1d.weight[:, 0], self.conv1d.bias
@@ -47,25 +59,19 @@ class GatedDeltaNet(Replacement):
         return self.in_proj_qkv(x), z, self.in_proj_b(x), self.in_proj_a(x)
 
     def states(self, x: torch.Tensor, cache: Any) -> Tensors:
-        """The convolution's and the delta rule's, to update in place. A cache holds our V x K state's transpose."""
+        """The convolution's and the delta rule's, to update in place."""
         layer = None if cache is None else cache.layers[self.layer_idx]
-        if layer is not None and layer.record_past:
-            raise refusal("a cache that rolls a linear-attention layer back, as assisted generation needs")
         if layer is None or not layer.is_recurrent_states_initialized[0]:
             recent = x.new_zeros(len(x), self.conv_dim, self.conv_kernel_size)
             state = x.new_zeros(len(x), self.num_v_heads, self.head_v_dim, self.head_k_dim, dtype=torch.float32)
             if layer is None:
                 return recent, state
             layer.lazy_initialization(conv_states=recent, recurrent_states=state.mT)
-        layer.has_previous_state[0] = True
-        state = layer.recurrent_states[0].mT.contiguous()  # a copy only after beam search has reordered the cache
-        layer.recurrent_states[0] = state.mT
-        return layer.conv_states[0], state
+        return caches.recurrent_states(layer)
 
     @classmethod
     def kernels(cls, module: Any, setting: Setting) -> list[sb.runtime.Kernel]:
-        if module.activation not in ("silu", "swish"):
-            raise ValueError(f"its activation is {module.activation!r}; it must be 'silu'")
+        check_silu(module)
         shapes = (1, 2, module.num_k_heads, module.head_k_dim), (1, 2, module.num_v_heads, module.head_v_dim)
         width, taps = module.conv_kernel_size, dtype_name(module.conv1d.weight.dtype)
         return [
@@ -79,6 +85,8 @@ class GatedDeltaNet(Replacement):
 
 class FusedGatedDeltaNet(GatedDeltaNet):
     """Qwen3-Next's, whose two projections are ordered by key head."""
+
+    reads = GatedDeltaNet.reads | {"in_proj_qkvz", "in_proj_ba"}
 
     def project(self, x: torch.Tensor) -> Tensors:
         heads, width = self.num_k_heads, self.value_dim // self.num_k_heads

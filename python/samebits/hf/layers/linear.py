@@ -10,10 +10,12 @@ from samebits.hf.layers.base import Replacement, Setting, run
 
 
 class Linear(Replacement):
+    reads = weights.FP8_ATTRIBUTES | {"weight", "weight_scale_inv", "bias"}
+
     def forward(self, input: torch.Tensor) -> Any:
-        rows = input.reshape(-1, self.in_features)
+        rows = input.reshape(-1, input.shape[-1])
         out = run(_product, rows, weights.operand(self, "weight"), self.bias)
-        return out.view(*input.shape[:-1], self.out_features)
+        return out.view(*input.shape[:-1], out.shape[-1])
 
     @classmethod
     def kernels(cls, module: Any, setting: Setting) -> list[sb.runtime.Kernel]:

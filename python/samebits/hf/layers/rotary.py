@@ -10,6 +10,8 @@ from samebits.hf.layers.base import Replacement
 class Rotary(Replacement):
     """The stock one takes its angles from a matmul, which may round positions to TF32 at some sizes."""
 
+    reads = frozenset({"inv_freq", "attention_scaling"})
+
     def forward(self, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         angles = self.spread(position_ids[..., None].float() * self.inv_freq.to(x.device, torch.float32))
         # Unlike `cos` and `sin`, this has no vector path on the CPU: every element takes the same code.
@@ -27,8 +29,15 @@ class PairRotary(Rotary):
 
 
 class MultimodalRotary(Rotary):
+    reads = Rotary.reads | {"mrope_section"}
+
     def spread(self, angles: torch.Tensor) -> Any:
-        return self.recomposition_frequencies(angles)
+        return self.recomposition_frequencies(angles if len(angles) == 3 and angles.ndim == 4 else _thrice(angles))
+
+
+def _thrice(angles: torch.Tensor) -> torch.Tensor:
+    """Text has one position for time, height and width."""
+    return angles.expand(3, -1, -1, -1).clone()
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

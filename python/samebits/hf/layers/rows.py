@@ -20,6 +20,8 @@ ACTIVATIONS: dict[type[nn.Module], str] = {
 
 
 class Activation(Replacement):
+    reads = frozenset({"act", "inplace"})
+
     def forward(self, input: torch.Tensor) -> Any:
         return run(sb.activation, input, ACTIVATIONS[self.stock])
 
@@ -35,6 +37,7 @@ class Mlp(Replacement):
 
 
 class Norm(Replacement):
+    reads = frozenset({"weight", "variance_epsilon"})
     gated: ClassVar[bool] = False
 
     def forward(self, hidden_states: torch.Tensor) -> Any:
@@ -49,12 +52,25 @@ class Norm(Replacement):
 
 
 class ZeroCentredNorm(Norm):
+    reads = frozenset({"weight", "eps"})
+
     def forward(self, x: torch.Tensor) -> Any:
         return run(sb.rms_norm, x, self.weight, eps=self.eps, weight_offset=1.0)
 
 
 class GatedNorm(Norm):
+    reads = Norm.reads | {"activation"}
     gated = True
 
     def forward(self, hidden_states: torch.Tensor, gate: torch.Tensor | None = None) -> Any:
         return run(sb.rms_norm, hidden_states, self.weight, eps=self.variance_epsilon, gate=gate)
+
+    @classmethod
+    def kernels(cls, module: Any, setting: Setting) -> list[sb.runtime.Kernel]:
+        check_silu(module)
+        return super().kernels(module, setting)
+
+
+def check_silu(module: Any) -> None:
+    if module.activation not in ("silu", "swish"):
+        raise ValueError(f"its activation is {module.activation!r}; it must be 'silu'")

@@ -1,0 +1,93 @@
+"""Accounts for every argument that transformers hands us: it is used, known to be harmless, or refused by name."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from transformers import Cache
+
+from samebits.hf.support import OUTPUT_ATTENTIONS, PACKED, SOFTCAP, refusal
+
+# Models hand these down to every layer, and none of them changes a layer's result. Those that do change the model's,
+# such as `position_ids` and `is_causal`, have acted before, through the rotary embedding and the mask.
+BYSTANDERS = frozenset(
+    {
+        "cache_position",
+        "deterministic",
+        "is_causal",
+        "labels",
+        "logits_to_keep",
+        "mm_token_type_ids",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "position_ids",
+        "return_dict",
+        "shift_labels",
+        "tie_last_hidden_states",
+        "token_type_ids",
+        "use_cache",
+        # These go to the loss.
+        "ignore_index",
+        # Each of ours is for one kind of layer, and passes the other kinds by.
+        "samebits_chunked",
+        "samebits_keys",
+        "samebits_sequences",
+    }
+)
+_OFF_WHEN_ZERO = {
+    "dropout": "attention dropout; call model.eval()",
+    "output_attentions": OUTPUT_ATTENTIONS,
+    "softcap": SOFTCAP,
+}
+_PACKING = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"})
+
+
+def check_unused(arguments: Mapping[str, Any], harmless: Collection[str] = BYSTANDERS) -> None:
+    """Refuses an argument that is given, since `None` stands for one that isn't, and that might have mattered."""
+    for name, value in arguments.items():
+        if name in harmless or value is None:
+            continue
+        if name in _PACKING:
+            raise refusal(PACKED.format(sign=name))
+        if name not in _OFF_WHEN_ZERO:
+            raise refusal(
+                f"the argument {name!r}, which it would have to ignore; leave it out, or if transformers added it, "
+                "upgrade samebits"
+            )
+        if value:
+            raise refusal(_OFF_WHEN_ZERO[name])
+
+
+def take_cache(cache: Any, arguments: dict[str, Any]) -> Any:
+    """Finds a layer's cache by its type, since its name differs between releases, and checks the other arguments."""
+    if cache is None and (name := find_cache(arguments)):
+        cache = arguments.pop(name)
+    check_unused(arguments)
+    if cache is not None and not isinstance(cache, Cache):
+        raise refusal(f"a cache of type {type(cache).__name__}; use transformers' DynamicCache")
+    return cache
+
+
+def find_cache(arguments: Mapping[str, Any]) -> str | None:
+    for name, value in arguments.items():
+        if isinstance(value, Cache):
+            return name
+    return None
+
+
+@functools.cache
+def parameters(forward: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those that a module's `forward` names, in order and without `self`."""
+    _, *rest = inspect.signature(forward).parameters.values()
+    return {each.name: each for each in rest if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+
+
+@functools.cache
+def cache_parameter(forward: Callable[..., Any]) -> str:
+    """The name under which a model's `forward` takes its cache."""
+    for name, parameter in parameters(forward).items():
+        if "Cache" in str(parameter.annotation):
+            return name
+    raise refusal(f"{forward.__qualname__}, none of whose arguments is declared as a Cache; upgrade samebits")
