@@ -9,13 +9,16 @@ import sys
 
 import pytest
 import torch
+from rich.text import Text
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import BertConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import samebits as sb
 from hf_support import make
-from samebits import runtime
-from samebits.cli import main
+from samebits import hf, runtime
+from samebits.check.model import trials
+from samebits.cli import demo, main
+from samebits.cli.terminal import console
 
 WORDS = ["[/bold]", "[red]", ":smile:", "\x1b[2J", "sky"]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -80,11 +83,29 @@ def test_check_passes_a_model(model, device, capsys):
     assert "All 5 checks passed" in capsys.readouterr().out
 
 
-def test_check_finds_a_norm_that_depends_on_the_batch(model, capsys, monkeypatch):
-    norm = sb.rms_norm
-    monkeypatch.setattr(sb, "rms_norm", lambda x, weight, eps: norm(x, weight, eps=1e-6 * x.numel()))
+def break_in_bf16(monkeypatch, name, faulty):
+    """`patch` tries a miniature in FP16, and would refuse a fault that showed there before the command could."""
+    right = getattr(sb, name)
+
+    def operator(x, *args, **options):
+        return right(x, *args, **options | (faulty(x) if x.dtype == torch.bfloat16 else {}))
+
+    monkeypatch.setattr(sb, name, operator)
+
+
+def test_check_and_demo_find_a_norm_that_depends_on_the_batch(model, capsys, monkeypatch):
+    break_in_bf16(monkeypatch, "rms_norm", lambda x: {"eps": 1e-6 * x.numel()})
     assert main(["check", "--model", model, "--device", "cpu"]) == 1
     assert "4 of 5 checks missed" in capsys.readouterr().out
+    monkeypatch.setattr(demo, "MOST_DISTANCE", float("inf"))
+    assert main(["demo", "--model", model, "--tokens", "4", "sky"]) == 1
+    assert "did not keep their bits" in capsys.readouterr().err
+
+
+def test_logits_that_are_nan_never_count_as_equal():
+    model = hf.patch(make("llama", tie_word_embeddings=False))
+    model.lm_head.weight.data[3] = torch.nan
+    assert [trial.run().passed for trial in trials(model, [], (2, 3))[1:4]] == [False] * 3
 
 
 def test_a_model_that_is_partly_patched_runs_and_is_named(model, tmp_path, capsys):
@@ -96,11 +117,73 @@ def test_a_model_that_is_partly_patched_runs_and_is_named(model, tmp_path, capsy
     assert re.search("MISSED +left on PyTorch: Tanh", capsys.readouterr().out)
 
 
-def test_demo_shows_a_wrong_kernel(model, capsys, monkeypatch):
-    gemm = sb.gemm
-    monkeypatch.setattr(sb, "gemm", lambda *args, **options: gemm(*args, **options, alpha=1.5))
-    assert main(["demo", "--model", model, "--tokens", "2", "sky"]) == 0
-    assert float(re.search(r"logits: ([\d.]+)%", capsys.readouterr().out)[1]) > 30
+def test_demo_fails_on_a_wrong_kernel(model, capsys, monkeypatch):
+    break_in_bf16(monkeypatch, "gemm", lambda _: {"alpha": 1.5})
+    assert main(["demo", "--model", model, "--tokens", "2", "sky"]) == 1
+    out, err = capsys.readouterr()
+    assert float(re.search(r"logits: ([\d.]+)%", out)[1]) > 30
+    assert "must be within 25%" in err
+
+
+def truncated(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
+
+
+def configured(**fields):
+    def damage(folder):
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+    return damage
+
+
+@pytest.mark.parametrize("command", ["demo", "check"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncated, "can't read the weights in .*model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
+        (lambda folder: (folder / "config.json").write_text("[1, 2"), "config.json"),
+        (configured(hidden_size="\x1b[2Jwide"), "config.json .*hidden_size"),
+        (configured(hidden_act="\x1b[2Jfancy"), "KeyError: .*fancy"),
+        (configured(model_type="\x1b[2Jnovel"), "novel"),
+        (configured(num_hidden_layers=2), "lacks model.layers.1"),
+        (configured(quantization_config={"quant_method": "awq", "bits": 4}), "quantized with awq"),
+    ],
+)
+def test_a_bad_model_is_one_line_of_text(command, damage, message, model, tmp_path, capsys):
+    folder = shutil.copytree(model, tmp_path / "\x1b[31mred\x9b")
+    damage(folder)
+    assert main([command, "--model", str(folder)]) == 1
+    out, err = capsys.readouterr()
+    (line,) = err.splitlines()
+    assert re.match(f"samebits {command}: .*{message}", line)
+    assert (out + line).isprintable()
+
+
+def test_names_are_printed_as_text(model, tmp_path, capsys):
+    folder = shutil.copytree(model, tmp_path / "\x1b[31mred")
+    assert main(["demo", "--model", str(folder), "--tokens", "1", "sky"]) == 0
+    with pytest.raises(SystemExit):
+        main(["info", "\x1b[31mred"])
+    console().print(Text("\x1b[31mred"))
+    out, err = capsys.readouterr()
+    assert (out + err).count(r"\x1b[31mred") == 3
+    assert "\x1b" not in out + err
+
+
+QUICK_PRECOMPILE = """
+from samebits import runtime
+runtime.representative_kernels = lambda arch: runtime.quantize_kernels("bfloat16")[:1]
+import samebits.__main__
+"""
+
+
+def test_precompile_fails_if_the_cache_keeps_nothing(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SAMEBITS_CACHE_DIR", str(tmp_path / "file/cache"))
+    result = python(QUICK_PRECOMPILE, "precompile")
+    assert result.returncode == 1
+    assert re.search(r"not stored: .*file/cache.*Not a directory", result.stderr.splitlines()[-1])
 
 
 @pytest.mark.parametrize(
@@ -112,6 +195,7 @@ def test_demo_shows_a_wrong_kernel(model, capsys, monkeypatch):
         (["demo", "--model", "{tmp}"], "has no config.json"),
         (["demo", "--model", "{tmp}/encoder"], "not a causal language model"),
         (["precompile", "--model", "{tmp}/wide"], "head dimension 288"),
+        (["precompile", "--model", "{tmp}/awq"], "quantized with awq"),
         (["precompile", "--arch", "sm_12"], "sm_12"),
         (["precompile", "--out", "{tmp}/wide/config.json"], "File exists"),
     ],
@@ -119,6 +203,7 @@ def test_demo_shows_a_wrong_kernel(model, capsys, monkeypatch):
 def test_an_error_is_one_line(args, message, tmp_path, capsys):
     BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path / "encoder")
     LlamaConfig(**SIZES, head_dim=288).save_pretrained(tmp_path / "wide")
+    LlamaConfig(**SIZES, quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path / "awq")
     assert main([arg.format(tmp=tmp_path) for arg in args]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"samebits {args[0]}: ")
@@ -139,7 +224,7 @@ def test_a_second_precompile_writes_its_files_from_the_cache(tmp_path, capsys, m
 
 def test_precompile_reads_a_config_alone(tmp_path, monkeypatch):
     asked = set()
-    monkeypatch.setattr(runtime, "compile", lambda k, arch: asked.add(k) or runtime.CompiledKernel(b"", "", False))
+    monkeypatch.setattr(runtime, "compile", lambda k, arch: asked.add(k) or runtime.CompiledKernel(b"", "", True))
     LlamaConfig(vocab_size=32001).save_pretrained(tmp_path)
     assert main(["precompile", "--model", str(tmp_path), "--dtype", "float16"]) == 0
     heads = 3, 70, 32, 128

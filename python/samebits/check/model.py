@@ -108,5 +108,6 @@ def _among_strangers(ids: torch.Tensor, size: int, side: str, vocabulary: int) -
 
 
 def _compare(setting: str, first: torch.Tensor, second: torch.Tensor) -> Difference:
-    differing = first.float().view(torch.int32) != second.view(torch.int32)
+    """NaN has the same bits everywhere, and is no result."""
+    differing = (first.float().view(torch.int32) != second.view(torch.int32)) | ~first.isfinite()
     return Difference(setting, int(differing.sum()), differing.numel())

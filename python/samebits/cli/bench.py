@@ -14,7 +14,7 @@ from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
 from samebits.bench.workloads import CPU_ROWS, ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, RECORDED_ON, Workload
-from samebits.cli.precompile import ARCH, compile_all
+from samebits.cli.compiling import ARCH, compile_all
 from samebits.cli.terminal import console, track
 
 HOST, FP8_ERROR = "host", "fp8-error"

@@ -12,6 +12,7 @@ from samebits.cli.terminal import console
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPT = "Why is the sky blue? Answer in one sentence."
+MOST_DISTANCE = 0.25  # rounding to BF16 or FP8 explains a few percent, and a router's near ties some more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     left = patch_on(model, device)
     out.print(f"{args.model} on {place}\n", style="dim")
     prompt = _encode(tokenizer, args.prompt).input_ids.to(device)
-    out.print(_printable(args.prompt), style="bold", soft_wrap=True)
+    out.print(args.prompt, style="bold", soft_wrap=True)
 
     def trial(label: str) -> tuple[Any, list[Any]]:
         with console(stderr=True).status(f"Running the {label} model"):
@@ -49,9 +50,7 @@ def run(args: argparse.Namespace) -> int:
             return continuation, differences(model, continuation, batch_sizes(device))
 
     ours, our_differences = trial("patched")
-    out.print(
-        _printable(tokenizer.decode(ours.sequence[0, prompt.shape[1] :], skip_special_tokens=True)), soft_wrap=True
-    )
+    out.print(tokenizer.decode(ours.sequence[0, prompt.shape[1] :], skip_special_tokens=True), soft_wrap=True)
     graph_speed = _graph_speed(model, prompt, args.tokens) if device != "cpu" and not left else None
     hf.unpatch(model)
     stock, stock_differences = trial("stock")
@@ -74,6 +73,12 @@ def run(args: argparse.Namespace) -> int:
     out.print(f"It ranks the same token first at {agreed} of {len(theirs)} steps.")
     if left:
         out.print(f"These stayed on PyTorch: {', '.join(left)}.", style="yellow")
+    if not distance <= MOST_DISTANCE:
+        raise RuntimeError(
+            f"the logits are {distance:.0%} from the stock model's, and must be within {MOST_DISTANCE:.0%}"
+        )
+    if not left and any(each.differing for each in our_differences):
+        raise RuntimeError("the patched model's logits did not keep their bits; please report it")
     return 0
 
 
@@ -106,8 +111,3 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     chat = [{"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-
-
-def _printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -1,5 +1,7 @@
 """Loads a user's model, with errors that say what to do. Code that comes with a model is never run."""
 
+import logging
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from transformers import (
 )
 
 from samebits import hf
-from samebits.cli.precompile import compile_all
+from samebits.cli.compiling import compile_all
 from samebits.hf.loading import declare_quantized_modules, load_unpatched
 from samebits.hf.patching import left_on_pytorch
+from samebits.hf.support import check_quantization, quantization_method
 
 
 def load_generator(name: str, *, stock: bool) -> Any:
@@ -26,9 +29,11 @@ def load_generator(name: str, *, stock: bool) -> Any:
     config = _config(name)
     if not issubclass(_architecture(config), transformers.GenerationMixin) or config.is_encoder_decoder:
         raise ValueError(f"{name!r} is a {_architecture(config).__name__}, and not a causal language model")
-    if stock:
-        return AutoModelForCausalLM.from_pretrained(name, config=config, dtype="bfloat16", trust_remote_code=False)
-    return load_unpatched(name)
+    model = load_unpatched(name)  # which accounts for every tensor, as `from_pretrained` does not
+    if not (stock and quantization_method(config)):
+        return model
+    del model
+    return AutoModelForCausalLM.from_pretrained(name, config=config, dtype="bfloat16", trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -64,14 +69,21 @@ def load_without_weights(name: str, dtype: str) -> Any:
 
 
 def _config(name: str) -> Any:
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    # Whatever transformers would log as an error it raises too, and its log prints a user's text as it is.
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
         raise ValueError(f"the folder {name!r} has no config.json")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"can't load {name!r} from a folder or from huggingface.co: {reason}") from error
+    except Exception as error:  # a config's validators raise types of their own
+        raise ValueError(f"the config.json of {name!r} is not valid: {error}") from error
+    check_quantization(config)
+    return config
 
 
 def _architecture(config: Any) -> Any:

@@ -1,15 +1,12 @@
 """Compile kernels ahead of time. No GPU is needed."""
 
 import argparse
-import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from pathlib import Path
 
 from samebits import runtime
-from samebits.cli.terminal import console, track
-
-ARCH = runtime.DEFAULT_ARCH
+from samebits.cli.compiling import ARCH, compile_all
+from samebits.cli.terminal import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +37,9 @@ def run(args: argparse.Namespace) -> int:
         for kernel, result in compiled.items():
             (args.out / f"{kernel.name}.cubin").write_bytes(result.cubin)
             (args.out / f"{kernel.name}.log").write_text(result.log)
+    for kernel, result in compiled.items():
+        if not result.cached and not runtime.compile(kernel, args.arch).cached:
+            raise RuntimeError(f"the kernels were compiled but not stored: {_why_not_stored(len(result.cubin))}")
     cached = sum(result.cached for result in compiled.values())
     console().print(
         f"{len(compiled)} kernels for {args.arch}: {len(compiled) - cached} compiled, {cached} from the cache."
@@ -47,11 +47,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def compile_all(kernels: Iterable[runtime.Kernel], arch: str = ARCH) -> dict[runtime.Kernel, runtime.CompiledKernel]:
-    unique = list(dict.fromkeys(kernels))
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+def _why_not_stored(size: int) -> str:
+    """The library goes on without its cache and keeps no reason, so this tries a write of the same size."""
+    if not (folder := runtime.info().cache_folder):
+        return "there is no cache folder; set SAMEBITS_CACHE_DIR"
+    advice = "set SAMEBITS_CACHE_DIR to a private folder that can be written"
     try:
-        results = pool.map(lambda kernel: runtime.compile(kernel, arch), unique)
-        return dict(zip(unique, track(results, "Compiling kernels", len(unique)), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for all the rest
+        Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(size))
+    except OSError as error:
+        return f"can't write to {folder!r}: {error.strerror}; {advice}"
+    return f"the cache in {folder!r} did not keep them; {advice}"
