@@ -156,6 +156,7 @@ class Sampler {
 
     Shortlist<S, Type> list(team_, x_);
     const float limit = histogram.level_of_bin(bin.index);
+    const float min_p = draw_.min_p;  // or each element would load it from shared memory
     const u64* table = ranking_.tally([&](const Span& span) {
       u64 sum = 0;
       u32 chosen = 0;
@@ -166,7 +167,7 @@ class Sampler {
         for (int i = 0; i < Source<S, Type>::part_length; ++i) {
           const float level = histogram.level_of(values[i]);
           const float weight = softmax_.near_weight(values[i]);
-          sum += mass_of(level < limit && weight >= draw_.min_p ? weight : 0);
+          sum += mass_of(level < limit && weight >= min_p ? weight : 0);
           if (level == limit) bits |= 1U << i;
         }
         chosen |= bits << first;
