@@ -33,10 +33,10 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DI
      src/*.cuh src/device/*.h src/ops/config.h src/ops/schedule.h src/ops/spec.h)
 list(APPEND kernel_sources include/samebits/activation.h include/samebits/dtype.h
      src/common/activate.h src/common/base.h src/common/blocks.h src/common/e8m0.h src/common/elementary.h
-     src/ops/gemm/sm100_config.h src/ops/gemm/sm100_protocol.h
-     src/ops/attention/sm100_config.h
-     src/ops/quantize/block_scale.h src/ops/quantize/cells.h)
-list(APPEND kernel_sources include/samebits/scan_op.h src/ops/scan/block.h src/ops/scan/combine.h)
+     src/ops/gemm/sm100/config.h src/ops/gemm/sm100/protocol.h
+     src/ops/attention/sm100/config.h
+     src/ops/quantize/common/block_scale.h src/ops/quantize/common/cells.h)
+list(APPEND kernel_sources include/samebits/scan_op.h src/ops/scan/gpu/block.h src/ops/scan/common/combine.h)
 set(embedded "${PROJECT_BINARY_DIR}/embedded_sources.cpp")
 add_custom_command(
   OUTPUT "${embedded}"

@@ -5,7 +5,7 @@
 #include <iostream>
 #include <vector>
 
-#include "ops/repack/config.h"
+#include "ops/repack/gpu/config.h"
 #include "samebits/samebits.h"
 #include "support/gpu_memory.h"
 #include "support/small_kernel.h"

@@ -1,7 +1,7 @@
 # Copies what samebits/scan.cuh includes from src/ to SCAN_INCLUDE_DIR/samebits/detail/, and points the copies at each
 # other. So a caller's include path gains no common names. It also runs as a script.
 cmake_policy(VERSION 3.25)
-set(pending ops/scan/sm90_custom.cuh)
+set(pending ops/scan/gpu/custom.cuh)
 set(scan_headers "")
 while(pending)
   list(POP_FRONT pending header)

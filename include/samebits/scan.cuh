@@ -14,7 +14,7 @@
 #include <string>
 #include <type_traits>
 
-#include "samebits/detail/ops/scan/sm90_custom.cuh"
+#include "samebits/detail/ops/scan/gpu/custom.cuh"
 #include "samebits/error.h"
 
 namespace samebits {

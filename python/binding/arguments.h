@@ -11,7 +11,7 @@
 #include <string_view>
 #include <utility>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "dlpack.h"
 #include "samebits/activation.h"
 #include "samebits/gemm.h"

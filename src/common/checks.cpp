@@ -6,7 +6,7 @@
 #include <string>
 
 #include "common/block_shapes.h"
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "common/overlap.h"
 
 namespace samebits::check {

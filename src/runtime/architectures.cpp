@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/environment.h"
 
 namespace samebits::runtime {

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/disk_cache.h"
 #include "runtime/environment.h"
 #include "runtime/nvrtc.h"

@@ -10,7 +10,7 @@
 #include <iomanip>
 #include <random>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/environment.h"
 #include "samebits/runtime.h"
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/architectures.h"
 
 namespace samebits::runtime::cu {

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/binary.h"
 #include "runtime/driver.h"
 #include "runtime/function_table.h"

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime {
 

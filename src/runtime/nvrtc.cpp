@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/environment.h"
 #include "samebits/runtime.h"
 

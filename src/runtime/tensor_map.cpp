@@ -1,6 +1,6 @@
 #include <array>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "runtime/driver.h"
 #include "runtime/gpu.h"
 

@@ -11,10 +11,10 @@
 #include <utility>
 #include <vector>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "cpu/lanes.h"
 #include "cpu/machine.h"
-#include "ops/attention/cpu_tile.h"
+#include "ops/attention/cpu/tile.h"
 #include "ops/attention/problem.h"
 #include "samebits/attention.h"
 #include "support/host_tensor.h"

@@ -9,7 +9,7 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/attention/plan.h"
+#include "ops/attention/common/plan.h"
 #include "support/planning.h"
 
 namespace samebits::ops::attention {

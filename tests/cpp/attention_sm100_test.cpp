@@ -4,11 +4,11 @@
 #include "emulator/ptx.h"
 #include "emulator/runtime.h"
 // The kernels come after what they run on.
-#include "ops/attention/combine.cuh"
-#include "ops/attention/plan.h"
-#include "ops/attention/queue.cuh"
-#include "ops/attention/sm100.cuh"
-#include "ops/quantize/sm90_dequantize_blocks.cuh"
+#include "ops/attention/common/combine.cuh"
+#include "ops/attention/common/plan.h"
+#include "ops/attention/common/queue.cuh"
+#include "ops/attention/sm100/attention.cuh"
+#include "ops/quantize/gpu/dequantize_blocks.cuh"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
 

@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "common/overlap.h"
 #include "support/layouts.h"
 #include "support/refusal.h"

@@ -6,7 +6,7 @@
 #include <bit>
 #include <cmath>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 
 namespace samebits::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/machine.h"
-#include "ops/gdn/cpu_step.h"
+#include "ops/gdn/cpu/step.h"
 #include "samebits/conv.h"
 #include "support/host_tensor.h"
 

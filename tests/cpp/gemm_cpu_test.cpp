@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/gemm/problem.h"
 #include "samebits/grouped_gemm.h"
 #include "support/host_tensor.h"

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/gemm/plan.h"
+#include "ops/gemm/sm90/choose.h"
 #include "support/planning.h"
 #include "support/refusal.h"
 

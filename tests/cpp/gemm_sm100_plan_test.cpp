@@ -4,7 +4,7 @@
 #include <set>
 #include <tuple>
 
-#include "ops/gemm/sm100_plan.h"
+#include "ops/gemm/sm100/plan.h"
 #include "support/planning.h"
 #include "support/refusal.h"
 

@@ -4,9 +4,9 @@
 #include "emulator/ptx.h"
 #include "emulator/runtime.h"
 // The kernel comes after what it runs on.
-#include "ops/gemm/sm100.cuh"
-#include "ops/gemm/sm100_plan.h"
-#include "ops/gemm/sm100_variants.h"
+#include "ops/gemm/sm100/gemm.cuh"
+#include "ops/gemm/sm100/plan.h"
+#include "ops/gemm/sm100/variants.h"
 #include "samebits/grouped_gemm.h"
 #include "support/host_tensor.h"
 #include "support/planning.h"

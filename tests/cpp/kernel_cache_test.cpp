@@ -199,7 +199,7 @@ TEST_F(KernelCache, NeedsNoFolderAndNoNvcc) {
 }
 
 TEST_F(KernelCache, AFailedCompileGivesTheLogAndStoresNothing) {
-  const Kernel missing = {"missing", "ops/repack/sm90.cuh", "no_such_kernel<1>"};
+  const Kernel missing = {"missing", "ops/repack/gpu/repack.cuh", "no_such_kernel<1>"};
   EXPECT_THAT([&] { compile(missing, arch); }, fails(Error::Kind::runtime, "no_such_kernel", "error"));
   EXPECT_THAT([] { compile(small_kernel(), "hopper"); }, fails(Error::Kind::value, "arch", "hopper", "sm_90a"));
   EXPECT_THAT(files(), ElementsAre(entry_));

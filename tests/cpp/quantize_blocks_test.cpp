@@ -9,7 +9,7 @@
 #include <list>
 #include <random>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "cpu/formats.h"
 #include "samebits/quantize.h"
 #include "support/gpu_memory.h"

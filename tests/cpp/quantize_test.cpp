@@ -10,7 +10,7 @@
 #include <random>
 #include <ranges>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "cpu/formats.h"
 #include "support/gpu_memory.h"
 #include "support/layouts.h"

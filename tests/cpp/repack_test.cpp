@@ -5,7 +5,7 @@
 #include <cstring>
 #include <random>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "support/gpu_memory.h"
 #include "support/layouts.h"
 

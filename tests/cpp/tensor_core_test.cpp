@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "cpu/formats.h"
 #include "cpu/machine.h"
 

@@ -69,7 +69,7 @@ def test_a_call_on_a_template_argument_that_is_not_constant_fails_to_compile():
     kernel = next(each for each in runtime.representative_kernels("sm_90a") if each.name.startswith("gemm_"))
     source = (
         """
-#include "ops/gemm/config.h"
+#include "ops/gemm/common/config.h"
 template <samebits::ops::gemm::Config C>
 __global__ void planted(int* out) { *out = C.b_columns(*out).bytes(); }
 """

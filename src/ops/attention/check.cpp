@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "common/checks.h"
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/attention/check_sequences.h"
 #include "ops/attention/mxfp8.h"
 #include "ops/attention/problem.h"

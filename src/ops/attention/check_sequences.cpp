@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "common/checks.h"
-#include "common/fail.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::attention {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "samebits/quantize.h"
 
 namespace samebits::ops::attention {

@@ -1,5 +1,5 @@
 // The public functions: check everything, then run on the CPU, or choose the kernel and launch it.
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/conv/problem.h"
 #include "ops/kernels.h"
 #include "ops/recurrent/check.h"
@@ -98,7 +98,7 @@ Kernel kernel_of(const Config& c) {
   const char* layout = layouts[static_cast<int>(c.layout)];
   return {.name = concat("conv_", c.x, '_', c.weight, "_w", +c.width, "_s", +c.history, c.silu ? "_silu_" : "_", layout,
                          c.brief ? "_brief" : ""),
-          .header = "ops/conv/sm90.cuh",
+          .header = "ops/conv/gpu/conv.cuh",
           .expression = concat("samebits::ops::conv::convolve<samebits::ops::conv::Config{samebits::DType::", c.x,
                                ", samebits::DType::", c.weight, ", ", +c.width, ", ", +c.history, ", ", c.silu,
                                ", samebits::ops::conv::Layout::", layout, ", ", c.brief, "}>")};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/conv/config.h"
+#include "ops/conv/gpu/config.h"
 #include "samebits/kernels.h"
 
 namespace samebits::ops::conv {

@@ -1,7 +1,7 @@
 // The public functions: check everything, then hand the problem to a back end.
 #include <cmath>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/gdn/problem.h"
 #include "ops/recurrent/check.h"
 #include "runtime/architectures.h"

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "ops/gdn/config.h"
+#include "ops/gdn/common/config.h"
 #include "samebits/gdn.h"
 
 namespace samebits::ops::gdn {

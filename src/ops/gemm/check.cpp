@@ -4,7 +4,7 @@
 
 #include "common/block_shapes.h"
 #include "common/checks.h"
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/quantize/problem.h"
 
 namespace samebits::ops::gemm {

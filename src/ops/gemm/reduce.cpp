@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "common/blocks.h"
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/gemm/check.h"
 
 namespace samebits::ops::gemm {

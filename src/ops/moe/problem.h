@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ops/gemm/checked_call.h"
-#include "ops/moe/config.h"
+#include "ops/moe/gpu/config.h"
 #include "samebits/grouped_gemm.h"
 #include "samebits/moe.h"
 

@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/quantize/problem.h"
 #include "runtime/gpu.h"
 
@@ -10,7 +10,7 @@ namespace samebits::ops::quantize {
 static Kernel kernel_of(const QuantizeBlocksConfig& config) {
   return {
       .name = concat("quantize_", config.format, '_', config.values, '_', config.element),
-      .header = "ops/quantize/sm90_quantize_blocks.cuh",
+      .header = "ops/quantize/gpu/quantize_blocks.cuh",
       .expression = concat("samebits::ops::quantize::quantize_blocks<samebits::ops::quantize::QuantizeBlocksConfig{",
                            "samebits::Format::", config.format, ", samebits::DType::", config.values,
                            ", samebits::DType::", config.element, "}>")};
@@ -19,7 +19,7 @@ static Kernel kernel_of(const QuantizeBlocksConfig& config) {
 static Kernel kernel_of(const DequantizeBlocksConfig& config) {
   return {.name = concat("dequantize_", config.format, '_', config.element, '_', config.values,
                          config.across ? "_across" : ""),
-          .header = "ops/quantize/sm90_dequantize_blocks.cuh",
+          .header = "ops/quantize/gpu/dequantize_blocks.cuh",
           .expression =
               concat("samebits::ops::quantize::dequantize_blocks<samebits::ops::quantize::DequantizeBlocksConfig{",
                      "samebits::Format::", config.format, ", samebits::DType::", config.values,

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "ops/quantize/config.h"
+#include "ops/quantize/gpu/config.h"
 #include "samebits/quantize.h"
 
 namespace samebits::ops::quantize {

@@ -4,7 +4,7 @@
 #include <limits>
 #include <unordered_map>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::recurrent {
 namespace {

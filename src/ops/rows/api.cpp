@@ -1,7 +1,7 @@
 // The public functions. Each `Call` checks its arguments and looks at no pointer; `run` then checks the memory.
 #include <cmath>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/rows/problem.h"
 
 namespace samebits {

@@ -2,7 +2,7 @@
 #include <limits>
 #include <span>
 
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "ops/rows/problem.h"
 
 namespace samebits::ops::rows {

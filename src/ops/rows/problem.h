@@ -4,7 +4,7 @@
 #include <array>
 
 #include "common/checks.h"
-#include "ops/rows/config.h"
+#include "ops/rows/gpu/config.h"
 #include "samebits/rows.h"
 
 namespace samebits::ops::rows {

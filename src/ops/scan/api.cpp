@@ -4,9 +4,9 @@
 #include <cstdlib>
 
 #include "common/checks.h"
-#include "common/fail.h"
+#include "samebits/text.h"
 #include "cpu/machine.h"
-#include "ops/scan/combine.h"
+#include "ops/scan/common/combine.h"
 #include "ops/scan/problem.h"
 
 namespace samebits {

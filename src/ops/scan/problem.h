@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "ops/scan/config.h"
+#include "ops/scan/gpu/config.h"
 #include "samebits/scan.h"
 
 namespace samebits::ops::scan {

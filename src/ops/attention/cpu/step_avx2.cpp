@@ -1,0 +1,10 @@
+#define SAMEBITS_AVX2_BUILD
+#include "ops/attention/cpu/step.h"
+
+namespace samebits::ops::attention {
+
+void step_avx2(const StepRules& rules, const float* query, const KeyTile& tile, Range visible, Partial& partial) {
+  step(rules, query, tile, visible, partial);
+}
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,83 @@
+// Attention for Blackwell, dense and packed. Persistent blocks take the same items as Hopper's, 128 query rows at a
+// time, and walk their key tiles last to first. sm100_rings.cuh lists who waits for whom.
+//
+// Of the producer warpgroup, one warp finds the items, one loads K and V, one issues the products, and for MXFP8
+// one copies block scales. The next warpgroup does the softmax, and the last keeps the sums.
+#pragma once
+
+#include "device/core/roles.cuh"
+#include "ops/attention/common/dispatch.cuh"
+#include "ops/attention/common/load.cuh"
+#include "ops/attention/sm100/issue.cuh"
+#include "ops/attention/sm100/scales.cuh"
+#include "ops/attention/sm100/softmax.cuh"
+#include "ops/attention/sm100/sums.cuh"
+
+namespace samebits::ops::attention {
+
+/// The address that the allocation left in shared memory. The block has synchronized since.
+template <Sm100Config C>
+SB_INLINE u32 tensor_base(u32 shared) {
+  ptx::tensor_fence_after_sync();
+  return core::uniform(static_cast<int>(ptx::load_u32(shared + C.tensor_slot())));
+}
+
+template <Sm100Config C>
+SB_INLINE void set_up(const Params& p, u32 shared) {
+  if (threadIdx.x == 0) {
+    if (p.k_view.data != nullptr) {
+      ptx::prefetch(p.q);
+      ptx::prefetch(p.k);
+      ptx::prefetch(p.v);
+    }
+    Sm100Rings<C>(shared).init();
+    ptx::mbarrier_init(shared + C.scrub_barrier(), 1);
+  }
+  if constexpr (C.fp8()) {
+    if (threadIdx.x < C.ones().bytes() / 16)
+      ptx::fill_16_bytes(shared + C.ones_offset() + threadIdx.x * 16, 0x38383838);
+    ptx::fence_async_proxy();
+  }
+  if (core::warp_index() == 0) ptx::tensor_allocate<false>(shared + C.tensor_slot(), core::tensor_columns);
+  ptx::tensor_fence_before_sync();
+}
+
+template <Sm100Config C>
+SB_INLINE void produce(const Params& p, u32 shared, int warp) {
+  if (warp == 0) Dispatcher<C, Sm100Rings<C>>(p, shared).run();
+  if (warp == 1) TileLoader<C, Sm100Rings<C>>(p, shared).run();
+  if (warp == 2) Issuer<C>(shared, tensor_base<C>(shared)).run();
+  if constexpr (C.block_scaled()) {
+    if (warp == 3) copy_scales<C>(p, shared);
+  }
+}
+
+/// A warp reaches only its own quarter of tensor memory's lanes, so both warpgroups have the rows in the same order.
+template <Sm100Config C>
+SB_INLINE void consume(const Params& p, u32 shared, int warp) {
+  const int first_row = warp % C.row_warps * core::warp_threads;
+  const int row = first_row + core::lane_index();
+  Sm100Rings<C> rings(shared, tensor_base<C>(shared) + core::tensor_offset(first_row, 0));
+  if (warp < C.row_warps) {
+    rings.for_each_item([&](const Work& work) {
+      if (!work.tiles.empty()) RowSoftmax<C>(p, rings, work, row).run(work.tiles);
+    });
+  } else {
+    rings.for_each_item([&](const Work& work) { RowSums<C>(rings, shared, row).run(p, work); });
+  }
+}
+
+template <Sm100Config C>
+__global__ void __launch_bounds__(C.threads, 1) attention_sm100(const __grid_constant__ Params p) {
+  static_assert(core::fits_shared_memory<C.shared_bytes(), core::sm100_shared_bytes>());
+  static_assert(C.columns() <= core::tensor_columns);
+  const u32 shared = ptx::shared_base();
+  core::run_roles<C.producer_warps(), 2, 224>([&] { set_up<C>(p, shared); },
+                                              [&](int warp) { produce<C>(p, shared, warp); },
+                                              [&](int warp) { consume<C>(p, shared, warp); });
+  leave_tensor_memory();
+  __syncthreads();
+  if (core::warp_index() == 0) ptx::tensor_free<false>(tensor_base<C>(shared), core::tensor_columns);
+}
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,106 @@
+// The template argument of Blackwell's attention kernel, and its layouts of shared and tensor memory.
+#pragma once
+
+#include "device/core/descriptors.h"
+#include "ops/attention/common/config.h"
+
+namespace samebits::ops::attention {
+
+struct Sm100Config {
+  DType q;
+  DType k;
+  DType v;  // BF16 under an FP8 q means that q and k are MXFP8
+  DType out;
+  bool softcap;
+  bool fused_row_max;  // a load from tensor memory can deliver its row's maximum too
+  u16 qk_dim;          // a multiple of 32. Narrower rows are filled with zeros.
+  u16 v_dim;           // 64 or 128
+
+  static constexpr int max_dim = 128;
+  static constexpr int row_warps = core::warpgroup_warps;
+  static constexpr int threads = 3 * core::warpgroup_threads;
+  static_assert(block_rows == core::tensor_lanes && block_rows == row_warps * core::warp_threads);
+
+  /// Whether the weights are.
+  SB_CONSTEVAL bool fp8() const { return is_fp8(v); }
+  SB_CONSTEVAL DType p() const { return fp8() ? DType::e4m3 : v; }
+  SB_CONSTEVAL bool block_scaled() const { return is_fp8(q) && !fp8(); }
+  /// The dispatcher, the loader, the issuer, and perhaps one that copies block scales.
+  SB_CONSTEVAL int producer_warps() const { return block_scaled() ? 4 : 3; }
+
+  // What the dispatcher and the loader ask. A stage is a whole tile, and the tensor core reads V as it lies.
+  static constexpr bool takes_queue() { return true; }
+  static constexpr bool plans_in_lanes() { return true; }
+  static constexpr bool overlaps() { return true; }
+  static constexpr bool transposes_v() { return false; }
+  static constexpr int k_parts() { return 1; }
+  static constexpr int v_parts() { return 1; }
+  SB_CONSTEVAL int k_columns() const { return qk_dim <= 64 ? 64 : 128; }
+  SB_CONSTEVAL int v_columns() const { return v_dim; }
+  SB_CONSTEVAL int v_bytes() const { return v_stage().bytes(); }
+
+  SB_CONSTEVAL core::TileShape q_tile() const { return {q, block_rows, k_columns()}; }
+  SB_CONSTEVAL core::TileShape k_stage() const { return {k, key_tile, k_columns()}; }
+  SB_CONSTEVAL core::TileShape v_stage() const { return {v, key_tile, v_dim}; }
+  /// FP8 weights are also multiplied by a tile of ones, which delivers their sum as the tensor core saw them.
+  SB_CONSTEVAL core::TileShape ones() const { return {DType::e4m3, fp8() ? 16 : 0, key_tile}; }
+
+  SB_CONSTEVAL core::MmaKind kind() const { return fp8() ? core::MmaKind::f8 : core::MmaKind::f16; }
+  SB_CONSTEVAL core::Mma times_keys() const {
+    return {block_scaled() ? core::MmaKind::mxf8 : kind(), q, k, block_rows, key_tile};
+  }
+  SB_CONSTEVAL core::Mma times_values() const { return {kind(), p(), v, block_rows, v_dim, false, true}; }
+  SB_CONSTEVAL core::Mma times_ones() const { return {kind(), p(), ones().dtype, block_rows, ones().rows}; }
+  SB_CONSTEVAL int key_steps() const { return qk_dim * size_of(q) / core::mma_step_bytes; }
+  SB_CONSTEVAL int value_steps() const { return key_tile * size_of(v) / core::mma_step_bytes; }
+
+  // Tensor memory, a row to a lane: two tiles of scores, one tile's product with V, the weights, and the product
+  // with the ones or else the block scales, which take the place of the second tile of weights. Nothing shares a
+  // column, so no order between two products is relied on.
+  static constexpr int row_stages = 2;
+  static constexpr int product_column = row_stages * key_tile;
+  static constexpr int weights_column = product_column + max_dim;
+  SB_CONSTEVAL int weight_columns() const { return key_tile * size_of(p()) / 4; }
+  SB_CONSTEVAL int weight_stages() const { return block_scaled() ? 1 : row_stages; }
+  SB_CONSTEVAL int ones_column() const { return weights_column + weight_stages() * weight_columns(); }
+  SB_CONSTEVAL int scales_column() const { return ones_column() + ones().rows; }
+  SB_CONSTEVAL int columns() const { return scales_column() + scale_tiles() * core::scale_tile_columns; }
+
+  /// Q and each stage of K have a tile of block scales of their own, in both memories, which goes with them.
+  SB_CONSTEVAL int scale_tiles() const { return block_scaled() ? 1 + stages() : 0; }
+  static constexpr int q_scales = 0;
+  static constexpr int k_scales(int stage) { return 1 + stage; }
+
+  /// With each tile's weights goes a note for each row: its reference, and the sum of those weights.
+  static constexpr int note_bytes = 8;
+  static constexpr int notes_stage_bytes = block_rows * note_bytes;
+
+  // Shared memory: Q, the K stages, the V stages, the ones, the block scales, each row's sum over finished segments,
+  // the notes, the mailbox for work, the barriers, and the address of the tensor memory.
+  SB_CONSTEVAL int stages() const { return fp8() || (qk_dim <= 64 && v_dim == 64) ? 4 : 2; }
+  SB_CONSTEVAL int k_offset() const { return q_tile().bytes(); }
+  SB_CONSTEVAL int v_offset() const { return k_offset() + stages() * k_stage().bytes(); }
+  SB_CONSTEVAL int ones_offset() const { return v_offset() + stages() * v_stage().bytes(); }
+  SB_CONSTEVAL int scales_offset() const { return ones_offset() + ones().bytes(); }
+  SB_CONSTEVAL int fold_offset() const { return scales_offset() + scale_tiles() * core::scale_tile_bytes; }
+  SB_CONSTEVAL int notes_offset() const { return fold_offset() + block_rows * v_dim * 4; }
+  SB_CONSTEVAL int mailbox_offset() const { return notes_offset() + row_stages * notes_stage_bytes; }
+
+  enum Barriers : u8 { of_q, of_k, of_v, of_scores, of_weights, of_notes, of_product, of_no_ring };
+  /// Each ring has room for the barriers of 4 stages.
+  SB_CONSTEVAL int barriers(Barriers ring) const {
+    return mailbox_offset() + core::mailbox_bytes(sizeof(Work)) + ring * core::ring_barrier_bytes(4);
+  }
+  SB_CONSTEVAL int scrub_barrier() const { return barriers(of_no_ring); }
+  SB_CONSTEVAL int ask_barrier() const { return scrub_barrier() + 8; }
+  SB_CONSTEVAL int tensor_slot() const { return ask_barrier() + 8; }
+  SB_CONSTEVAL int shared_bytes() const { return tensor_slot() + 4; }
+};
+
+/// Where a tile of block scales lies in shared memory.
+template <Sm100Config C>
+constexpr int scale_tile_offset(int tile) {
+  return C.scales_offset() + tile * core::scale_tile_bytes;
+}
+
+}  // namespace samebits::ops::attention

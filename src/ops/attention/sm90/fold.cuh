@@ -1,0 +1,114 @@
+#pragma once
+
+#include "device/ptx/global.cuh"
+#include "device/ptx/shared.cuh"
+#include "ops/attention/common/totals.cuh"
+
+namespace samebits::ops::attention {
+
+/// The sum over a thread's finished segments. It is touched once a segment, so its values live in memory, where each
+/// thread reads only what it wrote.
+template <Config C>
+class Fold {
+ public:
+  using Values = float[C.v_dim / 2];
+
+  SB_INLINE Fold(const Params& p, u32 shared, int warp)
+      : p_(p), origin_(shared + C.warps_offset() + warp * C.warp_bytes() + core::lane_index() * 16) {}
+
+  /// Folds a finished segment in. It overwrites `totals`, but leaves `values` alone, which spares the main loop a copy
+  /// of every register.
+  SB_INLINE void take(const Values& values, RowTotals (&totals)[2]) {
+    if (empty_) {
+#pragma unroll
+      for (int i = 0; i < C.v_dim / 2; i += 4) {
+        // The additions let the sums stay in whatever registers suit the main loop.
+        const float sums[4] = {values[i] + 0.0F, values[i + 1] + 0.0F, values[i + 2] + 0.0F, values[i + 3] + 0.0F};
+        store(i, sums);
+      }
+    } else {
+      merge(values, totals, [&](int i, const float* sums) { store(i, sums); });
+    }
+    keep_totals(totals);
+    empty_ = false;
+  }
+
+  /// Turns the last segment's `values` and `totals` into those of all.
+  SB_INLINE void finish(Values& values, RowTotals (&totals)[2]) const {
+    if (empty_) return;
+    merge(values, totals, [&](int i, const float* sums) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i + j] = sums[j];
+    });
+  }
+
+ private:
+  // The first values lie in the workspace, after the totals, and the last in shared memory.
+  static constexpr int first_shared = C.v_dim / 2 - C.shared_sums();
+  static constexpr int totals_index = -8;
+
+  [[nodiscard]] SB_INLINE u8* in_workspace(int i) const {
+    const u32 warp = blockIdx.x * C.consumer_warps() + threadIdx.x / core::warp_threads - core::warpgroup_warps;
+    return reinterpret_cast<u8*>(p_.fold) + (warp * C.warp_fold_bytes() + core::lane_index() * 16) +
+           i64{i - totals_index} * 4 * core::warp_threads;
+  }
+  [[nodiscard]] SB_INLINE u32 in_shared(int i) const { return origin_ + (i - first_shared) * 4 * core::warp_threads; }
+
+  SB_INLINE void store(int i, const float* four) const {
+    i < first_shared ? ptx::store_f32x4(in_workspace(i), four) : ptx::store_f32x4(in_shared(i), four);
+  }
+  SB_INLINE void load(int i, float* four) const {
+    i < first_shared ? ptx::load_f32x4(in_workspace(i), four) : ptx::load_f32x4(in_shared(i), four);
+  }
+
+  SB_INLINE void keep_totals(const RowTotals (&totals)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTotals& row = totals[half];
+      const float four[4] = {row.reference, row.exact, row.rounded, 0};
+      if constexpr (C.folds_in_shared()) totals_[half] = row;
+      if constexpr (!C.folds_in_shared()) store(totals_index + 4 * half, four);
+    }
+  }
+
+  [[nodiscard]] SB_INLINE RowTotals kept_totals(int half) const {
+    if constexpr (C.folds_in_shared()) return totals_[half];
+    float four[4];
+    load(totals_index + 4 * half, four);
+    return {four[0], four[1], four[2]};
+  }
+
+  /// Hands the merged values to `put`, four at a time.
+  template <class Put>
+  SB_INLINE void merge(const Values& values, RowTotals (&totals)[2], Put put) const {
+    Merge merges[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTotals old = kept_totals(half);
+      const RowTotals& added = totals[half];
+      const Merge merge = merges[half] = Merge::of(old.reference, added.reference);
+      totals[half] = {fmaxf(old.reference, added.reference), merge(old.exact, added.exact),
+                      merge(old.rounded, added.rounded)};
+    }
+    // Loads go in batches, so that their latencies overlap.
+    constexpr int batch = C.wide() && !C.paged ? lesser(C.v_dim / 2, 64) : 32;
+#pragma unroll
+    for (int first = 0; first < C.v_dim / 2; first += batch) {
+      float sums[batch];
+#pragma unroll
+      for (int i = 0; i < batch; i += 4) load(first + i, sums + i);
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        sums[i] = merges[half_of(i)](sums[i], values[first + i]);
+        if (i % 4 == 3) put(first + i - 3, sums + i - 3);
+      }
+    }
+  }
+
+  const Params& p_;
+  u32 origin_;
+  RowTotals totals_[2];  // shared memory has no room for them
+  bool empty_ = true;
+};
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,89 @@
+#pragma once
+
+#include "device/ptx/approximate.cuh"
+#include "ops/attention/common/config.h"
+#include "ops/attention/common/rows.cuh"
+
+namespace samebits::ops::attention {
+
+/// Readies a thread's scores for the softmax: caps them, and hides keys. Only edge tiles pay for the mask: the others
+/// hide nothing from the whole warp.
+template <Config C>
+class Logits {
+ public:
+  SB_INLINE Logits(const Params& p, const Work& work, int warp) : p_(p), work_(work), warp_(warp) {
+    const Rows rows(work, warp);
+    const float scale = natural_scale(rows);
+    if constexpr (C.softcap) {
+      before_cap_ = scale / p.softcap;
+      scale_ = p.softcap * log2_e;
+    } else {
+      // The row maximum needs a positive scale, so any other sign goes into the scores, on the edge tiles' path.
+      signed_ = __any_sync(core::all_lanes, scale <= 0);
+      scale_ = scale == 0 ? 1.0F : fabsf(scale * log2_e);
+    }
+    // The shuffle puts the scale in a uniform register, which spares every score's FMA an operand fetch.
+    if constexpr (!C.head_scales) scale_ = __shfl_sync(core::all_lanes, scale_, 0);
+    const Range all = work.sequence.visible_to_all(rows.warp_tokens);
+    if (intersect(rows.warp_tokens, work.sequence.queries).empty()) {
+      clear_tiles_ = work.tiles;
+    } else if (!all.empty() && !signed_) {
+      clear_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
+    }
+  }
+
+  /// What turns a readied score into a logit in base 2. It is positive.
+  [[nodiscard]] SB_INLINE float scale() const { return scale_; }
+
+  SB_INLINE void ready(Scores& scores, int tile) const {
+    if constexpr (C.softcap) {
+#pragma unroll
+      for (float& score : scores) score = ptx::tanh(score * before_cap_);
+    }
+    if (clear_tiles_.contains(tile)) return;
+    const Rows rows(work_, warp_);
+    if (signed_) {
+      const float scale = natural_scale(rows);
+      const float sign = scale == 0 ? 0.0F : copysignf(1.0F, scale);
+#pragma unroll
+      for (float& score : scores) score *= sign;
+    }
+    const int origin = tile * key_tile + core::lane_index() % 4 * 2;
+    u32 shown[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Range visible = work_.sequence.visible(rows.token[half]);
+      shown[half] = scores_before(visible.end - origin) & ~scores_before(visible.begin - origin);
+    }
+    // A row at a time, so that one instruction can move several bits to predicates.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) {
+        if ((shown[half] & 1U << bit) == 0) scores[bit / 2 * 4 + half * 2 + bit % 2] = negative_infinity();
+      }
+    }
+  }
+
+ private:
+  /// Where q has a scale for each head, packs are small enough that a thread's two rows have the same head.
+  [[nodiscard]] SB_INLINE float natural_scale(const Rows& rows) const {
+    return p_.scale * p_.q_scale.f32_or(C.head_scales ? rows.head[0] : 0, 1) * p_.k_scale.f32_or(work_.kv_head, 1);
+  }
+
+  /// A bit for each of a row's 32 scores, in columns 0, 1, 8, 9, 16 and so on, that lies before `column`.
+  static SB_INLINE u32 scores_before(int column) {
+    const int count = greater((column >> 3) * 2 + lesser(column & 7, 2), 0);
+    return __funnelshift_lc(0xffffffff, 0, count);
+  }
+
+  const Params& p_;
+  const Work& work_;
+  int warp_;
+  float before_cap_ = 0;
+  bool signed_ = false;
+  float scale_;
+  Range clear_tiles_;
+};
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,134 @@
+// What the warps of Hopper's attention kernel pass each other: work, Q, the stages of K and V, and turns.
+#pragma once
+
+#include "device/core/mailbox.cuh"
+#include "device/core/ring.cuh"
+#include "device/core/tile.cuh"
+#include "ops/attention/common/config.h"
+
+namespace samebits::ops::attention {
+
+template <Config C>
+struct Rings {
+  core::Mailbox<Work> work;
+  core::Mailbox<Work, 1> guess;  // at the first item
+  core::Ring<1, C.q_tile().bytes(), false> q;
+  core::Ring<C.k_stages(), C.k_stage().bytes(), !C.paged> k;
+  core::Ring<C.v_stages(), C.v_stage().bytes(), !C.paged> v;
+  core::Ring<C.inbox_stages(), C.inbox_stage_bytes(), false> inbox;
+  u32 ask_barrier;
+
+  SB_INLINE explicit Rings(u32 shared)
+      : work(shared + C.mailbox_offset()),
+        guess(shared + C.guess_offset()),
+        q(shared, shared + C.q_barriers()),
+        k(shared + C.k_offset(), shared + C.k_barriers()),
+        v(shared + C.v_offset(), shared + C.v_barriers()),
+        inbox(shared + C.inbox_offset(), shared + C.inbox_barriers()),
+        ask_barrier(shared + C.ask_barrier()) {}
+
+  SB_INLINE void init(int converter_warps) const {
+    work.init(C.consumer_warps() + C.moving_warps());
+    guess.init(1);
+    q.init(C.consumer_warps());
+    k.init(C.consumer_warps(), C.widens() ? converter_warps : 1);
+    v.init(C.consumer_warps(), C.converts_v() ? converter_warps : 1);
+    inbox.init(converter_warps);
+    ptx::mbarrier_init(ask_barrier, 1);
+  }
+
+  [[nodiscard]] SB_INLINE core::Tile<C.q_tile()> q_tile() const { return {q.address()}; }
+  [[nodiscard]] SB_INLINE core::Tile<C.k_stage()> k_stage() const { return {k.address()}; }
+  [[nodiscard]] SB_INLINE core::Tile<C.v_stage()> v_stage() const { return {v.address()}; }
+
+  // A warp that copies straight into a stage has moved on by the time the bytes land, so their reader does the fencing.
+
+  SB_INLINE void wait_for_k() const {
+    k.wait_until_full();
+    if constexpr (C.paged && !C.widens()) ptx::fence_async_proxy();
+  }
+
+  SB_INLINE void wait_for_v() const {
+    v.wait_until_full();
+    if constexpr (C.paged && !C.converts_v()) ptx::fence_async_proxy();
+  }
+
+  /// Issues the products of a warpgroup's queries with the K stage, which is `part` of its tile.
+  SB_INLINE void multiply_keys(float (&scores)[key_tile / 2], int warpgroup, int part) const {
+    constexpr int stage_steps = C.k_stage().row_bytes() / core::mma_step_bytes;
+    constexpr int steps = C.qk_dim * size_of(C.q) / core::mma_step_bytes;
+    const auto queries = q_tile().from_row(warpgroup * core::warpgroup_rows);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = part * stage_steps; step < lesser((part + 1) * stage_steps, steps); ++step) {
+      ptx::wgmma<C.q, C.k_stage().dtype>(scores, queries.along_rows(step), k_stage().along_rows(step % stage_steps),
+                                         step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// A warp's rows of Q, as the left operand of each step.
+  using Queries = u32[C.qk_dim * size_of(C.q) / core::mma_step_bytes][4];
+
+  SB_INLINE void read_queries(Queries& queries, int warp) const {
+    const int row = warp * core::warp_rows + core::lane_index() % core::warp_rows;
+    int byte = core::lane_index() / core::warp_rows * 16;
+#pragma unroll
+    for (auto& words : queries) {
+      ptx::load_matrices(q.address() + core::offset_in<C.q_tile()>(row, byte), words);
+      byte += core::mma_step_bytes;
+    }
+  }
+
+  SB_INLINE void multiply_keys(float (&scores)[key_tile / 2], const Queries& queries) const {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < sizeof queries / sizeof queries[0]; ++step) {
+      ptx::wgmma<C.q, C.k>(scores, queries[step], k_stage().along_rows(step), step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// Issues the product of a tile's weights with the V stage; in FP8, with its columns from `first_column` on.
+  template <int Count, int Steps>
+  SB_INLINE void multiply_values(float (&sums)[Count], const u32 (&weights)[Steps][4], bool accumulate,
+                                 int first_column = 0) const {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < Steps; ++step) {
+      ptx::wgmma<C.p(), C.v_stage().dtype, !C.fp8()>(
+          sums, weights[step],
+          C.fp8() ? v_stage().from_row(first_column).along_rows(step) : v_stage().down_columns(step),
+          accumulate || step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+};
+
+/// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has
+/// the tensor cores. Warpgroup w waits at named barrier 1 + w.
+template <int Consumers>
+class Turns {
+ public:
+  SB_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == Consumers - 1) pass();
+  }
+  /// ptxas moves arithmetic across a barrier at will. To keep some before it, pass the bits of its result, whose sign
+  /// must be clear: the barrier's number then depends on them.
+  SB_INLINE void take(u32 after = 0) const {
+    if constexpr (Consumers > 1) ptx::barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
+  }
+  SB_INLINE void pass(u32 after = 0) const {
+    const int next = warpgroup_ == Consumers - 1 ? 0 : warpgroup_ + 1;
+    if constexpr (Consumers > 1) ptx::barrier_arrive(1 + next + static_cast<int>(after >> 31), threads);
+  }
+  SB_INLINE void end() const {
+    if (warpgroup_ == 0) take();
+  }
+
+ private:
+  static constexpr int threads = 2 * core::warpgroup_threads;
+  int warpgroup_;
+};
+
+}  // namespace samebits::ops::attention

@@ -1,0 +1,130 @@
+// The CPU back end. Decode follows the specification bit for bit. Prefill is the same recurrence, except that a BF16
+// state is rounded only at the end, as it is on a GPU.
+#include <array>
+#include <vector>
+
+#include "cpu/formats.h"
+#include "cpu/machine.h"
+#include "cpu/threads.h"
+#include "ops/gdn/cpu/step.h"
+#include "ops/gdn/problem.h"
+#include "ops/recurrent/check.h"
+
+namespace samebits::ops::gdn {
+namespace {
+
+using Row = std::array<float, 256>;
+
+void best_step(const Step& token, float* state, float* out) {
+#ifdef __x86_64__
+  if (cpu::has_avx2()) return step_avx2(token, state, out);
+#endif
+  step_portable(token, state, out);
+}
+
+/// One value head of one span.
+class Head {
+ public:
+  Head(const Operands& operands, const recurrent::Span& span, int head)
+      : o_(operands), span_(span), head_(head), type_(operands.sequences.state.dtype) {
+    const int terms = o_.key_dim() / strands;
+    for (int c = 0; c < o_.key_dim(); ++c) columns_[c] = column_of(type_, c / terms, c % terms);
+  }
+
+  void run(Form form) {
+    const recurrent::Sequences& sequences = o_.sequences;
+    if (span_.padding()) {
+      for (int token = 0; token < span_.length; ++token) write_output(token, {});
+      return;
+    }
+    state_.resize(static_cast<std::size_t>(o_.value_dim()) * o_.key_dim());
+    u8* slot = recurrent::at(sequences.state, span_.slot, 0, 0, size_of(type_));
+    if (span_.has_state) {
+      for_each_entry(sequences.state, [&](float& entry, i64 index) { entry = cpu::load(slot, type_, index); });
+    }
+    for (int token = 0; token < span_.length; ++token) {
+      cpu::allow_interrupt();
+      advance(token, form == Form::decode && type_ == DType::bf16);
+      if (u8* snapshot = sequences.snapshot(span_.sequence, token, size_of(type_))) save(snapshot, sequences.snapshots);
+    }
+    if (sequences.update_state) save(slot, sequences.state);
+  }
+
+ private:
+  [[nodiscard]] u8* row_of(const View4& view, int token, int head) const {
+    return recurrent::at(view, span_.batch, span_.first + token, head, size_of(view.dtype));
+  }
+
+  /// Calls `visit(entry, its index in a slot that has the strides of view)`.
+  template <class Visit>
+  void for_each_entry(const View4& view, Visit visit) {
+    for (i64 row = 0; row < o_.value_dim(); ++row) {
+      float* entries = &state_[(row - row % group_rows) * o_.key_dim() + row % group_rows];
+      const i64 first = head_ * view.stride[1] + row * view.stride[2];
+      for (i64 c = 0; c < o_.key_dim(); ++c) visit(entries[c * group_rows], first + columns_[c]);
+    }
+  }
+
+  void save(u8* slot, const View4& view) {
+    for_each_entry(view, [&](float entry, i64 index) { cpu::store(slot, type_, index, entry); });
+  }
+
+  [[nodiscard]] Row normalized(const View4& view, int token, float scale) const {
+    const u8* from = row_of(view, token, head_ / o_.ratio);
+    Row x = {};
+    for (int c = 0; c < o_.key_dim(); ++c) x[c] = cpu::load(from, view.dtype, columns_[c]);
+    const auto squares = [&] {
+      return sum_over_keys(o_.key_dim(), x.data(), [&](int c) { return cpu::splat(x[c]); })[0];
+    };
+    const float factor = (o_.l2norm ? inverse_norm(squares()) : 1.0F) * scale;
+    for (float& value : x) value *= factor;
+    return x;
+  }
+
+  [[nodiscard]] Gates gates(int token) const {
+    const float g = cpu::load(row_of(o_.g, token, head_), o_.g.dtype, 0);
+    const float beta = cpu::load(row_of(o_.beta, token, head_), o_.beta.dtype, 0);
+    return o_.a_log ? gates_of(g, beta, cpu::load(o_.a_log, head_), cpu::load(o_.dt_bias, head_)) : Gates{g, beta};
+  }
+
+  void advance(int token, bool round_to_bf16) {
+    const Row k = normalized(o_.k, token, 1);
+    const Row q = normalized(o_.q, token, o_.scale);
+    const auto [log_decay, beta] = gates(token);
+    const float decay = elementary::exp(log_decay);
+    const u8* v = row_of(o_.v, token, head_);
+    Row beta_v = {};
+    for (int row = 0; row < o_.value_dim(); ++row) beta_v[row] = beta * cpu::load(v, o_.v.dtype, row);
+    Row out = {};
+    best_step({o_.key_dim(), o_.value_dim(), k.data(), q.data(), beta_v.data(), decay, -beta * decay, round_to_bf16},
+              state_.data(), out.data());
+    write_output(token, out);
+  }
+
+  void write_output(int token, const Row& values) const {
+    u8* out = row_of(o_.out, token, head_);
+    for (int row = 0; row < o_.value_dim(); ++row) cpu::store(out, o_.out.dtype, row, values[row]);
+  }
+
+  const Operands& o_;
+  recurrent::Span span_;
+  int head_;
+  DType type_;
+  std::array<int, 256> columns_ = {};
+  std::vector<float> state_;
+};
+
+}  // namespace
+
+void step_portable(const Step& token, float* state, float* out) { step(token, state, out); }
+
+void run_cpu(const Operands& operands, Form form) {
+  recurrent::check_on_host(operands.sequences);
+  const int heads = operands.heads();
+  cpu::parallel_for(i64{operands.sequences.spans()} * heads, [&](i64 task) {
+    const recurrent::Span span = operands.sequences.span(static_cast<int>(task / heads));
+    if (span.length > 0) Head(operands, span, static_cast<int>(task % heads)).run(form);
+  });
+}
+
+}  // namespace samebits::ops::gdn

@@ -1,0 +1,98 @@
+// The protocol's operations in PTX. A whole warp calls each, and it takes effect once.
+#pragma once
+
+#include "device/core/mailbox.cuh"
+#include "device/ptx/cluster_sm100.cuh"
+#include "device/ptx/tcgen05.cuh"
+#include "ops/gemm/sm100/config.h"
+
+namespace samebits::ops::gemm::sm100 {
+
+template <Config C>
+class Machine {
+ public:
+  static_assert(core::fits_shared_memory<C.shared_bytes(), core::sm100_shared_bytes>() && C.stages() > 1);
+  static_assert(C.tensor_columns() <= core::tensor_columns && C.gemm.block_m == block_m);
+
+  SB_INLINE explicit Machine(u32 shared) : shared_(shared), mailbox_(shared + C.mailbox_offset()) {}
+
+  /// One thread calls this, before the cluster synchronizes.
+  SB_INLINE void init() const {
+#pragma unroll
+    for (int i = 0; i < barrier_kinds * max_slots; ++i) {
+      const auto kind = static_cast<Barrier>(i / max_slots);
+      ptx::mbarrier_init(barrier(kind, i % max_slots), protocol().arrivals(kind, cluster_size()));
+    }
+    mailbox_.init(protocol().mail_readers());
+  }
+
+  static SB_INLINE Protocol protocol() { return C.protocol(); }
+  static SB_INLINE int block() { return static_cast<int>(blockIdx.x); }
+  static SB_INLINE int rank() { return ptx::cluster_rank(); }
+  static SB_INLINE int cluster_size() { return ptx::cluster_size(); }
+
+  [[nodiscard]] SB_INLINE u32 stage(int slot) const { return shared_ + slot * stage_bytes; }
+  [[nodiscard]] SB_INLINE u32 barrier(Barrier kind, int slot) const {
+    return shared_ + barrier_offset + 8 * (static_cast<int>(kind) * max_slots + slot);
+  }
+
+  /// The address of the block's tensor memory.
+  [[nodiscard]] SB_INLINE u32 tensor_memory() const {
+    ptx::tensor_fence_after_sync();
+    return core::uniform(static_cast<int>(ptx::load_u32(shared_ + C.tensor_address_offset())));
+  }
+
+  SB_INLINE void wait(Barrier kind, int slot, u32 parity) const {
+    ptx::wait_in_cluster(barrier(kind, slot), parity);
+    __syncwarp();
+    ptx::tensor_fence_after_sync();
+  }
+
+  SB_INLINE void expect(Barrier kind, int slot, int bytes) const {
+    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(barrier(kind, slot), bytes);
+  }
+
+  /// Hands on what the warp has read from tensor memory, or else what it has read or written in shared memory.
+  SB_INLINE void arrive(Barrier kind, int slot, int rank) const {
+    if (kind == Barrier::drained) ptx::tensor_fence_before_sync();
+    __syncwarp();
+    if (kind != Barrier::drained) ptx::release_to_cluster();
+    if (ptx::elect_one()) ptx::arrive_in_cluster(ptx::address_in(barrier(kind, slot), rank));
+  }
+
+  SB_INLINE void commit(Barrier kind, int slot, u16 ranks) const {
+    if (!ptx::elect_one()) return;
+    if (C.paired() || cluster_size() > 1) return ptx::tensor_commit<C.paired()>(barrier(kind, slot), ranks);
+    ptx::tensor_commit<C.paired()>(barrier(kind, slot));
+  }
+
+  SB_INLINE void ask_for_cluster() const {
+    if (ptx::elect_one()) ptx::try_cancel_cluster(shared_ + C.reply_offset(), barrier(Barrier::replied, 0));
+  }
+  [[nodiscard]] SB_INLINE int read_reply() const {
+    return core::uniform(ptx::cancelled_block(shared_ + C.reply_offset()));
+  }
+
+  SB_INLINE void send(const Tile& tile) { mailbox_.send(tile); }
+  SB_INLINE void send_end() { mailbox_.send({.k_blocks = -1}); }
+
+  /// Runs `visit(tile, k_blocks)` on each tile that the loader sends.
+  template <class Visit>
+  SB_INLINE void follow(Visit visit) {
+    for (;; mailbox_.release()) {
+      const Tile& tile = mailbox_.receive();
+      const int k_blocks = core::uniform(tile.k_blocks);
+      if (k_blocks < 0) return;
+      visit(tile, k_blocks);
+    }
+  }
+
+ private:
+  static constexpr int stage_bytes = C.stage_bytes();
+  static constexpr int barrier_offset = C.barrier_offset();
+
+  u32 shared_;
+  core::Mailbox<Tile> mailbox_;
+};
+
+}  // namespace samebits::ops::gemm::sm100

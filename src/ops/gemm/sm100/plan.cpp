@@ -1,0 +1,95 @@
+#include "ops/gemm/sm100/plan.h"
+
+#include <algorithm>
+
+#include "ops/gemm/common/plan.h"
+
+namespace samebits::ops::gemm::sm100 {
+namespace {
+
+/// Keeps the grid within its limit. Each cluster then has several items.
+constexpr i64 max_clusters = 1 << 28;
+
+int pair_size_of(ClusterShape cluster) { return cluster.m > 1 ? 2 : 1; }
+
+/// A pair, unless its second block would mostly have no rows.
+ClusterShape preferred_shape(const Problem& p, const GemmTuning& tuning, int sms) {
+  const Block wanted = {tuning.cluster_m, tuning.cluster_n};
+  if (!given(wanted)) return {sms > 1 && p.m() > i64{block_m} * std::max(p.groups.count, 1) ? 2 : 1, 1};
+  const Block shape = only(all_clusters, wanted, "cluster").front();
+  check_cluster_fits(shape, sms);
+  return {shape.m, shape.n};
+}
+
+ClusterShape fallback_shape(ClusterShape preferred, const GemmTuning& tuning) {
+  const ClusterShape fallback = asked_fallback(tuning).value_or(preferred);
+  if (pair_size_of(fallback) != pair_size_of(preferred)) {
+    refuse("tuning has clusters of ", text_of({preferred.m, preferred.n}), " and a fallback of ",
+           text_of({fallback.m, fallback.n}),
+           "; on this GPU two blocks along M share each product, so fallback_m must be even too");
+  }
+  return fallback;
+}
+
+/// The widest tile that leaves no SM without one, or else the narrowest.
+Choice choose(const Problem& p, const GemmTuning& tuning, ClusterShape cluster, int resident) {
+  const gemm::Config features = features_of(p);
+  const Blocks possible = blocks(features, pair_size_of(cluster));
+  const Block wanted = {tuning.block_m, tuning.block_n};
+  const auto tiles = given(wanted) ? only(possible.span(), wanted, "block") : possible.span();
+  const auto choice = [&](Block block) { return Choice(p, with_block(features, block), cluster, resident); };
+  const auto fills = [&](Block block) { return choice(block).items >= resident && block.n < 2 * p.n(); };
+  const auto found = std::ranges::find_if(tiles, fills);
+  return choice(found != tiles.end() ? *found : tiles.back());
+}
+
+}  // namespace
+
+Config config_of(const gemm::Config& features, Block block, int pair_size) {
+  Config config = {with_block(features, block), static_cast<u16>(pair_size)};
+  config.gemm.queued = false;  // one kernel has both schedulers
+  return config;
+}
+
+Blocks blocks(const gemm::Config& features, int pair_size) {
+  Blocks result;
+  for (const int n : {256, 128, 64}) {
+    const Config c = config_of(features, {block_m, n}, pair_size);
+    // Preparers take registers from the finishers, and the tensor core's scales come in tiles of 128 rows.
+    if ((c.prepared() && n > 128) || (c.native() && n != core::scale_tile_rows)) continue;
+    // A transposed b comes in panels of 64 columns, and a warp must hold whole blocks of a quantized output.
+    if (features.b_transposed && c.b_load().columns < 64) continue;
+    if (c.gemm.out_columns() < block_length(features.out_format)) continue;
+    // An epilogue that makes FP4 of 256 columns spills.
+    if (is_fp4(features.out_format) && c.gemm.out_columns() > 128) continue;
+    result.all[result.count++] = {block_m, n};
+  }
+  return result;
+}
+
+Kernel kernel_of(const Config& config) {
+  return {.name = concat("gemm_sm100_", name_of(config.gemm), config.paired() ? "_paired" : ""),
+          .header = "ops/gemm/sm100/gemm.cuh",
+          .expression = concat("samebits::ops::gemm::sm100::gemm_sm100<samebits::ops::gemm::sm100::Config{",
+                               expression_of(config.gemm), ", ", config.pair_size, "}>")};
+}
+
+Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& whole_gpu, int max_sms) {
+  const int sms = whole_gpu.limited_to(max_sms).sms;
+  const ClusterShape cluster = preferred_shape(problem, tuning, sms);
+  const ClusterShape fallback = fallback_shape(cluster, tuning);
+  const int resident = sms / cluster.size();
+  const Choice choice = choose(problem, tuning, cluster, resident);
+  // Under launch control the grid has a cluster for every item, so it can't be held to some of the SMs.
+  const bool wanted =
+      tuning.scheduler == GemmScheduler::planned ? choice.items > resident : tuning.scheduler == GemmScheduler::queue;
+  const bool launch_control = wanted && whole_gpu.arch->launch_control && sms == whole_gpu.sms;
+  const int clusters = launch_control ? static_cast<int>(std::min(choice.items, max_clusters)) : choice.workers;
+  const Config config = config_of(choice.config, {block_m, choice.config.block_n}, pair_size_of(cluster));
+  return {.config = config,
+          .schedule = schedule_of(problem, choice, clusters, {.shape = fallback, .parts = {}}),
+          .k_blocks = ceil_div(static_cast<int>(problem.k()), config.block_k()),
+          .launch_control = launch_control};
+}
+
+}  // namespace samebits::ops::gemm::sm100

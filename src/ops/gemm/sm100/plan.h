@@ -1,0 +1,35 @@
+// Chooses Blackwell's kernel and schedule. Nobody has timed them, so this is a rule of thumb and not a cost model.
+#pragma once
+
+#include "ops/gemm/sm90/choose.h"
+#include "ops/gemm/sm100/config.h"
+
+namespace samebits::ops::gemm::sm100 {
+
+struct Plan {
+  Config config;
+  Schedule schedule;
+  int k_blocks;
+  bool launch_control;
+
+  /// One launch has both shapes. The hardware forms a preferred cluster wherever it can.
+  [[nodiscard]] runtime::LaunchShape launch() const {
+    const int preferred = schedule.preferred.shape.size();
+    const int fallback = schedule.fallback.shape.size();
+    return {.blocks = schedule.preferred.clusters * preferred,
+            .threads = config.threads(),
+            .cluster = fallback,
+            .shared_bytes = config.shared_bytes(),
+            .preferred_cluster = preferred > fallback ? preferred : 0};
+  }
+};
+
+/// The tiles that have a kernel with these features, widest first.
+Blocks blocks(const gemm::Config& features, int pair_size);
+Config config_of(const gemm::Config& features, Block block, int pair_size);
+Kernel kernel_of(const Config& config);
+
+/// Throws if `tuning` asks for what has no kernel. The output is not empty.
+Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& whole_gpu, int max_sms = 0);
+
+}  // namespace samebits::ops::gemm::sm100

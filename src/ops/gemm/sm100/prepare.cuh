@@ -1,0 +1,91 @@
+// The preparers, one warpgroup. They put a stage's one-byte scales into the tensor core's tiles, or else decode its
+// quantized operands to 16 bits. Either way they fetch scales before they wait for the stage.
+#pragma once
+
+#include "ops/gemm/common/dequantize.cuh"
+#include "ops/gemm/sm100/machine.cuh"
+#include "ops/gemm/sm100/scales.cuh"
+
+namespace samebits::ops::gemm::sm100 {
+
+/// A thread takes one row of each operand.
+template <Config C>
+SB_INLINE void retile_scales(const gemm::Params& p, Machine<C>& m, int thread) {
+  static_assert(C.gemm.block_n == core::scale_tile_rows);
+  using Scales = RowScales<C.gemm.a_blocks>;
+  constexpr int tiles = C.scale_tiles();
+  constexpr int offset = C.scales_offset();
+  Cursor stage;
+  m.follow([&](const Tile& tile, int k_blocks) {
+    const Scales rows[2] = {Scales::of_a(p, tile, thread), Scales::template of_b<C>(p, tile, thread)};
+    for (int block = 0; block < k_blocks; ++block) {
+      u32 words[2 * tiles];
+#pragma unroll
+      for (int i = 0; i < 2 * tiles; ++i) words[i] = rows[i / tiles].template codes<4>(4 * (block * tiles + i % tiles));
+      prepare_stage(m, stage, [&](int slot) {
+        const u32 to = m.stage(slot) + offset + core::scale_word_offset(thread);
+#pragma unroll
+        for (int i = 0; i < 2 * tiles; ++i) ptx::store_f32(to + i * core::scale_tile_bytes, __uint_as_float(words[i]));
+      });
+    }
+  });
+}
+
+/// One thread's part of an operand that is decoded from `Loaded` to `Decoded`: some steps of one row.
+template <core::TileShape Loaded, core::TileShape Decoded, Format F>
+class RowDecoder {
+ public:
+  static SB_INLINE int row(int thread) { return thread % Decoded.rows; }
+
+  SB_INLINE RowDecoder(RowScales<F> scales, int thread) : scales_(scales), thread_(thread) { fetch(0); }
+
+  SB_INLINE void decode(u32 from, u32 to, int block) {
+    using Of = Decoder<Loaded.dtype, F, Decoded.dtype>;
+    const u32 codes = codes_;
+    fetch(block + 1);
+#pragma unroll
+    for (int i = 0; i < own_steps; ++i) {
+      const int step = thread_ / Decoded.rows * own_steps + i;
+      u32 scales = 0;
+      if constexpr (scales_elements(F)) scales = Of::scales(codes >> step * step_k / block_length(F) * 8 & 0xFF, 0);
+      decode_step<Of, Loaded, Decoded>(from, to, row(thread_), step, scales);
+    }
+  }
+
+ private:
+  static constexpr int own_steps = Config::steps * Decoded.rows / core::warpgroup_threads;
+
+  SB_INLINE void fetch(int block) {
+    if constexpr (scales_elements(F)) {
+      constexpr int count = Decoded.columns / block_length(F);
+      codes_ = scales_.template codes<count>(block * count);
+    }
+  }
+
+  RowScales<F> scales_;
+  int thread_;
+  u32 codes_ = 0;
+};
+
+template <Config C>
+SB_INLINE void decode_operands(const gemm::Params& p, Machine<C>& m, int thread) {
+  using A = RowDecoder<C.a_load(), C.a_tile(), C.gemm.a_blocks>;
+  using B = RowDecoder<C.rows_of(C.gemm.b, C.b_rows()), C.b_tile(), C.gemm.b_blocks>;
+  constexpr int a_from = C.a_load_offset();
+  constexpr int b_from = C.b_load_offset();
+  constexpr int b_to = C.b_offset();
+  const int column = m.rank() % C.pair_size * C.b_rows() + B::row(thread);
+  Cursor stage;
+  m.follow([&](const Tile& tile, int k_blocks) {
+    A a(RowScales<C.gemm.a_blocks>::of_a(p, tile, A::row(thread)), thread);
+    B b(RowScales<C.gemm.b_blocks>::template of_b<C>(p, tile, column), thread);
+    for (int block = 0; block < k_blocks; ++block) {
+      prepare_stage(m, stage, [&](int slot) {
+        if constexpr (C.decodes_a()) a.decode(m.stage(slot) + a_from, m.stage(slot), block);
+        b.decode(m.stage(slot) + b_from, m.stage(slot) + b_to, block);
+      });
+    }
+  });
+}
+
+}  // namespace samebits::ops::gemm::sm100

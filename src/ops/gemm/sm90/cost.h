@@ -1,0 +1,126 @@
+// How long a GEMM takes with a given tile and cluster. The constants are fitted to an H100's times for every choice on
+// some three thousand problems from current models.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "ops/gemm/common/config.h"
+#include "ops/gemm/problem.h"
+
+namespace samebits::ops::gemm {
+
+/// A tile and a cluster, and what follows from them.
+struct Choice {
+  /// At most `clusters` can run at once.
+  Choice(const Problem& p, const Config& config, ClusterShape cluster, int clusters)
+      : config(config),
+        cluster(cluster),
+        columns(static_cast<int>(ceil_div(p.n(), i64{config.out_columns()} * cluster.n))) {
+    const i64 height = i64{config.block_m} * cluster.m;
+    const i64 dense_rows = ceil_div(p.m(), height);
+    matrices = static_cast<float>(p.batch());
+    rows = static_cast<float>(dense_rows);
+    items = p.batch() * dense_rows * columns;
+    if (p.grouped()) guess_groups(p, height);
+    const i64 expected = p.grouped() ? std::lround(matrices * rows) * columns : items;
+    rounds = ceil_div<i64>(std::max<i64>(expected, 1), clusters);
+    workers = static_cast<int>(p.grouped() ? std::min<i64>(items, clusters) : ceil_div(items, rounds));
+  }
+
+  Config config;
+  ClusterShape cluster;
+  int columns;     // of items
+  float matrices;  // of `b` that are read
+  float rows;      // of items, for each of them
+  i64 items;       // at most
+  i64 rounds;
+  int workers;       // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+  float clocks = 0;  // its `cost`, once that is known
+
+ private:
+  /// The groups' sizes are on the device. Take the rows as routed at random.
+  void guess_groups(const Problem& p, i64 height) {
+    const auto m = static_cast<float>(p.m());
+    const auto groups = static_cast<float>(p.groups.count);
+    matrices = groups * (1 - std::exp(-m / groups));
+    const auto item_rows = [&](float size) { return std::max(std::ceil(size / static_cast<float>(height)), 1.0F); };
+    const float size = m / matrices;
+    const float spread = std::sqrt(size * (1 - 1 / groups));
+    rows = (item_rows(size - spread) + item_rows(size + spread)) / 2;
+    // Each group can end in a short row of items, and so can the rows on either side of them all.
+    items = std::min(p.m(), p.m() / height + p.groups.count + 2) * columns;
+  }
+};
+
+/// Of things that run side by side, the slowest sets the time, but one that comes close adds to it.
+inline float slowest(float a, float b, float c = 0) {
+  const auto fourth_power = [](double x) { return x * x * x * x; };
+  return static_cast<float>(std::sqrt(std::sqrt(fourth_power(a) + fourth_power(b) + fourth_power(c))));
+}
+
+/// The clocks that the consumers take over 128 bytes of K, as the tensor core gets them.
+inline float arithmetic_clocks(const Config& c, ClusterShape cluster) {
+  const auto m = static_cast<float>(c.block_m);
+  const auto n = static_cast<float>(c.block_n);
+  const auto warpgroups = static_cast<float>(c.consumers());
+  if (c.relayed()) return 1.91F * n + 1.15F * m;
+  if (c.decoded()) {
+    // The tensor core's accumulators keep the registers busy, so decoding adds to its time and doesn't hide in it.
+    const float decoding = (c.looks_up_b() ? 2.14F : 2.87F) * n + (c.decodes_a() ? 3.6F * m : 0);
+    return decoding + 1.35F * m * warpgroups + (c.block_k() < 128 ? 66.0F : 0);
+  }
+  // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
+  const float promotion = (is_fp8(c.a) && c.consumers() == 1 ? 20.0F : 0) + (c.scale_warps() > 0 ? 1.22F * m : 0);
+  // A short tile's stages are long, so it hands over fewer.
+  const float handover = c.is_short() ? 74 : 203 + (cluster.size() > 1 ? 6 * warpgroups : 0);
+  return slowest(2 * warpgroups * n + promotion, handover);
+}
+
+/// Estimated SM clocks.
+inline float cost(const Problem& p, const Choice& choice, int sms) {
+  // Traffic counts in lines of 128 bytes. These are lines a clock.
+  constexpr float out_of_l2 = 89;
+  constexpr float out_of_dram = 12.9F;
+
+  const Config& c = choice.config;
+  const int line_k = 128 / size_of(c.multiplied());
+  const auto lines = [&](DType type) {
+    return static_cast<float>(line_k * size_of(type)) / static_cast<float>(128 * values_in(type));
+  };
+  const auto m = static_cast<float>(p.m());
+  const auto block_m = static_cast<float>(c.block_m);
+  const auto block_n = static_cast<float>(c.block_n);
+  const auto cluster_m = static_cast<float>(choice.cluster.m);
+  const auto cluster_n = static_cast<float>(choice.cluster.n);
+  const auto busy_sms = static_cast<float>(choice.workers * choice.cluster.size());
+  const float b_lines = block_n * lines(c.b);
+  const float load = 1.21F * std::min(m, block_m) * lines(c.a) + 1.79F * b_lines;
+
+  // A line of a tall `a` weighs more, since its readers mostly ask while it is still on its way from DRAM.
+  const float mean_rows = std::min(m / (choice.rows * cluster_m * (c.grouped ? choice.matrices : 1)), block_m);
+  const float a_lines = (!c.grouped && p.m() > p.n() ? 1.89F : 1) * mean_rows * lines(c.a);
+  const float from_l2 = a_lines * (0.38F + 0.62F / cluster_n) + b_lines / cluster_m;
+  // Where rows don't start on lines, this share of their loads takes two.
+  const float straddling = 1 - static_cast<float>(std::gcd<i64>(p.k(), line_k)) / static_cast<float>(line_k);
+  const float l2 = from_l2 * (1 + straddling + (c.is_short() ? 0.42F : 0)) * busy_sms / out_of_l2;
+  // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
+  const float stage =
+      slowest(arithmetic_clocks(c, choice.cluster), load, l2) + 0.51F * l2 + (choice.cluster.n > 1 ? 15.6F : 0);
+  const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
+  const float between_tiles = 170 + (c.decoded() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
+
+  // A row of `b` that two clusters need may have to reach both halves of L2.
+  const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
+  const float of_b = choice.matrices * b_rows * lines(c.b) * (1 + 0.19F * std::min(choice.rows - 1, 1.0F));
+  const float of_a = static_cast<float>(p.batch()) * m * lines(c.a);
+  // Weights that stream come fastest to all SMs, and to narrow tiles, which ask for longer stretches of each row.
+  const float idle_share = std::min(1 - busy_sms / static_cast<float>(sms), 0.5F);
+  const float streaming = choice.rows > 1 ? 0 : 0.35F * idle_share + 0.184F * b_lines / 256;
+  const float dram = stages * (of_a + of_b) / out_of_dram * (1 + streaming);
+  const float cluster_start = choice.cluster.size() > 1 ? 208 : 0;
+  return slowest(static_cast<float>(choice.rounds) * (stages * stage + between_tiles), dram) + cluster_start;
+}
+
+}  // namespace samebits::ops::gemm

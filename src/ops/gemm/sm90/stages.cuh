@@ -1,0 +1,38 @@
+// The ring of a GEMM's operands, and what lies where in its current stage.
+#pragma once
+
+#include "device/core/ring.cuh"
+#include "device/core/tile.cuh"
+#include "ops/gemm/common/config.h"
+
+namespace samebits::ops::gemm {
+
+template <Config C>
+class Stages : public core::Ring<C.stages(), C.stage_bytes()> {
+ public:
+  static_assert(core::fits_shared_memory<C.shared_bytes()>() && C.stages() > 1);
+
+  SB_INLINE explicit Stages(u32 shared)
+      : core::Ring<C.stages(), C.stage_bytes()>(shared, shared + C.barrier_offset()),
+        scales_(shared + C.scales_offset()) {}
+
+  [[nodiscard]] SB_INLINE core::Tile<C.a_tile()> a() const { return {this->address()}; }
+  [[nodiscard]] SB_INLINE core::Tile<C.a_load()> loaded_a() const { return {this->address() + C.a_load_offset()}; }
+  [[nodiscard]] SB_INLINE core::Tile<C.b_tile()> b() const { return {this->address() + C.a_tile().bytes()}; }
+  /// The whole of b's tile, or a gated one's half.
+  [[nodiscard]] SB_INLINE core::Tile<C.b_load()> loaded_b(int half) const {
+    return {b().address + half * C.b_load().bytes()};
+  }
+
+  [[nodiscard]] SB_INLINE u32 a_scales(int row) const { return scales() + 4 * C.scale_words(C.a_blocks) * row; }
+  [[nodiscard]] SB_INLINE u32 b_scales(int row) const {
+    return scales() + C.b_scales_offset() + 4 * C.scale_words(C.b_blocks) * row;
+  }
+
+ private:
+  [[nodiscard]] SB_INLINE u32 scales() const { return scales_ + this->stage() * C.stage_scale_bytes(); }
+
+  u32 scales_;
+};
+
+}  // namespace samebits::ops::gemm

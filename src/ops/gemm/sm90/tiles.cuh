@@ -1,0 +1,133 @@
+// How each warp of a block learns its tiles. Dense tiles in fixed shares are plain arithmetic, which every warp does
+// for itself. Any others are found by the loader, once it has asked for the last one's operands, and mailed.
+#pragma once
+
+#include "device/core/mailbox.cuh"
+#include "ops/gemm/common/config.h"
+#include "ops/gemm/common/groups.cuh"
+
+namespace samebits::ops::gemm {
+
+/// A mix of cluster shapes is two launches. The second, of fallback clusters, starts only once every block of the first
+/// has passed this point, so it has nothing to wait for.
+SB_INLINE void wait_for_inputs(const Params& p) {
+  if (!p.schedule.is_fallback(ptx::cluster_size())) ptx::wait_for_prior_grid();
+}
+
+/// Items from the counter. A cluster's first block draws each, and sends it to all.
+class Tickets {
+ public:
+  SB_INLINE explicit Tickets(u32 memory) : ring_(memory, memory + 4 * Config::ticket_slots) {}
+
+  SB_INLINE void init() const { ring_.init(1); }
+
+  SB_INLINE int take(u32* counter) {
+    if (ptx::cluster_size() == 1) return draw(counter);
+    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(ring_.full_barrier(), 4);
+    if (ptx::cluster_rank() == 0) {
+      ring_.wait_until_empty();
+      const int ticket = draw(counter);
+      const int rank = core::lane_index();
+      if (rank < ptx::cluster_size()) ptx::send_word(ring_.address(), ticket, ring_.full_barrier(), rank);
+    }
+    ring_.wait_until_full();
+    const int ticket = static_cast<int>(__shfl_sync(core::all_lanes, ptx::load_u32(ring_.address()), 0));
+    ring_.release_and_advance();
+    return ticket;
+  }
+
+  SB_INLINE void drain() {
+    if (ptx::cluster_size() > 1) ring_.drain();
+  }
+
+ private:
+  static SB_INLINE int draw(u32* counter) {
+    return static_cast<int>(__shfl_sync(core::all_lanes, core::lane_index() == 0 ? atomicAdd(counter, 1) : 0, 0));
+  }
+
+  core::Ring<Config::ticket_slots, 4> ring_;
+};
+
+template <Config C>
+struct Tiles {
+  using Mailbox = core::Mailbox<Tile>;
+
+  static SB_INLINE void init(u32 shared) {
+    if constexpr (C.queued) {
+      Mailbox(shared + C.mailbox_offset()).init(C.consumer_warps() + C.scale_warps());
+      Tickets(shared + C.tickets_offset()).init();
+    }
+  }
+
+  /// Has the loader's warp run `visit(tile)` on each of the block's tiles. Where it can, that starts
+  /// before `wait_for_inputs`: a short call feels every step that comes after.
+  template <class Visit>
+  static SB_INLINE void lead(const Params& p, u32 shared, Visit visit) {
+    Mailbox mailbox(shared + C.mailbox_offset());
+    walk(p, shared, [&](const Tile& tile) {
+      if constexpr (C.queued) mailbox.send(tile);
+      visit(tile);
+    });
+    if constexpr (C.queued) mailbox.send({.k_blocks = -1});
+  }
+
+  /// The same for any other warp.
+  template <class Visit>
+  static SB_INLINE void follow(const Params& p, u32 shared, Visit visit) {
+    if constexpr (C.queued) {
+      for (Mailbox mailbox(shared + C.mailbox_offset());; mailbox.release()) {
+        const Tile& tile = mailbox.receive();
+        if (core::uniform(tile.k_blocks) < 0) return;
+        visit(tile);
+      }
+    } else {
+      walk(p, shared, visit);
+    }
+  }
+
+ private:
+  struct Dense {
+    SB_INLINE Dense(const Params& p, int /*rows_log2*/) : schedule(p.schedule) {}
+
+    SB_INLINE bool find(int index, Item& item) const {
+      item = schedule.dense_item(index);
+      return true;
+    }
+
+    const Schedule& schedule;
+  };
+
+  template <class Visit>
+  static SB_INLINE void walk(const Params& p, u32 shared, Visit visit) {
+    const Schedule& schedule = p.schedule;
+    const Fleet& fleet = schedule.fleet(ptx::cluster_size());
+    if (C.queued && p.settled == 0) wait_for_inputs(p);
+    const auto finder = [&] {
+      if constexpr (C.grouped)
+        return GroupFinder(p, __ffs(C.block_m * schedule.preferred.shape.m) - 1);
+      else
+        return Dense(p, 0);
+    }();
+    Tickets tickets(shared + C.tickets_offset());
+    int index = 0;
+#pragma unroll 1
+    for (int turn = 0;; ++turn) {
+      if (!C.queued || p.queue == nullptr) {
+        index = fleet.fixed_item(ptx::cluster_index(), turn);
+      } else if (fleet.part(turn) == 0) {
+        index = tickets.take(p.queue);
+      }
+      Item item;
+      if (index >= schedule.items || !finder.find(index, item)) break;
+      Tile tile = schedule.tile(item, fleet.place(ptx::cluster_rank(), turn), {C.block_m, C.out_columns()}, p.k_blocks);
+      if (C.grouped && item.matrix < 0) {
+        tile.matrix = tile.k_blocks = 0;
+        tile.blank = 1;
+      }
+      visit(tile);
+    }
+    if constexpr (C.queued) tickets.drain();
+  }
+};
+
+}  // namespace samebits::ops::gemm

@@ -1,0 +1,305 @@
+// Picks a kernel from the types, the alignment and the rows' length, and a launch from the number of rows too.
+#include "runtime/gpu.h"
+
+#include <bit>
+#include <limits>
+#include <string>
+
+#include "samebits/text.h"
+#include "ops/kernels.h"
+#include "ops/rows/problem.h"
+
+namespace samebits::ops::rows {
+namespace {
+
+/// A `Config`'s field, as it appears in a kernel's name and in its source.
+struct Field {
+  std::string name;
+  std::string source;
+
+  Field(DType type) : name(concat('_', type)), source(concat("samebits::DType::", type)) {}
+  Field(const char* flag, bool set) : name(set ? concat('_', flag) : ""), source(concat(set)) {}
+  Field(const char* label, const char* type, int enumerator)
+      : name(concat('_', label)), source(concat("samebits::", type, '{', enumerator, '}')) {}
+};
+
+Kernel kernel_from(const char* function, const char* config, const char* header, Shape shape,
+                   std::initializer_list<Field> fields) {
+  constexpr const char* reaches[] = {"lanes", "block", "cluster"};
+  constexpr const char* scope = "samebits::ops::rows::";
+  const char* reach = reaches[static_cast<int>(shape.reach)];
+  Kernel kernel = {.name = function,
+                   .header = concat("ops/rows/", header),
+                   .expression = concat(scope, function, '<', scope, config, "{{", scope, "Reach::", reach, ", ",
+                                        +shape.lanes, ", ", +shape.held, ", ", +shape.run, '}')};
+  for (const Field& field : fields) {
+    kernel.name += field.name;
+    kernel.expression += ", " + field.source;
+  }
+  kernel.name += concat('_', reach, '_', +shape.lanes, 'x', +shape.held, 'x', +shape.run);
+  kernel.expression += "}>";
+  return kernel;
+}
+
+}  // namespace
+
+// Outside the anonymous namespace, for `Gpu::function` to find.
+static Kernel kernel_of(const NormConfig& c) {
+  return kernel_from("rms_norm", "NormConfig", "sm90.cuh", c.shape,
+                     {c.x, c.out, c.weight, c.gate, c.residual, Field("weight", c.has_weight),
+                      Field("gate", c.has_gate), Field("residual", c.has_residual)});
+}
+
+static Kernel kernel_of(const ActivationConfig& c) {
+  constexpr const char* kinds[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
+  const int kind = static_cast<int>(c.kind);
+  return kernel_from("activation", "ActivationConfig", "sm90.cuh", c.shape,
+                     {c.x, c.out, Field(kinds[kind], "ActivationKind", kind), Field("interleaved", c.interleaved)});
+}
+
+static Kernel kernel_of(const SoftmaxConfig& c) {
+  constexpr const char* forms[] = {"plain", "log", "picked_log"};
+  const int form = static_cast<int>(c.form);
+  return kernel_from("softmax", "SoftmaxConfig", "sm90.cuh", c.shape,
+                     {c.x, c.out, Field(forms[form], "ops::rows::SoftmaxForm", form)});
+}
+
+static Kernel kernel_of(const TopKConfig& c) {
+  return kernel_from("top_k", "TopKConfig", "sm90_top_k.cuh", c.shape, {c.x});
+}
+
+static Kernel kernel_of(const SampleConfig& c) {
+  return kernel_from("sample", "SampleConfig", "sm90_sample.cuh", c.shape, {c.x});
+}
+
+namespace {
+
+int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil(static_cast<u32>(count))); }
+
+/// As many elements as fill 16 bytes of the widest type, so that a warp's accesses have no gaps.
+int run_for(const Batch& batch, std::initializer_list<const Tensor*> tensors) {
+  int size = 2;
+  for (const Tensor* tensor : tensors) size = tensor->present ? greater(size, size_of(tensor->dtype)) : size;
+  return batch.aligned ? 16 / size : 1;
+}
+
+Shape shape_of(Reach reach, int lanes, int per_lane, int run) {
+  return {reach, static_cast<u8>(lanes), static_cast<u8>(per_lane / run), static_cast<u8>(run)};
+}
+
+Shape cluster_shape(int run) { return shape_of(Reach::cluster, 32, cluster_span / 32, run); }
+
+/// Up to `per_lane` elements in each lane, but enough lanes to touch whole sectors of memory.
+Shape lanes_shape(int length, int per_lane, int run) {
+  const int padded = power_of_two_from(greater(length, run));
+  const int lanes = clamped(padded / per_lane, lesser(run == 1 ? 16 : 2, padded / run), 32);
+  return shape_of(Reach::lanes, lanes, lesser(padded / lanes, per_lane), run);
+}
+
+/// The smallest team that holds the row. Short rows take less in each lane, which shortens a small call.
+Shape team_shape(int length, int run, int most_per_lane = 32) {
+  const int per_lane = length <= 32 * 16 ? 16 : most_per_lane;
+  if (length <= 32 * per_lane) return lanes_shape(length, per_lane, run);
+  const Shape block = shape_of(Reach::block, 32, per_lane, run);
+  return length <= block.max_threads() * per_lane ? block : cluster_shape(run);
+}
+
+NormConfig config_for(const NormParams& p) {
+  const int run = run_for(p.batch, {&p.x, &p.out, &p.gate, &p.residual});
+  // A lane holds all its inputs at once, and an element that moves alone takes a whole register.
+  int bytes = 0;
+  for (const Tensor* input : {&p.x, &p.weight, &p.gate, &p.residual}) {
+    if (input->present) bytes += run == 1 ? 4 : size_of(input->dtype);
+  }
+  return {team_shape(p.batch.length, run, bytes <= 8 ? 32 : 16),
+          p.x.dtype,
+          p.out.dtype,
+          p.weight.dtype,
+          p.gate.dtype,
+          p.residual.dtype,
+          p.weight.present,
+          p.gate.present,
+          p.residual.present};
+}
+
+ActivationConfig config_for(const ActivationParams& p) {
+  const Shape shape = lanes_shape(p.batch.length, 8, run_for(p.batch, {&p.x, &p.out}));
+  return {shape, p.x.dtype, p.out.dtype, p.function.kind, p.function.interleaved};
+}
+
+SoftmaxConfig config_for(const SoftmaxParams& p) {
+  const int run = run_for(p.batch, {&p.x, p.form == SoftmaxForm::picked_log ? &p.x : &p.out});
+  return {team_shape(p.batch.length, run), p.x.dtype, p.out.dtype, p.form};
+}
+
+TopKConfig config_for(const TopKParams& p) {
+  const int run = run_for(p.batch, {&p.x});
+  const bool in_rounds = p.batch.length <= 1024 && p.k <= 32;
+  return {in_rounds ? team_shape(p.batch.length, run) : cluster_shape(run), p.x.dtype};
+}
+
+SampleConfig config_for(const SampleParams& p) { return {cluster_shape(run_for(p.batch, {&p.x})), p.x.dtype}; }
+
+/// How a team is made, and how many the batch has work for.
+struct Teams {
+  i64 count = 0;
+  int blocks = 1;
+  int threads = 0;
+  SharedLayout shared = {};
+};
+
+constexpr int kib = 1024;
+
+/// What a kernel asks of its clusters.
+struct Wants {
+  int share_bytes;        // of a row, in each block
+  int stash_bytes;        // at most, in each block
+  int warps;              // on an SM
+  int table_entries = 0;  // at least
+};
+
+/// A kernel that is bound by memory wants small stashes, so that some of an SM's blocks load while others compute.
+constexpr Wants streaming = {.share_bytes = 40 * kib, .stash_bytes = 108 * kib, .warps = 40};
+
+/// One that ranks has many passes, each with a fixed cost in every block, and so wants few blocks.
+constexpr Wants ranking = {
+    .share_bytes = 320 * kib, .stash_bytes = 160 * kib, .warps = 32, .table_entries = digits + digit_groups};
+
+Wants wants_of(const NormConfig&) { return streaming; }
+Wants wants_of(const ActivationConfig&) { return streaming; }
+Wants wants_of(const TopKConfig&) { return ranking; }
+Wants wants_of(const SampleConfig&) { return ranking; }
+
+Wants wants_of(const SoftmaxConfig& c) {
+  if (c.form == SoftmaxForm::picked_log) {  // it has no second pass
+    return {.share_bytes = 160 * kib, .stash_bytes = 0, .warps = c.is_light() ? 64 : 32};
+  }
+  Wants wants = streaming;
+  if (c.is_light()) wants.warps = 64;
+  if (c.shape.run == 1) wants.warps = 32;
+  return wants;
+}
+
+Teams plan_clusters(const Batch& batch, DType x, const Wants& wants, int sms) {
+  const int spans = ceil_div(batch.length, cluster_span);
+  const int span_bytes = cluster_span * size_of(x);
+
+  // A cluster lies within one group of SMs, so clusters of more than two leave some SMs of each group unused.
+  const auto usable_sms = [&](int blocks) { return blocks > 2 ? sms * 7 / 8 : sms; };
+  // Without a stash, long rows are cut until each SM gets a dozen blocks, so that the SMs end together.
+  const auto is_coarse = [&](int blocks) {
+    return wants.stash_bytes == 0 && i64{batch.rows} * blocks < i64{12} * sms && spans > 32 * blocks;
+  };
+  int blocks = 1;
+  for (; 2 * blocks <= lesser(max_cluster, sms); blocks *= 2) {
+    const bool sms_are_idle = 2 * i64{batch.rows} * blocks <= usable_sms(2 * blocks) && spans > 8 * blocks;
+    if (spans * span_bytes <= blocks * wants.share_bytes && !sms_are_idle && !is_coarse(blocks)) break;
+  }
+  const int slots = ceil_div(spans, blocks);
+  const int stash_bytes = lesser(slots * span_bytes, wants.stash_bytes);
+
+  // The blocks on an SM share its warps. Then any warps that wouldn't save a round are dropped.
+  const int room = stash_bytes == 0 ? 4 : 224 * kib / (stash_bytes + 2 * kib);
+  const i64 on_an_sm = lesser<i64>(ceil_div<i64>(i64{batch.rows} * blocks, usable_sms(blocks)), room);
+  const int most_warps = on_an_sm == 1 ? 32 : clamped(wants.warps / static_cast<int>(on_an_sm), 4, 16);
+  const int warps = ceil_div(slots, ceil_div(slots, most_warps));
+  return {.count = batch.rows,
+          .blocks = blocks,
+          .threads = 32 * warps,
+          .shared = {.table_bytes = round_up(greater(spans, wants.table_entries) * 8, 64), .stash_bytes = stash_bytes}};
+}
+
+Teams plan_teams(Shape shape, const Batch& batch, DType x, const Wants& wants, int sms) {
+  if (shape.reach == Reach::cluster) return plan_clusters(batch, x, wants, sms);
+  const int spans = ceil_div(batch.length, shape.span());
+  if (shape.reach == Reach::block)
+    return {.count = batch.rows, .threads = 32 * spans, .shared = {.table_bytes = shape.max_threads() / 32 * 8}};
+  return {.count = ceil_div<i64>(i64{batch.rows} * spans * shape.lanes, shape.max_threads()),
+          .threads = shape.max_threads()};
+}
+
+// What each operator adds to its plan.
+
+void complete(NormParams&, Shape, Teams&) {}
+
+void complete(ActivationParams& params, Shape shape, Teams&) {
+  params.spans = core::Divisor(ceil_div(params.batch.length, shape.span()));
+}
+
+void complete(SoftmaxParams& params, Shape shape, Teams& teams) {
+  if (shape.reach != Reach::cluster) return;
+  constexpr int bytes_ahead = 4608 * kib;  // twice as much is evicted before its use
+  const int size = size_of(params.x.dtype);
+  const int row_bytes = params.batch.length * size;
+  const int slots = ceil_div(ceil_div(params.batch.length, cluster_span), teams.blocks);
+  if (teams.shared.stash_bytes == slots * cluster_span * size) {
+    params.rows_ahead = bytes_ahead / row_bytes;
+  } else if (shape.run == 1) {
+    teams.threads = lesser(teams.threads, 512);
+    teams.shared.buffer_bytes = teams.threads / 32 * cluster_span * size;
+  }
+}
+
+void complete(TopKParams& params, Shape shape, Teams& teams) {
+  if (shape.reach == Reach::cluster) teams.shared.list_bytes = greater(params.k, shortlist_length) * 8;
+}
+
+/// Short rows cost less to search than the histogram does.
+void complete(SampleParams& params, Shape, Teams& teams) {
+  teams.shared.list_bytes = shortlist_length * 8;
+  const bool may_cut = params.top_p.tensor.present || params.top_p.number < 1;
+  if (may_cut && params.batch.length > 2 * mass_bins) teams.shared.histogram_bytes = mass_bins * 8;
+}
+
+}  // namespace
+
+template <class Params>
+void run_gpu(Params& params, Device device, const Execution& execution) {
+  const runtime::Gpu gpu(device.index, execution.stream);
+  const auto config = config_for(params);
+  const int sms = gpu.traits().limited_to(execution.max_sms).sms;
+  Teams teams = plan_teams(config.shape, params.batch, config.x, wants_of(config), sms);
+  complete(params, config.shape, teams);
+  params.batch.shared = teams.shared;
+
+  // A team comes back for more only in a grid that `max_sms` has cut short.
+  const i64 limit = execution.max_sms > 0 ? execution.max_sms : std::numeric_limits<int>::max();
+  const auto blocks = static_cast<int>(lesser(teams.count, limit / teams.blocks) * teams.blocks);
+  gpu.launch(gpu.function(config), {blocks, teams.threads, teams.blocks, teams.shared.bytes()}, &params);
+}
+
+template <class Params>
+Kernel gpu_kernel(const Params& params) {
+  return kernel_of(config_for(params));
+}
+
+void add_representatives(std::vector<Kernel>& kernels) {
+  using enum DType;
+  const Shape lanes = lanes_shape(128, 16, 8);
+  const Shape block = shape_of(Reach::block, 32, 32, 8);
+  kernels.insert(kernels.end(),
+                 {kernel_of(NormConfig{lanes, bf16, bf16, bf16, bf16, f32, true, true, false}),
+                  kernel_of(NormConfig{block, bf16, bf16, f32, f32, bf16, true, false, true}),
+                  kernel_of(NormConfig{cluster_shape(4), f32, f16, f32, f32, f32, false, false, false}),
+                  kernel_of(ActivationConfig{lanes, bf16, bf16, ActivationKind::swiglu, true}),
+                  kernel_of(ActivationConfig{lanes_shape(1001, 16, 1), f16, f32, ActivationKind::gelu, false}),
+                  kernel_of(SoftmaxConfig{block, f16, f16, SoftmaxForm::plain}),
+                  kernel_of(SoftmaxConfig{cluster_shape(4), bf16, f32, SoftmaxForm::log}),
+                  kernel_of(SoftmaxConfig{cluster_shape(1), bf16, f32, SoftmaxForm::picked_log}),
+                  kernel_of(TopKConfig{lanes, bf16}), kernel_of(TopKConfig{lanes_shape(512, 16, 4), f32}),
+                  kernel_of(TopKConfig{cluster_shape(8), f16}), kernel_of(SampleConfig{cluster_shape(4), f32}),
+                  kernel_of(SampleConfig{cluster_shape(8), bf16})});
+}
+
+template void run_gpu(NormParams&, Device, const Execution&);
+template Kernel gpu_kernel(const NormParams&);
+template void run_gpu(ActivationParams&, Device, const Execution&);
+template Kernel gpu_kernel(const ActivationParams&);
+template void run_gpu(SoftmaxParams&, Device, const Execution&);
+template Kernel gpu_kernel(const SoftmaxParams&);
+template void run_gpu(TopKParams&, Device, const Execution&);
+template Kernel gpu_kernel(const TopKParams&);
+template void run_gpu(SampleParams&, Device, const Execution&);
+template Kernel gpu_kernel(const SampleParams&);
+
+}  // namespace samebits::ops::rows

@@ -1,0 +1,51 @@
+// A row's largest element and the sum of its weights, in one pass.
+#pragma once
+
+#include "ops/rows/gpu/source.cuh"
+
+namespace samebits::ops::rows {
+
+/// The largest of `Lanes` neighbours' values, or NaN.
+template <int Lanes>
+SB_INLINE float largest_across(float value) {
+  if constexpr (Lanes == 32) return value_of_key(__reduce_max_sync(~0U, key_of(value)));
+  return tree_across<1, Lanes>(Larger(), [&](int) { return value; });
+}
+
+/// `scale` gives the temperature.
+template <Shape S, DType Type>
+SB_INLINE Weights weigh_span(const Tile<S, Type>& values, const Softmax& scale) {
+  const float largest = largest_across<S.lanes>(values.largest());
+  const Softmax own = scale.of_span(largest);
+  if constexpr (S.reach == Reach::cluster && is_16_bit(Type)) {
+    if (for_all(own.is_near(values.smallest()))) {
+      return {largest, span_sum(values, [&](float value) { return own.near_weight(value); })};
+    }
+  }
+  return {largest, span_sum(values, [&](float value) { return own.weight(value); })};
+}
+
+/// `read(span)` gives a tile, and is called once for each span.
+template <Shape S, class Read>
+SB_INLINE Weights weigh_row(Team<S>& team, const Read& read, const Softmax& scale) {
+  static_assert(S.reach == Reach::lanes || S.span() == softmax_span);
+  const auto of_span = [&](const Span& span) { return weigh_span(read(span), scale); };
+  if constexpr (S.reach == Reach::lanes) {
+    Weights weights;
+    team.for_each_span([&](const Span& span) { weights = of_span(span); });
+    return weights;
+  } else {
+    const Weights* spans = team.collect(of_span);
+    const auto join = [&] {
+      float largest = -infinity();
+#pragma unroll 1
+      for (int i = team.lane(); i < team.spans(); i += 32) largest = Larger()(largest, spans[i].largest);
+      largest = largest_across<32>(largest);
+      const Softmax softmax = scale.of_row(largest);
+      return Weights{largest, team.sum_of_spans([&](int i) { return softmax.share_of(spans[i]); })};
+    };
+    return S.reach == Reach::block ? join() : team.by_first_warp(join);
+  }
+}
+
+}  // namespace samebits::ops::rows

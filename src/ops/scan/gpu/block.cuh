@@ -1,0 +1,181 @@
+// The body of the scan kernel, for any operator: one pass over memory, a tile at a time.
+//
+// The guide warp takes a tile, starts its bulk copy, and looks ahead for its carries. Meanwhile the workers find the
+// tile's total and publish it. Once both are done the workers scan the tile, and the guide stores it.
+#pragma once
+
+#include "ops/scan/gpu/tiles.cuh"
+#include "ops/scan/gpu/worker.cuh"
+
+namespace samebits::ops::scan {
+
+template <class B>
+SB_INLINE Notice notice_of(const Params& params, const Tile& tile) {
+  const auto* x = static_cast<const typename B::In*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
+  auto* out = static_cast<typename B::Out*>(params.out) + params.layout.offset(in_out, tile.row, tile.begin);
+  const auto shift = [](const void* at) {
+    return static_cast<int>(reinterpret_cast<u64>(at) % SharedLayout::alignment);
+  };
+  const int out_shift = B::has_one_stage ? shift(x) : shift(out);
+  return {.tile = tile,
+          .x = x,
+          .out = out,
+          .x_shift = shift(x),
+          .out_shift = out_shift,
+          .loaded = bulk_span<B::step>(params, in_x, x, tile.count),
+          .stored = (out_shift - shift(out)) % 16 == 0 ? bulk_span<B::step>(params, in_out, out, tile.count) : Span{}};
+}
+
+/// Has L2 fetch a tile that some block will soon load.
+template <class B>
+SB_INLINE void prefetch(const Params& params, const Tile& tile) {
+  const auto* x = static_cast<const typename B::In*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
+  const Span span = bulk_span<B::step>(params, in_x, x, tile.count);
+  if (span.count > 0) ptx::bulk_prefetch(lowest<B::step>(x, span), span.count * sizeof(*x));
+}
+
+template <class B>
+SB_INLINE void load(const Notice& notice) {
+  using In = typename B::In;
+  const int bytes = notice.loaded.count * sizeof(In);
+  ptx::mbarrier_arrive_expecting(B::loaded_barrier(), bytes);
+  if (bytes == 0) return;
+  ptx::bulk_load(B::address(lowest<B::step>(B::inputs(notice), notice.loaded)),
+                 lowest<B::step>(static_cast<const In*>(notice.x), notice.loaded), bytes, B::loaded_barrier());
+}
+
+/// Returns once the stage is free.
+template <class B>
+SB_INLINE void store(const Notice& notice) {
+  using Out = typename B::Out;
+  if (notice.stored.count == 0) return;
+  ptx::bulk_store(lowest<B::step>(static_cast<Out*>(notice.out), notice.stored),
+                  B::address(lowest<B::step>(B::results(notice), notice.stored)), notice.stored.count * sizeof(Out));
+  ptx::commit_stores();
+  ptx::wait_for_store_reads<0>();
+}
+
+// A tile waits for the slowest load before it. Left alone, the blocks fall into step: all load, all wait while memory
+// idles, and all store. Three things keep them out of step. An SM's blocks start one after another; a ticket is drawn
+// only when its load can start at once; and L2 fetches the tiles of the next few microseconds, in order.
+
+/// Waits for the kernel before this one, and then for this block's turn on its SM.
+template <class B>
+SB_INLINE void start_in_turn(const Params& params) {
+  constexpr u32 nanoseconds_apart = 400;
+  constexpr u32 turns_fetched = sizeof(typename B::In) <= 4 ? 2 : 1;  // while `prepare` runs
+  const u32 turn = blockIdx.x / params.sms;
+  if (turn < turns_fetched && core::lane_index() == 0)
+    prefetch<B>(params, Tiles<B::tiling>(params).numbered(blockIdx.x));
+  core::follow_prior_grid();
+  if (turn > 0) __nanosleep(turn * nanoseconds_apart);
+}
+
+/// In tiles: about 33 KB of input for each SM. Twice as much is evicted before its use.
+template <class B>
+SB_INLINE u32 prefetch_distance(const Params& params) {
+  return params.sms * 8 / greater<u32>(sizeof(typename B::In) + sizeof(typename B::Out), 4);
+}
+
+template <class B, class Init>
+SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Init init) {
+  const bool leads = core::lane_index() == 0;
+  Notice& notice = B::notice();
+  Tiles<B::tiling> tiles(params);
+  if constexpr (B::tiling == Tiling::chained) start_in_turn<B>(params);
+  if constexpr (B::tiling == Tiling::segments) {
+    core::follow_prior_grid();
+    if (offsets_decrease(params)) {
+      if (leads) notice.tile.count = 0;
+      __syncwarp();
+      ptx::barrier_arrive(announced, block_threads);
+      return;
+    }
+  }
+
+  for (bool first = true;; first = false) {
+    const Tile tile = tiles.next(notice.tile);
+    __syncwarp();
+    if (leads) notice = notice_of<B>(params, tile);
+    if (!takes_tickets(B::tiling) && first) {
+      // So far, all has overlapped the kernel before this one.
+      if (leads) prefetch<B>(params, tile);
+      core::follow_prior_grid();
+    }
+    if (leads) load<B>(notice);
+    __syncwarp();
+    ptx::barrier_arrive(announced, block_threads);
+    if (tile.count == 0) return;
+
+    if (leads) B::init() = init();
+    if constexpr (B::tiling == Tiling::chained) {
+      if (leads) prefetch<B>(params, tiles.numbered(tiles.number() + prefetch_distance<B>(params)));
+    }
+    look_ahead<B>(params, monoid, notice.tile);
+    ptx::barrier_arrive(carried, block_threads);
+    ptx::barrier_sync(scanned, block_threads);
+    if (leads) store<B>(notice);
+    __syncwarp();
+  }
+}
+
+template <class B>
+SB_INLINE void work(const Params& params, const typename B::Monoid& monoid) {
+  const Notice& notice = B::notice();
+  core::follow_prior_grid();
+  for (u32 parity = 0;; parity ^= 1) {
+    ptx::barrier_sync(announced, block_threads);
+    if (notice.tile.count == 0) return;
+    Worker<B> worker(params, monoid, notice);
+    gather<B>(params, notice);
+    ptx::mbarrier_wait(B::loaded_barrier(), parity);
+    worker.reduce();
+    ptx::barrier_sync(carried, block_threads);
+    worker.scan();
+    ptx::fence_async_proxy();
+    scatter<B>(params, notice);
+    ptx::barrier_sync(scanned, block_threads);
+  }
+}
+
+/// `init()` gives the value that every result starts from, and may read global memory.
+template <class B, class Init>
+SB_INLINE void run_block(const Params& params, const typename B::Monoid& monoid, Init init) {
+  if (threadIdx.x == workers) {
+    ptx::mbarrier_init(B::loaded_barrier(), 1);
+    ptx::mbarrier_init(B::siblings_barrier(), 1);
+    ptx::fence_mbarrier_init();
+  }
+  __syncwarp();
+  if constexpr (B::tiling == Tiling::cluster) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
+  core::warp_index() < workers / core::warp_threads ? work<B>(params, monoid) : guide<B>(params, monoid, init);
+}
+
+/// Runs before a kernel that takes tickets.
+template <bool Segments>
+__global__ __launch_bounds__(prepare_threads) void prepare(const __grid_constant__ Params params) {
+  const Board& board = params.board;
+  const i64 thread = i64{blockIdx.x} * prepare_threads + threadIdx.x;
+  const i64 threads = i64{gridDim.x} * prepare_threads;
+  // The scan waits for this kernel's end, and so for the one before. Until then it only has L2 fetch its first tiles.
+  ptx::allow_next_grid();
+  ptx::wait_for_prior_grid();
+  for (i64 i = thread; i < board.cleared_words(); i += threads) board.words[i] = 0;
+  if constexpr (Segments) {
+    const Cuts& cuts = params.cuts;
+    // A search is a chain of misses, so the blocks share them out.
+    for (i64 i = i64{threadIdx.x} * gridDim.x + blockIdx.x; i <= params.row_tiles; i += threads) {
+      static_cast<Boundary*>(board.boundaries())[i] = boundary_at(cuts, lesser(i * window_length, cuts.length));
+    }
+    int disordered = 0;
+#pragma unroll 4
+    for (i64 i = thread + 1; i < cuts.count; i += threads) disordered |= cuts[i] < cuts[i - 1] ? 1 : 0;
+    disordered = __syncthreads_or(disordered);
+    if (threadIdx.x == 0) board.verdicts()[blockIdx.x] = disordered;
+  }
+}
+
+}  // namespace samebits::ops::scan
