@@ -20,6 +20,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/binding\\.cpp$")  # these belong to the Python extension
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_sources ${sources})
   list(FILTER avx2_sources INCLUDE REGEX "_avx2\\.cpp$")
@@ -28,21 +29,19 @@ else()
   list(FILTER sources EXCLUDE REGEX "_avx2\\.cpp$")
 endif()
 
-# What kernels may include. The library carries these files as text, for NVRTC.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
-     src/*.cuh src/device/*.h src/ops/config.h src/ops/schedule.h src/ops/spec.h)
-list(APPEND kernel_sources include/samebits/activation.h include/samebits/dtype.h
-     src/common/activate.h src/common/base.h src/common/blocks.h src/common/e8m0.h src/common/elementary.h
-     src/ops/gemm/sm100/config.h src/ops/gemm/sm100/protocol.h
-     src/ops/attention/sm100/config.h
-     src/ops/quantize/common/block_scale.h src/ops/quantize/common/cells.h)
-list(APPEND kernel_sources include/samebits/scan_op.h src/ops/scan/gpu/block.h src/ops/scan/common/combine.h)
-set(embedded "${PROJECT_BINARY_DIR}/embedded_sources.cpp")
+# Each folder of src/ops/ that has an api.cpp is an operator.
+file(GLOB operators CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src/ops" src/ops/*/api.cpp)
+list(TRANSFORM operators REPLACE "(.+)/api.cpp" "SB_OPERATOR(\\1)\n")
+string(JOIN "" operators ${operators})
+file(CONFIGURE OUTPUT generated/operators.inc CONTENT "${operators}")
+
+# The library carries every kernel, and all that kernels include, as text for NVRTC.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS src/*.cuh src/*.h include/*.h)
+set(embedded "${PROJECT_BINARY_DIR}/generated/embedded_sources.cpp")
 add_custom_command(
   OUTPUT "${embedded}"
-  COMMAND "${CMAKE_COMMAND}" "-DFILES=${kernel_sources}" "-DOUTPUT=${embedded}" -P cmake/embed.cmake
-  DEPENDS ${kernel_sources} cmake/embed.cmake
-  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  COMMAND "${CMAKE_COMMAND}" "-DOUTPUT=${embedded}" -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  DEPENDS ${headers} cmake/embed.cmake cmake/includes.cmake
   COMMENT "Embedding the kernel sources"
   VERBATIM)
 
@@ -55,7 +54,7 @@ target_compile_definitions(samebits PRIVATE SAMEBITS_VERSION="${PROJECT_VERSION}
 target_include_directories(
   samebits
   PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
-  PRIVATE src)
+  PRIVATE src "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(samebits PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 
 # samebits/scan.cuh, for a caller's nvcc.

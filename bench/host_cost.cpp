@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "ops/repack/gpu/config.h"
+#include "runtime/gpu.h"
 #include "samebits/samebits.h"
 #include "support/gpu_memory.h"
-#include "support/small_kernel.h"
 
 namespace samebits {
 namespace {
@@ -32,16 +32,10 @@ double median_microseconds(Stream stream, const auto& call) {
   return times[batches / 2];
 }
 
-struct Idle {
-  DType type = DType::e4m3;
-};
-
-Kernel kernel_of(const Idle& config) { return test::small_kernel(config.type); }
-
 /// A copy of no elements.
 double launch_microseconds(Stream stream) {
   const runtime::Gpu gpu(0, stream);
-  const runtime::Function function = gpu.function(Idle());
+  const runtime::Function function = gpu.function(ops::repack::Config{1});
   const ops::repack::Params nothing;
   return median_microseconds(stream, [&] { gpu.launch(function, {.threads = ops::repack::threads}, &nothing); });
 }

@@ -1,9 +1,14 @@
-# Writes OUTPUT, which defines what src/runtime/sources.h declares, from FILES under src/ and include/.
+# Writes OUTPUT, which defines what src/runtime/sources.h declares.
+cmake_policy(VERSION 3.25)
+include("${CMAKE_CURRENT_LIST_DIR}/includes.cmake")
+file(GLOB_RECURSE kernels RELATIVE "${samebits_root}/src" "${samebits_root}/src/*.cuh")
+with_includes(headers ${kernels})
+
 set(entries "")
-foreach(file IN LISTS FILES)
-  file(READ "${file}" text)
-  string(REGEX MATCH "/(.*)" _ "${file}")
-  string(APPEND entries "    {\"${CMAKE_MATCH_1}\", R\"embedded(${text})embedded\"},\n")
+foreach(header IN LISTS headers)
+  path_of_header("${header}" path)
+  file(READ "${path}" text)
+  string(APPEND entries "    {\"${header}\", R\"embedded(${text})embedded\"},\n")
 endforeach()
 string(SHA256 digest "${entries}")
 

@@ -6,8 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/tensor.h"
 
 namespace samebits {
@@ -66,8 +65,12 @@ struct AttentionOptions {
 ///
 /// A padded row, and a row that sees no key, gives 0. A row's bits depend only on its query, the keys and values that
 /// it sees, and their absolute positions.
-void attention(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
-               const AttentionOptions& options = {}, const Execution& execution = {});
+Call attention_call(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
+                    const AttentionOptions& options = {});
+inline void attention(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
+                      const AttentionOptions& options = {}, const Execution& execution = {}) {
+  attention_call(q, k, v, out, options).run(execution);
+}
 
 /// The shape of `out`, and its default type: BF16 for an FP8 `q`, else `q`'s.
 OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v);
@@ -76,12 +79,16 @@ OutputSpec attention_output(const Operand& q, const Operand& k, const Operand& v
 OutputSpec attention_lse(const Operand& q);
 
 /// Bytes of workspace that the call needs. They depend on shapes, types and alignment, and on no index array's values.
-std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const Operand& v,
-                                      const MutableTensorView& out, const AttentionOptions& options = {});
+inline std::size_t attention_workspace_bytes(const Operand& q, const Operand& k, const Operand& v,
+                                             const MutableTensorView& out, const AttentionOptions& options = {}) {
+  return attention_call(q, k, v, out, options).workspace_bytes();
+}
 
 /// Every kernel that this call may run at any batch size and length. No pointer is read; null counts as aligned.
-std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,
-                                      const MutableTensorView& out, const AttentionOptions& options = {},
-                                      std::string_view arch = default_arch);
+inline std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k, const Operand& v,
+                                             const MutableTensorView& out, const AttentionOptions& options = {},
+                                             std::string_view arch = default_arch) {
+  return attention_call(q, k, v, out, options).kernels(arch);
+}
 
 }  // namespace samebits

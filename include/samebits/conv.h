@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "samebits/activation.h"
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/sequences.h"
 #include "samebits/tensor.h"
 
@@ -25,12 +24,19 @@ struct CausalConv1dOptions {
 /// type, and `weight` its own: BF16, FP16 or FP32. All may have any strides.
 ///
 /// Calls that cut a sequence anywhere give the bits of one call. The CPU returns the H100's bits.
-void causal_conv1d(const TensorView& x, const TensorView& weight, const MutableTensorView& state,
-                   const MutableTensorView& out, const CausalConv1dOptions& options = {},
-                   const Execution& execution = {});
+Call causal_conv1d_call(const TensorView& x, const TensorView& weight, const MutableTensorView& state,
+                        const MutableTensorView& out, const CausalConv1dOptions& options = {});
+inline void causal_conv1d(const TensorView& x, const TensorView& weight, const MutableTensorView& state,
+                          const MutableTensorView& out, const CausalConv1dOptions& options = {},
+                          const Execution& execution = {}) {
+  causal_conv1d_call(x, weight, state, out, options).run(execution);
+}
 
 /// Every kernel that this call may run at any batch size and length. No pointer is read; null counts as aligned.
-std::vector<Kernel> causal_conv1d_kernels(const TensorView& x, const TensorView& weight, const MutableTensorView& state,
-                                          const MutableTensorView& out, const CausalConv1dOptions& options = {});
+inline std::vector<Kernel> causal_conv1d_kernels(const TensorView& x, const TensorView& weight,
+                                                 const MutableTensorView& state, const MutableTensorView& out,
+                                                 const CausalConv1dOptions& options = {}) {
+  return causal_conv1d_call(x, weight, state, out, options).kernels();
+}
 
 }  // namespace samebits

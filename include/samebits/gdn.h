@@ -5,8 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/sequences.h"
 #include "samebits/tensor.h"
 
@@ -37,31 +36,49 @@ struct GdnOptions {
 ///
 /// `state` is `[slots, HV, V, K]`, BF16 or FP32, and each of its rows is dense and starts on a multiple of 16 bytes. It
 /// is rounded to its type after every token, so T tokens give the bits of T calls. The CPU returns the H100's bits.
-void gdn_decode(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
-                const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
-                const GdnOptions& options = {}, const Execution& execution = {});
+Call gdn_decode_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                     const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                     const GdnOptions& options = {});
+inline void gdn_decode(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                       const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                       const GdnOptions& options = {}, const Execution& execution = {}) {
+  gdn_decode_call(q, k, v, g, beta, state, out, options).run(execution);
+}
 
 /// The same function, in chunks of 64 tokens on the tensor cores, and so with other bits. It takes no snapshots.
 ///
 /// With an FP32 state, calls that cut a sequence at multiples of 64 give the bits of one call.
-void gdn_prefill(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
-                 const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
-                 const GdnOptions& options = {}, const Execution& execution = {});
+Call gdn_prefill_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                      const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                      const GdnOptions& options = {});
+inline void gdn_prefill(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                        const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                        const GdnOptions& options = {}, const Execution& execution = {}) {
+  gdn_prefill_call(q, k, v, g, beta, state, out, options).run(execution);
+}
 
 /// Bytes of workspace that `gdn_prefill` needs. They depend on shapes and alignment, and on no index array's values.
 /// `gdn_decode` needs none.
-std::size_t gdn_prefill_workspace_bytes(const TensorView& q, const TensorView& k, const TensorView& v,
-                                        const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                        const MutableTensorView& out, const GdnOptions& options = {});
+inline std::size_t gdn_prefill_workspace_bytes(const TensorView& q, const TensorView& k, const TensorView& v,
+                                               const TensorView& g, const TensorView& beta,
+                                               const MutableTensorView& state, const MutableTensorView& out,
+                                               const GdnOptions& options = {}) {
+  return gdn_prefill_call(q, k, v, g, beta, state, out, options).workspace_bytes();
+}
 
 /// Every kernel that this call may run at any batch size and length. No pointer is read; null counts as aligned.
-std::vector<Kernel> gdn_decode_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
-                                       const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                       const MutableTensorView& out, const GdnOptions& options = {});
+inline std::vector<Kernel> gdn_decode_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
+                                              const TensorView& g, const TensorView& beta,
+                                              const MutableTensorView& state, const MutableTensorView& out,
+                                              const GdnOptions& options = {}) {
+  return gdn_decode_call(q, k, v, g, beta, state, out, options).kernels();
+}
 
-std::vector<Kernel> gdn_prefill_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
-                                        const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                        const MutableTensorView& out, const GdnOptions& options = {},
-                                        std::string_view arch = default_arch);
+inline std::vector<Kernel> gdn_prefill_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
+                                               const TensorView& g, const TensorView& beta,
+                                               const MutableTensorView& state, const MutableTensorView& out,
+                                               const GdnOptions& options = {}, std::string_view arch = default_arch) {
+  return gdn_prefill_call(q, k, v, g, beta, state, out, options).kernels(arch);
+}
 
 }  // namespace samebits

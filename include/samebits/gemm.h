@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "samebits/activation.h"
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/quantize.h"
 #include "samebits/tensor.h"
 
@@ -50,8 +49,11 @@ struct GemmOptions {
 /// An operand is 16-bit, FP8, or quantized along K in any format; docs/gemm.md has the table of pairs. `out` is BF16,
 /// FP16 or FP32 unless it is quantized, and its last axis has stride 1. An element's bits depend only on its rows of
 /// `a` and `b`, their scales, and its own part of the options.
-void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {},
-          const Execution& execution = {});
+Call gemm_call(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {});
+inline void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {},
+                 const Execution& execution = {}) {
+  gemm_call(a, b, out, options).run(execution);
+}
 
 /// The shape of `out`, and its default type: that of a 16-bit `a`, else BF16, or under `options.quantize` the data's.
 OutputSpec gemm_output(const Operand& a, const Operand& b, const GemmOptions& options = {});
@@ -61,11 +63,15 @@ OutputSpec gemm_out_scales(const Operand& a, const Operand& b, const GemmOptions
 
 /// Bytes of workspace that the call needs: for a queue of tiles, for operands that have to be copied to rows aligned to
 /// 16 bytes, and for the FP32 result where quantizing it is not fused. Most calls need none.
-std::size_t gemm_workspace_bytes(const Operand& a, const Operand& b, const MutableTensorView& out,
-                                 const GemmOptions& options = {});
+inline std::size_t gemm_workspace_bytes(const Operand& a, const Operand& b, const MutableTensorView& out,
+                                        const GemmOptions& options = {}) {
+  return gemm_call(a, b, out, options).workspace_bytes();
+}
 
 /// Every kernel that the planner may pick for these operands at any M. No pointer is read; null counts as aligned.
-std::vector<Kernel> gemm_kernels(const Operand& a, const Operand& b, const MutableTensorView& out,
-                                 const GemmOptions& options = {}, std::string_view arch = default_arch);
+inline std::vector<Kernel> gemm_kernels(const Operand& a, const Operand& b, const MutableTensorView& out,
+                                        const GemmOptions& options = {}, std::string_view arch = default_arch) {
+  return gemm_call(a, b, out, options).kernels(arch);
+}
 
 }  // namespace samebits

@@ -23,8 +23,12 @@ struct RowGroups {
 ///
 /// Formats and options are those of `gemm`. Besides, the bias may be `[E, N]`, and the scale of an `fp8_tensor` `b` or
 /// the global scale of an `nvfp4` one may be `[E]`. The host never reads the offsets of a GPU call.
-void grouped_gemm(const Operand& a, const Operand& b, const RowGroups& groups, const MutableTensorView& out,
-                  const GemmOptions& options = {}, const Execution& execution = {});
+Call grouped_gemm_call(const Operand& a, const Operand& b, const RowGroups& groups, const MutableTensorView& out,
+                       const GemmOptions& options = {});
+inline void grouped_gemm(const Operand& a, const Operand& b, const RowGroups& groups, const MutableTensorView& out,
+                         const GemmOptions& options = {}, const Execution& execution = {}) {
+  grouped_gemm_call(a, b, groups, out, options).run(execution);
+}
 
 // These answer as their namesakes for `gemm` do.
 
@@ -32,11 +36,15 @@ OutputSpec grouped_gemm_output(const Operand& a, const Operand& b, const GemmOpt
 
 OutputSpec grouped_gemm_out_scales(const Operand& a, const Operand& b, const GemmOptions& options);
 
-std::size_t grouped_gemm_workspace_bytes(const Operand& a, const Operand& b, const RowGroups& groups,
-                                         const MutableTensorView& out, const GemmOptions& options = {});
+inline std::size_t grouped_gemm_workspace_bytes(const Operand& a, const Operand& b, const RowGroups& groups,
+                                                const MutableTensorView& out, const GemmOptions& options = {}) {
+  return grouped_gemm_call(a, b, groups, out, options).workspace_bytes();
+}
 
-std::vector<Kernel> grouped_gemm_kernels(const Operand& a, const Operand& b, const RowGroups& groups,
-                                         const MutableTensorView& out, const GemmOptions& options = {},
-                                         std::string_view arch = default_arch);
+inline std::vector<Kernel> grouped_gemm_kernels(const Operand& a, const Operand& b, const RowGroups& groups,
+                                                const MutableTensorView& out, const GemmOptions& options = {},
+                                                std::string_view arch = default_arch) {
+  return grouped_gemm_call(a, b, groups, out, options).kernels(arch);
+}
 
 }  // namespace samebits

@@ -37,19 +37,27 @@ struct MoeOptions {
 /// `x` is `[tokens, H]`: 16-bit, or quantized in any format but `fp8_128x128`, which the hidden activations then take
 /// too. `out` is `[tokens, H]` in BF16, FP16 or FP32, and its last axis has stride 1. The slots are summed in FP32, in
 /// order. A token's bits depend only on its own row, ids and weights, and on its experts.
-void moe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
-         const MoeOptions& options = {}, const Execution& execution = {});
+Call moe_call(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
+              const MoeOptions& options = {});
+inline void moe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
+                const MoeOptions& options = {}, const Execution& execution = {}) {
+  moe_call(x, experts, routing, out, options).run(execution);
+}
 
 /// The shape of `out`, and its default type: that of a 16-bit `x`, else BF16.
 OutputSpec moe_output(const Operand& x);
 
 /// Bytes of workspace that the call needs on a GPU: about 2 (H + I) for each slot of each token.
-std::size_t moe_workspace_bytes(const Operand& x, const Experts& experts, const Routing& routing,
-                                const MutableTensorView& out, const MoeOptions& options = {});
+inline std::size_t moe_workspace_bytes(const Operand& x, const Experts& experts, const Routing& routing,
+                                       const MutableTensorView& out, const MoeOptions& options = {}) {
+  return moe_call(x, experts, routing, out, options).workspace_bytes();
+}
 
 /// Every kernel that the call may run with any tokens and top_k. No pointer is read; null counts as aligned.
-std::vector<Kernel> moe_kernels(const Operand& x, const Experts& experts, const Routing& routing,
-                                const MutableTensorView& out, const MoeOptions& options = {},
-                                std::string_view arch = default_arch);
+inline std::vector<Kernel> moe_kernels(const Operand& x, const Experts& experts, const Routing& routing,
+                                       const MutableTensorView& out, const MoeOptions& options = {},
+                                       std::string_view arch = default_arch) {
+  return moe_call(x, experts, routing, out, options).kernels(arch);
+}
 
 }  // namespace samebits

@@ -5,8 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/tensor.h"
 
 namespace samebits {
@@ -33,8 +32,12 @@ struct QuantizeOutput {
 /// `x` is BF16, FP16 or FP32. `data` and `scale` have the shapes that `quantize_output` gives, and any types that the
 /// format allows. All may have any strides. docs/quantize.md gives each format's rule for its scales. The CPU and the
 /// GPU return the same bits.
-void quantize(const TensorView& x, const MutableTensorView& data, const MutableTensorView& scale,
-              const QuantizeOptions& options = {}, const Execution& execution = {});
+Call quantize_call(const TensorView& x, const MutableTensorView& data, const MutableTensorView& scale,
+                   const QuantizeOptions& options = {});
+inline void quantize(const TensorView& x, const MutableTensorView& data, const MutableTensorView& scale,
+                     const QuantizeOptions& options = {}, const Execution& execution = {}) {
+  quantize_call(x, data, scale, options).run(execution);
+}
 
 /// FP8 data is E4M3. FP4 data and E8M0 scales are `uint8`. A scale for the whole tensor has rank 0.
 QuantizeOutput quantize_output(const TensorView& x, const QuantizeOptions& options = {});
@@ -49,12 +52,17 @@ std::vector<Kernel> quantize_kernels(const TensorView& x, const MutableTensorVie
 
 /// out = element × scale in FP32, rounded to the type of `out`: FP32, BF16 or FP16. `x` is quantized; every tensor may
 /// have any strides. It needs no workspace.
-void dequantize(const Operand& x, const MutableTensorView& out, const Execution& execution = {});
+Call dequantize_call(const Operand& x, const MutableTensorView& out);
+inline void dequantize(const Operand& x, const MutableTensorView& out, const Execution& execution = {}) {
+  dequantize_call(x, out).run(execution);
+}
 
 /// FP32 in the shape of the values, which for FP4 is twice as long as the data along the axis.
 OutputSpec dequantize_output(const Operand& x);
 
 /// Every kernel that this call may run at any shape and strides. No pointer is read.
-std::vector<Kernel> dequantize_kernels(const Operand& x, const MutableTensorView& out);
+inline std::vector<Kernel> dequantize_kernels(const Operand& x, const MutableTensorView& out) {
+  return dequantize_call(x, out).kernels();
+}
 
 }  // namespace samebits

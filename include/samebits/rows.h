@@ -12,8 +12,7 @@
 #include <variant>
 
 #include "samebits/activation.h"
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/tensor.h"
 
 namespace samebits {
@@ -35,25 +34,40 @@ struct RmsNormOptions {
 };
 
 /// out = x / sqrt(mean(x²) + eps) · (weight + weight_offset) · silu(gate). `out` may be `x` itself.
-void rms_norm(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {},
-              const Execution& execution = {});
-Kernel rms_norm_kernel(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {});
+Call rms_norm_call(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {});
+inline void rms_norm(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {},
+                     const Execution& execution = {}) {
+  rms_norm_call(x, out, options).run(execution);
+}
+inline Kernel rms_norm_kernel(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options = {}) {
+  return rms_norm_call(x, out, options).kernels().front();
+}
 
 /// Applies `function` with the arithmetic of `gemm`'s epilogue, to rows of up to 2^30 elements. A gated kind halves the
 /// last axis. Under any other, `out` may be `x` itself.
-void activation(const TensorView& x, const MutableTensorView& out, const Activation& function,
-                const Execution& execution = {});
+Call activation_call(const TensorView& x, const MutableTensorView& out, const Activation& function);
+inline void activation(const TensorView& x, const MutableTensorView& out, const Activation& function,
+                       const Execution& execution = {}) {
+  activation_call(x, out, function).run(execution);
+}
 OutputSpec activation_output(const TensorView& x, const Activation& function);
-Kernel activation_kernel(const TensorView& x, const MutableTensorView& out, const Activation& function);
+inline Kernel activation_kernel(const TensorView& x, const MutableTensorView& out, const Activation& function) {
+  return activation_call(x, out, function).kernels().front();
+}
 
 struct SoftmaxOptions {
   PerRow<float> temperature = 1.0F;  ///< divides `x`. It is finite and not negative; 0 gives the limit
 };
 
 /// `out` may be `x` itself. A row with a NaN or +∞, or with nothing but −∞, gives NaN.
-void softmax(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {},
-             const Execution& execution = {});
-Kernel softmax_kernel(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {});
+Call softmax_call(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {});
+inline void softmax(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {},
+                    const Execution& execution = {}) {
+  softmax_call(x, out, options).run(execution);
+}
+inline Kernel softmax_kernel(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {}) {
+  return softmax_call(x, out, options).kernels().front();
+}
 
 struct LogSoftmaxOptions {
   PerRow<float> temperature = 1.0F;
@@ -61,19 +75,30 @@ struct LogSoftmaxOptions {
   std::optional<TensorView> index = {};
 };
 
-void log_softmax(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options = {},
-                 const Execution& execution = {});
+Call log_softmax_call(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options = {});
+inline void log_softmax(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options = {},
+                        const Execution& execution = {}) {
+  log_softmax_call(x, out, options).run(execution);
+}
 OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& options = {});
-Kernel log_softmax_kernel(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options = {});
+inline Kernel log_softmax_kernel(const TensorView& x, const MutableTensorView& out,
+                                 const LogSoftmaxOptions& options = {}) {
+  return log_softmax_call(x, out, options).kernels().front();
+}
 
 /// The `k` largest entries of each row, largest first, for a `k` of up to 4096. Ties go to the lowest index, −0 ties
 /// with +0, and NaN is above +∞. `values` has the type of `x`.
-void top_k(const TensorView& x, std::int64_t k, const MutableTensorView& values, const MutableTensorView& indices,
-           const Execution& execution = {});
+Call top_k_call(const TensorView& x, std::int64_t k, const MutableTensorView& values, const MutableTensorView& indices);
+inline void top_k(const TensorView& x, std::int64_t k, const MutableTensorView& values,
+                  const MutableTensorView& indices, const Execution& execution = {}) {
+  top_k_call(x, k, values, indices).run(execution);
+}
 /// The shape and type of `values`. `indices` has that shape too.
 OutputSpec top_k_output(const TensorView& x, std::int64_t k);
-Kernel top_k_kernel(const TensorView& x, std::int64_t k, const MutableTensorView& values,
-                    const MutableTensorView& indices);
+inline Kernel top_k_kernel(const TensorView& x, std::int64_t k, const MutableTensorView& values,
+                           const MutableTensorView& indices) {
+  return top_k_call(x, k, values, indices).kernels().front();
+}
 
 /// The filters apply in this order, each to the distribution that the last one left. Ties go to the lowest index.
 struct SampleOptions {
@@ -87,10 +112,18 @@ struct SampleOptions {
 
 /// Draws a token from each row. The draw depends only on the row, its options, its seed and its position. A row whose
 /// softmax is NaN gives −1, as does one whose `temperature`, `top_p` or `min_p` is out of range in a tensor.
-void sample(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
-            const MutableTensorView& tokens, const SampleOptions& options = {}, const Execution& execution = {});
+Call sample_call(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
+                 const MutableTensorView& tokens, const SampleOptions& options = {});
+inline void sample(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
+                   const MutableTensorView& tokens, const SampleOptions& options = {},
+                   const Execution& execution = {}) {
+  sample_call(logits, seeds, positions, tokens, options).run(execution);
+}
 /// int64, in the shape of `logits` less its last axis.
 OutputSpec sample_output(const TensorView& logits);
-Kernel sample_kernel(const TensorView& logits);
+inline Kernel sample_kernel(const TensorView& logits) {
+  const OutputSpec tokens = sample_output(logits);
+  return sample_call(logits, {}, {}, {nullptr, tokens.dtype, tokens.shape, logits.device}).kernels().front();
+}
 
 }  // namespace samebits

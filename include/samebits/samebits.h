@@ -3,6 +3,7 @@
 
 // IWYU pragma: begin_exports
 #include "samebits/attention.h"
+#include "samebits/call.h"
 #include "samebits/conv.h"
 #include "samebits/dtype.h"
 #include "samebits/error.h"
@@ -17,4 +18,5 @@
 #include "samebits/runtime.h"
 #include "samebits/scan.h"
 #include "samebits/tensor.h"
+#include "samebits/text.h"
 // IWYU pragma: end_exports

@@ -85,7 +85,7 @@ cudaError_t scan_with(void* workspace, std::size_t& workspace_bytes, const T* in
     return launch(scan_custom<T, Op, Tiling::cluster>, blocks, block_threads, blocks, shared.bytes(), stream, params,
                   monoid, init);
   }
-  status = launch(prepare<false>, params.prepare_blocks, prepare_threads, 1, 0, stream, params);
+  status = launch(prepare_custom<false>, params.prepare_blocks, prepare_threads, 1, 0, stream, params);
   if (status != cudaSuccess) return status;
   return launch(scan_custom<T, Op, Tiling::chained>, blocks, block_threads, 1, shared.bytes(), stream, params, monoid,
                 init);

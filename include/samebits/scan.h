@@ -6,8 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "samebits/execution.h"
-#include "samebits/kernels.h"
+#include "samebits/call.h"
 #include "samebits/scan_op.h"
 #include "samebits/tensor.h"
 
@@ -32,17 +31,26 @@ struct ScanOptions {
 /// `x` is BF16, FP16, FP32, FP64, an integer or boolean. `out` has its shape, and may be `x` itself. Both may have any
 /// strides. Floats are accumulated in FP32, or in FP64 if `out` is; integers wrap in the type of `out`, which must hold
 /// every value of that of `x`. The CPU and the GPU return the same bits. For your own operator, see scan.cuh.
-void scan(const TensorView& x, const MutableTensorView& out, const ScanOptions& options = {},
-          const Execution& execution = {});
+Call scan_call(const TensorView& x, const MutableTensorView& out, const ScanOptions& options = {});
+inline void scan(const TensorView& x, const MutableTensorView& out, const ScanOptions& options = {},
+                 const Execution& execution = {}) {
+  scan_call(x, out, options).run(execution);
+}
 
 /// The shape and type of `x`. Booleans give int64.
 OutputSpec scan_output(const TensorView& x, const ScanOptions& options = {});
 
 /// Bytes of workspace that the call needs: 0 for rows of at most 8448 elements without `offsets`, and otherwise a few
 /// dozen for every 8448.
-std::size_t scan_workspace_bytes(const TensorView& x, const MutableTensorView& out, const ScanOptions& options = {});
+inline std::size_t scan_workspace_bytes(const TensorView& x, const MutableTensorView& out,
+                                        const ScanOptions& options = {}) {
+  return scan_call(x, out, options).workspace_bytes();
+}
 
 /// Every kernel that this call may run at any shape, if the axis keeps the sign of its stride. No pointer is read.
-std::vector<Kernel> scan_kernels(const TensorView& x, const MutableTensorView& out, const ScanOptions& options = {});
+inline std::vector<Kernel> scan_kernels(const TensorView& x, const MutableTensorView& out,
+                                        const ScanOptions& options = {}) {
+  return scan_call(x, out, options).kernels();
+}
 
 }  // namespace samebits

@@ -1,3 +1,4 @@
+// The library's types as text, for messages.
 #pragma once
 
 #include <ostream>

@@ -2,7 +2,7 @@
 #include <cstdint>
 #include <unordered_map>
 
-#include "framework.h"
+#include "binding/framework.h"
 
 namespace samebits::python {
 namespace {

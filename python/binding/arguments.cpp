@@ -1,4 +1,4 @@
-#include "arguments.h"
+#include "binding/arguments.h"
 
 #include <utility>
 
@@ -8,8 +8,8 @@ namespace {
 const Imported real_type("numbers", "Real");
 const Imported integral_type("numbers", "Integral");
 const Imported dtype_name("samebits._frameworks", "dtype_name");
-const Imported activation_type("samebits._operators", "Activation");
-const Imported tuning_type("samebits._operators", "Tuning");
+const Imported activation_type("samebits.ops.options", "Activation");
+const Imported tuning_type("samebits.ops.options", "Tuning");
 
 ActivationKind to_activation_kind(Name name, nb::handle value) {
   using enum ActivationKind;
@@ -101,16 +101,6 @@ DType to_dtype(Name name, nb::handle value) {
   unsupported_dtype(name, value);
 }
 
-DType to_element(nb::handle value, Format format) {
-  const auto element = to_choice<DType>("element", value, {{"e4m3", DType::e4m3}, {"e5m2", DType::e5m2}});
-  if (!is_fp4(format)) return element;
-  if (element != DType::e4m3) {
-    fail(Error::Kind::value, "element is '", element, "'; format ", format,
-         " has E2M1 elements, so it must be left out");
-  }
-  return DType::uint8;
-}
-
 Format to_format(Name name, nb::handle value) {
   const auto choice = [](Format format) { return std::pair<std::string_view, Format>(name_of(format), format); };
   using enum Format;
@@ -152,12 +142,6 @@ GemmTuning to_gemm_tuning(nb::handle tuning) {
                                                 {{"fixed", GemmScheduler::fixed}, {"queue", GemmScheduler::queue}});
   }
   return result;
-}
-
-ScanOp to_scan_op(nb::handle value) {
-  const auto choice = [](ScanOp op) { return std::pair<std::string_view, ScanOp>(name_of(op), op); };
-  using enum ScanOp;
-  return to_choice<ScanOp>("op", value, {choice(sum), choice(prod), choice(min), choice(max), choice(logsumexp)});
 }
 
 Dims to_dims(Name name, nb::handle value) {

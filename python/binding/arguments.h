@@ -11,12 +11,11 @@
 #include <string_view>
 #include <utility>
 
-#include "samebits/text.h"
-#include "dlpack.h"
+#include "binding/dlpack.h"
 #include "samebits/activation.h"
 #include "samebits/gemm.h"
-#include "samebits/scan_op.h"
 #include "samebits/tensor.h"
+#include "samebits/text.h"
 
 namespace samebits::python {
 
@@ -94,15 +93,12 @@ std::int64_t to_64_bits(Name name, nb::handle value);
 int to_int(Name name, nb::handle value);
 std::string_view to_text(Name name, nb::handle value);
 DType to_dtype(Name name, nb::handle value);
-/// The type of the data that `quantize` writes, given its `element` argument.
-DType to_element(nb::handle value, Format format);
 Format to_format(Name name, nb::handle value);
 /// `None`, a name, or a `samebits.Activation`.
 Activation to_activation(nb::handle value);
 /// A field of a `samebits.Tuning`, or 0 if it is `None`.
 int tuned(nb::handle tuning, const char* field);
 GemmTuning to_gemm_tuning(nb::handle tuning);
-ScanOp to_scan_op(nb::handle value);
 Dims to_dims(Name name, nb::handle value);
 
 nb::tuple to_tuple(const Dims& dims);

@@ -1,4 +1,4 @@
-#include "framework.h"
+#include "binding/framework.h"
 
 #include <cstddef>
 

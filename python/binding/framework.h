@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "arguments.h"
+#include "binding/arguments.h"
 #include "samebits/execution.h"
 
 namespace samebits::python {
@@ -44,6 +44,10 @@ class Framework {
 /// These return one object for each framework, which lives as long as the process, or null for any other value.
 const Framework* torch_framework(nb::handle value);
 const Framework* adapted_framework(nb::handle value);
+
+/// For arrays that have a shape and no memory, which only an `Inquiry` takes.
+bool is_shape_only(nb::handle value);
+const Framework& shape_only_framework();
 
 /// A view of what DLPack describes. `dtype` replaces the description's element type.
 MutableTensorView to_view(Name name, nb::handle array, const dlpack::Tensor& tensor,

@@ -1,5 +1,5 @@
 // samebits._core: the extension, and how the library's one exception becomes Python's.
-#include "module.h"
+#include "binding/module.h"
 
 #include <unistd.h>
 
@@ -40,6 +40,11 @@ void run_signal_handlers() {
 
 }  // namespace
 
+std::vector<std::function<void(nb::module_&)>>& samebits::python::Export::all() {
+  static std::vector<std::function<void(nb::module_&)>> exports;
+  return exports;
+}
+
 NB_MODULE(_core, module) {
   PyObject* unsupported = PyErr_NewExceptionWithDoc(
       "samebits.UnsupportedError", "This machine or this version can't run the call.",
@@ -49,8 +54,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate, unsupported);
   samebits::set_interrupt_check(run_signal_handlers);
 
-  samebits::python::define_operators(module);
-  samebits::python::define_rows(module);
-  samebits::python::define_recurrent(module);
+  nb::module_ operators = module.def_submodule("operators");
+  for (const auto& define : samebits::python::Export::all()) define(operators);
   samebits::python::define_runtime(module);
 }

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "framework.h"
+#include "binding/framework.h"
 
 namespace samebits::python {
 namespace {

@@ -6,38 +6,31 @@ Operators take PyTorch, NumPy, CuPy or JAX arrays, run on their device and curre
 import importlib.util
 from pathlib import Path
 
-from samebits import _core, runtime
-from samebits._core import UnsupportedError, numerics_version
-from samebits._moe import moe
-from samebits._operators import Activation, Tuning, attention, gemm, grouped_gemm
-from samebits._quantized import Quantized, quantize
-from samebits._recurrent import causal_conv1d, gdn_decode, gdn_prefill
-from samebits._rows import activation, log_softmax, rms_norm, sample, softmax, top_k
-from samebits._scan import scan
+from samebits import _core
+from samebits import runtime as runtime
+from samebits._core import UnsupportedError as UnsupportedError
+from samebits._core import numerics_version as numerics_version
+from samebits._frameworks import ArraySpec as ArraySpec
+from samebits.ops.activation import activation as activation
+from samebits.ops.attention import attention as attention
+from samebits.ops.conv import causal_conv1d as causal_conv1d
+from samebits.ops.gdn import gdn_decode as gdn_decode
+from samebits.ops.gdn import gdn_prefill as gdn_prefill
+from samebits.ops.gemm import gemm as gemm
+from samebits.ops.gemm import grouped_gemm as grouped_gemm
+from samebits.ops.moe import moe as moe
+from samebits.ops.options import Activation as Activation
+from samebits.ops.options import Tuning as Tuning
+from samebits.ops.quantize import Quantized as Quantized
+from samebits.ops.quantize import quantize as quantize
+from samebits.ops.rms_norm import rms_norm as rms_norm
+from samebits.ops.sample import sample as sample
+from samebits.ops.scan import scan as scan
+from samebits.ops.softmax import log_softmax as log_softmax
+from samebits.ops.softmax import softmax as softmax
+from samebits.ops.top_k import top_k as top_k
+from samebits.runtime.planning import supports as supports
 
-__all__ = [
-    "Activation",
-    "Quantized",
-    "Tuning",
-    "UnsupportedError",
-    "activation",
-    "attention",
-    "causal_conv1d",
-    "gdn_decode",
-    "gdn_prefill",
-    "gemm",
-    "grouped_gemm",
-    "log_softmax",
-    "moe",
-    "numerics_version",
-    "quantize",
-    "rms_norm",
-    "runtime",
-    "sample",
-    "scan",
-    "softmax",
-    "top_k",
-]
 __version__ = _core.version
 
 

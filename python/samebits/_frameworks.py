@@ -5,6 +5,8 @@ A framework is looked up among the loaded modules and never imported: whoever ho
 
 import functools
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
@@ -19,6 +21,38 @@ _NO_STREAM_ORDERING = -1
 
 # NumPy and CuPy get these types from ml_dtypes, and export them only when viewed as integers.
 _CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "float8_e8m0fnu": "uint8"}
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array that has no memory. `supports` and `runtime.plan` take it as an aligned array on a GPU.
+
+    Attributes:
+        strides: In elements. By default the array is dense.
+    """
+
+    shape: Sequence[int]
+    dtype: DType
+    strides: Sequence[int] | None = None
+
+
+def spec_of(value: Any) -> ArraySpec | None:
+    """That of an `ArraySpec` or of a meta tensor, or else `None`."""
+    if _is_tensor(value) and value.is_meta:
+        return ArraySpec(value.shape, value.dtype, value.stride())
+    return value if isinstance(value, ArraySpec) else None
+
+
+def shape_only_like(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    """A result that is never computed. PyTorch's is a meta tensor, so that the caller's next steps work on it."""
+    if not _is_tensor(like):
+        return ArraySpec(shape, dtype)
+    torch = sys.modules["torch"]
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 class Export(NamedTuple):

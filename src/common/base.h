@@ -16,6 +16,21 @@
 #define SB_CONSTEVAL [[nodiscard]] constexpr
 #endif
 
+// Ends a `Config`, with its kernel (from `samebits::ops` on), that kernel's header, and every field in order. A struct
+// inside a `Config` has `SB_FIELDS` alone. A field that is left out fails to compile: see runtime/kernel_of.h.
+#ifdef __CUDACC__
+#define SB_FIELDS(...) static_assert(true)
+#define SB_KERNEL(...) static_assert(true)
+#else
+#define SB_FIELDS(...)                                                               \
+  auto apply_to_fields(const auto& function) const { return function(__VA_ARGS__); } \
+  static constexpr const char* field_names = #__VA_ARGS__
+#define SB_KERNEL(function, header, ...)                    \
+  static constexpr const char* kernel_function = #function; \
+  static constexpr const char* kernel_header = header;      \
+  SB_FIELDS(__VA_ARGS__)
+#endif
+
 namespace samebits {
 
 using u8 = unsigned char;

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "common/block_shapes.h"
-#include "samebits/text.h"
 #include "common/overlap.h"
+#include "samebits/text.h"
 
 namespace samebits::check {
 namespace {
@@ -191,8 +191,12 @@ void rising_on_host(const char* name, const Vector& offsets, i64 count, i64 exte
   }
 }
 
+bool Footprint::skips(const Named& view) const {
+  return is_empty(view) || (view.data == nullptr && nulls_ == Nulls::skipped);
+}
+
 void Footprint::reads(const Named& view) {
-  if (!is_empty(view)) entries_.at(count_++) = locate(view);
+  if (!skips(view)) entries_.at(count_++) = locate(view);
 }
 
 void Footprint::reads(const char* name, const std::optional<TensorView>& view) {
@@ -206,7 +210,7 @@ void Footprint::reads(const char* name, const char* scale_name, const Operand& o
 }
 
 void Footprint::writes(const Named& view) {
-  if (is_empty(view)) return;
+  if (skips(view)) return;
   const Entry entry = locate(view);
   if (may_overlap_itself(view)) {
     fail(value, view.name, " has shape ", *view.shape, " and strides ", *view.strides,
@@ -216,20 +220,17 @@ void Footprint::writes(const Named& view) {
   entries_.at(count_++) = entry;
 }
 
-void Footprint::runs_with(const Execution& execution, std::size_t workspace_bytes) const {
-  if (execution.max_sms < 0) fail(value, "max_sms is ", execution.max_sms, "; it must be positive, or 0 for all");
-  if (workspace_bytes == 0) return;
-
-  const Workspace& workspace = execution.workspace;
-  if (workspace.bytes < workspace_bytes) {
-    fail(value, "workspace has ", workspace.bytes, " bytes; this call needs ", workspace_bytes);
+void Footprint::uses(const Workspace& workspace, std::size_t bytes) const {
+  if (bytes == 0) return;
+  if (workspace.bytes < bytes) {
+    fail(value, "workspace has ", workspace.bytes, " bytes; this call needs ", bytes);
   }
-  if (workspace.data == nullptr) fail(value, "workspace is null; this call needs ", workspace_bytes, " bytes");
+  if (workspace.data == nullptr) fail(value, "workspace is null; this call needs ", bytes, " bytes");
   if (reinterpret_cast<u64>(workspace.data) % 16 != 0) {
     fail(value, "workspace is at ", workspace.data, "; it must be aligned to 16 bytes");
   }
-  const TensorView bytes(workspace.data, DType::e4m3, {static_cast<i64>(workspace_bytes)});
-  refuse_overlap(locate({"workspace", bytes}));
+  const TensorView used(workspace.data, DType::e4m3, {static_cast<i64>(bytes)});
+  refuse_overlap(locate({"workspace", used}));
 }
 
 Footprint::Entry Footprint::locate(const Named& view) {

@@ -1,7 +1,7 @@
 // The argument checks that operators share. A check that passes allocates nothing and builds no string.
 //
-// An operator checks in two steps. `describe` calls `tensor` or `operand` on every argument, and looks at no pointer.
-// The call itself then lists its memory in a `Footprint`.
+// An operator checks in two steps. Its constructor calls `tensor` or `operand` on every argument, and looks at no
+// pointer. Before it runs, it lists its memory in a `Footprint`.
 #pragma once
 
 #include <array>
@@ -40,6 +40,9 @@ struct Named {
 };
 
 using DTypes = std::initializer_list<DType>;
+
+inline constexpr DTypes floats = {DType::bf16, DType::f16, DType::f32};
+inline constexpr DTypes indices = {DType::i32, DType::i64};
 
 /// The view is well formed, has one of `types`, and is on `device`, which is that of the call's first tensor.
 void tensor(const Named& view, DTypes types, Device device);
@@ -89,12 +92,17 @@ void rising_on_host(const char* name, const Vector& offsets, i64 count, i64 exte
 /// itself nor anything else, so list all that is read first. Views that interleave without sharing a byte are fine.
 class Footprint {
  public:
+  /// What becomes of a tensor that has a shape and no memory.
+  enum class Nulls : u8 { refused, skipped };
+
+  explicit Footprint(Nulls nulls = Nulls::refused) : nulls_(nulls) {}
+
   void reads(const Named& view);
   void reads(const char* name, const std::optional<TensorView>& view);
   void reads(const char* name, const char* scale_name, const Operand& operand);
   void writes(const Named& view);
-  /// Comes last. Checks `max_sms` and the first `workspace_bytes` of the workspace.
-  void runs_with(const Execution& execution, std::size_t workspace_bytes) const;
+  /// Comes last. Checks the first `bytes` of the workspace.
+  void uses(const Workspace& workspace, std::size_t bytes) const;
 
  private:
   struct Entry {
@@ -103,9 +111,11 @@ class Footprint {
     u64 end;
   };
 
+  [[nodiscard]] bool skips(const Named& view) const;
   static Entry locate(const Named& view);
   void refuse_overlap(const Entry& written) const;
 
+  Nulls nulls_;
   std::array<Entry, 24> entries_;
   std::size_t count_ = 0;
 };

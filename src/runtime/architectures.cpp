@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "samebits/text.h"
 #include "runtime/environment.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime {
 namespace {
@@ -52,12 +52,6 @@ const Architecture& architecture_to_run(std::string_view gpu, int major, int min
          opt_in, "=1");
   }
   return *found;
-}
-
-void require_wgmma(const Architecture& arch, std::string_view what) {
-  if (arch.tensor_core == TensorCore::wgmma) return;
-  fail(Error::Kind::unsupported, what, " has no kernel for ", arch.name, " (", arch.gpus, "); it runs on ", hopper.name,
-       " and on the CPU");
 }
 
 }  // namespace samebits::runtime

@@ -4,35 +4,37 @@
 #include <string_view>
 
 #include "common/base.h"
-#include "device/core/layout.h"
 
 namespace samebits::runtime {
 
-/// The instructions that multiply matrices. Each has kernels of its own.
-enum class TensorCore : u8 { wgmma, tcgen05 };
+/// Architectures of one family share their kernels, which lie in an operator's folder of that name.
+enum class Family : u8 {
+  sm90,   // wgmma
+  sm100,  // tcgen05
+};
+inline constexpr int families = 2;
 
 struct Architecture {
   std::string_view name;  // as NVRTC takes it
   int major;              // the compute capability
   int minor;
   std::string_view gpus;
-  TensorCore tensor_core;
-  int shared_bytes;     // that one block may have
-  bool packed_fma;      // fma.rn.f32x2
+  Family family;
+  u16 shared_kib;  // that one block may have
+  int most_sms;    // on a whole chip. Workspaces are sized for it.
+  int l2_mib;
   bool launch_control;  // a running cluster can take over one that has not started, and a launch can mix two shapes
   bool fused_row_max;   // tcgen05.ld.red
   bool tested;          // its kernels have been run. The others need the opt-in.
-
-  [[nodiscard]] constexpr bool has_tcgen05() const { return tensor_core == TensorCore::tcgen05; }
 };
 
 // clang-format off
 inline constexpr Architecture architectures[] = {
-    //                                                                            packed launch fused
-    // name     capability            tensor core          shared memory          FMA    control max   tested
-    {"sm_90a",  9,  0, "H100, H200",  TensorCore::wgmma,   core::sm90_shared_bytes,  false, false, false, true},
-    {"sm_100a", 10, 0, "B200, GB200", TensorCore::tcgen05, core::sm100_shared_bytes, true,  true,  false, false},
-    {"sm_103a", 10, 3, "B300, GB300", TensorCore::tcgen05, core::sm100_shared_bytes, true,  true,  true,  false},
+    //                                               shared          launch  fused
+    // name     capability            family         memory SMs  L2  control max    tested
+    {"sm_90a",  9,  0, "H100, H200",  Family::sm90,  227,   144, 50,  false, false, true},
+    {"sm_100a", 10, 0, "B200, GB200", Family::sm100, 227,   160, 126, true,  false, false},
+    {"sm_103a", 10, 3, "B300, GB300", Family::sm100, 227,   160, 126, true,  true,  false},
 };
 // clang-format on
 
@@ -46,8 +48,5 @@ bool can_run(int major, int minor);
 
 /// The row of a GPU that `can_run`. For any other it throws `Kind::unsupported`, with a message about `gpu`.
 const Architecture& architecture_to_run(std::string_view gpu, int major, int minor);
-
-/// Throws `Kind::unsupported` unless `arch` has wgmma. `what` is the operator, or the feature of one, that needs it.
-void require_wgmma(const Architecture& arch, std::string_view what);
 
 }  // namespace samebits::runtime

@@ -4,12 +4,12 @@
 #include <utility>
 #include <vector>
 
-#include "samebits/text.h"
 #include "runtime/disk_cache.h"
 #include "runtime/environment.h"
 #include "runtime/nvrtc.h"
 #include "runtime/sources.h"
 #include "samebits/runtime.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime {
 namespace {

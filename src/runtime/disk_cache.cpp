@@ -10,9 +10,9 @@
 #include <iomanip>
 #include <random>
 
-#include "samebits/text.h"
 #include "runtime/environment.h"
 #include "samebits/runtime.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime::disk_cache {
 namespace {

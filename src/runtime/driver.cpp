@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "samebits/text.h"
 #include "runtime/architectures.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime::cu {
 namespace {

@@ -4,11 +4,11 @@
 #include <mutex>
 #include <vector>
 
-#include "samebits/text.h"
 #include "runtime/binary.h"
 #include "runtime/driver.h"
 #include "runtime/function_table.h"
 #include "runtime/nvrtc.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime {
 namespace {
@@ -73,13 +73,12 @@ struct Launch {
 
 /// What the process knows of one GPU. It is never destroyed, because the driver may shut down first.
 struct Gpu::State {
-  int index;
   GpuTraits traits;
   int max_shared_bytes = 0;
   cu::Context context = nullptr;
   FunctionTable functions;
 
-  explicit State(int index) : index(index) {
+  explicit State(int index) {
     const GpuInfo info = cu::describe(index);
     const Architecture& arch =
         architecture_to_run(concat(Device::cuda(index), " is ", info.name), info.major, info.minor);
@@ -102,7 +101,7 @@ struct Gpu::State {
   }
 };
 
-Gpu::Gpu(int index, Stream stream) : state_(State::of(index)), stream_(stream) {
+Gpu::Gpu(int index, Stream stream) : state_(State::of(index)), index_(index), stream_(stream) {
   cu::Context current = nullptr;
   driver().current_context(&current);
   pushed_context_ = current != state_->context;
@@ -116,14 +115,13 @@ Gpu::~Gpu() {
 
 const GpuTraits& Gpu::traits() const { return state_->traits; }
 
-Function Gpu::find(std::string_view config_bytes, Namer namer) const {
-  // Each Config type has a namer of its own, so two operators' Configs may have equal bytes.
-  LoadedFunction& function = state_->functions.at(reinterpret_cast<u64>(namer), config_bytes);
+Function Gpu::find(KernelKey key) const {
+  LoadedFunction& function = state_->functions.at(reinterpret_cast<u64>(key.namer), key.config);
   if (function.handle != nullptr) return &function;
 
   const std::scoped_lock lock(function.loading);
   if (function.handle == nullptr) {
-    const Kernel kernel = namer(config_bytes.data());
+    const Kernel kernel = key.kernel();
     function.name = kernel.name;
     function.handle = load(kernel, state_->traits.arch->name, state_->max_shared_bytes);
   }
@@ -140,7 +138,7 @@ void Gpu::launch(Function function, const LaunchShape& shape, const void* params
   cu::Context owner = nullptr;
   if (driver().stream_context.unchecked(stream_, &owner) == 0 && owner != state_->context) {
     fail(Error::Kind::value, "stream ", static_cast<const void*>(stream_),
-         " belongs to another GPU or context, but must belong to the primary context of ", Device::cuda(state_->index));
+         " belongs to another GPU or context, but must belong to the primary context of ", Device::cuda(index_));
   }
   const std::string what = concat("launching ", function->name, " as ", shape.blocks, " blocks of ", shape.threads,
                                   " threads and ", shape.shared_bytes, " shared bytes, in clusters of ", shape.cluster);

@@ -1,16 +1,14 @@
-// What an operator needs to run on a GPU. Everything here is thread-safe, and legal during graph capture.
+// What a plan needs to run on a GPU. Everything here is thread-safe, and legal during graph capture.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <optional>
-#include <string_view>
-#include <type_traits>
 
 #include "common/base.h"
 #include "runtime/architectures.h"
+#include "runtime/kernel_of.h"
 #include "samebits/execution.h"
-#include "samebits/kernels.h"
 
 namespace samebits::runtime {
 
@@ -49,15 +47,12 @@ class Gpu {
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
 
+  [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const GpuTraits& traits() const;
 
-  /// The kernel for `config`, compiled and loaded on first use. `kernel_of(config)` must name it.
-  template <class Config>
-  [[nodiscard]] Function function(const Config& config) const {
-    static_assert(std::has_unique_object_representations_v<Config>, "a Config's bytes are its key: allow no padding");
-    return find({reinterpret_cast<const char*>(&config), sizeof config},
-                [](const void* erased) { return kernel_of(*static_cast<const Config*>(erased)); });
-  }
+  /// A kernel, which is compiled and loaded on first use.
+  [[nodiscard]] Function find(KernelKey key) const;
+  [[nodiscard]] Function function(const auto& config) const { return find(KernelKey(config)); }
 
   /// Launches a kernel whose one argument is `*params`. It may start while the stream's previous kernel drains, so
   /// every kernel calls `ptx::wait_for_prior_grid()` before it writes to global memory or relies on what is there.
@@ -75,11 +70,9 @@ class Gpu {
   [[nodiscard]] TensorMap tensor_map(const View4& view, const std::array<int, 4>& box, int l2_fetch_bytes = 128) const;
 
  private:
-  using Namer = Kernel (*)(const void* config);
-  [[nodiscard]] Function find(std::string_view config_bytes, Namer namer) const;
-
   struct State;
   State* state_;
+  int index_;
   Stream stream_;
   bool pushed_context_ = false;
 };

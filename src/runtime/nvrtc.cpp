@@ -6,9 +6,9 @@
 #include <mutex>
 #include <vector>
 
-#include "samebits/text.h"
 #include "runtime/environment.h"
 #include "samebits/runtime.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime::nvrtc {
 namespace {

@@ -1,8 +1,8 @@
 #include <array>
 
-#include "samebits/text.h"
 #include "runtime/driver.h"
 #include "runtime/gpu.h"
+#include "samebits/text.h"
 
 namespace samebits::runtime {
 namespace {

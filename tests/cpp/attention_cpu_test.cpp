@@ -11,12 +11,12 @@
 #include <utility>
 #include <vector>
 
-#include "samebits/text.h"
 #include "cpu/lanes.h"
 #include "cpu/machine.h"
 #include "ops/attention/cpu/tile.h"
 #include "ops/attention/problem.h"
 #include "samebits/attention.h"
+#include "samebits/text.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
 #include "support/threads.h"

@@ -9,14 +9,21 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/attention/common/plan.h"
+#include "ops/attention/sm90/choose.h"
 #include "support/planning.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 namespace {
 
 Problem problem_of(const Dims& q, const Dims& kv, const AttentionOptions& options, DType type = DType::bf16) {
   return describe(view(type, q), view(type, kv), view(type, kv), view(DType::bf16, q), options);
+}
+
+Route route(const Problem& problem) { return route_of(problem, runtime::hopper); }
+
+Tactic plan(Problem problem, const Route& route, const AttentionTuning& tuning, const runtime::GpuTraits& gpu) {
+  problem.tuning = tuning;
+  return choose_tactic(problem, route, gpu);
 }
 
 /// Sequences in one packed call.
@@ -41,7 +48,7 @@ class Packed {
 };
 
 /// Each worker's items, as the kernel's blocks would meet them.
-std::vector<std::vector<Work>> deal(const Problem& problem, const Route& route, const Plan& plan) {
+std::vector<std::vector<Work>> deal(const Problem& problem, const Route& route, const Tactic& plan) {
   const int workers = plan.launch.blocks / plan.launch.cluster;
   std::vector<std::vector<Work>> dealt(workers);
   for (int worker = 0; worker < workers; ++worker) {
@@ -129,10 +136,10 @@ TEST(AttentionGrid, GivesEveryRowOnceWithAllOfItsKeys) {
     const int kv_heads = random(1, 3);
     const Problem problem = problem_of({batch, random(65, 300), i64{kv_heads} * lesser(random_group(random), 32), 64},
                                        {batch, random(0, 900), kv_heads, 64}, random_mask(random, 400));
-    const Route way = route(problem, {});
+    const Route way = route(problem);
     ASSERT_FALSE(way.queued);
-    const Plan chosen = plan(problem, way, {.cluster = random(0, 2)}, {.sms = random(2, 140), .l2_bytes = 1 << 19});
-    ASSERT_LE(chosen.launch.blocks, way.max_blocks);
+    const Tactic chosen = plan(problem, way, {.cluster = random(0, 2)}, {.sms = random(2, 140), .l2_bytes = 1 << 19});
+    ASSERT_LE(chosen.launch.blocks, way.most_blocks);
     std::vector<Work> items;
     for (const auto& worker : deal(problem, way, chosen)) items.insert(items.end(), worker.begin(), worker.end());
     ASSERT_NO_FATAL_FAILURE(expect_exact_cover(problem, items, chosen.config.block_rows(), 0)) << trial;
@@ -143,8 +150,8 @@ TEST(AttentionGrid, AMirroredGridPairsLateRunsWithEarlyOnes) {
   for (const int tokens : {1100, 1500, 2001, 2048}) {
     for (const int cluster : {1, 2}) {
       const Problem problem = problem_of({1, tokens, 8, 128}, {1, tokens, 2, 128}, {.causal = true});
-      const Route way = route(problem, {});
-      const Plan chosen = plan(problem, way, {.cluster = cluster}, h100);
+      const Route way = route(problem);
+      const Tactic chosen = plan(problem, way, {.cluster = cluster}, h100);
       ASSERT_GT(chosen.grid.mirrored_runs, chosen.grid.mirrored_blocks);
       std::vector<Work> items;
       for (const auto& worker : deal(problem, way, chosen)) items.insert(items.end(), worker.begin(), worker.end());
@@ -161,7 +168,7 @@ TEST(AttentionGrid, AMirroredGridPairsLateRunsWithEarlyOnes) {
 TEST(AttentionGrid, BalancesCausalWork) {
   for (const auto& [batch, tokens] : {std::pair{16, 1024}, {4, 4096}, {1, 16384}, {3, 5000}}) {
     const Problem problem = problem_of({batch, tokens, 32, 128}, {batch, tokens, 8, 128}, {.causal = true});
-    const Route way = route(problem, {});
+    const Route way = route(problem);
     std::vector<double> tiles;
     for (const auto& worker : deal(problem, way, plan(problem, way, {}, h100))) {
       tiles.push_back(0);
@@ -175,8 +182,8 @@ TEST(AttentionGrid, BalancesCausalWork) {
 TEST(AttentionGrid, ReachesTheLastOfTheMostRows) {
   constexpr int batch = 0x7ffffffd;
   const Problem problem = problem_of({batch, 1, 1, 1}, {batch, 1, 1, 1}, {});
-  const Route way = route(problem, {});
-  const Plan chosen = plan(problem, way, {}, h100);
+  const Route way = route(problem);
+  const Tactic chosen = plan(problem, way, {}, h100);
   EXPECT_EQ(chosen.grid.work(problem.sequences[batch - 1], way.heads, batch - 1, 1, 0).q_batch, batch - 1);
   EXPECT_GE(core::dealt_item(batch / h100.sms + 1, 0, h100.sms), batch);
 }
@@ -187,7 +194,7 @@ TEST(AttentionQueue, GivesEveryRowOnceWithAllOfItsKeys) {
     Packed packed;
     for (int i = random(0, 5); i > 0; --i) packed.add(random(0, 1 << random(0, 7)), random(0, 1 << random(4, 14)));
     const Problem problem = packed.problem(random(1, 2), random_group(random), random_mask(random, 3000));
-    const Route way = route(problem, {});
+    const Route way = route(problem);
     const int slots = random(0, 1) == 1 ? way.slots : random(0, way.slots / 50);
     Heads heads = way.heads;
     heads.rows_log2 = random(greater(heads.padded_log2, 6), 7);
@@ -205,7 +212,7 @@ TEST(AttentionQueue, NoItemIsMuchMoreThanAFairShare) {
     if (mix > 1) packed.add(24, 60000);
     if (mix > 2) packed.add(4096, 4096);
     const Problem problem = packed.problem(8, 4, {.causal = true});
-    const Route way = route(problem, {});
+    const Route way = route(problem);
     int total = 0;
     int longest = 0;
     for (const Work& work : queue({problem.sequences, way.heads, 1.0F / h100.sms, way.slots, false})) {
@@ -218,7 +225,7 @@ TEST(AttentionQueue, NoItemIsMuchMoreThanAFairShare) {
 
 TEST(AttentionQueue, ADecodeReadsItsKeysOnceForAnyGroup) {
   for (const int group : {1, 3, 7, 12, 64}) {
-    const Route way = route(problem_of({1, 1, i64{2} * group, 128}, {1, 4096, 2, 128}, {}), {});
+    const Route way = route(problem_of({1, 1, i64{2} * group, 128}, {1, 4096, 2, 128}, {}));
     EXPECT_EQ(way.heads.blocks(1, way.heads.best_pack_log2(1)), 2) << group;
   }
 }
@@ -232,11 +239,11 @@ TEST(AttentionRoute, ADecodeStepTakesOneWarpgroupAndAFewSequencesNoPlanner) {
     packed.add(tokens, 5000, steps);
     packed.add(prompt, prompt, prompt > 0 ? 1 : 0);
     packed.add(0, 0, steps > 100 ? 5 : 0);  // makes up for the padding's rows
-    const Route way = route(packed.problem(2, 4, {}), {});
-    EXPECT_EQ(way.config.decodes(), decodes) << steps << " of " << tokens;
+    const Route way = route(packed.problem(2, 4, {}));
+    EXPECT_EQ(way.decodes, decodes) << steps << " of " << tokens;
     EXPECT_EQ(way.has_planner, has_planner) << steps << " of " << tokens;
   }
-  EXPECT_FALSE(route(problem_of({1, 1, 65, 128}, {1, 5000, 1, 128}, {}), {}).config.decodes());
+  EXPECT_FALSE(route(problem_of({1, 1, 65, 128}, {1, 5000, 1, 128}, {})).decodes);
 }
 
 TEST(AttentionRoute, ScratchIsLinearInTheInputsPlusAConstant) {
@@ -244,7 +251,9 @@ TEST(AttentionRoute, ScratchIsLinearInTheInputsPlusAConstant) {
     for (const auto& [batch, rows, keys] : {std::tuple{1, 1, 1 << 20}, {512, 4, 1 << 16}, {2, 1 << 17, 1 << 17}}) {
       const Problem problem = problem_of({batch, rows, 32, 256}, {batch, keys, 8, 256}, {}, type);
       const i64 transposed_v = is_fp8(type) && rows > 4 ? i64{batch} * keys * 8 * 256 : 0;
-      EXPECT_LT(gpu_workspace_bytes(problem, {}), transposed_v + 64'000'000);
+      runtime::Plan largest(runtime::hopper);
+      backend.plan(problem, largest);
+      EXPECT_LT(largest.workspace_bytes(), transposed_v + 64'000'000);
     }
   }
 }
@@ -257,13 +266,13 @@ TEST(AttentionConfig, EveryLayoutFitsAndIsAligned) {
       const Dims v = {1, 1, 1, 16L * (shape / 16 % 16 + 1)};
       Problem problem = describe(view(q, qk), view(kv, qk), view(kv, v), view(bf16, v), {});
       if (shape >= 16 * 16) problem.pages.table.data = &problem;
-      Config c = config_for(problem, false);
+      Config c = config_for(problem, route(problem), runtime::hopper, false);
       const u16 most = has_room_for_three(c) ? 3 : 2;
       for (c.consumers = c.transposes_v() ? 2 : 1; c.consumers <= most; ++c.consumers) {
         SCOPED_TRACE(kernel_of(c).name);
-        ASSERT_LE(c.shared_bytes(), c.shared_budget());
+        ASSERT_LE(c.shared().bytes, c.shared_budget());
         ASSERT_GE(c.v_parts() * c.v_columns(), v[3]);
-        for (const int bytes : {c.warps_offset(), c.k_offset(), c.v_offset(), c.v_stage().bytes()}) {
+        for (const int bytes : {c.shared().warps, c.shared().k, c.shared().v, c.v_stage().bytes()}) {
           ASSERT_EQ(bytes % 1024, 0);
         }
       }
@@ -272,4 +281,4 @@ TEST(AttentionConfig, EveryLayoutFitsAndIsAligned) {
 }
 
 }  // namespace
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

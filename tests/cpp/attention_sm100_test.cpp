@@ -5,10 +5,10 @@
 #include "emulator/runtime.h"
 // The kernels come after what they run on.
 #include "ops/attention/common/combine.cuh"
-#include "ops/attention/common/plan.h"
 #include "ops/attention/common/queue.cuh"
 #include "ops/attention/sm100/attention.cuh"
 #include "ops/quantize/gpu/dequantize_blocks.cuh"
+#include "samebits/attention.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
 
@@ -16,23 +16,25 @@ namespace samebits {
 namespace {
 
 using namespace ops::attention;
+using namespace ops::attention::sm100;
 using DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2;
 using emulated::chip;
+using runtime::kernel_of;
 using test::HostTensor;
 using test::slice;
 
-constexpr Sm100Config wide_bf16 = {bf16, bf16, bf16, f32, false, true, 128, 128};
-constexpr Sm100Config wide_fp8 = {e4m3, e4m3, e5m2, f32, false, true, 96, 128};
-constexpr Sm100Config capped_f16 = {f16, f16, f16, f16, true, true, 64, 64};
-constexpr Sm100Config narrow_fp8 = {e5m2, e4m3, e4m3, e4m3, false, true, 32, 64};
-constexpr Sm100Config mxfp8 = {e4m3, e5m2, bf16, f32, false, true, 96, 128};
+constexpr Config wide_bf16 = {bf16, bf16, bf16, f32, false, true, 128, 128};
+constexpr Config wide_fp8 = {e4m3, e4m3, e5m2, f32, false, true, 96, 128};
+constexpr Config capped_f16 = {f16, f16, f16, f16, true, true, 64, 64};
+constexpr Config narrow_fp8 = {e5m2, e4m3, e4m3, e4m3, false, true, 32, 64};
+constexpr Config mxfp8 = {e4m3, e5m2, bf16, f32, false, true, 96, 128};
 
-constexpr Sm100Config on_sm100(Sm100Config config) {
+constexpr Config on_sm100(Config config) {
   config.fused_row_max = false;
   return config;
 }
 
-template <Sm100Config C>
+template <Config C>
 auto attention_entry() {
   return emulated::entry(C, attention_sm100<C>);
 }
@@ -50,10 +52,10 @@ std::map<std::string, emulated::Launcher> emulated::kernels = {
     attention_entry<on_sm100(wide_bf16)>(),
     attention_entry<on_sm100(narrow_fp8)>(),
     attention_entry<on_sm100(mxfp8)>(),
-    {"dequantize_mxfp8_e4m3_bf16_across", launcher(ops::quantize::dequantize_blocks<widen_v>)},
-    entry(QueueConfig{}, plan_queue<QueueConfig{}>),
-    entry(CombineConfig{f32, false, 128}, combine<CombineConfig{f32, false, 128}>),
-    entry(CombineConfig{f32, true, 128}, combine<CombineConfig{f32, true, 128}>),
+    entry(widen_v, ops::quantize::dequantize_blocks<widen_v>),
+    entry(QueueConfig{}, attention_plan_queue<QueueConfig{}>),
+    entry(CombineConfig{f32, false, 128}, attention_combine<CombineConfig{f32, false, 128}>),
+    entry(CombineConfig{f32, true, 128}, attention_combine<CombineConfig{f32, true, 128}>),
 };
 
 namespace {
@@ -118,7 +120,7 @@ struct Inputs {
   HostTensor q, k, v;
   HostTensor sinks = HostTensor::normal(bf16, {2}, 4, 6);
 
-  explicit Inputs(const Sm100Config& c, i64 queries = 70)
+  explicit Inputs(const Config& c, i64 queries = 70)
       : q(HostTensor::normal(c.q, {1, queries, 2, c.qk_dim - 16}, 1)),
         k(HostTensor::normal(c.k, {1, keys, 1, c.qk_dim - 16}, 2)),
         v(HostTensor::normal(c.v, {1, keys, 1, c.v_dim - 16}, 3, 0.5F)) {}
@@ -128,7 +130,7 @@ struct Inputs {
   }
 };
 
-class AttentionSm100Types : public testing::TestWithParam<Sm100Config> {};
+class AttentionSm100Types : public testing::TestWithParam<Config> {};
 INSTANTIATE_TEST_SUITE_P(, AttentionSm100Types, testing::Values(wide_bf16, wide_fp8));
 
 TEST_P(AttentionSm100Types, PrefillIsRightAndDecodeHasItsBits) {
@@ -162,7 +164,7 @@ TEST_P(AttentionSm100Types, ATrimmedWindowKeepsItsBitsBesideNaN) {
 }
 
 TEST_P(AttentionSm100Types, PackedSequencesWithPaddedPacksAndEmptyOnes) {
-  const Sm100Config c = GetParam();
+  const Config c = GetParam();
   HostTensor q = HostTensor::normal(c.q, {150, 6, c.qk_dim}, 1);
   HostTensor k = HostTensor::normal(c.k, {500, 2, c.qk_dim}, 2);
   HostTensor v = HostTensor::normal(c.v, {500, 2, c.v_dim}, 3);
@@ -222,10 +224,10 @@ TEST(AttentionSm100, Mxfp8IsRightWithScalesThatAllDifferAndDecodeHasItsBits) {
 }
 
 TEST(AttentionSm100, EveryShapeFitsBothMemories) {
-  for (Sm100Config c : {wide_bf16, wide_fp8, mxfp8}) {
+  for (Config c : {wide_bf16, wide_fp8, mxfp8}) {
     for (c.qk_dim = 32; c.qk_dim <= 128; c.qk_dim += 32) {
       for (c.v_dim = 64; c.v_dim <= 128; c.v_dim += 64) {
-        EXPECT_LE(c.shared_bytes(), core::sm100_shared_bytes) << kernel_of(c).name;
+        EXPECT_LE(c.shared().bytes, 1024 * c.shared_kib) << kernel_of(c).name;
         EXPECT_LE(c.columns(), core::tensor_columns) << kernel_of(c).name;
       }
     }
@@ -242,7 +244,7 @@ TEST(AttentionSm100, SoftcapAndUnalignedOutputRows) {
 }
 
 /// More items than the mailbox has slots, and more tiles than any ring has stages.
-class AttentionSm100Barriers : public testing::TestWithParam<Sm100Config> {
+class AttentionSm100Barriers : public testing::TestWithParam<Config> {
  protected:
   void TearDown() override { chip.miscount = nullptr; }
 
@@ -256,7 +258,7 @@ class AttentionSm100Barriers : public testing::TestWithParam<Sm100Config> {
     return attend(arch, operand(q, q_scales), operand(k, k_scales), values, options, c.out).out.bytes;
   }
 
-  const Sm100Config c = GetParam();
+  const Config c = GetParam();
   const std::vector<int> offsets = {0, 128, 256, 257, 258, 259, 260, 261};
   const std::vector<int> lengths = {600, 300, 0, 1, 0, 129, 0};
   const HostTensor q = HostTensor::normal(c.q, {261, 1, c.qk_dim}, 1);
@@ -287,13 +289,13 @@ TEST_P(AttentionSm100Barriers, AWrongCountIsCaught) {
     }
   };
   // A ring's barriers for "empty" follow its barriers for "full".
-  EXPECT_TRUE(caught(c.barriers(c.of_k) + 8 * c.stages(), +1));
-  EXPECT_TRUE(caught(c.barriers(c.of_scores) + 8 * c.row_stages, -1));
-  EXPECT_TRUE(caught(c.barriers(c.of_weights), -1));
-  EXPECT_TRUE(caught(c.barriers(c.of_notes), -1));
-  EXPECT_TRUE(caught(c.barriers(c.of_product) + 8, -1));
+  EXPECT_TRUE(caught(c.shared().k_barriers + 8 * c.stages(), +1));
+  EXPECT_TRUE(caught(c.shared().scores_barriers + 8 * c.row_stages, -1));
+  EXPECT_TRUE(caught(c.shared().weights_barriers, -1));
+  EXPECT_TRUE(caught(c.shared().notes_barriers, -1));
+  EXPECT_TRUE(caught(c.shared().product_barriers + 8, -1));
   // Without the scale copier's arrival.
-  EXPECT_TRUE(!c.block_scaled() || (caught(c.barriers(c.of_q), -1) && caught(c.barriers(c.of_k), -1)));
+  EXPECT_TRUE(!c.block_scaled() || (caught(c.shared().q_barriers, -1) && caught(c.shared().k_barriers, -1)));
 }
 
 TEST(AttentionSm100, AnMxfp8CallListsNoKernelToWidenItsKeys) {
@@ -308,9 +310,8 @@ TEST(AttentionSm100, AnMxfp8CallListsNoKernelToWidenItsKeys) {
       {v.view(), {v.bytes.data(), DType::e8m0, {1, 1, 1, 128}}, Format::mxfp8, 1}, out.output(), {}, "sm_103a");
   EXPECT_THAT(listed, testing::IsSupersetOf(
                           {kernel_of(mxfp8), kernel_of(QueueConfig{}), kernel_of(CombineConfig{f32, false, 128})}));
-  EXPECT_THAT(
-      listed,
-      testing::Not(testing::Contains(testing::Field(&Kernel::name, testing::StartsWith("dequantize_mxfp8_e5m2")))));
+  EXPECT_THAT(listed, testing::Not(testing::Contains(testing::Field(
+                          &Kernel::name, testing::StartsWith("dequantize_blocks_format.mxfp8_bf16_e5m2")))));
 }
 
 TEST(AttentionSm100, WhatIsNotBuiltIsRefusedByNameBeforeAnyLaunch) {

@@ -8,8 +8,8 @@
 #include <set>
 #include <utility>
 
-#include "samebits/text.h"
 #include "common/overlap.h"
+#include "samebits/text.h"
 #include "support/layouts.h"
 #include "support/refusal.h"
 
@@ -123,7 +123,7 @@ TEST(Checks, HoldTheWorkspaceToWhatTheCallNeeds) {
   Footprint memory;
   memory.reads({"x", input});
   const auto running = [&](const Execution& execution, std::size_t needed) {
-    return [=, &memory] { memory.runs_with(execution, needed); };
+    return [=, &memory] { memory.uses(execution.workspace, needed); };
   };
 
   EXPECT_NO_THROW(running({}, 0)());
@@ -132,7 +132,6 @@ TEST(Checks, HoldTheWorkspaceToWhatTheCallNeeds) {
   EXPECT_THAT(running({.workspace = {at(0), 16}}, 32), fails(value, "workspace has 16 bytes; this call needs 32"));
   EXPECT_THAT(running({.workspace = {at(8), 32}}, 32), fails(value, "aligned to 16"));
   EXPECT_THAT(running({.workspace = {nullptr, 32}}, 32), fails(value, "workspace is null"));
-  EXPECT_THAT(running({.max_sms = -1}, 0), fails(value, "max_sms is -1"));
 }
 
 }  // namespace

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "samebits/text.h"
-#include "ops/gemm/problem.h"
+#include "ops/gemm/check.h"
 #include "samebits/grouped_gemm.h"
+#include "samebits/text.h"
 #include "support/host_tensor.h"
 #include "support/refusal.h"
 #include "support/threads.h"
@@ -161,7 +161,7 @@ TEST(GemmProblem, MergesLeadingDimensions) {
   const auto merged = [](const Dims& a_shape, const Dims& b_shape) {
     const TensorView a(nullptr, bf16, a_shape);
     const TensorView b(nullptr, bf16, b_shape);
-    return ops::gemm::describe(a, b, {nullptr, bf16, gemm_output(a, b).shape}, {}).out;
+    return ops::gemm::reduce({a, b, {}, {nullptr, bf16, gemm_output(a, b).shape}, {}}).out;
   };
   EXPECT_THAT(merged({2, 3, 5, 8}, {7, 8}).shape, ElementsAre(1, 1, 30, 7));
   EXPECT_THAT(merged({6, 1, 8}, {7, 8}).shape, ElementsAre(1, 1, 6, 7));

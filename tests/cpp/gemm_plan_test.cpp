@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "ops/gemm/check.h"
 #include "ops/gemm/sm90/choose.h"
 #include "support/planning.h"
 #include "support/refusal.h"
@@ -16,8 +17,14 @@ namespace samebits {
 namespace {
 
 ops::gemm::Problem gemm_problem(DType type, int batch, int m, int n, int k) {
-  return ops::gemm::describe(view(type, {batch, m, k}), view(type, {batch, n, k}), view(DType::bf16, {batch, m, n}),
-                             {});
+  return ops::gemm::reduce(
+      {view(type, {batch, m, k}), view(type, {batch, n, k}), {}, view(DType::bf16, {batch, m, n}), {}});
+}
+
+ops::gemm::sm90::Tactic tactic_for(ops::gemm::Problem problem, const GemmTuning& tuning,
+                                   const runtime::GpuTraits& gpu) {
+  problem.tuning = tuning;
+  return ops::gemm::sm90::choose_tactic(problem, gpu);
 }
 
 TEST(Divisor, EqualsDivision) {
@@ -32,8 +39,8 @@ TEST(Divisor, EqualsDivision) {
   }
 }
 
+using ops::gemm::ClusterSet;
 using ops::gemm::ClusterShape;
-using ops::gemm::Fleet;
 using ops::gemm::Schedule;
 using ops::gemm::Tile;
 
@@ -52,8 +59,8 @@ GemmTuning random_clusters(Random& random) {
 }
 
 /// Has the clusters take turns in a random order, as the kernel does: from their fixed shares, or from one counter.
-/// A fleet that is `stalled` never runs.
-std::vector<Tile> run(const ops::gemm::Plan& plan, bool queued, const Fleet* stalled, Random& random) {
+/// A cluster_set that is `stalled` never runs.
+std::vector<Tile> run(const ops::gemm::sm90::Tactic& plan, bool queued, const ClusterSet* stalled, Random& random) {
   struct Cluster {
     int size;
     int index;
@@ -62,21 +69,22 @@ std::vector<Tile> run(const ops::gemm::Plan& plan, bool queued, const Fleet* sta
   };
   const Schedule& schedule = plan.schedule;
   std::vector<Cluster> running;
-  for (const Fleet* fleet : {&schedule.preferred, &schedule.fallback}) {
-    for (int i = 0; fleet != stalled && i < fleet->clusters; ++i) running.push_back({fleet->shape.size(), i});
+  for (const ClusterSet* cluster_set : {&schedule.preferred, &schedule.fallback}) {
+    for (int i = 0; cluster_set != stalled && i < cluster_set->clusters; ++i)
+      running.push_back({cluster_set->shape.size(), i});
   }
   std::vector<Tile> tiles;
   for (int counter = 0; !running.empty();) {
     const auto cluster = running.begin() + random(0, static_cast<int>(running.size()) - 1);
-    const Fleet& fleet = schedule.fleet(cluster->size);
-    if (!queued) cluster->item = fleet.fixed_item(cluster->index, cluster->turn);
-    if (queued && fleet.part(cluster->turn) == 0) cluster->item = counter++;
+    const ClusterSet& cluster_set = schedule.cluster_set(cluster->size);
+    if (!queued) cluster->item = cluster_set.fixed_item(cluster->index, cluster->turn);
+    if (queued && cluster_set.part(cluster->turn) == 0) cluster->item = counter++;
     if (cluster->item >= schedule.items) {
       running.erase(cluster);
       continue;
     }
     for (int rank = 0; rank < cluster->size; ++rank) {
-      tiles.push_back(schedule.tile(schedule.dense_item(cluster->item), fleet.place(rank, cluster->turn),
+      tiles.push_back(schedule.tile(schedule.dense_item(cluster->item), cluster_set.place(rank, cluster->turn),
                                     {plan.config.block_m, plan.config.block_n}, 0));
     }
     ++cluster->turn;
@@ -93,15 +101,15 @@ TEST(GemmPlan, CoversEveryTileOnceUnderAnyMixOfClusters) {
     const auto problem =
         gemm_problem(trial % 2 == 0 ? DType::bf16 : DType::e4m3, random(1, 3), m, n, 16 * random(0, 300));
     const int sms = random(4, 160);
-    const auto plan = ops::gemm::plan(problem, random_clusters(random), {.sms = sms, .clusters_of_4 = random(1, 40)});
+    const auto plan = tactic_for(problem, random_clusters(random), {.sms = sms, .clusters_of_4 = random(1, 40)});
     const Schedule& schedule = plan.schedule;
     ASSERT_LE(plan.launch(schedule.preferred).blocks + plan.launch(schedule.fallback).blocks, sms);
-    ASSERT_LE(plan.config.shared_bytes(), core::sm90_shared_bytes);
+    ASSERT_LE(plan.shared_bytes, 1024 * runtime::hopper.shared_kib);
 
     // From a queue, either launch alone can finish the work.
     const bool queued = random(0, 1) == 0;
-    const Fleet* stalls[] = {nullptr, &schedule.preferred, &schedule.fallback};
-    const Fleet* stalled = queued && schedule.fallback.clusters > 0 ? stalls[random(0, 2)] : nullptr;
+    const ClusterSet* stalls[] = {nullptr, &schedule.preferred, &schedule.fallback};
+    const ClusterSet* stalled = queued && schedule.fallback.clusters > 0 ? stalls[random(0, 2)] : nullptr;
     mixed += schedule.fallback.clusters > 0 ? 1 : 0;
 
     std::set<std::tuple<int, int, int, int>> seen;
@@ -150,9 +158,9 @@ TEST(GemmPlan, CoversEveryItemOfAGroupOnce) {
 
 TEST(GemmPlan, PicksOnlyKernelsThatCanBeListedAhead) {
   for (const DType type : {DType::bf16, DType::e4m3}) {
-    const auto listed = ops::gemm::gpu_kernels(gemm_problem(type, 1, 1, 4096, 4096), {}, runtime::hopper);
+    const auto listed = gemm_kernels(view(type, {1, 4096}), view(type, {4096, 4096}), view(DType::bf16, {1, 4096}));
     for (int m = 1; m <= 4096; ++m) {
-      const Kernel kernel = kernel_of(ops::gemm::plan(gemm_problem(type, 1, m, 4096, 4096), {}, h100).config);
+      const Kernel kernel = kernel_of(tactic_for(gemm_problem(type, 1, m, 4096, 4096), {}, h100).config);
       ASSERT_NE(std::ranges::find(listed, kernel), listed.end()) << kernel.name << " at M = " << m;
     }
   }
@@ -160,7 +168,7 @@ TEST(GemmPlan, PicksOnlyKernelsThatCanBeListedAhead) {
 
 TEST(GemmPlan, FillsTheChip) {
   for (const int m : {1, 64, 512, 8192}) {
-    const auto plan = ops::gemm::plan(gemm_problem(DType::bf16, 1, m, 4096, 4096), {}, h100);
+    const auto plan = tactic_for(gemm_problem(DType::bf16, 1, m, 4096, 4096), {}, h100);
     EXPECT_GE(plan.launch(plan.schedule.preferred).blocks, 128) << m;
   }
 }
@@ -168,7 +176,7 @@ TEST(GemmPlan, FillsTheChip) {
 TEST(GemmPlan, TakesClustersOfFourOnlyWhereTheyFit) {
   const auto bound_by_l2 = gemm_problem(DType::bf16, 1, 512, 1152, 4304);
   const auto size = [&](int room, const GemmTuning& tuning) {
-    return ops::gemm::plan(bound_by_l2, tuning, {.sms = 132, .clusters_of_4 = room}).schedule.preferred.shape.size();
+    return tactic_for(bound_by_l2, tuning, {.sms = 132, .clusters_of_4 = room}).schedule.preferred.shape.size();
   };
   EXPECT_EQ(size(30, {}), 4);
   EXPECT_LT(size(0, {}), 4);
@@ -176,14 +184,14 @@ TEST(GemmPlan, TakesClustersOfFourOnlyWhereTheyFit) {
 }
 
 TEST(GemmPlan, ASingleColumnOfKIsNotTransposed) {
-  EXPECT_FALSE(ops::gemm::features_of(gemm_problem(DType::bf16, 1, 64, 64, 1)).b_transposed);
+  EXPECT_FALSE(ops::gemm::features_of(gemm_problem(DType::bf16, 1, 64, 64, 1), runtime::hopper).b_transposed);
 }
 
 TEST(GemmPlan, RefusesATuningWithoutAKernel) {
   const auto problem = gemm_problem(DType::bf16, 1, 64, 64, 64);
   const auto message = [&](const GemmTuning& tuning, int sms) -> std::string {
     try {
-      ops::gemm::plan(problem, tuning, h100.limited_to(sms));
+      tactic_for(problem, tuning, h100.limited_to(sms));
     } catch (const Error& error) {
       return error.what();
     }

@@ -4,6 +4,7 @@
 #include <set>
 #include <tuple>
 
+#include "ops/gemm/check.h"
 #include "ops/gemm/sm100/plan.h"
 #include "support/planning.h"
 #include "support/refusal.h"
@@ -18,8 +19,13 @@ constexpr int sms = 8;
 constexpr runtime::GpuTraits small_b200 = {.sms = sms, .arch = &runtime::architectures[1]};
 
 Problem problem_of(int m, int n, int k, int batch = 1) {
-  return ops::gemm::describe(view(DType::bf16, {batch, m, k}), view(DType::bf16, {batch, n, k}),
-                             view(DType::bf16, {batch, m, n}), {});
+  const DType type = DType::bf16;
+  return ops::gemm::reduce({view(type, {batch, m, k}), view(type, {batch, n, k}), {}, view(type, {batch, m, n}), {}});
+}
+
+sm100::Tactic tactic_for(Problem problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu, int max_sms = 0) {
+  problem.tuning = tuning;
+  return sm100::choose_tactic(problem, runtime::Plan(gpu, nullptr, max_sms));
 }
 
 GemmTuning tuning_of(std::array<int, 4> mix, GemmScheduler scheduler) {
@@ -50,7 +56,7 @@ TEST(Sm100Plan, AnyGridInAnyMixCoversEveryTileOnce) {
     const Problem problem = problem_of(random(1, 5000), random(1, 3000), 64, random(1, 3));
     const GemmTuning tuning =
         tuning_of(mixes[trial % 11], trial % 2 == 0 ? GemmScheduler::fixed : GemmScheduler::queue);
-    const sm100::Plan plan = sm100::plan(problem, tuning, {.sms = random(4, 160), .arch = small_b200.arch});
+    const sm100::Tactic plan = tactic_for(problem, tuning, {.sms = random(4, 160), .arch = small_b200.arch});
     const int width = plan.config.gemm.block_n;
     std::set<std::array<int, 4>> tiles;
     const auto find = [&](int index, ops::gemm::Item& item) {
@@ -74,7 +80,7 @@ TEST(Sm100Plan, AnyGridInAnyMixCoversEveryTileOnce) {
 
 TEST(Sm100Plan, ShapesThatCannotPairAreRefused) {
   const auto planning = [](const GemmTuning& tuning) {
-    return [tuning] { sm100::plan(problem_of(512, 512, 512), tuning, small_b200); };
+    return [tuning] { tactic_for(problem_of(512, 512, 512), tuning, small_b200); };
   };
   EXPECT_THAT(planning(tuning_of({2, 2, 1, 2}, {})),
               fails(Error::Kind::value, "2x2", "1x2", "fallback_m must be even"));
@@ -85,9 +91,9 @@ TEST(Sm100Plan, ShapesThatCannotPairAreRefused) {
 
 TEST(Sm100Plan, MaxSmsHoldsTheGrid) {
   const Problem problem = problem_of(4096, 4096, 64);
-  EXPECT_TRUE(sm100::plan(problem, {}, small_b200).launch_control);
+  EXPECT_TRUE(tactic_for(problem, {}, small_b200).launch_control);
   for (int max_sms = 1; max_sms < sms; ++max_sms) {
-    EXPECT_LE(sm100::plan(problem, {.scheduler = GemmScheduler::queue}, small_b200, max_sms).launch().blocks, max_sms);
+    EXPECT_LE(tactic_for(problem, {.scheduler = GemmScheduler::queue}, small_b200, max_sms).launch().blocks, max_sms);
   }
 }
 
@@ -105,17 +111,17 @@ TEST(Sm100Plan, EveryKindHasATileThatFits) {
       features.b_transposed = (options & 2) != 0 && is_16_bit(b);
       features.row_scales = (options & 4) != 0;
       if ((options & 8) != 0) features.activation = ActivationKind::swiglu;
-      if ((options & 16) != 0) features.out_format = features.decoded() ? mxfp8 : fp8_1x128;
+      if ((options & 16) != 0) features.out_format = features.dequantized() ? mxfp8 : fp8_1x128;
       const ops::gemm::Blocks tiles = sm100::blocks(features, pair_size);
       ASSERT_GT(tiles.count, 0);
       for (const ops::gemm::Block tile : tiles.span()) {
         const sm100::Config c = sm100::config_of(features, tile, pair_size);
         const bool aligned =
             (c.stage_bytes() | c.b_load_offset() | c.a_load_offset() | c.b_load().bytes()) % 1024 == 0 &&
-            c.reply_offset() % 16 == 0;
+            c.shared().reply % 16 == 0;
         // A second block on the SM could wait for ever for tensor memory that its pair's other half holds up.
-        const bool fits_once =
-            c.shared_bytes() <= small_b200.arch->shared_bytes && 2 * c.shared_bytes() > small_b200.arch->shared_bytes;
+        const bool fits_once = c.shared().bytes <= 1024 * small_b200.arch->shared_kib &&
+                               2 * c.shared().bytes > 1024 * small_b200.arch->shared_kib;
         ASSERT_TRUE(c.mma().valid() && aligned && fits_once && c.stages() > 2 &&
                     c.tensor_columns() <= core::tensor_columns)
             << kernel_of(c).name;

@@ -220,7 +220,7 @@ std::string fault_with(Barrier planted, int (*count)(int)) {
   const Call call(config, random, 1, 512, 128, 256);
   const std::vector<u8> expected = call.on_cpu();
   chip.miscount = [&](int offset, int right) {
-    const int first = config.barrier_offset() + 8 * sm100::max_slots * static_cast<int>(planted);
+    const int first = config.shared().barriers + 8 * sm100::max_slots * static_cast<int>(planted);
     return first <= offset && offset < first + 8 * sm100::max_slots ? count(right) : right;
   };
   std::string fault;

@@ -1,10 +1,11 @@
-// What Python can't reach: the order of the sort, and the workspace's rules.
+// What Python can't reach: the order of the sort.
+#include <gmock/gmock.h>
+
 #include <array>
 #include <cstddef>
 #include <vector>
 
 #include "ops/moe/problem.h"
-#include "support/refusal.h"
 
 namespace samebits {
 namespace {
@@ -32,25 +33,11 @@ TEST(Moe, SortsPairsByExpertAndThenInOrder) {
   routing.ids.data = ids;
   std::vector<int> scratch(1024);
   const ops::moe::Problem problem =
-      ops::moe::describe(layer.x(), layer.experts(), routing, layer.out(), {}, scratch.data());
-  ASSERT_LE(problem.scratch_bytes, scratch.size() * sizeof(int));
+      ops::moe::lay_out({layer.x(), layer.experts(), routing, layer.out(), {}}, scratch.data());
+  ASSERT_LE(problem.scratch_bytes, 4 * std::ssize(scratch));
   sort_cpu(problem);
   EXPECT_THAT(std::vector(problem.sort.offsets, problem.sort.offsets + 5), ElementsAre(0, 0, 2, 2, 4));
   EXPECT_THAT(std::vector(problem.sort.rows, problem.sort.rows + 6), ElementsAre(2, 0, -1, 3, 1, -1));
-}
-
-TEST(Moe, RefusesABadWorkspaceBeforeItTouchesTheGpu) {
-  Layer layer = {.device = Device::cuda()};
-  const std::size_t bytes = moe_workspace_bytes(layer.x(), layer.experts(), layer.routing(), layer.out());
-  const auto call_with = [&](Workspace workspace) {
-    return
-        [&, workspace] { moe(layer.x(), layer.experts(), layer.routing(), layer.out(), {}, {.workspace = workspace}); };
-  };
-  const auto refused = [](const char* rule) { return test::fails(Error::Kind::value, "workspace", rule); };
-  EXPECT_THAT(call_with({&layer.memory[6144], bytes - 1}), refused("this call needs"));
-  EXPECT_THAT(call_with({nullptr, bytes}), refused("is null"));
-  EXPECT_THAT(call_with({&layer.memory[6148], bytes}), refused("aligned to 16"));
-  EXPECT_THAT(call_with({&layer.memory[3072], bytes}), refused("overlaps expert_ids"));
 }
 
 }  // namespace

@@ -9,9 +9,9 @@
 #include <list>
 #include <random>
 
-#include "samebits/text.h"
 #include "cpu/formats.h"
 #include "samebits/quantize.h"
+#include "samebits/text.h"
 #include "support/gpu_memory.h"
 #include "support/layouts.h"
 #include "support/refusal.h"

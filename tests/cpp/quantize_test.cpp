@@ -10,8 +10,8 @@
 #include <random>
 #include <ranges>
 
-#include "samebits/text.h"
 #include "cpu/formats.h"
+#include "samebits/text.h"
 #include "support/gpu_memory.h"
 #include "support/layouts.h"
 #include "support/refusal.h"
@@ -213,7 +213,6 @@ TEST(Quantize, RefusesBadInputAndWritesNothing) {
   for (const float given : {0.0F, -1.0F, inf, nan}) {
     EXPECT_THAT([&] { quantize(x, data, scale, {.scale = given}); }, fails(value, "scale", "positive and finite"));
   }
-  EXPECT_THAT([&] { quantize(on_cuda(x), on_cuda(data), on_cuda(scale)); }, fails(value, "workspace", "1024"));
   EXPECT_THAT([&] { dequantize(data, x); }, fails(value, "x has format plain"));
   const Operand quantized(data, scale, Format::fp8_tensor);
   EXPECT_THAT([&] { dequantize(quantized, {x.data, i32, {2, 3}}); }, fails(type, "out has type i32"));

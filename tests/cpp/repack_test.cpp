@@ -21,6 +21,12 @@ View4 padded_to_four(const MutableTensorView& tensor) {
   return view;
 }
 
+std::size_t workspace_bytes(const View4& view) {
+  runtime::Plan plan(runtime::hopper);
+  addressable(view, plan);
+  return plan.workspace_bytes();
+}
+
 TEST(Repack, CopiesOnlyWhatTheTmaUnitCannotAddress) {
   EXPECT_EQ(workspace_bytes({nullptr, DType::bf16, {2, 3, 5, 7}, {120, 40, 8, 1}}), 0);
   EXPECT_EQ(workspace_bytes({nullptr, DType::bf16, {2, 0, 5, 7}, {105, 35, 7, 1}}), 0);
@@ -30,12 +36,13 @@ TEST(Repack, CopiesOnlyWhatTheTmaUnitCannotAddress) {
 
 TEST(Repack, ListsEachKernelOnce) {
   std::vector<Kernel> kernels;
-  list_kernels({nullptr, DType::f32, {1, 1, 5, 8}, {0, 0, 8, 1}}, kernels);
+  runtime::Plan plan(runtime::hopper, &kernels);
+  addressable({nullptr, DType::f32, {1, 1, 5, 8}, {0, 0, 8, 1}}, plan);
   for (const DType type : {DType::bf16, DType::f16, DType::e4m3}) {
-    list_kernels({nullptr, type, {1, 1, 5, 7}, {0, 0, 7, 1}}, kernels);
+    addressable({nullptr, type, {1, 1, 5, 7}, {0, 0, 7, 1}}, plan);
   }
-  EXPECT_THAT(kernels, testing::ElementsAre(testing::Field(&Kernel::name, "repack_16bit"),
-                                            testing::Field(&Kernel::name, "repack_8bit")));
+  EXPECT_THAT(kernels, testing::ElementsAre(testing::Field(&Kernel::name, "repack_element_bytes.2"),
+                                            testing::Field(&Kernel::name, "repack_element_bytes.1")));
 }
 
 void expect_faithful_copy(const test::Layout& layout, DType type) {
@@ -50,9 +57,11 @@ void expect_faithful_copy(const test::Layout& layout, DType type) {
   const std::size_t needed = workspace_bytes(view);
   const test::GpuVector<std::byte> workspace(std::vector(needed + guard_bytes, guard));
 
-  std::byte* next = workspace.data();
-  const View4 copy = addressable(runtime::Gpu(0, nullptr), view, next);
-  ASSERT_EQ(next, workspace.data() + needed);
+  const runtime::Gpu gpu(0, nullptr);
+  runtime::Plan plan(gpu, {workspace.data(), needed}, 0);
+  const View4 copy = addressable(view, plan);
+  ASSERT_EQ(plan.workspace_bytes(), needed);
+  plan.run();
   ASSERT_EQ(copy.data, needed > 0 ? workspace.data() : view.data);
   if (needed == 0) return;
   EXPECT_TRUE(runtime::tma_can_address(copy));

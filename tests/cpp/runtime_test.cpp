@@ -229,7 +229,7 @@ TEST_F(FakeGpuKernels, ALaunchCarriesItsShape) {
   gpu.launch(function, {}, &params_);
   EXPECT_EQ(seen.config.attribute_count, 1);
   EXPECT_THAT([&] { gpu.launch(function, {.shared_bytes = 300000}, &params_); },
-              fails(Error::Kind::runtime, "repack_8bit", "300000", "CUDA_ERROR_FAKE"));
+              fails(Error::Kind::runtime, "repack_element_bytes.1", "300000", "CUDA_ERROR_FAKE"));
 }
 
 TEST_F(FakeGpuKernels, AnotherGpusStreamIsRefused) {
@@ -258,7 +258,7 @@ TEST_F(FakeGpuKernels, AFailedLoadIsTriedAgain) {
     gpu.launch(gpu.function(config), {}, &params_);
   };
   fake_thread().on_load = [] { return 2; };
-  EXPECT_THAT(run, fails(Error::Kind::runtime, "loading repack_8bit", "driver for CUDA 13.2"));
+  EXPECT_THAT(run, fails(Error::Kind::runtime, "loading repack_element_bytes.1", "driver for CUDA 13.2"));
   EXPECT_EQ(fake_thread().depth, 0);
   EXPECT_EQ(fake_thread().capture_mode, cu::CaptureMode::global);
   fake_thread().on_load = nullptr;
@@ -325,6 +325,63 @@ TEST_F(FakeGpuKernels, ProductsOfOneShapeKeepTheirPlansSideBySide) {
   EXPECT_EQ(calls(4), 4);
   EXPECT_EQ(calls(4), 0);
   EXPECT_EQ(calls(5), 1);
+}
+
+/// A call that copies both operands, whose rows are not aligned. The fake driver reads none of this memory.
+class FakeGpuCalls : public FakeGpuKernels {
+ protected:
+  MutableTensorView at(int index, const Dims& shape) {
+    return {&memory_[index * slot], DType::bf16, shape, Device::cuda()};
+  }
+  Call call(const GemmOptions& options = {}) { return gemm_call(at(0, {5, 7}), at(1, {8, 7}), at(2, {5, 8}), options); }
+
+  static constexpr std::size_t slot = 1024;
+  static constexpr std::size_t needed = (5 + 8) * 16;
+  alignas(16) std::array<char, 4 * slot> memory_ = {};
+};
+
+TEST_F(FakeGpuCalls, ABadWorkspaceIsRefusedBeforeAnyLaunch) {
+  ASSERT_EQ(call().workspace_bytes(), needed);
+  const auto running = [&](Workspace workspace) { return [&, workspace] { call().run({.workspace = workspace}); }; };
+  const auto refused = [](const char* rule) { return fails(Error::Kind::value, "workspace", rule); };
+  EXPECT_THAT(running({&memory_[3 * slot], needed - 1}), refused("this call needs 208"));
+  EXPECT_THAT(running({nullptr, needed}), refused("is null"));
+  EXPECT_THAT(running({&memory_[3 * slot + 4], needed}), refused("aligned to 16"));
+  EXPECT_THAT(running({&memory_[slot], needed}), refused("overlaps b"));
+  EXPECT_THAT([&] { call().run({.max_sms = -1}); }, fails(Error::Kind::value, "max_sms is -1"));
+  EXPECT_EQ(fake_thread().launch.function, nullptr);
+}
+
+TEST_F(FakeGpuCalls, AWorkspaceIsAllocatedOnlyIfNoneIsGiven) {
+  std::vector<std::size_t> asked;
+  const auto allocate = [&](std::size_t bytes) {
+    asked.push_back(bytes);
+    return &memory_[3 * slot];
+  };
+  call().run({}, allocate);
+  EXPECT_THAT(fake_thread().launch.function->symbol, testing::HasSubstr("gemm_sm90"));
+  call().run({.workspace = {&memory_[3 * slot], slot}}, allocate);
+  EXPECT_THAT(asked, ElementsAre(needed));
+}
+
+TEST_F(FakeGpuCalls, NothingIsLaunchedUnlessEveryKernelLoads) {
+  call().run({.workspace = {&memory_[3 * slot], slot}});
+  fake_thread() = {};
+  fake_thread().on_load = [] { return 2; };
+  EXPECT_THAT([&] { call({.activation = {ActivationKind::relu}}).run({.workspace = {&memory_[3 * slot], slot}}); },
+              fails(Error::Kind::runtime, "loading gemm_sm90"));
+  EXPECT_EQ(fake_thread().launch.function, nullptr);
+}
+
+TEST_F(FakeGpu, ACallSaysWhyItWouldNotRun) {
+  const auto refusal = [](int gpu, std::string_view arch) {
+    const MutableTensorView x(nullptr, DType::bf16, {1, 4, 2, 256}, Device::cuda(gpu));
+    return attention_call(x, x, x, x).refusal(arch);
+  };
+  EXPECT_EQ(refusal(0, {}), "");
+  EXPECT_THAT(refusal(2, {}), testing::HasSubstr("Fake A100"));
+  EXPECT_THAT(refusal(0, "sm_100a"),
+              testing::HasSubstr("over 128 (q has 256 and v has 256) has no kernel for sm_100a"));
 }
 
 TEST_F(FakeGpuKernels, WarmCallsAllocateNothing) {

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "samebits/text.h"
 #include "cpu/formats.h"
 #include "cpu/machine.h"
+#include "samebits/text.h"
 
 namespace samebits::cpu {
 namespace {

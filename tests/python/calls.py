@@ -1,11 +1,13 @@
 """Small calls that reach every operator, each kind of argument and each form of result."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import samebits as sb
+from samebits.ops.registry import OPERATORS
 from support import BF16, E4M3, E5M2, F16, F32, indices, normal, random_operand
 
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=0.5, up_offset=1.0, interleaved=True)
@@ -132,4 +134,7 @@ def calls(device, rows=5):
             "index_dtype": "int32",
         },
     }
+    # Any other operator has its own in its test module.
+    for operator in sorted(OPERATORS.keys() - {name.split()[0] for name in table}):
+        table |= importlib.import_module(f"test_{operator}").example_calls(new, rows)
     return {name: Call(name.split()[0], arguments) for name, arguments in table.items()}

@@ -137,14 +137,14 @@ EXPECTED = {
         "no bounded waits": lacks("GLOBALTIMER"),
         "no load of a template argument or other constant from memory": lacks(GLOBAL_OBJECT),
     },
-    r"gemm_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,
-    r"attention_(bf16|f16|e4m3|e5m2)_": MATRIX_KERNEL,  # and not its helpers, such as a merge
+    "gemm_sm90_": MATRIX_KERNEL,
+    "attention_sm90_": MATRIX_KERNEL,
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
-    r"(rms_norm|activation|softmax|top_k|sample)_.*x[48]$": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
+    r"(rms_norm|activation|softmax|top_k|sample)_.*_run\.[48]_": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
     r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
     r"gdn_sweep_": MATRIX_KERNEL,
     r"gdn_solve_": {"a product on the tensor core": has("HMMA")},
-    r"scan_(?!prepare).*_(packed|cluster|chained|segments)": {
+    "scan_tiles_": {
         "a bulk load": has(r"UBLKCP\.S\.G"),
         "a bulk store": has(r"UBLKCP\.G\.S"),
     },
@@ -160,27 +160,32 @@ EXPECTED_ON_BLACKWELL = {
         "tensor memory that is freed": has(r"UTCATOMSWS\.AND"),
         "cluster launch control": has("UGETNEXTWORKID"),
     },
-    r"gemm_.*_paired$": {"products of pairs": has(r"MMA\.2CTA"), "no others": lacks(r"UTC.MMA(?!\.2CTA)")},
-    r"gemm_(?!.*_paired$)": {"nothing of pairs": lacks(r"\.2CTA")},
-    r"gemm_sm100_bf16_bf16_.*_paired$": {"loads that signal the leader": has(r"UTMALDG\S*\.2CTA")},
-    r"gemm_sm100_(b?f16_|e4m3\.mxfp8_e2m1)": {"16-bit products": has("UTCHMMA")},
-    r"gemm_sm100_(e[45]m.(\.fp8_\w+?)?_){2}to": {"FP8 products": has("UTCQMMA")},
-    r"gemm_sm100_[^_]+\.(mxfp8|mxfp4|nvfp4)_[^_]+\.\1_": {"scales copied to tensor memory": has("UTCCP")},
-    r"gemm_sm100_(e[45]m.\.mxfp8_){2}": {"FP8 products with scales": has(r"UTCQMMA.*idesc\S* tmem")},
-    r"gemm_sm100_(e2m1x2\.mxfp4_){2}": {"FP4 products in blocks of 32": has(r"UTCOMMA(\.2CTA)?(\.BLOCK32)? ")},
-    r"gemm_sm100_(e2m1x2\.nvfp4_){2}": {"FP4 products in blocks of 16": has(r"UTCOMMA\S*\.(4X|BLOCK16)")},
+    r"gemm_.*_pair_size\.2$": {"products of pairs": has(r"MMA\.2CTA"), "no others": lacks(r"UTC.MMA(?!\.2CTA)")},
+    r"gemm_.*_pair_size\.1$": {"nothing of pairs": lacks(r"\.2CTA")},
+    r"gemm_sm100_bf16_bf16_.*_pair_size\.2$": {"loads that signal the leader": has(r"UTMALDG\S*\.2CTA")},
+    r"gemm_sm100_(b?f16_|e4m3_e2m1x2_)": {"16-bit products": has("UTCHMMA")},
+    r"gemm_sm100_(e[45]m._){2}(?!.*_blocks\.mxfp8)": {"FP8 products": has("UTCQMMA")},
+    r"gemm_sm100_.*a_blocks\.(mxfp8|mxfp4|nvfp4)_b_blocks\.\1_": {"scales copied to tensor memory": has("UTCCP")},
+    r"gemm_sm100_.*(._blocks\.mxfp8_){2}": {"FP8 products with scales": has(r"UTCQMMA.*idesc\S* tmem")},
+    r"gemm_sm100_.*(._blocks\.mxfp4_){2}": {"FP4 products in blocks of 32": has(r"UTCOMMA(\.2CTA)?(\.BLOCK32)? ")},
+    r"gemm_sm100_.*(._blocks\.nvfp4_){2}": {"FP4 products in blocks of 16": has(r"UTCOMMA\S*\.(4X|BLOCK16)")},
     "attention_sm100_": {
         "loads by TMA": has("UTMALDG"),
         "weights read from tensor memory": has(r"UTC[HQ]MMA tmem"),
         "tensor memory that is freed": has(r"UTCATOMSWS\.AND"),
         "a mask after the plain load": between(PLAIN_LOAD, STORE_WEIGHTS, MASK, range(128, 256)),
     },
-    r"attention_sm100_.*\d_fused_max$": {
+    "attention_sm100_(?!.*_softcap).*_fused_row_max": {
         "the fused load, with no mask after it": between(FUSED_LOAD, STORE_WEIGHTS, f"{MASK}|{PLAIN_LOAD}", [0]),
         "no search for the maximum after it": between(FUSED_LOAD, STORE_WEIGHTS, "FMNMX", range(8)),
     },
-    r"attention_sm100_(?!.*\d_fused_max$)": {"no fused load on sm_100a, or under a softcap": lacks(FUSED_LOAD)},
-    "attention_sm100_mx_": {"scales in tensor memory": has("UTCCP"), "their use": has(r"UTCQMMA.*idesc\S* tmem")},
+    "attention_sm100_(.*_softcap|(?!.*_fused_row_max))": {
+        "no fused load on sm_100a, or under a softcap": lacks(FUSED_LOAD)
+    },
+    "attention_sm100_(e[45]m._){2}bf16_": {
+        "scales in tensor memory": has("UTCCP"),
+        "their use": has(r"UTCQMMA.*idesc\S* tmem"),
+    },
     "gdn_decode_": {"paired FMAs": has("FFMA2")},
 }
 

@@ -136,8 +136,6 @@ ATTENTION = [
     (TypeError, "q_starts has type int16", lambda z: {"q_starts": z(2, dtype=torch.int16)}),
     (ValueError, r"kv_starts has shape \[3\]", lambda z: {"kv_starts": z(3, dtype=torch.int32)}),
     (ValueError, r"kv_positions has shape \[2, 1\]", lambda z: {"kv_positions": z(2, 1, dtype=torch.int64)}),
-    (ValueError, "max_q_len is -1", lambda z: {"max_q_len": -1}),
-    (TypeError, "max_q_len is of type float", lambda z: {"max_q_len": 5.0}),
     (TypeError, "out_scale is of type str; it must be a number or an array", lambda z: {"out_scale": "2"}),
     (ValueError, r"out_scale has shape \[2\]", lambda z: {"out_scale": z(2, dtype=F32)}),
     (TypeError, "return_lse is of type str", lambda z: {"return_lse": "yes"}),

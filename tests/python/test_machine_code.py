@@ -57,7 +57,7 @@ def test_every_rule_applies_to_some_kernel():
 
     assert unused(EXPECTED, "sm_90a") == []
     assert unused(EXPECTED_ON_BLACKWELL, "sm_103a") == []
-    assert unused(EXPECTED_ON_BLACKWELL, "sm_100a") == [r"attention_sm100_.*\d_fused_max$"]
+    assert unused(EXPECTED_ON_BLACKWELL, "sm_100a") == ["attention_sm100_(?!.*_softcap).*_fused_row_max"]
 
 
 def test_a_kernel_that_one_compiler_makes_much_longer_is_found():
@@ -198,7 +198,7 @@ def test_a_layout_over_the_shared_memory_budget_fails_to_compile_with_the_number
     (kernel,) = (
         kernel
         for kernel in runtime.representative_kernels("sm_90a")
-        if kernel.name.endswith("bf16_d256_256_paged") and "e4m3" not in kernel.name
+        if "bf16_paged_consumers.2_qk_dim.256" in kernel.name and "e4m3" not in kernel.name
     )
     too_wide = kernel._replace(expression=kernel.expression.replace("256, 256}", "1024, 256}"))
     with pytest.raises(RuntimeError, match=r"(?s)over the architecture's budget.*Bytes=\d{6}, Budget=232448"):

@@ -353,9 +353,10 @@ def test_the_kernels_are_those_of_the_products_and_three_more():
         *sb.runtime.gemm_kernels((1, 128), down, "float16", grouped=True),
     }
     listed = sb.runtime.moe_kernels(gate_up, down, "float16", out_dtype="float32")
-    assert len(listed) == len(products) + 3
+    # The sort clears the queues, so nothing else has to.
+    assert [kernel.name for kernel in products - set(listed)] == ["clear_queue"]
     own = {kernel.name for kernel in set(listed) - products}
-    assert own == {"moe_count_i64", "moe_sort_i64_16bit", "moe_sum_f16_f32"}
+    assert own == {"moe_count_i64", "moe_sort_i64_data_bytes.2_scale_bytes.0", "moe_sum_f16_f32"}
 
 
 def fp8(z, format, **options):

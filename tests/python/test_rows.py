@@ -382,7 +382,11 @@ WIDE = torch.zeros(3, 16)
         (lambda: sb.top_k(X, 9), ValueError, r"k is 9; for x of shape \[3, 8\] it must be from 0 to 8"),
         (lambda: sb.top_k(torch.zeros(5000), 4097), ValueError, "k is 4097; .* from 0 to 4096"),
         (lambda: sb.top_k(X, 2, index_dtype=F32), TypeError, "indices has type f32"),
-        (lambda: sb.runtime.row_kernels("sort", 8, "float32"), ValueError, "operator is 'sort'; it must be 'rms_norm'"),
+        (
+            lambda: sb.runtime.row_kernels("sort", 8, "float32"),
+            ValueError,
+            "operator is 'sort'; it must be one of 'rms_norm'",
+        ),
         (lambda: sb.sample(X[:, :0], 0, 0), ValueError, r"logits has shape \[3, 0\]; its rows must not be empty"),
         (lambda: sb.sample(X, 0.5, 0), TypeError, "seeds is of type float; it must be an integer"),
         (lambda: sb.sample(X, 0, X[0].int()), ValueError, r"positions has shape \[8\]"),

@@ -213,8 +213,8 @@ def test_infinities_nan_and_zeros(device, op, dtype):
 
 
 def test_the_queries_name_few_kernels_and_little_scratch():
-    tilings = [kernel.name.rpartition("_")[2] for kernel in sb.runtime.scan_kernels("float32")]
-    assert tilings == ["prepare", "packed", "cluster", "chained", "columns", "totals"]
+    ends = [kernel.name.rpartition(".")[2] for kernel in sb.runtime.scan_kernels("float32")]
+    assert ends == ["scan_prepare", "packed", "cluster", "chained", "sum", "sum_totals_only"]
     assert sb.runtime.scan_workspace_bytes((10**6, PIECE), "float32") == 0
     assert 0 < sb.runtime.scan_workspace_bytes((2**33,), "float64", offsets=True) < 2**33 * 48 / PIECE
 

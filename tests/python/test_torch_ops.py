@@ -1,6 +1,7 @@
 """torch.ops.samebits, and the ordinary functions under torch.compile."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,8 +31,15 @@ def widened(x):
 
 
 def test_every_function_has_an_operator_and_a_call():
-    functions = {name for name in sb.__all__ if inspect.isfunction(getattr(sb, name))} | {"dequantize"}
-    assert functions == set(OPERATORS) == {call.operator for call in CALLS.values()}
+    functions = {name for name, _ in inspect.getmembers(sb, inspect.isfunction) if not name.startswith("_")}
+    assert functions - {"supports"} | {"dequantize"} == set(OPERATORS) == {call.operator for call in CALLS.values()}
+
+
+def test_the_released_schemas_are_unchanged():
+    """Exported programs name these operators and their arguments."""
+    released = (Path(__file__).parents[1] / "data" / "schemas_v1.txt").read_text().splitlines()
+    overloads = [overload for operator in OPERATORS.values() for overload in (operator.default, operator.out)]
+    assert set(released) <= {str(overload.op._schema) for overload in overloads}
 
 
 @pytest.mark.parametrize("name", CALLS)

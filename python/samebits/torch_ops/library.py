@@ -1,15 +1,15 @@
-"""Defines a PyTorch operator for each function in one table, from that function's signature."""
+"""Defines a PyTorch operator for each of ours, from its signature and its declaration."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-import samebits as sb
-from samebits.torch_ops import results, schema
-from samebits.torch_ops.results import Results
+from samebits.ops import registry
+from samebits.torch_ops import schema
 
 _LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
 _STATES = ("state", "snapshots")
@@ -29,7 +29,8 @@ class Overload:
         keywords: list[str] = []
         for parameter in inspect.signature(operator.function).parameters.values():
             name, kind = parameter.name, schema.kind_of(parameter)
-            if name in _DESTINATIONS and not with_destinations:
+            # A compiled graph plans its own memory, so the schemas have no workspace.
+            if name == "workspace" or (name in _DESTINATIONS and not with_destinations):
                 continue
             # The tracer gives a keyword named `out` the rules of PyTorch's own, which forbid a strided view.
             stem = "into" if name == "out" else name
@@ -59,7 +60,7 @@ class Overload:
         flat = self._defaults | dict(zip(self._positional, args, strict=False)) | kwargs
         return {name: kind.join(*[flat[part] for part in parts]) for name, kind, parts in self.parameters}
 
-    def _allocated(self, tensors: Results, arguments: dict[str, Any]) -> Any:
+    def _allocated(self, tensors: Sequence[Any], arguments: dict[str, Any]) -> Any:
         names = self._operator.results[: self._returns]
         kept = [tensor if arguments.get(name) is None else None for name, tensor in zip(names, tensors, strict=False)]
         return tuple(kept) if len(kept) > 1 else next(iter(kept), None)
@@ -67,8 +68,9 @@ class Overload:
     def _real(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
         result = self._operator.function(**arguments)
-        if isinstance(result, sb.Quantized):
-            return self._allocated((result.data, result.scale, result.global_scale), arguments)
+        if dataclasses.is_dataclass(result):
+            quantized: Any = result
+            return self._allocated((quantized.data, quantized.scale, quantized.global_scale), arguments)
         first, *rest = result if isinstance(result, tuple) else (result,)
         others = [
             rest.pop(0) if rest and arguments.get(f"return_{name}", True) else None
@@ -90,49 +92,22 @@ class Overload:
 
     def _fake(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
-        return self._allocated(self._operator.fake(**arguments), arguments)
+        specs = self._operator.declared.describe(**arguments)
+        like = next(value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+        tensors = [spec and like.new_empty(spec.shape, dtype=schema.torch_dtype(spec.dtype)) for spec in specs]
+        return self._allocated(tensors, arguments)
 
 
 class Operator:
-    """A function's overloads: `default`, and `out` if it can write its results to the caller's tensors.
+    """A function's overloads: `default`, and `out` if it can write its results to the caller's tensors."""
 
-    Attributes:
-        results: For each tensor that it can return, the parameter that can receive it, or else its own name.
-    """
-
-    def __init__(self, function: Callable[..., Any], fake: Callable[..., Results], *results: str) -> None:
-        self.name, self.function, self.fake, self.results = function.__name__, function, fake, results
-        self.names = tuple(inspect.signature(function).parameters)
-        self.only_out = set(results) == {"out"}
+    def __init__(self, declared: registry.Operator) -> None:
+        self.declared, self.function, self.results = declared, declared.function, declared.results
+        self.name, self.names = self.function.__name__, tuple(inspect.signature(self.function).parameters)
+        self.only_out = set(self.results) == {"out"}
         self.destinations = tuple(name for name in self.names if name in _DESTINATIONS)
         self.default = Overload(self, with_destinations=False)
         self.out = Overload(self, with_destinations=True) if self.destinations else self.default
 
 
-def dequantize(x: sb.Quantized, *, out_dtype: Any | None = None, out: Any | None = None) -> Any:
-    if not isinstance(x, sb.Quantized):
-        raise ValueError("x__scale and x__format are missing; dequantize needs both")
-    return x.dequantize(out_dtype=out_dtype, out=out)
-
-
-OPERATORS = {
-    operator.name: operator
-    for operator in (
-        Operator(sb.quantize, results.quantize, "data", "scales", "global_scale"),
-        Operator(dequantize, results.dequantize, "out"),
-        Operator(sb.gemm, results.gemm, "out", "out", "out"),  # the parts of a Quantized
-        Operator(sb.grouped_gemm, results.gemm, "out", "out", "out"),
-        Operator(sb.moe, results.moe, "out"),
-        Operator(sb.attention, results.attention, "out", "lse", "amax"),
-        Operator(sb.gdn_decode, results.gdn, "out"),
-        Operator(sb.gdn_prefill, results.gdn, "out"),
-        Operator(sb.causal_conv1d, results.like_x, "out"),
-        Operator(sb.scan, results.scan, "out"),
-        Operator(sb.rms_norm, results.rms_norm, "out", "residual_out"),
-        Operator(sb.activation, results.activation, "out"),
-        Operator(sb.softmax, results.like_x, "out"),
-        Operator(sb.log_softmax, results.log_softmax, "out"),
-        Operator(sb.top_k, results.top_k, "values", "indices"),
-        Operator(sb.sample, results.sample, "tokens", "logprobs"),
-    )
-}
+OPERATORS = {name: Operator(declared) for name, declared in registry.OPERATORS.items()}

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-from samebits import Activation, Quantized, Tuning
 from samebits._frameworks import dtype_name
+from samebits.ops.options import Tuning
 
 
 class Kind:
@@ -29,44 +29,30 @@ class Kind:
         return values[0]
 
 
-class _Operand(Kind):
-    parts = (
-        ("scale", "Tensor?", None),
-        ("format", "str?", None),
-        ("axis", "int", -1),
-        ("global_scale", "Tensor?", None),
-    )
+class _Object(Kind):
+    """A dataclass, such as `Quantized` or `Activation`. Its first field may also come alone, as an array or a name."""
+
+    def __init__(self, cls: Any, optional: str) -> None:
+        first, *rest = dataclasses.fields(cls)
+        self._names = tuple(field.name for field in (first, *rest))
+        self._class, self._wraps_tensor = cls, first.type is Any
+        super().__init__(_type_of(first.name, first.type) + optional)
+        self.parts = tuple(
+            (field.name, _type_of(field.name, field.type) + "?", None)
+            if field.default is dataclasses.MISSING
+            else (field.name, _type_of(field.name, field.type), field.default)
+            for field in rest
+        )
 
     def split(self, value: Any) -> tuple[Any, ...]:
-        if isinstance(value, Quantized):
-            return value.data, value.scale, value.format, value.axis, value.global_scale
-        return (value,)
+        is_whole = isinstance(value, self._class)
+        return tuple(getattr(value, name) for name in self._names) if is_whole else (value,)
 
     def join(self, *values: Any) -> Any:
-        data, scale, format, axis, global_scale = values
-        if format is None and scale is None and global_scale is None:
-            return data
-        return Quantized(data, scale, format, axis=axis, global_scale=global_scale)
-
-
-class _Activation(Kind):
-    parts = (
-        ("slope", "float", 1.0),
-        ("limit", "float?", None),
-        ("up_offset", "float", 0.0),
-        ("interleaved", "bool", False),
-    )
-
-    def split(self, value: Any) -> tuple[Any, ...]:
-        if isinstance(value, Activation):
-            return value.kind, value.slope, value.limit, value.up_offset, value.interleaved
-        return (value,)
-
-    def join(self, *values: Any) -> Any:
-        kind, slope, limit, up_offset, interleaved = values
-        if kind is None:
-            return None
-        return Activation(kind, slope=slope, limit=limit, up_offset=up_offset, interleaved=interleaved)
+        parts = (value for value, (*_, default) in zip(values[1:], self.parts, strict=True) if default is None)
+        if values[0] is None or (self._wraps_tensor and all(value is None for value in parts)):
+            return values[0]
+        return self._class(**dict(zip(self._names, values, strict=True)))
 
 
 class _NumberOrTensor(Kind):
@@ -109,38 +95,42 @@ class _Tuning(Kind):
 
 class _DType(Kind):
     def split(self, value: Any) -> tuple[Any, ...]:
-        if value is None or isinstance(value, torch.dtype):
-            return (value,)
-        return (getattr(torch, value if isinstance(value, str) else dtype_name(value)),)
+        return (None if value is None else torch_dtype(value),)
+
+
+def torch_dtype(dtype: Any) -> Any:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    return getattr(torch, dtype if isinstance(dtype, str) else dtype_name(dtype))
 
 
 _PLAIN = {Any: "Tensor", bool: "bool", float: "float", int: "SymInt", str: "str"}
 
 
+def _members(annotation: Any) -> tuple[set[Any], str]:
+    """The types of a union less `None`, and "?" if it has that too. `Array` and `DType` are both `Any`."""
+    members = {str} if typing.get_origin(annotation) is Literal else set(typing.get_args(annotation) or [annotation])
+    return members - {type(None)}, "?" if type(None) in members else ""
+
+
+def _type_of(name: str, annotation: Any) -> str:
+    (member,), optional = _members(annotation)
+    return "int" if name == "axis" else _PLAIN[member] + optional
+
+
 def kind_of(parameter: inspect.Parameter) -> Kind:
-    """Reads the annotation, in which `Array` and `DType` are both `Any`."""
-    annotation = parameter.annotation
-    if typing.get_origin(annotation) is Literal:
-        return Kind("str")
-    members = set(typing.get_args(annotation) or [annotation])
-    optional = "?" if type(None) in members else ""
-    members.discard(type(None))
+    members, optional = _members(parameter.annotation)
     if parameter.name.endswith("_dtype"):
         return _DType("ScalarType?")
     if parameter.name == "window":
         return _Window("SymInt?")
-    if parameter.name == "axis":
-        return Kind("int")
-    if Quantized in members:
-        return _Operand(f"Tensor{optional}")
-    if Activation in members:
-        return _Activation(f"str{optional}")
     if Tuning in members:
         return _Tuning("int[]?")
+    if cls := next(filter(dataclasses.is_dataclass, members), None):
+        return _Object(cls, optional)
     if Any in members and len(members) > 1:
         return _NumberOrTensor("Scalar?")
-    (member,) = members
-    return Kind(_PLAIN[member] + optional)
+    return Kind(_type_of(parameter.name, parameter.annotation))
 
 
 def declaration(name: str, type: str, default: Any, *, written: bool) -> str:

@@ -1,6 +1,7 @@
 // Shapes of things in shared memory, for kernels and for the host code that describes their tensors.
 #pragma once
 
+#include "common/allocator.h"
 #include "common/base.h"
 
 namespace samebits::core {
@@ -15,9 +16,6 @@ inline constexpr int warpgroup_rows = warpgroup_warps * warp_rows;
 
 /// Bytes of each row that one tensor-core step consumes.
 inline constexpr int mma_step_bytes = 32;
-
-inline constexpr int sm90_shared_bytes = 227 * 1024;
-inline constexpr int sm100_shared_bytes = 227 * 1024;
 
 /// A matrix stored as TMA and wgmma want it: cut into equal panels, at most 128 bytes wide, one after another.
 /// Within each 8 rows of a panel the 16-byte chunks are swizzled, so that no access pattern has bank conflicts.
@@ -52,8 +50,11 @@ constexpr int mailbox_bytes(int message_bytes, int slots = mailbox_slots) {
   return slots * message_bytes + ring_barrier_bytes(slots);
 }
 
+/// The shared memory that a block may have, for kernels whose layout doesn't grow to fill the architecture's own.
+inline constexpr int default_shared_kib = 227;
+
 /// Fails to compile, with both numbers in the message, if a layout is over the budget.
-template <int Bytes, int Budget = sm90_shared_bytes>
+template <int Bytes, int Budget = 1024 * default_shared_kib>
 constexpr bool fits_shared_memory() {
   static_assert(Bytes <= Budget, "the shared-memory layout is over the architecture's budget");
   return true;

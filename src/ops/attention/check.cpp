@@ -5,10 +5,10 @@
 #include <variant>
 
 #include "common/checks.h"
-#include "samebits/text.h"
 #include "ops/attention/check_sequences.h"
 #include "ops/attention/mxfp8.h"
 #include "ops/attention/problem.h"
+#include "samebits/text.h"
 
 namespace samebits {
 namespace {
@@ -112,7 +112,7 @@ View4 view4(const BasicTensorView<Void>& view, bool packed) {
 }
 
 View4 view4(const Operand& operand, bool packed) {
-  if (operand.format == Format::mxfp8) return view4(ops::attention::widened_view(operand), packed);
+  if (operand.format == Format::mxfp8) return view4(ops::attention::dequantized_view(operand), packed);
   return view4(operand.data, packed);
 }
 
@@ -182,9 +182,9 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
 
   const bool packed_q = options.q_offsets.has_value();
   const bool packed_kv = options.kv_offsets.has_value();
+  const auto if_mxfp8 = [](const Operand& x) { return x.format == Format::mxfp8 ? &x : nullptr; };
   const auto head_dim = static_cast<double>(q.data.shape[-1]);
   return {
-      .device = device,
       .q = view4(q, packed_q),
       .k = view4(k, packed_kv),
       .v = view4(v, packed_kv),
@@ -193,7 +193,7 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
       .has_lse = options.lse.has_value(),
       .sequences = sequences,
       .pages = describe_pages(k.data, options),
-      .sinks = check::vector("sinks", options.sinks, shape[-2], {DType::bf16, DType::f16, DType::f32}, device),
+      .sinks = check::vector("sinks", options.sinks, shape[-2], check::floats, device),
       .scale = options.scale ? finite("scale", *options.scale) : static_cast<float>(1 / std::sqrt(head_dim)),
       .softcap = options.softcap ? checked_softcap(*options.softcap) : 0,
       .q_scale = head_scales(q),
@@ -203,6 +203,8 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
       .out_scale_on_device = out_scale != nullptr ? static_cast<const float*>(out_scale->data) : nullptr,
       .amax = options.amax ? static_cast<float*>(options.amax->data) : nullptr,
       .block_scaled = block_scaled(q, packed_q, k, packed_kv),
+      .mxfp8 = {if_mxfp8(q), if_mxfp8(k), if_mxfp8(v)},
+      .tuning = options.tuning,
   };
 }
 

@@ -1,10 +1,7 @@
 #include "ops/attention/mxfp8.h"
 
-#include <algorithm>
-#include <utility>
-
+#include "ops/quantize/problem.h"
 #include "samebits/text.h"
-#include "samebits/quantize.h"
 
 namespace samebits::ops::attention {
 namespace {
@@ -22,12 +19,6 @@ void check_axis(const char* name, const Operand& operand, int axis, const char* 
   }
 }
 
-std::size_t copy_bytes(const Operand& operand) {
-  if (!is_mxfp8(operand)) return 0;
-  const MutableTensorView copy = widened_view(operand);
-  return round_up<std::size_t>(copy.shape[0] * copy.strides[0] * size_of(copy.dtype), 256);
-}
-
 }  // namespace
 
 void check_mxfp8(const Operand& q, const Operand& k, const Operand& v) {
@@ -41,54 +32,21 @@ void check_mxfp8(const Operand& q, const Operand& k, const Operand& v) {
   check_axis("v", v, -3, "the sequence");
 }
 
-MutableTensorView widened_view(const Operand& operand) {
+MutableTensorView dequantized_view(const Operand& operand) {
   Dims padded = operand.data.shape;
   padded[-1] = round_up<i64>(padded[-1], 8);
   return {nullptr, DType::bf16, operand.data.shape, contiguous_strides(padded), operand.data.device};
 }
 
-void Widening::target(const runtime::Architecture& arch) {
-  if (arch.has_tcgen05() && is_mxfp8(*operands_[0])) first_ = 2;
-}
-
-std::size_t Widening::bytes() const {
-  std::size_t total = 0;
-  for (const Operand* operand : wanted()) total += copy_bytes(*operand);
-  return total;
-}
-
-std::size_t Widening::workspace_bytes() const { return operands_[0]->data.device.is_cuda() ? bytes() : 0; }
-
-void Widening::list_kernels(std::vector<Kernel>& kernels) const {
-  for (const Operand* operand : wanted()) {
-    if (!is_mxfp8(*operand)) continue;
-    for (Kernel& kernel : dequantize_kernels(*operand, widened_view(*operand))) {
-      if (std::ranges::find(kernels, kernel.name, &Kernel::name) == kernels.end()) kernels.push_back(std::move(kernel));
-    }
-  }
-}
-
-Execution Widening::run(Problem& problem, Execution execution) {
-  const std::size_t total = bytes();
-  if (total == 0) return execution;
-
-  auto* memory = static_cast<std::byte*>(execution.workspace.data);
-  if (problem.device.is_cuda()) {
-    execution.workspace = {.data = memory + total, .bytes = execution.workspace.bytes - total};
-  } else {
-    host_memory_ = std::make_unique_for_overwrite<std::byte[]>(total);
-    memory = host_memory_.get();
-  }
+Problem with_copies(Problem problem, runtime::Plan& plan, int first) {
   View4* const views[] = {&problem.q, &problem.k, &problem.v};
-  for (int i = first_; i < 3; ++i) {
-    const Operand& operand = *operands_[i];
-    if (!is_mxfp8(operand)) continue;
-    MutableTensorView copy = widened_view(operand);
-    views[i]->data = copy.data = memory;
-    dequantize(operand, copy, execution);
-    memory += copy_bytes(operand);
+  for (int i = first; i < 3; ++i) {
+    if (problem.mxfp8[i] == nullptr) continue;
+    MutableTensorView copy = dequantized_view(*problem.mxfp8[i]);
+    views[i]->data = copy.data = plan.take<u16>(round_up<i64>(copy.shape[0] * copy.strides[0], 128));
+    quantize::plan_dequantize(*problem.mxfp8[i], copy, plan);
   }
-  return execution;
+  return problem;
 }
 
 }  // namespace samebits::ops::attention

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <cstddef>
 #include <optional>
 
 #include "common/base.h"
 #include "ops/attention/spec.h"
-#include "runtime/architectures.h"
 #include "samebits/attention.h"
 
 namespace samebits::ops::attention {
@@ -20,7 +18,6 @@ struct BlockScaled {
 /// A checked call. A packed tensor has B = 1 here, and paged K and V are `[pages, page, Hkv, D]`. The product of any
 /// view's first three extents is under 2^31. An MXFP8 operand appears as its BF16 copy (mxfp8.h).
 struct Problem {
-  Device device;
   View4 q;    // [B, S, H, D], any strides
   View4 k;    // [B, Skv, Hkv, D], any strides
   View4 v;    // [B, Skv, Hkv, Dv], any strides
@@ -39,23 +36,19 @@ struct Problem {
   const float* out_scale_on_device = nullptr;  // replaces `out_scale`
   float* amax = nullptr;
   std::optional<BlockScaled> block_scaled = std::nullopt;
+  const Operand* mxfp8[3] = {};  // those of the caller's q, k and v that have this format
+  AttentionTuning tuning = {};
 
+  [[nodiscard]] bool empty() const { return out.shape[0] == 0 || out.shape[1] == 0; }
   [[nodiscard]] int batch() const { return sequences.count; }
   [[nodiscard]] int heads() const { return static_cast<int>(q.shape[2]); }
   [[nodiscard]] int kv_heads() const { return static_cast<int>(k.shape[2]); }
 };
 
-/// Checks devices, types, shapes and strides, and looks at no pointer.
+/// Checks devices, types, shapes and strides, and looks at no pointer. The result refers to MXFP8 operands.
 Problem describe(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
                  const AttentionOptions& options);
 
 void run_cpu(const Problem& problem);
-
-std::size_t gpu_workspace_bytes(const Problem& problem, const AttentionTuning& tuning);
-std::vector<Kernel> gpu_kernels(const Problem& problem, const runtime::Architecture& arch);
-/// The architecture that the call runs on. Throws what `run_gpu` would if that has no kernel for it.
-const runtime::Architecture& checked_architecture(const Problem& problem, const Execution& execution);
-/// The workspace is large enough. The output may be empty: `amax` is still reset.
-void run_gpu(const Problem& problem, const AttentionTuning& tuning, const Execution& execution);
 
 }  // namespace samebits::ops::attention

@@ -1,12 +1,15 @@
 #pragma once
 
-#include "ops/conv/gpu/config.h"
-#include "samebits/kernels.h"
+#include "ops/conv/common/config.h"
+#include "ops/operation.h"
 
 namespace samebits::ops::conv {
 
 void run_cpu(const Params& params);
 
-Kernel kernel_of(const Config& config);
+namespace gpu {
+/// The output may be empty.
+void plan(Params params, Plan& plan);
+}  // namespace gpu
 
 }  // namespace samebits::ops::conv

@@ -1,186 +1,57 @@
 // The public functions: check everything, then hand the problem to a back end.
-#include <cmath>
-
-#include "samebits/text.h"
 #include "ops/gdn/problem.h"
 #include "ops/recurrent/check.h"
-#include "runtime/architectures.h"
 
 namespace samebits {
+namespace ops::gdn {
 namespace {
 
-using enum Error::Kind;
-using ops::gdn::Form;
-using ops::gdn::Operands;
-namespace recurrent = ops::recurrent;
+constexpr Backends<Problem> decode = {"gdn_decode", run_cpu, {&gpu::decode, &gpu::decode}};
+constexpr Backends<Problem> prefill = {"gdn_prefill", run_cpu, {&sm90::prefill, nullptr}};
 
-constexpr check::DTypes float_types = {DType::bf16, DType::f16, DType::f32};
+class DeltaRule final : public Operation {
+ public:
+  DeltaRule(Form form, const TensorView& q, const auto&... rest)
+      : Operation(q.device), a_{q, rest...}, problem_(describe(a_, form)) {}
 
-struct Arguments {
-  const TensorView& q;
-  const TensorView& k;
-  const TensorView& v;
-  const TensorView& g;
-  const TensorView& beta;
-  const MutableTensorView& state;
-  const MutableTensorView& out;
-  const GdnOptions& options;
+  void list_memory(check::Footprint& memory) const override {
+    memory.reads({"q", a_.q});
+    memory.reads({"k", a_.k});
+    memory.reads({"v", a_.v});
+    memory.reads({"g", a_.g});
+    memory.reads({"beta", a_.beta});
+    memory.reads("a_log", a_.options.a_log);
+    memory.reads("dt_bias", a_.options.dt_bias);
+    recurrent::list_memory(memory, a_.state, a_.options.sequences);
+    memory.writes({"out", a_.out});
+  }
+
+  void plan(Plan& plan) const override { (problem_.form == Form::decode ? decode : prefill).plan(problem_, plan); }
+
+ private:
+  Arguments a_;
+  Problem problem_;
 };
-
-void check_heads(const check::Named& view, const char* layout, const SequenceOptions& options) {
-  recurrent::check_token_axes(view, layout, options);
-  const i64 dim = (*view.shape)[-1];
-  if (dim != 64 && dim != 128 && dim != 256) {
-    fail(unsupported, view.name, " has shape ", *view.shape, "; its last axis must be 64, 128 or 256");
-  }
-  check::dense_rows(view);
-}
-
-void check_tokens(const Arguments& a) {
-  const Device device = a.q.device;
-  check::tensor({"q", a.q}, {DType::bf16, DType::f16}, device);
-  check::tensor({"k", a.k}, {a.q.dtype}, device);
-  check::tensor({"v", a.v}, {a.q.dtype}, device);
-  check::tensor({"g", a.g}, float_types, device);
-  check::tensor({"beta", a.beta}, float_types, device);
-  check::tensor({"out", a.out}, {a.q.dtype}, device);
-
-  check_heads({"q", a.q}, "T, H, K", a.options.sequences);
-  check::shape({"k", a.k}, a.q.shape);
-  check::dense_rows({"k", a.k});
-  check_heads({"v", a.v}, "T, HV, V", a.options.sequences);
-  Dims expected;
-  for (int axis = 0; axis < a.q.rank() - 2; ++axis) expected.push_back(a.q.shape[axis]);
-  expected.push_back(a.v.shape[-2]);
-  Dims with_rows = expected;
-  with_rows.push_back(a.v.shape[-1]);
-  check::shape({"v", a.v}, with_rows);
-  if (a.q.shape[-2] == 0 || a.v.shape[-2] == 0 || a.v.shape[-2] % a.q.shape[-2] != 0) {
-    fail(value, "v has ", a.v.shape[-2], " heads and q has ", a.q.shape[-2],
-         "; the first must be a multiple of the second, and neither 0");
-  }
-  check::shape({"g", a.g}, expected);
-  check::shape({"beta", a.beta}, expected);
-  check::shape({"out", a.out}, with_rows);
-  check::dense_rows({"out", a.out});
-}
-
-void check_state_rows(const Arguments& a, const recurrent::Sequences& sequences) {
-  const auto& snapshots = a.options.sequences.snapshots;
-  check::dense_rows({"state", a.state});
-  if (snapshots) check::dense_rows({"snapshots", *snapshots});
-  if (recurrent::states_aligned(sequences, 3, ops::gdn::piece_bytes)) return;
-  const bool of_snapshots = snapshots && recurrent::aligned(sequences.state, 3, ops::gdn::piece_bytes);
-  const MutableTensorView& view = of_snapshots ? *snapshots : a.state;
-  fail(value, of_snapshots ? "snapshots" : "state", " is at ", view.data, " with strides ", view.strides,
-       "; each of its rows must start on a multiple of 16 bytes");
-}
-
-void check_options(const GdnOptions& options, Form form) {
-  if (options.a_log.has_value() != options.dt_bias.has_value()) {
-    fail(value, options.a_log ? "a_log" : "dt_bias", " is given alone; a_log and dt_bias must come together");
-  }
-  if (options.scale && !std::isfinite(*options.scale)) fail(value, "scale is ", *options.scale, "; it must be finite");
-  if (options.tuning.split < 0 || options.tuning.split > 3) {
-    fail(value, "tuning.split is ", options.tuning.split, "; it must be from 0 to 3");
-  }
-  if (form == Form::prefill && (options.sequences.snapshots || options.sequences.snapshot_slots)) {
-    fail(value, options.sequences.snapshots ? "snapshots" : "snapshot_slots",
-         " is given; gdn_prefill has no state for each token, so use gdn_decode");
-  }
-}
-
-Operands describe(const Arguments& a, Form form) {
-  const GdnOptions& options = a.options;
-  const Device device = a.q.device;
-  check_tokens(a);
-  check_options(options, form);
-  check::tensor({"state", a.state}, {DType::bf16, DType::f32}, device);
-  const i64 heads = a.v.shape[-2];
-  const i64 key_dim = a.q.shape[-1];
-  const auto view = [&](const TensorView& tokens) { return recurrent::token_view(tokens, options.sequences); };
-  const Operands operands = {
-      .q = view(a.q),
-      .k = view(a.k),
-      .v = view(a.v),
-      .out = view(a.out),
-      .g = view(a.g),
-      .beta = view(a.beta),
-      .a_log = check::vector("a_log", options.a_log, heads, float_types, device),
-      .dt_bias = check::vector("dt_bias", options.dt_bias, heads, float_types, device),
-      .sequences = recurrent::describe({"q", a.q}, a.state, {heads, a.v.shape[-1], key_dim}, options.sequences),
-      .ratio = static_cast<int>(heads / a.q.shape[-2]),
-      .scale = options.scale.value_or(key_dim == 128  ? 0.088388346F
-                                      : key_dim == 64 ? 0.125F
-                                                      : 0.0625F),
-      .l2norm = options.l2norm,
-  };
-  check_state_rows(a, operands.sequences);
-  // A kernel numbers its blocks in an int, and has up to 16 for each of these.
-  const i64 chunks = greater<i64>(operands.sequences.tiles(ops::gdn::chunk_tokens), 1);
-  if (heads >= (i64{1} << 27) / chunks) {
-    fail(value, "v has shape ", a.v.shape, " in ", operands.sequences.count,
-         " sequences; its heads times its chunks of 64 tokens must be under 2^27");
-  }
-  return operands;
-}
-
-std::size_t workspace_bytes(const Arguments& a, const Operands& operands, Form form) {
-  return form == Form::prefill && a.q.device.is_cuda() ? ops::gdn::prefill_workspace_bytes(operands) : 0;
-}
-
-void run(const Arguments& a, Form form, const Execution& execution) {
-  const Operands operands = describe(a, form);
-  check::Footprint memory;
-  memory.reads({"q", a.q});
-  memory.reads({"k", a.k});
-  memory.reads({"v", a.v});
-  memory.reads({"g", a.g});
-  memory.reads({"beta", a.beta});
-  memory.reads("a_log", a.options.a_log);
-  memory.reads("dt_bias", a.options.dt_bias);
-  recurrent::list_memory(memory, a.state, a.options.sequences);
-  memory.writes({"out", a.out});
-  memory.runs_with(execution, workspace_bytes(a, operands, form));
-
-  if (a.out.elements() == 0) return;
-  a.q.device.is_cuda() ? run_gpu(operands, form, a.options.tuning, a.q.device.index, execution)
-                       : run_cpu(operands, form);
-}
 
 }  // namespace
 
-void gdn_decode(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
-                const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
-                const GdnOptions& options, const Execution& execution) {
-  run({q, k, v, g, beta, state, out, options}, Form::decode, execution);
+void list_representatives(Plan& plan) {
+  decode.list_representatives(plan);
+  prefill.list_representatives(plan);
 }
 
-void gdn_prefill(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
-                 const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
-                 const GdnOptions& options, const Execution& execution) {
-  run({q, k, v, g, beta, state, out, options}, Form::prefill, execution);
+}  // namespace ops::gdn
+
+Call gdn_decode_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                     const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                     const GdnOptions& options) {
+  return ops::make_call<ops::gdn::DeltaRule>(ops::gdn::Form::decode, q, k, v, g, beta, state, out, options);
 }
 
-std::size_t gdn_prefill_workspace_bytes(const TensorView& q, const TensorView& k, const TensorView& v,
-                                        const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                        const MutableTensorView& out, const GdnOptions& options) {
-  const Arguments arguments = {q, k, v, g, beta, state, out, options};
-  return workspace_bytes(arguments, describe(arguments, Form::prefill), Form::prefill);
-}
-
-std::vector<Kernel> gdn_decode_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
-                                       const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                       const MutableTensorView& out, const GdnOptions& options) {
-  return gpu_kernels(describe({q, k, v, g, beta, state, out, options}, Form::decode), Form::decode);
-}
-
-std::vector<Kernel> gdn_prefill_kernels(const TensorView& q, const TensorView& k, const TensorView& v,
-                                        const TensorView& g, const TensorView& beta, const MutableTensorView& state,
-                                        const MutableTensorView& out, const GdnOptions& options,
-                                        std::string_view arch) {
-  runtime::require_wgmma(runtime::architecture_named(arch), "gdn_prefill");
-  return gpu_kernels(describe({q, k, v, g, beta, state, out, options}, Form::prefill), Form::prefill);
+Call gdn_prefill_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
+                      const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
+                      const GdnOptions& options) {
+  return ops::make_call<ops::gdn::DeltaRule>(ops::gdn::Form::prefill, q, k, v, g, beta, state, out, options);
 }
 
 }  // namespace samebits

@@ -1,22 +1,41 @@
 #pragma once
 
-#include <cstddef>
-#include <vector>
-
-#include "ops/gdn/common/config.h"
+#include "ops/backend.h"
+#include "ops/gdn/spec.h"
 #include "samebits/gdn.h"
 
 namespace samebits::ops::gdn {
 
 enum class Form : u8 { decode, prefill };
 
-void run_cpu(const Operands& operands, Form form);
-void run_gpu(const Operands& operands, Form form, const GdnTuning& tuning, int device, const Execution& execution);
-std::size_t prefill_workspace_bytes(const Operands& operands);
-std::vector<Kernel> gpu_kernels(const Operands& operands, Form form);
+struct Arguments {
+  TensorView q;
+  TensorView k;
+  TensorView v;
+  TensorView g;
+  TensorView beta;
+  MutableTensorView state;
+  MutableTensorView out;
+  GdnOptions options;
+};
 
-Kernel kernel_of(const DecodeConfig& config);
-Kernel kernel_of(const SolveConfig& config);
-Kernel kernel_of(const SweepConfig& config);
+/// A checked call.
+struct Problem {
+  Operands operands;
+  Form form;
+  GdnTuning tuning;
+
+  [[nodiscard]] bool empty() const { return operands.out.shape[0] == 0 || operands.out.shape[1] == 0; }
+};
+
+/// Checks devices, types, shapes and strides, and looks at no pointer.
+Problem describe(const Arguments& a, Form form);
+
+void run_cpu(const Problem& problem);
+
+// clang-format off
+namespace gpu { extern const Backend<Problem> decode; }
+namespace sm90 { extern const Backend<Problem> prefill; }
+// clang-format on
 
 }  // namespace samebits::ops::gdn

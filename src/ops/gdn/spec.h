@@ -71,4 +71,8 @@ SB_EITHER_SIDE Gates gates_of(float a, float b, float a_log, float dt_bias) {
   return {-elementary::exp(a_log) * softplus, 1.0F / (1.0F + elementary::exp(-b))};
 }
 
+/// Prefill's unit of tokens, counted from a sequence's first. It is part of the specification.
+inline constexpr int chunk_tokens = 64;
+inline constexpr int chunk_steps = chunk_tokens / 16;
+
 }  // namespace samebits::ops::gdn

@@ -4,15 +4,13 @@
 
 #include "common/block_shapes.h"
 #include "common/checks.h"
-#include "samebits/text.h"
 #include "ops/quantize/problem.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::gemm {
 namespace {
 
 using enum Error::Kind;
-
-const check::DTypes floats = {DType::bf16, DType::f16, DType::f32};
 
 i64 k_of(const Operand& operand) { return operand.data.shape[-1] * packing(operand.format); }
 
@@ -106,7 +104,7 @@ Dims batch_shape(const TensorView& a, const TensorView& b) {
 }
 
 void check_bias(const TensorView& bias, const TensorView& b, bool grouped) {
-  check::tensor({"bias", bias}, floats, b.device);
+  check::tensor({"bias", bias}, check::floats, b.device);
   const Dims shared = {b.shape[-2]};
   if (!grouped) {
     check::shape({"bias", bias}, shared);
@@ -116,7 +114,7 @@ void check_bias(const TensorView& bias, const TensorView& b, bool grouped) {
 }
 
 void check_residual(const TensorView& residual, const Dims& shape, Device device) {
-  check::tensor({"residual", residual}, floats, device);
+  check::tensor({"residual", residual}, check::floats, device);
   bool fits = residual.rank() >= 1 && residual.rank() <= shape.rank() && residual.shape[-1] == shape[-1];
   for (int axis = -2; fits && axis >= -residual.rank(); --axis) {
     fits = residual.shape[axis] == 1 || residual.shape[axis] == shape[axis];
@@ -128,13 +126,13 @@ void check_residual(const TensorView& residual, const Dims& shape, Device device
   check::dense_rows({"residual", residual});
 }
 
-void check_plain_out(const Call& call, const Dims& shape, Device device) {
-  check::tensor({"out", call.out}, floats, device);
+void check_plain_out(const Arguments& call, const Dims& shape, Device device) {
+  check::tensor({"out", call.out}, check::floats, device);
   check::shape({"out", call.out}, shape);
   if (call.options.out_scales) fail(value, "out_scales is given without quantize; only a quantized output has scales");
 }
 
-void check_quantized_out(const Call& call, const QuantizeOptions& how, const Dims& shape, Device device) {
+void check_quantized_out(const Arguments& call, const QuantizeOptions& how, const Dims& shape, Device device) {
   const Dims data = quantized_result(shape, call.options).data.shape;
   check::elements({"out", call.out}, how.format, device);
   check::shape({"out", call.out}, data);
@@ -157,7 +155,8 @@ OutputSpec result_of(const Operand& a, const Operand& b, const GemmOptions& opti
   grouped ? check_experts(b, device) : check_matrices("b", b, "N", device);
   check_pair(a, b);
 
-  OutputSpec result = {.shape = grouped ? Dims() : batch_shape(a.data, b.data), .dtype = decoded_type(a.data.dtype)};
+  OutputSpec result = {.shape = grouped ? Dims() : batch_shape(a.data, b.data),
+                       .dtype = dequantized_type(a.data.dtype)};
   result.shape.push_back(a.data.shape[-2]);
   result.shape.push_back(activated_width(b, options.activation));
   return result;
@@ -176,16 +175,16 @@ QuantizeOutput quantized_result(const Dims& shape, const GemmOptions& options) {
   return quantize_output({nullptr, DType::f32, shape}, how);
 }
 
-Dims check_call(const Call& call) {
+Dims check_call(const Arguments& call) {
   const auto& [a, b, groups, out, options] = call;
   const Device device = a.data.device;
-  const Dims shape = result_of(a, b, options, groups != nullptr).shape;
+  const Dims shape = result_of(a, b, options, groups.has_value()).shape;
   options.quantize ? check_quantized_out(call, *options.quantize, shape, device) : check_plain_out(call, shape, device);
   check::dense_rows({"out", out});
   if (options.residual) check_residual(*options.residual, shape, device);
-  if (options.bias) check_bias(*options.bias, b.data, groups != nullptr);
-  if (groups != nullptr) {
-    check::tensor({"offsets", groups->offsets}, {DType::i32, DType::i64}, device);
+  if (options.bias) check_bias(*options.bias, b.data, groups.has_value());
+  if (groups.has_value()) {
+    check::tensor({"offsets", groups->offsets}, check::indices, device);
     check::shape({"offsets", groups->offsets}, {b.data.shape[0] + 1});
   }
   return shape;

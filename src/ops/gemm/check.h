@@ -2,17 +2,17 @@
 #pragma once
 
 #include "ops/gemm/problem.h"
+#include "runtime/plan.h"
 #include "samebits/grouped_gemm.h"
 
 namespace samebits::ops::gemm {
 
-/// It refers to the caller's arguments.
-struct Call {
-  const Operand& a;
-  const Operand& b;
-  const RowGroups* groups;  // null in a dense call
-  const MutableTensorView& out;
-  const GemmOptions& options;
+struct Arguments {
+  Operand a;
+  Operand b;
+  std::optional<RowGroups> groups;  // absent in a dense call
+  MutableTensorView out;
+  GemmOptions options;
 };
 
 /// Checks the operands and the activation. Returns the result's shape and default type before any quantization.
@@ -22,10 +22,13 @@ OutputSpec result_of(const Operand& a, const Operand& b, const GemmOptions& opti
 QuantizeOutput quantized_result(const Dims& shape, const GemmOptions& options);
 
 /// Checks everything. Returns the shape of the result's values.
-Dims check_call(const Call& call);
+Dims check_call(const Arguments& call);
 
 /// The call has passed `check_call`. Its output is plain, or one that the epilogue can quantize.
-Problem reduce(const Call& call);
+Problem reduce(const Arguments& call);
+
+/// For operators that are built on a product. The call has passed `check_call`.
+void plan(const Arguments& call, runtime::Plan& plan, PriorLaunches prior = {});
 
 /// Where the operand keeps a scale that serves a whole matrix, if its format has one.
 inline const std::optional<TensorView>* matrix_scale(const Operand& operand) {

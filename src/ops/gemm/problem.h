@@ -1,11 +1,9 @@
 #pragma once
 
-#include <cstddef>
 #include <optional>
 
 #include "common/base.h"
 #include "ops/gemm/spec.h"
-#include "runtime/architectures.h"
 #include "samebits/activation.h"
 #include "samebits/gemm.h"
 
@@ -21,11 +19,16 @@ struct Matrices {
   BlockScales blocks;
 };
 
+/// What earlier launches of the same plan have done for a grouped product.
+struct PriorLaunches {
+  u32* queue = nullptr;  // a counter that they have set to 0, which saves the launch that clears one
+  bool settled = false;  // another launch has followed the one that wrote that counter and the offsets
+};
+
 /// A checked call. The leading dimensions are merged as far as their strides allow: into M where `b` is shared, and
 /// otherwise into the two batch axes, which all views have in full. In a grouped call they have extent 1, but for the
 /// inner one of `b` and `up`, which counts the groups.
 struct Problem {
-  Device device;
   Matrices a;
   Matrices b;
   View4 out;  // [outer batch, inner batch, M, N], stride 1 along N. FP4 has the type e2m1x2, and N / 2 columns.
@@ -38,37 +41,26 @@ struct Problem {
   std::optional<View4> residual = std::nullopt;  // [.., M, N] with stride 1 along N; it may be `out` itself
   OutScales out_scales = {};
   Groups groups = {};  // none in a dense call
+  GemmTuning tuning = {};
+  PriorLaunches prior = {};
 
   [[nodiscard]] i64 batch() const { return out.shape[0] * out.shape[1]; }
   [[nodiscard]] i64 m() const { return out.shape[2]; }
   [[nodiscard]] i64 n() const { return b.elements.shape[2]; }
   [[nodiscard]] i64 k() const { return a.elements.shape[3] * (a.elements.dtype == DType::e2m1x2 ? 2 : 1); }
+  [[nodiscard]] bool empty() const { return batch() == 0 || m() == 0 || n() == 0; }
   [[nodiscard]] bool grouped() const { return groups.count > 0; }
-  [[nodiscard]] bool decoded() const {
-    return is_decoded(a.elements.dtype, a.blocks.format, b.elements.dtype, b.blocks.format);
+  [[nodiscard]] bool dequantized() const {
+    return needs_dequantizing(a.elements.dtype, a.blocks.format, b.elements.dtype, b.blocks.format);
   }
 };
 
-/// What an operator's earlier launches have done for its grouped product.
-struct Groundwork {
-  u32* queue = nullptr;  // a counter at 0, which saves the launch that clears one
-  bool settled = false;  // another launch has followed the one that wrote that counter and the offsets
-};
-
 /// Whether the GPU's epilogue can quantize to `format` under a scale that is given or its block's own. A warp must hold
-/// a whole block, and where the operands are decoded it holds only 32 or 64 columns.
-constexpr bool epilogue_quantizes(Format format, bool decoded) {
-  return format == Format::fp8_tensor || scales_elements(format) || (format == Format::fp8_1x128 && !decoded);
+/// a whole block, and where the operands are dequantized it holds only 32 or 64 columns.
+constexpr bool epilogue_quantizes(Format format, bool dequantized) {
+  return format == Format::fp8_tensor || scales_elements(format) || (format == Format::fp8_1x128 && !dequantized);
 }
 
-/// Checks devices, types, shapes and strides, and looks at no pointer.
-Problem describe(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options);
-
 void run_cpu(const Problem& problem);
-
-std::size_t gpu_workspace_bytes(const Problem& problem, const GemmTuning& tuning);
-std::vector<Kernel> gpu_kernels(const Problem& problem, const GemmTuning& tuning, const runtime::Architecture& arch);
-/// The output is not empty, and the workspace is large enough.
-void run_gpu(const Problem& problem, const GemmTuning& tuning, const Execution& execution, Groundwork groundwork);
 
 }  // namespace samebits::ops::gemm

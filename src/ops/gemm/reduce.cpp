@@ -5,8 +5,8 @@
 #include <variant>
 
 #include "common/blocks.h"
-#include "samebits/text.h"
 #include "ops/gemm/check.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::gemm {
 namespace {
@@ -71,7 +71,7 @@ struct Axes {
   }
 };
 
-Axis axis_of(const Call& call, int axis) {
+Axis axis_of(const Arguments& call, int axis) {
   const auto& [a, b, groups, out, options] = call;
   const bool batch = axis < -2;
   const MutableTensorView* blocks = out_blocks(options);
@@ -86,7 +86,7 @@ Axis axis_of(const Call& call, int axis) {
   return along;
 }
 
-Axes merge_axes(const Call& call) {
+Axes merge_axes(const Arguments& call) {
   const auto& [a, b, groups, out, options] = call;
   const bool empty = out.elements() == 0;
   const bool rows_stand_alone = block_rows(a.format) == 1;  // else each matrix starts its own blocks of rows
@@ -195,32 +195,26 @@ void split_gates(Problem& problem) {
 
 }  // namespace
 
-Problem reduce(const Call& call) {
+Problem reduce(const Arguments& call) {
   const auto& [a, b, groups, out, options] = call;
   const Axes axes = merge_axes(call);
   const Format out_format = options.quantize ? options.quantize->format : Format::plain;
-  Problem problem = {.device = a.data.device,
-                     .a = a_matrices(a, axes),
-                     .b = b_matrices(b, axes.outer, groups != nullptr ? groups_axis(b) : axes.inner),
+  Problem problem = {.a = a_matrices(a, axes),
+                     .b = b_matrices(b, axes.outer, groups.has_value() ? groups_axis(b) : axes.inner),
                      .out = axes.view(out, element_type(out_format, out.dtype), of_out, 1),
                      .alpha = options.alpha,
-                     .activation = options.activation};
+                     .activation = options.activation,
+                     .tuning = options.tuning};
   if (options.bias) problem.bias = {last_axis(*options.bias), stride_along(*options.bias, -2)};
   if (is_gated(options.activation.kind)) split_gates(problem);
   if (options.residual) problem.residual = axes.view(*options.residual, options.residual->dtype, of_residual, 1);
   if (options.quantize && options.out_scales) {
     problem.out_scales = out_scales_of(*options.quantize, *options.out_scales, axes);
   }
-  if (groups != nullptr) {
+  if (groups.has_value()) {
     problem.groups = {last_axis(groups->offsets), static_cast<int>(b.data.shape[0]), groups->zero_rest};
   }
   return problem;
-}
-
-Problem describe(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options) {
-  const Call call = {a, b, nullptr, out, options};
-  check_call(call);
-  return reduce(call);
 }
 
 }  // namespace samebits::ops::gemm

@@ -44,12 +44,12 @@ constexpr bool scales_partial_sums(Format format) {
 
 constexpr bool scales_elements(Format format) { return format == Format::mxfp8 || is_fp4(format); }
 
-/// What the tensor core multiplies: the operands as they are, or else both decoded to this type.
-constexpr bool is_decoded(DType a, Format a_blocks, DType b, Format b_blocks) {
+/// What the tensor core multiplies: the operands as they are, or else both dequantized to this type.
+constexpr bool needs_dequantizing(DType a, Format a_blocks, DType b, Format b_blocks) {
   return is_16_bit(a) != is_16_bit(b) || scales_elements(a_blocks) || scales_elements(b_blocks);
 }
 
-constexpr DType decoded_type(DType a) { return a == DType::f16 ? DType::f16 : DType::bf16; }
+constexpr DType dequantized_type(DType a) { return a == DType::f16 ? DType::f16 : DType::bf16; }
 
 /// A row of each matrix of `b`.
 struct Bias {

@@ -4,8 +4,8 @@
 
 #include "common/block_shapes.h"
 #include "common/checks.h"
-#include "samebits/text.h"
 #include "ops/moe/problem.h"
+#include "samebits/text.h"
 
 namespace samebits {
 namespace ops::moe {
@@ -13,30 +13,22 @@ namespace {
 
 using enum Error::Kind;
 
-const check::DTypes floats = {DType::bf16, DType::f16, DType::f32};
-
-/// Hands out scratch memory. It counts in integers, because a query's pointer is null.
-class Arena {
- public:
-  Arena(void* base, Device device) : base_(std::bit_cast<u64>(base)), device_(device) {}
+/// Lays out tensors in scratch memory. It counts in integers, because a query's pointer is null.
+struct Scratch {
+  void* base;
+  Device device;
+  Allocator<i64> allocator = Allocator<i64>();
 
   /// Its rows are padded to whole runs.
   MutableTensorView matrix(DType type, i64 rows, i64 columns) {
     constexpr i64 line_bytes = 128;
     const i64 pitch = round_up<i64>(columns, run_bytes / size_of(type));
-    void* data = std::bit_cast<void*>(base_ + used_);
-    used_ += round_up(rows * pitch * size_of(type), line_bytes);
-    return {data, type, {rows, columns}, {pitch, 1}, device_};
+    const i64 offset = allocator.take(round_up(rows * pitch * size_of(type), line_bytes));
+    return {std::bit_cast<void*>(std::bit_cast<i64>(base) + offset), type, {rows, columns}, {pitch, 1}, device};
   }
 
-  MutableTensorView scalar() { return {matrix(DType::f32, 1, 1).data, DType::f32, {}, device_}; }
+  MutableTensorView scalar() { return {matrix(DType::f32, 1, 1).data, DType::f32, {}, device}; }
   int* integers(i64 count) { return static_cast<int*>(matrix(DType::i32, 1, count).data); }
-  [[nodiscard]] std::size_t used() const { return used_; }
-
- private:
-  u64 base_;
-  Device device_;
-  std::size_t used_ = 0;
 };
 
 /// The shape of a stack of matrices, in values.
@@ -50,12 +42,11 @@ Dims matrices(const char* name, const Operand& operand, const char* expected) {
 
 void check_bias(const char* name, const std::optional<TensorView>& bias, const Dims& weights, Device device) {
   if (!bias) return;
-  check::tensor({name, *bias}, floats, device);
+  check::tensor({name, *bias}, check::floats, device);
   check::shape({name, *bias}, {weights[0], weights[1]});
 }
 
-/// Returns I, the width of the hidden activations.
-i64 check_experts(const Experts& experts, const MoeOptions& options, i64 width, Device device) {
+void check_experts(const Experts& experts, const MoeOptions& options, i64 width, Device device) {
   check::activation(options.activation);
   const Dims gate_up = matrices("w_gate_up", experts.gate_up, "[E, 2 I, H]");
   if (gate_up[0] < 1 || gate_up[0] > max_experts) {
@@ -71,12 +62,11 @@ i64 check_experts(const Experts& experts, const MoeOptions& options, i64 width, 
   }
   check_bias("gate_up_bias", options.gate_up_bias, gate_up, device);
   check_bias("down_bias", options.down_bias, expected, device);
-  return expected[2];
 }
 
 void check_routing(const Routing& routing, i64 tokens, Device device) {
   const Dims& shape = routing.ids.shape;
-  check::tensor({"expert_ids", routing.ids}, {DType::i32, DType::i64}, device);
+  check::tensor({"expert_ids", routing.ids}, check::indices, device);
   if (shape.rank() != 2 || shape[0] != tokens) {
     fail(value, "expert_ids has shape ", shape, "; it must be [", tokens, ", top_k], with a row for each token of x");
   }
@@ -84,7 +74,7 @@ void check_routing(const Routing& routing, i64 tokens, Device device) {
     fail(value, "expert_ids has shape ", shape, "; top_k must be at most ", max_top_k,
          ", and tokens × top_k at most 2^24");
   }
-  check::tensor({"expert_weights", routing.weights}, floats, device);
+  check::tensor({"expert_weights", routing.weights}, check::floats, device);
   check::shape({"expert_weights", routing.weights}, shape);
 }
 
@@ -116,8 +106,8 @@ Slots slots_of(const TensorView& view) {
 u32 pitch_bytes(const TensorView& matrix) { return static_cast<u32>(matrix.strides[0] * size_of(matrix.dtype)); }
 
 /// Finds room for the sorted rows of `view`, and points it there.
-RowCopy copy_to_scratch(TensorView& view, i64 pairs, Arena& arena) {
-  const MutableTensorView sorted = arena.matrix(view.dtype, pairs, view.shape[1]);
+RowCopy copy_to_scratch(TensorView& view, i64 pairs, Scratch& memory) {
+  const MutableTensorView sorted = memory.matrix(view.dtype, pairs, view.shape[1]);
   const RowCopy copy = {.from = view.data,
                         .row_stride = view.strides[0],
                         .column_stride = view.strides[1],
@@ -129,80 +119,89 @@ RowCopy copy_to_scratch(TensorView& view, i64 pairs, Arena& arena) {
 }
 
 /// Finds room for the product's quantized result, and returns that as an operand.
-Operand quantize_to_scratch(Product& product, QuantizeOptions quantize, const Dims& values, Arena& arena) {
+Operand quantize_to_scratch(gemm::Arguments& product, QuantizeOptions quantize, const Dims& values, Scratch& memory) {
   const Format format = quantize.format;
-  product.out = arena.matrix(product.a.data.dtype, values[0], data_shape(format, values, -1)[1]);
-  const MutableTensorView scales = is_block_scaled(format)
-                                       ? arena.matrix(scale_type(format), values[0], scale_shape(format, values, -1)[1])
-                                       : arena.scalar();
-  if (format == Format::nvfp4) quantize.global_scale = arena.scalar();
+  product.out = memory.matrix(product.a.data.dtype, values[0], data_shape(format, values, -1)[1]);
+  const MutableTensorView scales =
+      is_block_scaled(format) ? memory.matrix(scale_type(format), values[0], scale_shape(format, values, -1)[1])
+                              : memory.scalar();
+  if (format == Format::nvfp4) quantize.global_scale = memory.scalar();
   product.options.quantize = quantize;
   product.options.out_scales = scales;
   return {product.out, scales, format, -1, quantize.global_scale};
 }
 
-gemm::CheckedCall checked(const Product& product, const RowGroups& groups) try {
-  return gemm::CheckedCall({product.a, product.b, &groups, product.out, product.options});
+void check_product(const char* names, const gemm::Arguments& product) try {
+  gemm::check_call(product);
 } catch (const Error& error) {
-  fail(error.kind(), product.names, ", as a and b of grouped_gemm: ", error.what());
+  fail(error.kind(), names, ", as a and b of grouped_gemm: ", error.what());
 }
 
 }  // namespace
 
-Problem describe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
-                 const MoeOptions& options, void* scratch) {
+i64 check_call(const Arguments& call) {
+  const auto& [x, experts, routing, out, options] = call;
   const Device device = x.data.device;
-  const auto [shape, results_type] = moe_output(x);
-  const i64 intermediate = check_experts(experts, options, shape[1], device);
+  const Dims shape = moe_output(x).shape;
+  check_experts(experts, options, shape[1], device);
   check_routing(routing, shape[0], device);
-  check::tensor({"out", out}, floats, device);
+  check::tensor({"out", out}, check::floats, device);
   check::shape({"out", out}, shape);
   check::dense_rows({"out", out});
 
+  const Problem problem = lay_out(call, nullptr);
+  check_product("x and w_gate_up", problem.gate_up);
+  check_product("the hidden activations and w_down", problem.down);
+  return problem.scratch_bytes;
+}
+
+Problem lay_out(const Arguments& call, void* scratch) {
+  const auto& [x, experts, routing, out, options] = call;
+  const Device device = x.data.device;
+  const Dims& shape = out.shape;
+  const DType results_type = gemm::dequantized_type(x.data.dtype);
+  const i64 intermediate = experts.down.data.shape[2] * packing(experts.down.format);
   const Pairs pairs = {.ids = slots_of(routing.ids),
                        .tokens = static_cast<int>(shape[0]),
                        .top_k = static_cast<int>(routing.ids.shape[1]),
                        .experts = static_cast<int>(experts.gate_up.data.shape[0])};
-  Arena arena(scratch, device);
+  Scratch memory = {scratch, device};
   SortConfig sort_config = {.ids = routing.ids.dtype, .data_bytes = static_cast<u8>(size_of(x.data.dtype))};
   SortParams sort = {.pairs = pairs,
                      .data = {},
                      .scales = {},
-                     .counts = arena.integers(i64{pairs.chunks()} * pairs.experts),
-                     .offsets = arena.integers(pairs.experts + 1),
-                     .rows = arena.integers(pairs.count()),
-                     .queues = reinterpret_cast<u32*>(arena.integers(2))};
+                     .counts = memory.integers(i64{pairs.chunks()} * pairs.experts),
+                     .offsets = memory.integers(pairs.experts + 1),
+                     .rows = memory.integers(pairs.count()),
+                     .queues = reinterpret_cast<u32*>(memory.integers(2))};
 
   // The sorted tokens are dead once the second product starts, so its results take their place.
-  Arena reused = arena;
+  Scratch reused = memory;
   const MutableTensorView results = reused.matrix(results_type, pairs.count(), shape[1]);
   Operand sorted = x;
-  sort.data = copy_to_scratch(sorted.data, pairs.count(), arena);
+  sort.data = copy_to_scratch(sorted.data, pairs.count(), memory);
   if (sorted.scale && is_block_scaled(x.format)) {
     sort_config.scale_bytes = static_cast<u8>(size_of(sorted.scale->dtype));
-    sort.scales = copy_to_scratch(*sorted.scale, pairs.count(), arena);
+    sort.scales = copy_to_scratch(*sorted.scale, pairs.count(), memory);
   }
-  if (reused.used() > arena.used()) arena = reused;
+  if (reused.allocator.end() > memory.allocator.end()) memory = reused;
 
-  Product gate_up = {"x and w_gate_up",
-                     sorted,
-                     experts.gate_up,
-                     {},
-                     {.bias = options.gate_up_bias, .activation = options.activation, .tuning = options.tuning}};
+  const RowGroups groups = {.offsets = {sort.offsets, DType::i32, {pairs.experts + 1}, device}, .zero_rest = false};
+  gemm::Arguments gate_up = {
+      sorted,
+      experts.gate_up,
+      groups,
+      {},
+      {.bias = options.gate_up_bias, .activation = options.activation, .tuning = options.tuning}};
   const std::optional<QuantizeOptions> quantize = hidden_format(x, options);
-  if (!quantize) gate_up.out = arena.matrix(results_type, pairs.count(), intermediate);
+  if (!quantize) gate_up.out = memory.matrix(results_type, pairs.count(), intermediate);
   const Operand hidden =
-      quantize ? quantize_to_scratch(gate_up, *quantize, {pairs.count(), intermediate}, arena) : gate_up.out;
+      quantize ? quantize_to_scratch(gate_up, *quantize, {pairs.count(), intermediate}, memory) : gate_up.out;
 
   return {.sort_config = sort_config,
           .sort = sort,
-          .groups = {.offsets = {sort.offsets, DType::i32, {pairs.experts + 1}, device}, .zero_rest = false},
           .gate_up = gate_up,
-          .down = {"the hidden activations and w_down",
-                   hidden,
-                   experts.down,
-                   results,
-                   {.bias = options.down_bias, .tuning = options.tuning}},
+          .down = {hidden, experts.down, groups, results, {.bias = options.down_bias, .tuning = options.tuning}},
           .sum_config = {results_type, out.dtype},
           .sum = {.rows = sort.rows,
                   .weights = slots_of(routing.weights),
@@ -213,11 +212,8 @@ Problem describe(const Operand& x, const Experts& experts, const Routing& routin
                   .tokens = pairs.tokens,
                   .top_k = pairs.top_k,
                   .columns = static_cast<int>(shape[1])},
-          .scratch_bytes = arena.used()};
+          .scratch_bytes = memory.allocator.end()};
 }
-
-CheckedProducts::CheckedProducts(const Problem& problem)
-    : gate_up(checked(problem.gate_up, problem.groups)), down(checked(problem.down, problem.groups)) {}
 
 }  // namespace ops::moe
 

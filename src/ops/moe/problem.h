@@ -1,62 +1,44 @@
 #pragma once
 
-#include <cstddef>
-#include <vector>
-
-#include "ops/gemm/checked_call.h"
-#include "ops/moe/gpu/config.h"
-#include "samebits/grouped_gemm.h"
+#include "ops/gemm/check.h"
+#include "ops/moe/common/config.h"
+#include "ops/operation.h"
 #include "samebits/moe.h"
 
 namespace samebits::ops::moe {
 
-/// The arguments of one `grouped_gemm`.
-struct Product {
-  const char* names;  // of what stands for `a` and `b`
-  Operand a;
-  const Operand& b;
+struct Arguments {
+  Operand x;
+  Experts experts;
+  Routing routing;
   MutableTensorView out;
-  GemmOptions options;
+  MoeOptions options;
 };
 
 /// A checked call, as its four steps. They hand on their results in scratch memory.
 struct Problem {
   SortConfig sort_config;
   SortParams sort;
-  RowGroups groups;
-  Product gate_up;
-  Product down;
+  gemm::Arguments gate_up;
+  gemm::Arguments down;
   SumConfig sum_config;
   SumParams sum;
-  std::size_t scratch_bytes = 0;  // a multiple of 16, without the products' own workspace
-
-  [[nodiscard]] Device device() const { return groups.offsets.device; }
+  i64 scratch_bytes = 0;  // without the products' own workspace
 };
 
-/// Checks devices, types, shapes and strides, and looks at no pointer. `scratch` is null for a query.
-Problem describe(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
-                 const MoeOptions& options, void* scratch);
-
-/// Both products, held to their own rules, such as which formats go together. It refers to the problem.
-struct CheckedProducts {
-  explicit CheckedProducts(const Problem& problem);
-
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    return greater(gate_up.workspace_bytes(), down.workspace_bytes());
-  }
-
-  gemm::CheckedCall gate_up;
-  gemm::CheckedCall down;
-};
+/// Checks devices, types, shapes and strides, and looks at no pointer. Returns the problem's `scratch_bytes`.
+i64 check_call(const Arguments& call);
+/// The call has passed `check_call`, but for its products. To measure, `scratch` may be null.
+Problem lay_out(const Arguments& call, void* scratch);
 
 // The output is not empty, and the sort has pairs.
 
 void sort_cpu(const Problem& problem);
 void sum_cpu(const Problem& problem);
-void sort_gpu(const Problem& problem, const Execution& execution);
-void sum_gpu(const Problem& problem, const Execution& execution);
 
-/// Those of the sort and the sum.
-std::vector<Kernel> gpu_kernels(const Problem& problem);
+namespace gpu {
+void plan_sort(const Problem& problem, Plan& plan);
+void plan_sum(const Problem& problem, Plan& plan);
+}  // namespace gpu
 
 }  // namespace samebits::ops::moe

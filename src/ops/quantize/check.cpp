@@ -2,15 +2,15 @@
 
 #include "common/block_shapes.h"
 #include "common/checks.h"
-#include "samebits/text.h"
 #include "ops/quantize/problem.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::quantize {
 
 using enum Error::Kind;
 
 void check_input(const TensorView& x, const QuantizeOptions& options) {
-  check::tensor({"x", x}, {DType::bf16, DType::f16, DType::f32}, x.device);
+  check::tensor({"x", x}, check::floats, x.device);
   const Format format = options.format;
   if (format == Format::fp8_tensor) {
     const int rank = greater(x.rank(), 1);
@@ -58,7 +58,7 @@ Problem describe(const TensorView& x, const MutableTensorView& data, const Quant
 
 Problem describe(const Operand& x, const MutableTensorView& out) {
   check_input(x);
-  check::tensor({"out", out}, {DType::bf16, DType::f16, DType::f32}, x.data.device);
+  check::tensor({"out", out}, check::floats, x.data.device);
   check::shape({"out", out}, values_shape(x));
   return {.from = x.data, .to = out, .scale = {.on_device = check::scale_of(x)}};
 }

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstddef>
-#include <vector>
-
-#include "ops/quantize/gpu/config.h"
+#include "ops/operation.h"
+#include "ops/quantize/common/config.h"
 #include "samebits/quantize.h"
 
 namespace samebits::ops::quantize {
@@ -68,17 +66,21 @@ void write_global_scale_cpu(const Problem& problem);
 void quantize_cpu(const BlockProblem& problem);
 void dequantize_cpu(const BlockProblem& problem);
 
-std::size_t gpu_workspace_bytes(const Problem& problem);
-std::vector<Kernel> gpu_kernels(const Problem& problem);
-/// The workspace is large enough. The tensors may be empty: the scale is still written.
-void run_gpu(const Problem& problem, const Execution& execution);
+namespace gpu {
+/// The tensors may be empty: the scale is still written.
+void plan_conversion(const Problem& problem, Plan& plan);
+void plan_global_scale(const Problem& problem, Plan& plan);
+void plan_quantize(const BlockProblem& problem, Plan& plan);
+void plan_dequantize(const BlockProblem& problem, Plan& plan);
+}  // namespace gpu
 
-std::vector<Kernel> global_scale_kernels(const Problem& problem);
-void write_global_scale_gpu(const Problem& problem, const Execution& execution);
+// For operators that are built on these two. The arguments have been checked.
 
-Kernel quantize_blocks_kernel(Format format, DType values, DType data);
-std::vector<Kernel> dequantize_blocks_kernels(const BlockProblem& problem);
-void quantize_gpu(const BlockProblem& problem, const Execution& execution);
-void dequantize_gpu(const BlockProblem& problem, const Execution& execution);
+/// Lists a given scale, and then what is written.
+void list_outputs(check::Footprint& memory, const check::Named& data, const check::Named& scale,
+                  const QuantizeOptions& options);
+void plan_quantize(const TensorView& x, const MutableTensorView& data, const MutableTensorView& scale,
+                   const QuantizeOptions& options, Plan& plan);
+void plan_dequantize(const Operand& x, const MutableTensorView& out, Plan& plan);
 
 }  // namespace samebits::ops::quantize

@@ -1,7 +1,6 @@
 #include "ops/recurrent/check.h"
 
 #include <algorithm>
-#include <limits>
 #include <unordered_map>
 
 #include "samebits/text.h"
@@ -13,8 +12,6 @@ using enum Error::Kind;
 
 /// Of tokens, and of sequences. Sums of the two fit an int.
 constexpr i64 max_count = i64{1} << 30;
-
-constexpr check::DTypes index_types = {DType::i32, DType::i64};
 
 /// The view's first axis, and then those from `rest` on.
 View4 slot_view(const MutableTensorView& view, int rest) {
@@ -54,7 +51,7 @@ void describe_snapshots(Sequences& sequences, const Dims& entry, const SequenceO
     sequences.step_stride = snapshots->shape[1] > 1 ? snapshots->strides[1] : 0;
   }
   if (const auto& slots = options.snapshot_slots) {
-    check::tensor({"snapshot_slots", *slots}, index_types, device);
+    check::tensor({"snapshot_slots", *slots}, check::indices, device);
     sequences.snapshot_steps = steps_of({"snapshot_slots", *slots}, {}, sequences);
     sequences.snapshot_slots = {slots->data, slots->strides[0], slots->dtype};
     sequences.slots_step_stride = slots->strides[1];
@@ -108,8 +105,8 @@ Sequences describe(const check::Named& tokens, const MutableTensorView& state, c
   sequences.tokens = static_cast<int>(length);
   sequences.packed = options.offsets.has_value();
   sequences.update_state = options.update_state;
-  sequences.offsets = check::vector("offsets", options.offsets, count + 1, index_types, device);
-  sequences.slots = check::vector("slots", options.slots, count, index_types, device);
+  sequences.offsets = check::vector("offsets", options.offsets, count + 1, check::indices, device);
+  sequences.slots = check::vector("slots", options.slots, count, check::indices, device);
   sequences.has_state =
       check::vector("has_state", options.has_state, count, {DType::boolean, DType::i32, DType::i64}, device);
   sequences.state = slot_view(state, 1);
@@ -161,10 +158,6 @@ bool aligned(const View4& view, int axes, int bytes) {
 bool states_aligned(const Sequences& sequences, int axes, int bytes) {
   const i64 step = sequences.step_stride * size_of(sequences.state.dtype);
   return aligned(sequences.state, axes, bytes) && aligned(sequences.snapshots, axes, bytes) && step % bytes == 0;
-}
-
-int blocks_for(i64 items, int limit) {
-  return static_cast<int>(lesser<i64>(items, limit > 0 ? limit : std::numeric_limits<int>::max()));
 }
 
 }  // namespace samebits::ops::recurrent

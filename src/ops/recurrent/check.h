@@ -31,7 +31,4 @@ bool aligned(const View4& view, int axes, int bytes);
 /// The same for each state and snapshot.
 bool states_aligned(const Sequences& sequences, int axes, int bytes);
 
-/// The blocks of a kernel that loops over `items`: one for each, but at most `limit` unless that is 0.
-int blocks_for(i64 items, int limit);
-
 }  // namespace samebits::ops::recurrent

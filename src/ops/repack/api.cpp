@@ -4,19 +4,9 @@
 #include <cstdlib>
 #include <utility>
 
-#include "samebits/text.h"
-#include "ops/kernels.h"
 #include "ops/repack/gpu/config.h"
 
 namespace samebits::ops::repack {
-
-// Outside the anonymous namespace, for `Gpu::function` to find.
-static Kernel kernel_of(const Config& config) {
-  return {
-      .name = concat("repack_", 8 * config.element_bytes, "bit"),
-      .header = "ops/repack/gpu/repack.cuh",
-      .expression = concat("samebits::ops::repack::kernel<samebits::ops::repack::Config{", config.element_bytes, "}>")};
-}
 
 namespace {
 
@@ -34,28 +24,23 @@ View4 distinct(View4 view) {
   return view;
 }
 
-struct Copy {
-  View4 view;
-  i64 bytes = 0;
-};
-
 /// Row-major, with rows padded to 16 bytes.
-Copy lay_out(const View4& view, std::byte* at) {
+View4 copy_in_workspace(const View4& view, runtime::Plan& plan) {
   const int size = size_of(view.dtype);
   const View4 stored = distinct(view);
   View4 copy = view;
-  copy.data = at;
   copy.stride[3] = 1;
   i64 elements = round_up<i64>(view.shape[3], 16 / size);
   for (int axis = 2; axis >= 0; --axis) {
     copy.stride[axis] = view.stride[axis] == 0 ? 0 : elements;
     elements *= stored.shape[axis];
   }
-  return {copy, elements * size};
+  copy.data = plan.take(elements * size);
+  return copy;
 }
 
 /// Moves to axis 2 the axis that tiles best: one that is denser than the last, or else the longest.
-Params plan(const View4& from, const View4& to) {
+Params params_for(const View4& from, const View4& to) {
   Params params = {.from = distinct(from), .to = distinct(to)};
   const i64* shape = params.from.shape;
   int densest = 3;
@@ -75,27 +60,17 @@ Params plan(const View4& from, const View4& to) {
 
 }  // namespace
 
-std::size_t workspace_bytes(const View4& view) { return needs_copy(view) ? lay_out(view, nullptr).bytes : 0; }
-
-void list_kernels(const View4& view, std::vector<Kernel>& kernels) {
-  if (!needs_copy(view)) return;
-  Kernel kernel = kernel_of({size_of(view.dtype)});
-  if (std::ranges::find(kernels, kernel) == kernels.end()) kernels.push_back(std::move(kernel));
-}
-
-View4 addressable(const runtime::Gpu& gpu, const View4& view, std::byte*& workspace) {
+View4 addressable(const View4& view, runtime::Plan& plan) {
   if (!needs_copy(view)) return view;
-  const Copy copy = lay_out(view, workspace);
-  const Params params = plan(view, copy.view);
+  const View4 copy = copy_in_workspace(view, plan);
+  const Params params = params_for(view, copy);
   const i64 blocks = lesser(params.tiles(), max_blocks);
-  gpu.launch(gpu.function(Config{size_of(view.dtype)}), {.blocks = static_cast<int>(blocks), .threads = threads},
-             &params);
-  workspace += copy.bytes;
-  return copy.view;
+  plan.launch(Config{size_of(view.dtype)}, {.blocks = static_cast<int>(blocks), .threads = threads}, params);
+  return copy;
 }
 
-void add_representatives(std::vector<Kernel>& kernels) {
-  for (const DType type : {DType::bf16, DType::e4m3}) kernels.push_back(kernel_of({size_of(type)}));
+void list_representatives(runtime::Plan& plan) {
+  for (const int bytes : {2, 1}) plan.list(Config{bytes});
 }
 
 }  // namespace samebits::ops::repack

@@ -1,8 +1,9 @@
-// The public functions. Each `Call` checks its arguments and looks at no pointer; `run` then checks the memory.
+// The public functions: check everything, then hand the problem to a back end.
 #include <cmath>
+#include <tuple>
 
-#include "samebits/text.h"
 #include "ops/rows/problem.h"
+#include "samebits/text.h"
 
 namespace samebits {
 namespace {
@@ -11,23 +12,39 @@ using namespace ops::rows;
 using enum Error::Kind;
 using enum Arguments::Has;
 
-/// `arguments` points into `params`, so a call stays where it was made.
+/// `Describe` checks the arguments. It refers to their views, so it gets this object's own copies.
+template <class Describe, class... Given>
+class RowOperation final : public ops::Operation {
+ public:
+  explicit RowOperation(const TensorView& x, const Given&... given)
+      : Operation(x.device), given_(x, given...), checked_(std::make_from_tuple<Describe>(given_)) {}
+
+  void list_memory(check::Footprint& memory) const override { checked_.arguments.list_memory(memory); }
+
+  void plan(ops::Plan& plan) const override {
+    if (!plan.on_cpu()) return gpu::plan(checked_.params, plan);
+    if (!checked_.params.batch.empty()) run_cpu(checked_.params);
+  }
+
+ private:
+  std::tuple<TensorView, Given...> given_;
+  Describe checked_;
+};
+
+template <class Describe, class... Given>
+Call row_call(const TensorView& x, const Given&... given) {
+  return ops::make_call<RowOperation<Describe, Given...>>(x, given...);
+}
+
+/// `arguments` points into `params`, so this stays where it was made.
 template <class Params>
-struct Call {
+struct Checked {
   Params params;
   Arguments arguments;
 
-  explicit Call(const check::Named& x) : arguments(x, params.x) {}
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
-
-  void run(const Execution& execution) {
-    arguments.check_memory(execution);
-    if (params.batch.rows == 0 || params.batch.length == 0) return;
-    arguments.device().is_cuda() ? run_gpu(params, arguments.device(), execution) : run_cpu(params);
-  }
-
-  [[nodiscard]] Kernel kernel() const { return gpu_kernel(params); }
+  explicit Checked(const check::Named& x) : arguments(x, params.x) {}
+  Checked(const Checked&) = delete;
+  Checked& operator=(const Checked&) = delete;
 };
 
 check::Named rows_of(const char* name, const TensorView& x, i64 longest = max_length) {
@@ -47,8 +64,9 @@ void check_probability(const char* name, const PerRow<float>& probability) {
   }
 }
 
-struct NormCall : Call<NormParams> {
-  NormCall(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options) : Call(rows_of("x", x)) {
+struct CheckedNorm : Checked<NormParams> {
+  CheckedNorm(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options)
+      : Checked(rows_of("x", x)) {
     params.eps = options.eps;
     params.weight_offset = options.weight_offset;
     if (!std::isfinite(params.eps) || params.eps < 0) {
@@ -69,27 +87,27 @@ struct NormCall : Call<NormParams> {
   }
 };
 
-struct ActivationCall : Call<ActivationParams> {
-  ActivationCall(const TensorView& x, const MutableTensorView& out, const Activation& function)
-      : Call(rows_of("x", x, max_activation_length)) {
+struct CheckedActivation : Checked<ActivationParams> {
+  CheckedActivation(const TensorView& x, const MutableTensorView& out, const Activation& function)
+      : Checked(rows_of("x", x, max_activation_length)) {
     const i64 length = activation_output(x, function).shape[-1];
     params.function = function;
-    arguments.writes({"out", out}, params.out, values, value_types, length);
+    arguments.writes({"out", out}, params.out, values, check::floats, length);
     params.batch = arguments.batch(length);
   }
 };
 
-struct SoftmaxCall : Call<SoftmaxParams> {
-  SoftmaxCall(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options)
-      : Call(rows_of("x", x)) {
+struct CheckedSoftmax : Checked<SoftmaxParams> {
+  CheckedSoftmax(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options)
+      : Checked(rows_of("x", x)) {
     finish(x, out, options.temperature, SoftmaxForm::plain);
   }
 
-  SoftmaxCall(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options)
-      : Call(rows_of("x", x)) {
+  CheckedSoftmax(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options)
+      : Checked(rows_of("x", x)) {
     if (options.index) {
       if (x.shape[-1] == 0) fail(value, "x has shape ", x.shape, "; with an index, its rows must not be empty");
-      arguments.reads({"index", *options.index}, params.index, one, index_types);
+      arguments.reads({"index", *options.index}, params.index, one, check::indices);
     }
     finish(x, out, options.temperature, options.index ? SoftmaxForm::picked_log : SoftmaxForm::log);
   }
@@ -103,21 +121,21 @@ struct SoftmaxCall : Call<SoftmaxParams> {
   }
 };
 
-struct TopKCall : Call<TopKParams> {
-  TopKCall(const TensorView& x, i64 k, const MutableTensorView& winners, const MutableTensorView& indices)
-      : Call(rows_of("x", x)) {
+struct CheckedTopK : Checked<TopKParams> {
+  CheckedTopK(const TensorView& x, i64 k, const MutableTensorView& winners, const MutableTensorView& indices)
+      : Checked(rows_of("x", x)) {
     params.k = static_cast<int>(top_k_output(x, k).shape[-1]);
     arguments.writes({"values", winners}, params.values, entries, {x.dtype}, k);
-    arguments.writes({"indices", indices}, params.indices, entries, index_types, k);
+    arguments.writes({"indices", indices}, params.indices, entries, check::indices, k);
     params.batch = arguments.batch(x.shape[-1]);
     if (k == 0) params.batch.rows = 0;
   }
 };
 
-struct SampleCall : Call<SampleParams> {
-  SampleCall(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
-             const MutableTensorView& tokens, const SampleOptions& options)
-      : Call(rows_of("logits", logits)) {
+struct CheckedSample : Checked<SampleParams> {
+  CheckedSample(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
+                const MutableTensorView& tokens, const SampleOptions& options)
+      : Checked(rows_of("logits", logits)) {
     if (logits.shape[-1] == 0) fail(value, "logits has shape ", logits.shape, "; its rows must not be empty");
     check_temperature(options.temperature);
     check_probability("top_p", options.top_p);
@@ -128,7 +146,7 @@ struct SampleCall : Call<SampleParams> {
     arguments.reads("top_k", options.top_k, params.top_k);
     arguments.reads("top_p", options.top_p, params.top_p);
     arguments.reads("min_p", options.min_p, params.min_p);
-    arguments.writes({"tokens", tokens}, params.tokens, one, index_types);
+    arguments.writes({"tokens", tokens}, params.tokens, one, check::indices);
     if (options.logprobs) arguments.writes({"logprobs", *options.logprobs}, params.logprobs, one, {DType::f32});
     params.batch = arguments.batch(logits.shape[-1]);
   }
@@ -136,18 +154,12 @@ struct SampleCall : Call<SampleParams> {
 
 }  // namespace
 
-void rms_norm(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options,
-              const Execution& execution) {
-  NormCall(x, out, options).run(execution);
+Call rms_norm_call(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options) {
+  return row_call<CheckedNorm>(x, out, options);
 }
 
-Kernel rms_norm_kernel(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options) {
-  return NormCall(x, out, options).kernel();
-}
-
-void activation(const TensorView& x, const MutableTensorView& out, const Activation& function,
-                const Execution& execution) {
-  ActivationCall(x, out, function).run(execution);
+Call activation_call(const TensorView& x, const MutableTensorView& out, const Activation& function) {
+  return row_call<CheckedActivation>(x, out, function);
 }
 
 OutputSpec activation_output(const TensorView& x, const Activation& function) {
@@ -161,22 +173,12 @@ OutputSpec activation_output(const TensorView& x, const Activation& function) {
   return spec;
 }
 
-Kernel activation_kernel(const TensorView& x, const MutableTensorView& out, const Activation& function) {
-  return ActivationCall(x, out, function).kernel();
+Call softmax_call(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options) {
+  return row_call<CheckedSoftmax>(x, out, options);
 }
 
-void softmax(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options,
-             const Execution& execution) {
-  SoftmaxCall(x, out, options).run(execution);
-}
-
-Kernel softmax_kernel(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options) {
-  return SoftmaxCall(x, out, options).kernel();
-}
-
-void log_softmax(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options,
-                 const Execution& execution) {
-  SoftmaxCall(x, out, options).run(execution);
+Call log_softmax_call(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options) {
+  return row_call<CheckedSoftmax>(x, out, options);
 }
 
 OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& options) {
@@ -184,13 +186,9 @@ OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& opti
   return {options.index ? without_last_axis(x.shape) : x.shape, x.dtype};
 }
 
-Kernel log_softmax_kernel(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options) {
-  return SoftmaxCall(x, out, options).kernel();
-}
-
-void top_k(const TensorView& x, std::int64_t k, const MutableTensorView& values, const MutableTensorView& indices,
-           const Execution& execution) {
-  TopKCall(x, k, values, indices).run(execution);
+Call top_k_call(const TensorView& x, std::int64_t k, const MutableTensorView& values,
+                const MutableTensorView& indices) {
+  return row_call<CheckedTopK>(x, k, values, indices);
 }
 
 OutputSpec top_k_output(const TensorView& x, std::int64_t k) {
@@ -203,25 +201,14 @@ OutputSpec top_k_output(const TensorView& x, std::int64_t k) {
   return spec;
 }
 
-Kernel top_k_kernel(const TensorView& x, std::int64_t k, const MutableTensorView& values,
-                    const MutableTensorView& indices) {
-  return TopKCall(x, k, values, indices).kernel();
-}
-
-void sample(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
-            const MutableTensorView& tokens, const SampleOptions& options, const Execution& execution) {
-  SampleCall(logits, seeds, positions, tokens, options).run(execution);
+Call sample_call(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
+                 const MutableTensorView& tokens, const SampleOptions& options) {
+  return row_call<CheckedSample>(logits, seeds, positions, tokens, options);
 }
 
 OutputSpec sample_output(const TensorView& logits) {
   check_rows({"logits", logits});
   return {without_last_axis(logits.shape), DType::i64};
-}
-
-Kernel sample_kernel(const TensorView& logits) {
-  const OutputSpec spec = sample_output(logits);
-  const std::int64_t any = 0;
-  return SampleCall(logits, any, any, {nullptr, spec.dtype, spec.shape, logits.device}, {}).kernel();
 }
 
 }  // namespace samebits

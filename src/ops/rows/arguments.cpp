@@ -2,8 +2,8 @@
 #include <limits>
 #include <span>
 
-#include "samebits/text.h"
 #include "ops/rows/problem.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::rows {
 
@@ -16,7 +16,7 @@ Dims without_last_axis(const Dims& shape) {
 }
 
 void check_rows(const check::Named& x, i64 longest) {
-  check::tensor(x, value_types, x.device);
+  check::tensor(x, check::floats, x.device);
   const Dims& shape = *x.shape;
   if (shape.rank() == 0) fail(value, x.name, " has shape ", shape, "; it must have an axis");
   if (shape[-1] > longest) {
@@ -133,9 +133,8 @@ Batch Arguments::batch(i64 length) const {
           .aligned = std::ranges::all_of(entries, is_aligned)};
 }
 
-void Arguments::check_memory(const Execution& execution) const {
+void Arguments::list_memory(check::Footprint& memory) const {
   const std::span entries(entries_.data(), count_);
-  check::Footprint memory;
   for (const Entry& entry : entries) {
     const auto replaces = [&](const Entry& other) { return other.written && other.is_same_memory(entry); };
     if (entry.written) {
@@ -144,7 +143,6 @@ void Arguments::check_memory(const Execution& execution) const {
       memory.reads(entry.view);
     }
   }
-  memory.runs_with(execution, 0);
 }
 
 }  // namespace samebits::ops::rows

@@ -3,14 +3,11 @@
 
 #include <array>
 
-#include "common/checks.h"
-#include "ops/rows/gpu/config.h"
+#include "ops/operation.h"
+#include "ops/rows/common/config.h"
 #include "samebits/rows.h"
 
 namespace samebits::ops::rows {
-
-inline constexpr check::DTypes value_types = {DType::bf16, DType::f16, DType::f32};
-inline constexpr check::DTypes index_types = {DType::i32, DType::i64};
 
 Dims without_last_axis(const Dims& shape);
 
@@ -31,17 +28,17 @@ class Arguments {
   /// `x` has passed `check_rows`.
   Arguments(const check::Named& x, Tensor& tensor);
 
-  void reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = value_types);
+  void reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = check::floats);
   void reads(const char* name, const PerRow<float>& given, Setting<float>& setting);
   void reads(const char* name, const PerRow<std::int64_t>& given, Setting<i64>& setting,
-             check::DTypes types = index_types);
+             check::DTypes types = check::indices);
   /// Comes after all that is read. A row of `values` may be an input's own memory, element for element.
-  void writes(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = value_types, i64 length = -1);
+  void writes(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = check::floats, i64 length = -1);
 
   /// Merges the leading axes, and sets every `Tensor`'s strides along them.
   [[nodiscard]] Batch batch(i64 length) const;
 
-  void check_memory(const Execution& execution) const;
+  void list_memory(check::Footprint& memory) const;
 
   [[nodiscard]] Device device() const { return entries_[0].view.device; }
 
@@ -69,11 +66,10 @@ void run_cpu(const SoftmaxParams& params);
 void run_cpu(const TopKParams& params);
 void run_cpu(const SampleParams& params);
 
-/// For any of those `Params`. There is at least one row, and it is not empty.
+namespace gpu {
+/// For any of those `Params`. The batch may be empty.
 template <class Params>
-void run_gpu(Params& params, Device device, const Execution& execution);
-
-template <class Params>
-Kernel gpu_kernel(const Params& params);
+void plan(Params params, Plan& plan);
+}  // namespace gpu
 
 }  // namespace samebits::ops::rows

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/elementary.h"
-#include "ops/rows/gpu/config.h"
+#include "ops/rows/common/config.h"
 
 namespace samebits::ops::rows {
 

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstddef>
-#include <vector>
-
-#include "ops/scan/gpu/config.h"
+#include "ops/operation.h"
+#include "ops/scan/common/config.h"
 #include "samebits/scan.h"
 
 namespace samebits::ops::scan {
@@ -24,13 +22,9 @@ Problem describe(const TensorView& x, const MutableTensorView& out, const ScanOp
 
 void run_cpu(const Problem& problem);
 
-std::size_t gpu_workspace_bytes(const Problem& problem);
-std::vector<Kernel> gpu_kernels(const Problem& problem);
-/// The problem is not empty, and the workspace is large enough.
-void run_gpu(const Problem& problem, int gpu_index, const Execution& execution);
-
-Kernel kernel_of(const Config& config);
-Kernel kernel_of(const PrepareConfig& config);
-Kernel kernel_of(const ColumnsConfig& config);
+namespace gpu {
+/// The problem may be empty.
+void plan(const Problem& problem, Plan& plan);
+}  // namespace gpu
 
 }  // namespace samebits::ops::scan

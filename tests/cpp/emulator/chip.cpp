@@ -18,7 +18,7 @@ class Grid {
     free_sms_ = shape.shared_bytes == 0 ? shape.cluster : chip.traits.sms;
     const int preferred = std::max(shape.preferred_cluster, shape.cluster);
     require(preferred % shape.cluster == 0 && shape.blocks % preferred == 0 && preferred <= free_sms_ &&
-                shape.threads % 32 == 0 && shape.shared_bytes <= chip.traits.arch->shared_bytes,
+                shape.threads % 32 == 0 && shape.shared_bytes <= 1024 * chip.traits.arch->shared_kib,
             "a launch has a bad shape");
     for (int first = 0; first < shape.blocks; first += preferred) {
       const int size = chip.random() % 2 == 0 ? preferred : shape.cluster;

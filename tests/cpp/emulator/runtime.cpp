@@ -6,7 +6,7 @@
 
 namespace samebits::runtime {
 
-Gpu::Gpu(int /*index*/, Stream stream) : state_(nullptr), stream_(stream) {}
+Gpu::Gpu(int index, Stream stream) : state_(nullptr), index_(index), stream_(stream) {}
 Gpu::~Gpu() {}  // NOLINT(performance-trivially-destructible)
 const GpuTraits& Gpu::traits() const { return emulated::chip.traits; }
 void Gpu::zero_word(void* address) const { std::memset(address, 0, 4); }
@@ -14,8 +14,8 @@ int Gpu::resident_clusters(Function /*function*/, const LaunchShape& shape) cons
   return traits().sms / shape.cluster;
 }
 
-Function Gpu::find(std::string_view config_bytes, Namer namer) const {
-  const std::string name = namer(static_cast<const void*>(config_bytes.begin())).name;
+Function Gpu::find(KernelKey key) const {
+  const std::string name = key.kernel().name;
   if (!emulated::kernels.contains(name)) throw std::invalid_argument(name + " is not emulated");
   return reinterpret_cast<Function>(&emulated::kernels[name]);
 }

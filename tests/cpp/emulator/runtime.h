@@ -23,7 +23,7 @@ Launcher launcher(void (*kernel)(Params)) {
   return [kernel](const void* params) { kernel(*static_cast<const Params*>(params)); };
 }
 
-auto entry(const auto& config, auto* kernel) { return std::pair(kernel_of(config).name, launcher(kernel)); }
+auto entry(const auto& config, auto* kernel) { return std::pair(runtime::kernel_of(config).name, launcher(kernel)); }
 
 /// Labels host tensors as the GPU's.
 template <class Void>

@@ -3,10 +3,12 @@
 
 #include <random>
 
-#include "runtime/gpu.h"
+#include "runtime/plan.h"
 #include "samebits/tensor.h"
 
 namespace samebits {
+
+using runtime::kernel_of;
 
 inline constexpr runtime::GpuTraits h100 = {.sms = 132, .l2_bytes = 50 << 20};
 

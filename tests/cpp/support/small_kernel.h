@@ -1,16 +1,11 @@
 #pragma once
 
-#include <vector>
-
-#include "ops/repack/repack.h"
+#include "ops/repack/gpu/config.h"
+#include "runtime/kernel_of.h"
 
 namespace samebits::test {
 
 /// A kernel that compiles quickly. There is one for each element size.
-inline Kernel small_kernel(DType type = DType::e4m3) {
-  std::vector<Kernel> kernels;
-  ops::repack::list_kernels({.dtype = type, .shape = {1, 1, 2, 3}, .stride = {0, 0, 3, 1}}, kernels);
-  return kernels.at(0);
-}
+inline Kernel small_kernel(DType type = DType::e4m3) { return runtime::kernel_of(ops::repack::Config{size_of(type)}); }
 
 }  // namespace samebits::test

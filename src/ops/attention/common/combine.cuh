@@ -51,7 +51,8 @@ SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, 
 /// A warp takes 64 columns of a row at a time. The attention kernel lets this one start only once the plan is complete,
 /// so a warp can find its first row while that kernel drains.
 template <CombineConfig C>
-__global__ void __launch_bounds__(C.threads, C.blocks_per_sm) combine(const __grid_constant__ CombineParams p) {
+__global__ void __launch_bounds__(C.threads, C.blocks_per_sm)
+    attention_combine(const __grid_constant__ CombineParams p) {
   ptx::allow_next_grid();
   __threadfence();  // drops any older plan from L1
   const Results& results = p.results;

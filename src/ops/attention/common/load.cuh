@@ -9,7 +9,8 @@ namespace samebits::ops::attention {
 template <auto C, class Rings>
 class TileLoader {
  public:
-  SB_INLINE TileLoader(const Params& p, u32 shared) : p_(p), rings_(shared), barrier_(shared + C.scrub_barrier()) {}
+  SB_INLINE TileLoader(const Params& p, u32 shared)
+      : p_(p), rings_(shared), barrier_(shared + C.shared().scrub_barrier) {}
 
   SB_INLINE void run() {
 #pragma unroll 1

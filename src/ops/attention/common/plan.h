@@ -1,57 +1,51 @@
-// Chooses a kernel and a schedule. Planning is a pure function, and no choice changes a result's bits.
+// What attention's GPU back ends share: how the work is cut into items, and the launches around the main kernel.
+// No choice here or in a back end changes a result's bits.
 #pragma once
 
 #include "ops/attention/common/config.h"
 #include "ops/attention/problem.h"
-#include "ops/attention/sm100/config.h"
-#include "runtime/gpu.h"
+#include "ops/backend.h"
 
 namespace samebits::ops::attention {
 
-/// What a call's shapes decide, on any GPU: its kernel, and what it needs in the workspace.
+// clang-format off
+namespace sm90 { extern const Backend<Problem> backend; }
+namespace sm100 { extern const Backend<Problem> backend; }
+// clang-format on
+
+/// What a call's shapes decide on any GPU of an architecture, and with it the workspace.
 struct Route {
-  Config config;
   Heads heads;
+  u16 qk_dim;        // as the kernels pad it
+  u16 v_dim;         // likewise
+  bool decodes;      // a KV head has so few query rows that one warpgroup reads its keys, once
   bool queued;       // the items are planned on the device
   bool has_planner;  // by a kernel of its own
-  int slots;         // for pieces; with none, no sequence is spread
-  int max_blocks;    // no launch has more
-  bool folds_away;   // a block may need the workspace for its sum over segments
+  int segments;      // that a sequence's keys can touch
+  int slots;         // for the pieces of split-KV; with none, no sequence is split
+  i64 most_blocks;   // that could have work
 };
 
-struct Plan {
-  Config config;    // the route's, perhaps with more rows in a block
-  Grid grid;        // unless queued
-  int early_tiles;  // these two as in `Params`
-  int loader_warps;
-  runtime::LaunchShape launch;
-};
+Route route_of(const Problem& problem, const Architecture& arch);
 
-/// Blackwell takes the same route. Its workspace is never more than Hopper's: where it has to align V, Hopper
-/// transposes it.
-struct Sm100Plan {
-  Sm100Config config;
-  Grid grid;  // unless queued
-  runtime::LaunchShape launch;
-};
+/// The items of a dense batch that needs no queue. A block has `tokens` of each head.
+Grid grid_of(const Problem& problem, const Heads& heads, int tokens, int cluster, i64 l2_bytes);
 
-/// `reads_once`: few blocks read each key, or the host can't tell.
-Config config_for(const Problem& problem, bool reads_once);
-/// Whether the registers allow a third consumer warpgroup.
-bool has_room_for_three(const Config& config);
-Kernel kernel_of(const Config& config);
-/// Throws for a call that Blackwell's kernel doesn't cover.
-Sm100Config sm100_config_for(const Problem& problem, const runtime::Architecture& arch);
-Kernel kernel_of(const Sm100Config& config);
-Kernel kernel_of(const TransposeConfig& config);
-Kernel kernel_of(const QueueConfig& config);
-Kernel kernel_of(const CombineConfig& config);
+/// Lists the kernels around the main one, and zeroes `amax`. Returns whether any work is left.
+bool begin_plan(const Problem& problem, const Route& route, Plan& plan);
 
-/// The output is not empty.
-Route route(const Problem& problem, const AttentionTuning& tuning);
+/// The parameters that all architectures have, with room in the workspace for the queue and the pieces.
+void set_params(Params& params, const Problem& problem, const Route& route, core::TileShape q_tile, Plan& plan);
+void map_queries(Params& params, const View4& q, const Route& route, core::TileShape q_tile, Plan& plan);
 
-/// Throws if `tuning` asks for a cluster that the GPU has no room for.
-Plan plan(const Problem& problem, const Route& route, const AttentionTuning& tuning, const runtime::GpuTraits& gpu);
-Sm100Plan sm100_plan(const Problem& problem, const Route& route, const runtime::GpuTraits& gpu);
+/// The launches before and after the main kernel. `blocks` is that kernel's.
+void plan_queue(const Params& params, const Problem& problem, const Route& route, int blocks, Plan& plan);
+void plan_combine(const Params& params, const Problem& problem, const Route& route, Plan& plan);
+
+inline bool has_head_scales(const Problem& problem) { return problem.q_scale.stride != 0; }
+/// Keys may be absent, as in a pool with no page.
+inline bool has_keys(const Problem& problem) { return problem.k.shape[0] != 0 && problem.k.shape[1] != 0; }
+
+inline constexpr int line_bytes = 128;  // the alignment of attention's regions in the workspace
 
 }  // namespace samebits::ops::attention

@@ -110,7 +110,7 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
 
 /// One block. Lengths seldom come from the kernel just before, so it plans while that one drains.
 template <QueueConfig C>
-__global__ void __launch_bounds__(C.threads) plan_queue(const __grid_constant__ QueueParams p) {
+__global__ void __launch_bounds__(C.threads) attention_plan_queue(const __grid_constant__ QueueParams p) {
   ptx::allow_next_grid();
   bool early = p.planner.sequences.count_with_padding() <= C.threads;
   if (!early) ptx::wait_for_prior_grid();

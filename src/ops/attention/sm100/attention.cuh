@@ -13,16 +13,16 @@
 #include "ops/attention/sm100/softmax.cuh"
 #include "ops/attention/sm100/sums.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
 /// The address that the allocation left in shared memory. The block has synchronized since.
-template <Sm100Config C>
+template <Config C>
 SB_INLINE u32 tensor_base(u32 shared) {
   ptx::tensor_fence_after_sync();
-  return core::uniform(static_cast<int>(ptx::load_u32(shared + C.tensor_slot())));
+  return core::uniform(static_cast<int>(ptx::load_u32(shared + C.shared().tensor_address)));
 }
 
-template <Sm100Config C>
+template <Config C>
 SB_INLINE void set_up(const Params& p, u32 shared) {
   if (threadIdx.x == 0) {
     if (p.k_view.data != nullptr) {
@@ -30,22 +30,22 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
       ptx::prefetch(p.k);
       ptx::prefetch(p.v);
     }
-    Sm100Rings<C>(shared).init();
-    ptx::mbarrier_init(shared + C.scrub_barrier(), 1);
+    Rings<C>(shared).init();
+    ptx::mbarrier_init(shared + C.shared().scrub_barrier, 1);
   }
   if constexpr (C.fp8()) {
     if (threadIdx.x < C.ones().bytes() / 16)
-      ptx::fill_16_bytes(shared + C.ones_offset() + threadIdx.x * 16, 0x38383838);
+      ptx::fill_16_bytes(shared + C.shared().ones + threadIdx.x * 16, 0x38383838);
     ptx::fence_async_proxy();
   }
-  if (core::warp_index() == 0) ptx::tensor_allocate<false>(shared + C.tensor_slot(), core::tensor_columns);
+  if (core::warp_index() == 0) ptx::tensor_allocate<false>(shared + C.shared().tensor_address, core::tensor_columns);
   ptx::tensor_fence_before_sync();
 }
 
-template <Sm100Config C>
+template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
-  if (warp == 0) Dispatcher<C, Sm100Rings<C>>(p, shared).run();
-  if (warp == 1) TileLoader<C, Sm100Rings<C>>(p, shared).run();
+  if (warp == 0) Dispatcher<C, Rings<C>>(p, shared).run();
+  if (warp == 1) TileLoader<C, Rings<C>>(p, shared).run();
   if (warp == 2) Issuer<C>(shared, tensor_base<C>(shared)).run();
   if constexpr (C.block_scaled()) {
     if (warp == 3) copy_scales<C>(p, shared);
@@ -53,11 +53,11 @@ SB_INLINE void produce(const Params& p, u32 shared, int warp) {
 }
 
 /// A warp reaches only its own quarter of tensor memory's lanes, so both warpgroups have the rows in the same order.
-template <Sm100Config C>
+template <Config C>
 SB_INLINE void consume(const Params& p, u32 shared, int warp) {
   const int first_row = warp % C.row_warps * core::warp_threads;
   const int row = first_row + core::lane_index();
-  Sm100Rings<C> rings(shared, tensor_base<C>(shared) + core::tensor_offset(first_row, 0));
+  Rings<C> rings(shared, tensor_base<C>(shared) + core::tensor_offset(first_row, 0));
   if (warp < C.row_warps) {
     rings.for_each_item([&](const Work& work) {
       if (!work.tiles.empty()) RowSoftmax<C>(p, rings, work, row).run(work.tiles);
@@ -67,9 +67,9 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
   }
 }
 
-template <Sm100Config C>
+template <Config C>
 __global__ void __launch_bounds__(C.threads, 1) attention_sm100(const __grid_constant__ Params p) {
-  static_assert(core::fits_shared_memory<C.shared_bytes(), core::sm100_shared_bytes>());
+  static_assert(core::fits_shared_memory<C.shared().bytes, 1024 * C.shared_kib>());
   static_assert(C.columns() <= core::tensor_columns);
   const u32 shared = ptx::shared_base();
   core::run_roles<C.producer_warps(), 2, 224>([&] { set_up<C>(p, shared); },
@@ -80,4 +80,4 @@ __global__ void __launch_bounds__(C.threads, 1) attention_sm100(const __grid_con
   if (core::warp_index() == 0) ptx::tensor_free<false>(tensor_base<C>(shared), core::tensor_columns);
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

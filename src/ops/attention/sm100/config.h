@@ -4,9 +4,31 @@
 #include "device/core/descriptors.h"
 #include "ops/attention/common/config.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
-struct Sm100Config {
+/// Offsets in shared memory. Q comes first.
+struct SharedLayout {
+  int k;
+  int v;
+  int ones;
+  int scales;
+  int fold;  // each row's sum over finished segments
+  int notes;
+  int mailbox;
+  int q_barriers;
+  int k_barriers;
+  int v_barriers;
+  int scores_barriers;
+  int weights_barriers;
+  int notes_barriers;
+  int product_barriers;
+  int scrub_barrier;
+  int ask_barrier;
+  int tensor_address;  // where tensor memory was allocated
+  int bytes;
+};
+
+struct Config {
   DType q;
   DType k;
   DType v;  // BF16 under an FP8 q means that q and k are MXFP8
@@ -15,6 +37,10 @@ struct Sm100Config {
   bool fused_row_max;  // a load from tensor memory can deliver its row's maximum too
   u16 qk_dim;          // a multiple of 32. Narrower rows are filled with zeros.
   u16 v_dim;           // 64 or 128
+  u16 shared_kib = core::default_shared_kib;
+
+  SB_KERNEL(attention::sm100::attention_sm100, "ops/attention/sm100/attention.cuh", q, k, v, out, softcap,
+            fused_row_max, qk_dim, v_dim, shared_kib);
 
   static constexpr int max_dim = 128;
   static constexpr int row_warps = core::warpgroup_warps;
@@ -75,32 +101,34 @@ struct Sm100Config {
   static constexpr int note_bytes = 8;
   static constexpr int notes_stage_bytes = block_rows * note_bytes;
 
-  // Shared memory: Q, the K stages, the V stages, the ones, the block scales, each row's sum over finished segments,
-  // the notes, the mailbox for work, the barriers, and the address of the tensor memory.
   SB_CONSTEVAL int stages() const { return fp8() || (qk_dim <= 64 && v_dim == 64) ? 4 : 2; }
-  SB_CONSTEVAL int k_offset() const { return q_tile().bytes(); }
-  SB_CONSTEVAL int v_offset() const { return k_offset() + stages() * k_stage().bytes(); }
-  SB_CONSTEVAL int ones_offset() const { return v_offset() + stages() * v_stage().bytes(); }
-  SB_CONSTEVAL int scales_offset() const { return ones_offset() + ones().bytes(); }
-  SB_CONSTEVAL int fold_offset() const { return scales_offset() + scale_tiles() * core::scale_tile_bytes; }
-  SB_CONSTEVAL int notes_offset() const { return fold_offset() + block_rows * v_dim * 4; }
-  SB_CONSTEVAL int mailbox_offset() const { return notes_offset() + row_stages * notes_stage_bytes; }
-
-  enum Barriers : u8 { of_q, of_k, of_v, of_scores, of_weights, of_notes, of_product, of_no_ring };
-  /// Each ring has room for the barriers of 4 stages.
-  SB_CONSTEVAL int barriers(Barriers ring) const {
-    return mailbox_offset() + core::mailbox_bytes(sizeof(Work)) + ring * core::ring_barrier_bytes(4);
+  SB_CONSTEVAL SharedLayout shared() const {
+    Allocator shared(q_tile().bytes());
+    return {.k = shared.take(stages() * k_stage().bytes()),
+            .v = shared.take(stages() * v_stage().bytes()),
+            .ones = shared.take(ones().bytes()),
+            .scales = shared.take(scale_tiles() * core::scale_tile_bytes),
+            .fold = shared.take(block_rows * v_dim * 4),
+            .notes = shared.take(row_stages * notes_stage_bytes),
+            .mailbox = shared.take(core::mailbox_bytes(sizeof(Work))),
+            .q_barriers = shared.take(core::ring_barrier_bytes(1)),
+            .k_barriers = shared.take(core::ring_barrier_bytes(stages())),
+            .v_barriers = shared.take(core::ring_barrier_bytes(stages())),
+            .scores_barriers = shared.take(core::ring_barrier_bytes(row_stages)),
+            .weights_barriers = shared.take(core::ring_barrier_bytes(weight_stages())),
+            .notes_barriers = shared.take(core::ring_barrier_bytes(row_stages)),
+            .product_barriers = shared.take(core::ring_barrier_bytes(1)),
+            .scrub_barrier = shared.take(8),
+            .ask_barrier = shared.take(8),
+            .tensor_address = shared.take(4),
+            .bytes = shared.end()};
   }
-  SB_CONSTEVAL int scrub_barrier() const { return barriers(of_no_ring); }
-  SB_CONSTEVAL int ask_barrier() const { return scrub_barrier() + 8; }
-  SB_CONSTEVAL int tensor_slot() const { return ask_barrier() + 8; }
-  SB_CONSTEVAL int shared_bytes() const { return tensor_slot() + 4; }
 };
 
 /// Where a tile of block scales lies in shared memory.
-template <Sm100Config C>
+template <Config C>
 constexpr int scale_tile_offset(int tile) {
-  return C.scales_offset() + tile * core::scale_tile_bytes;
+  return C.shared().scales + tile * core::scale_tile_bytes;
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

@@ -4,9 +4,9 @@
 #include "ops/attention/common/dispatch.cuh"
 #include "ops/attention/sm100/rings.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
-template <Sm100Config C>
+template <Config C>
 class Issuer {
  public:
   SB_INLINE Issuer(u32 shared, u32 tensor) : rings_(shared, tensor), shared_(shared), tensor_(tensor) {}
@@ -81,7 +81,7 @@ class Issuer {
 #pragma unroll
         for (int step = 0; step < C.value_steps(); ++step) {
           ptx::tensor_mma<C.times_ones()>(tensor_ + C.ones_column(), weights(step),
-                                          core::along_rows<C.ones()>(shared_ + C.ones_offset(), step), step > 0);
+                                          core::along_rows<C.ones()>(shared_ + C.shared().ones, step), step > 0);
         }
       }
       ptx::tensor_commit<false>(rings_.product.full_barrier());
@@ -93,9 +93,9 @@ class Issuer {
     rings_.v.advance();
   }
 
-  Sm100Rings<C> rings_;
+  Rings<C> rings_;
   u32 shared_;
   u32 tensor_;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

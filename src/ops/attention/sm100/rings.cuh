@@ -20,10 +20,10 @@
 #include "device/ptx/tcgen05.cuh"
 #include "ops/attention/sm100/config.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
-template <Sm100Config C>
-struct Sm100Rings {
+template <Config C>
+struct Rings {
   core::Mailbox<Work> work;
   core::Ring<1, C.q_tile().bytes(), false> q;
   core::Ring<C.stages(), C.k_stage().bytes(), false> k;
@@ -35,16 +35,16 @@ struct Sm100Rings {
   u32 ask_barrier;
 
   /// `tensor` is the first column, in the first lane that this warp addresses.
-  SB_INLINE explicit Sm100Rings(u32 shared, u32 tensor = 0)
-      : work(shared + C.mailbox_offset()),
-        q(shared, shared + C.barriers(C.of_q)),
-        k(shared + C.k_offset(), shared + C.barriers(C.of_k)),
-        v(shared + C.v_offset(), shared + C.barriers(C.of_v)),
-        scores(tensor, shared + C.barriers(C.of_scores)),
-        weights(tensor + C.weights_column, shared + C.barriers(C.of_weights)),
-        notes(shared + C.notes_offset(), shared + C.barriers(C.of_notes)),
-        product(tensor + C.product_column, shared + C.barriers(C.of_product)),
-        ask_barrier(shared + C.ask_barrier()) {}
+  SB_INLINE explicit Rings(u32 shared, u32 tensor = 0)
+      : work(shared + C.shared().mailbox),
+        q(shared, shared + C.shared().q_barriers),
+        k(shared + C.shared().k, shared + C.shared().k_barriers),
+        v(shared + C.shared().v, shared + C.shared().v_barriers),
+        scores(tensor, shared + C.shared().scores_barriers),
+        weights(tensor + C.weights_column, shared + C.shared().weights_barriers),
+        notes(shared + C.shared().notes, shared + C.shared().notes_barriers),
+        product(tensor + C.product_column, shared + C.shared().product_barriers),
+        ask_barrier(shared + C.shared().ask_barrier) {}
 
   SB_INLINE void init() const {
     constexpr int commit = 1;
@@ -121,4 +121,4 @@ SB_INLINE void pack_words(const float* values, u32 (&words)[Words]) {
 /// Tiles go last to first, so a segment starts at its highest.
 constexpr bool starts_segment(int tile) { return (tile + 1) % tiles_per_segment == 0; }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

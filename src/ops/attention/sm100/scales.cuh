@@ -2,10 +2,10 @@
 // as the caller has them.
 #pragma once
 
-#include "ops/attention/sm100/rings.cuh"
 #include "ops/attention/common/totals.cuh"
+#include "ops/attention/sm100/rings.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
 /// A row's scales, the first in the low byte. A row outside the tensor is all zeros, so any finite scale suits it.
 template <int Blocks>
@@ -30,9 +30,9 @@ SB_INLINE void fill_scales(Ring& ring, u32 tile, Word word) {
   ring.advance();
 }
 
-template <Sm100Config C>
+template <Config C>
 SB_INLINE void copy_scales(const Params& p, u32 shared) {
-  Sm100Rings<C> rings(shared);
+  Rings<C> rings(shared);
   rings.for_each_item([&](const Work& work) {
     if (work.tiles.empty()) return;
     fill_scales(rings.q, shared + scale_tile_offset<C>(C.q_scales), [&](int index) {
@@ -49,4 +49,4 @@ SB_INLINE void copy_scales(const Params& p, u32 shared) {
   });
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

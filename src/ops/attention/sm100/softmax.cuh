@@ -1,17 +1,16 @@
 // The warps that turn scores into weights. A thread has a whole row of a tile, so it needs nothing from another.
 #pragma once
 
-#include "ops/attention/sm100/rings.cuh"
 #include "ops/attention/common/softmax.cuh"
+#include "ops/attention/sm100/rings.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
 /// One item's softmax.
-template <Sm100Config C>
+template <Config C>
 class RowSoftmax {
  public:
-  SB_INLINE RowSoftmax(const Params& p, Sm100Rings<C>& rings, const Work& work, int index)
-      : rings_(rings), index_(index) {
+  SB_INLINE RowSoftmax(const Params& p, Rings<C>& rings, const Work& work, int index) : rings_(rings), index_(index) {
     const Row row(work, index);
     const float scale = p.scale * p.q_scale.f32_or(row.head, 1) * p.k_scale.f32_or(work.kv_head, 1);
     // The maximum needs a positive scale, so any other sign goes into the scores, on the masked tiles' path.
@@ -137,7 +136,7 @@ class RowSoftmax {
     return highest;
   }
 
-  Sm100Rings<C>& rings_;
+  Rings<C>& rings_;
   int index_;
   float factor_;       // of a score: before the cap, or else its sign
   float scale_;        // turns a readied score into a logit in base 2. It is positive.
@@ -145,4 +144,4 @@ class RowSoftmax {
   Range visible_;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

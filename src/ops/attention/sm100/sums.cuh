@@ -4,17 +4,17 @@
 // rounds.
 #pragma once
 
-#include "ops/attention/sm100/rings.cuh"
 #include "ops/attention/common/totals.cuh"
+#include "ops/attention/sm100/rings.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm100 {
 
 /// One item's sums, a row to a thread.
-template <Sm100Config C>
+template <Config C>
 class RowSums {
  public:
-  SB_INLINE RowSums(Sm100Rings<C>& rings, u32 shared, int index)
-      : rings_(rings), index_(index), fold_(shared + C.fold_offset() + index * 16) {}
+  SB_INLINE RowSums(Rings<C>& rings, u32 shared, int index)
+      : rings_(rings), index_(index), fold_(shared + C.shared().fold + index * 16) {}
 
   SB_INLINE void run(const Params& p, const Work& work) {
     const Range tiles = work.tiles;
@@ -136,7 +136,7 @@ class RowSums {
     }
   }
 
-  Sm100Rings<C>& rings_;
+  Rings<C>& rings_;
   int index_;
   u32 fold_;
   float values_[C.v_dim] = {};
@@ -144,4 +144,4 @@ class RowSums {
   RowTotals later_;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm100

@@ -6,17 +6,17 @@
 #pragma once
 
 #include "device/core/roles.cuh"
-#include "ops/attention/common/config.h"
 #include "ops/attention/common/dispatch.cuh"
-#include "ops/attention/sm90/epilogue.cuh"
 #include "ops/attention/common/load.cuh"
+#include "ops/attention/sm90/config.h"
 #include "ops/attention/sm90/convert.cuh"
+#include "ops/attention/sm90/epilogue.cuh"
 #include "ops/attention/sm90/overlapped.cuh"
 #include "ops/attention/sm90/pages.cuh"
 #include "ops/attention/sm90/prefetch.cuh"
 #include "ops/attention/sm90/serial.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// Lets stages of `ring` go by unread.
 template <class Ring>
@@ -71,7 +71,7 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
     if (C.takes_queue() && work.pieces > 1) {
       write_pieces<C>(p, values, totals, work, rows);
     } else if (rows.warp_tokens.begin < work.sequence.rows.end) {
-      write_results<C>(p, values, totals, work, rows, shared + C.warps_offset() + warp * C.warp_bytes());
+      write_results<C>(p, values, totals, work, rows, shared + C.shared().warps + warp * C.warp_bytes());
     }
   }
   turns.end();
@@ -103,14 +103,14 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
     }
     if (p.tma_store) ptx::prefetch(p.out);
     Rings<C>(shared).init(C.converts_v() ? C.moving_warps() - p.loader_warps : 0);
-    ptx::mbarrier_init(shared + C.scrub_barrier(), 1);
+    ptx::mbarrier_init(shared + C.shared().scrub_barrier, 1);
   }
   if constexpr (C.fp8()) {
     constexpr u32 ones = C.v == DType::e4m3 ? 0x38383838 : 0x3c3c3c3c;
     constexpr int chunks = (C.v_stage().bytes() - C.v_bytes()) / 16;
 #pragma unroll 1
     for (u32 stage = threadIdx.x / chunks; stage < C.v_stages(); stage += C.threads() / chunks) {
-      ptx::fill_16_bytes(shared + C.v_offset() + stage * C.v_stage().bytes() + C.v_bytes() + threadIdx.x % chunks * 16,
+      ptx::fill_16_bytes(shared + C.shared().v + stage * C.v_stage().bytes() + C.v_bytes() + threadIdx.x % chunks * 16,
                          ones);
     }
     ptx::fence_async_proxy();
@@ -119,11 +119,11 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
 
 template <Config C>
 __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) attention_sm90(const __grid_constant__ Params p) {
-  static_assert(core::fits_shared_memory<C.shared_bytes(), C.shared_budget()>());
+  static_assert(core::fits_shared_memory<C.shared().bytes, C.shared_budget()>());
   const u32 shared = ptx::shared_base();
   core::start_roles<1 + C.moving_warps(), C.consumers, C.consumer_registers(), C.blocks_per_sm()>(
       [&] { set_up<C>(p, shared); }, [&](int warp) { produce<C>(p, shared, warp); },
       [&](int warp) { consume<C>(p, shared, warp); });
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

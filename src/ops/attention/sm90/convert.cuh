@@ -6,7 +6,7 @@
 #include "ops/attention/common/dispatch.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// Widens 32 keys to the stage's 16-bit type. Each lane takes one.
 template <core::TileShape From, core::TileShape To>
@@ -100,4 +100,4 @@ class Converter {
   int warps_;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

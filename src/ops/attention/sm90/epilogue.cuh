@@ -3,10 +3,10 @@
 #pragma once
 
 #include "device/core/store.cuh"
-#include "ops/attention/common/config.h"
 #include "ops/attention/common/totals.cuh"
+#include "ops/attention/sm90/config.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 template <Config C>
 SB_INLINE void write_results(const Params& p, float (&values)[C.v_dim / 2], const RowTotals (&totals)[2],
@@ -65,4 +65,4 @@ SB_INLINE void write_pieces(const Params& p, const float (&values)[C.v_dim / 2],
   }
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

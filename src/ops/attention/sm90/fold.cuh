@@ -4,7 +4,7 @@
 #include "device/ptx/shared.cuh"
 #include "ops/attention/common/totals.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// The sum over a thread's finished segments. It is touched once a segment, so its values live in memory, where each
 /// thread reads only what it wrote.
@@ -14,7 +14,7 @@ class Fold {
   using Values = float[C.v_dim / 2];
 
   SB_INLINE Fold(const Params& p, u32 shared, int warp)
-      : p_(p), origin_(shared + C.warps_offset() + warp * C.warp_bytes() + core::lane_index() * 16) {}
+      : p_(p), origin_(shared + C.shared().warps + warp * C.warp_bytes() + core::lane_index() * 16) {}
 
   /// Folds a finished segment in. It overwrites `totals`, but leaves `values` alone, which spares the main loop a copy
   /// of every register.
@@ -111,4 +111,4 @@ class Fold {
   bool empty_ = true;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

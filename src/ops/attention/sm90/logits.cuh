@@ -1,10 +1,10 @@
 #pragma once
 
 #include "device/ptx/approximate.cuh"
-#include "ops/attention/common/config.h"
 #include "ops/attention/common/rows.cuh"
+#include "ops/attention/sm90/config.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// Readies a thread's scores for the softmax: caps them, and hides keys. Only edge tiles pay for the mask: the others
 /// hide nothing from the whole warp.
@@ -86,4 +86,4 @@ class Logits {
   Range clear_tiles_;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

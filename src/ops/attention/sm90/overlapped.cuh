@@ -2,12 +2,12 @@
 // the tensor cores get both in one turn. It is for narrow 16-bit heads.
 #pragma once
 
+#include "ops/attention/common/softmax.cuh"
 #include "ops/attention/sm90/fold.cuh"
 #include "ops/attention/sm90/logits.cuh"
 #include "ops/attention/sm90/rings.cuh"
-#include "ops/attention/common/softmax.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 template <Config C>
 class OverlappedWalk {
@@ -121,4 +121,4 @@ class OverlappedWalk {
   float closed_sum_[2] = {};
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

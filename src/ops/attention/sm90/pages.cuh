@@ -7,7 +7,7 @@
 #include "ops/attention/common/dispatch.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// One warp's loads of K, of V, or of both.
 template <Config C>
@@ -183,4 +183,4 @@ class PageLoader {
   u64 policy_ = 0;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

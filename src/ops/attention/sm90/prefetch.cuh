@@ -5,7 +5,7 @@
 #include "device/ptx/global.cuh"
 #include "ops/attention/common/totals.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// Brings an item's first tiles to L2, which keeps DRAM busy between two kernels. Each thread of a warpgroup takes one
 /// key of each tile. The page table may be stale, which costs only time.
@@ -31,4 +31,4 @@ SB_INLINE void prefetch_tiles(const Params& p, const Work& guess) {
   }
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

@@ -4,9 +4,9 @@
 #include "device/core/mailbox.cuh"
 #include "device/core/ring.cuh"
 #include "device/core/tile.cuh"
-#include "ops/attention/common/config.h"
+#include "ops/attention/sm90/config.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 template <Config C>
 struct Rings {
@@ -19,13 +19,13 @@ struct Rings {
   u32 ask_barrier;
 
   SB_INLINE explicit Rings(u32 shared)
-      : work(shared + C.mailbox_offset()),
-        guess(shared + C.guess_offset()),
-        q(shared, shared + C.q_barriers()),
-        k(shared + C.k_offset(), shared + C.k_barriers()),
-        v(shared + C.v_offset(), shared + C.v_barriers()),
-        inbox(shared + C.inbox_offset(), shared + C.inbox_barriers()),
-        ask_barrier(shared + C.ask_barrier()) {}
+      : work(shared + C.shared().mailbox),
+        guess(shared + C.shared().guess),
+        q(shared, shared + C.shared().q_barriers),
+        k(shared + C.shared().k, shared + C.shared().k_barriers),
+        v(shared + C.shared().v, shared + C.shared().v_barriers),
+        inbox(shared + C.shared().inbox, shared + C.shared().inbox_barriers),
+        ask_barrier(shared + C.shared().ask_barrier) {}
 
   SB_INLINE void init(int converter_warps) const {
     work.init(C.consumer_warps() + C.moving_warps());
@@ -131,4 +131,4 @@ class Turns {
   int warpgroup_;
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

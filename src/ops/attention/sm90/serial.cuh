@@ -2,12 +2,12 @@
 // warpgroup has the tensor cores during the softmax. It is for FP8 operands, and wide heads.
 #pragma once
 
+#include "ops/attention/common/softmax.cuh"
 #include "ops/attention/sm90/fold.cuh"
 #include "ops/attention/sm90/logits.cuh"
 #include "ops/attention/sm90/rings.cuh"
-#include "ops/attention/common/softmax.cuh"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 template <Config C>
 class SerialWalk {
@@ -164,4 +164,4 @@ class SerialWalk {
   float rounded_[2] = {};
 };
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "device/ptx/grid.cuh"
-#include "ops/attention/common/config.h"
+#include "ops/attention/sm90/config.h"
 
-namespace samebits::ops::attention {
+namespace samebits::ops::attention::sm90 {
 
 /// Eight columns of one key's row, zero past its end.
 SB_INLINE uint2 read_columns(const TransposeParams& p, const u8* row, int column) {
@@ -63,4 +63,4 @@ __global__ void __launch_bounds__(C.threads()) transpose_v(const __grid_constant
   }
 }
 
-}  // namespace samebits::ops::attention
+}  // namespace samebits::ops::attention::sm90

@@ -4,7 +4,7 @@
 
 #include "common/activate.h"
 #include "device/ptx/global.cuh"
-#include "ops/conv/gpu/config.h"
+#include "ops/conv/common/config.h"
 #include "ops/recurrent/packed.cuh"
 #include "ops/recurrent/search.cuh"
 
@@ -168,7 +168,7 @@ struct Sm90 {
 };
 
 template <Config C>
-__global__ void __launch_bounds__(threads, C.blocks_per_sm()) convolve(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(threads, C.blocks_per_sm()) causal_conv1d(const __grid_constant__ Params p) {
   constexpr int block_channels = threads * C.channels();
   const int channels = static_cast<int>(p.x.shape[2]);
   const auto body_of = [&](u32 item, int first_channel) -> Sm90<C> {

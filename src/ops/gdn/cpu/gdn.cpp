@@ -118,12 +118,14 @@ class Head {
 
 void step_portable(const Step& token, float* state, float* out) { step(token, state, out); }
 
-void run_cpu(const Operands& operands, Form form) {
+void run_cpu(const Problem& problem) {
+  if (problem.empty()) return;
+  const Operands& operands = problem.operands;
   recurrent::check_on_host(operands.sequences);
   const int heads = operands.heads();
   cpu::parallel_for(i64{operands.sequences.spans()} * heads, [&](i64 task) {
     const recurrent::Span span = operands.sequences.span(static_cast<int>(task / heads));
-    if (span.length > 0) Head(operands, span, static_cast<int>(task % heads)).run(form);
+    if (span.length > 0) Head(operands, span, static_cast<int>(task % heads)).run(problem.form);
   });
 }
 

@@ -3,8 +3,8 @@
 
 #include "device/core/roles.cuh"
 #include "device/ptx/f32x2.cuh"
-#include "ops/gdn/common/config.h"
 #include "ops/gdn/common/gates.cuh"
+#include "ops/gdn/gpu/config.h"
 
 namespace samebits::ops::gdn {
 

@@ -272,7 +272,7 @@ struct Decode {
 };
 
 template <DecodeConfig C>
-__global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) decode(const __grid_constant__ DecodeParams p) {
+__global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) gdn_decode(const __grid_constant__ DecodeParams p) {
   const recurrent::Sequences& sequences = p.operands.sequences;
   const int warp = core::warp_index();
   const auto body_of = [&](u32 item) -> Decode<C> {

@@ -1,35 +1,17 @@
+// The back end of `gdn_decode`, for every GPU.
 #include <algorithm>
 #include <limits>
 
-#include "samebits/text.h"
+#include "ops/gdn/gpu/config.h"
 #include "ops/gdn/problem.h"
-#include "ops/kernels.h"
 #include "ops/recurrent/check.h"
-#include "ops/repack/repack.h"
-#include "ops/tma_views.h"
 
-namespace samebits::ops::gdn {
+namespace samebits::ops::gdn::gpu {
 namespace {
-
-template <class... Fields>
-Kernel kernel(const char* function, const char* config, const std::string& suffix, const Fields&... fields) {
-  return {
-      .name = concat("gdn_", function, '_', suffix),
-      .header = concat("ops/gdn/sm90_", function, ".cuh"),
-      .expression = concat("samebits::ops::gdn::", function, "<samebits::ops::gdn::", config, '{', fields..., "}>")};
-}
 
 DecodeConfig decode_config(const Operands& o, Split split) {
   return {o.q.dtype, o.sequences.state.dtype, o.sequences.snapshot_steps > 0, split, o.key_dim()};
 }
-
-SolveConfig solve_config(const Operands& o) { return {o.q.dtype, static_cast<u8>(o.key_dim() / 16)}; }
-
-SweepConfig sweep_config(const Operands& o) {
-  return {o.q.dtype, o.sequences.state.dtype, static_cast<u16>(o.key_dim())};
-}
-
-std::size_t record_bytes(const Operands& o) { return o.sequences.tiles(chunk_tokens) * o.heads() * Record::bytes; }
 
 /// The rows of a wide block may be more than a head has.
 bool fits(const Operands& o, Split split) { return o.value_dim() % decode_config(o, split).rows() == 0; }
@@ -56,10 +38,16 @@ Split split_for_prompts(const Operands& o, std::initializer_list<Split> splits, 
   });
 }
 
-void run_decode(const runtime::Gpu& gpu, const Operands& o, int split, int max_sms) {
+void plan_decode(const Problem& problem, Plan& plan) {
   using enum Split;
+  const Operands& o = problem.operands;
+  for (const Split split : {steps, narrow, wide}) {
+    if (plan.lists() && fits(o, split)) plan.list(decode_config(o, split));
+  }
+  if (problem.empty()) return;
+
   const recurrent::Sequences& sequences = o.sequences;
-  const int sms = gpu.traits().sms;
+  const int sms = plan.all_sms();
   const auto aligned = [](const View4& view) { return recurrent::aligned(view, 3, 16); };
   DecodeParams params = {.operands = o,
                          .items = {},
@@ -71,13 +59,13 @@ void run_decode(const runtime::Gpu& gpu, const Operands& o, int split, int max_s
     params.resident = sms * config.blocks_per_sm();
     params.lead = 2 * sms;  // from 4 on, an FP32 state's lines leave L2 before they are used
     params.spans = spans;
-    gpu.launch(gpu.function(config),
-               {.blocks = recurrent::blocks_for(params.items.count, max_sms),
-                .threads = config.threads(),
-                .shared_bytes = config.shared_bytes(sequences.tokens)},
-               &params);
+    plan.launch(config,
+                {.blocks = plan.blocks(params.items.count),
+                 .threads = config.threads(),
+                 .shared_bytes = config.shared_bytes(sequences.tokens)},
+                params);
   };
-  if (split != 0) {
+  if (const int split = problem.tuning.split; split != 0) {
     const auto chosen = static_cast<Split>(split - 1);
     return launch(fits(o, chosen) ? chosen : steps, Spans::all, sequences.spans());
   }
@@ -96,93 +84,7 @@ void run_decode(const runtime::Gpu& gpu, const Operands& o, int split, int max_s
   launch(prompts ? split_for_prompts(o, {steps, wide}, sms) : steps, Spans::short_ones, sequences.spans());
 }
 
-void run_prefill(const runtime::Gpu& gpu, const Operands& o, const Execution& execution) {
-  runtime::require_wgmma(*gpu.traits().arch, "gdn_prefill");
-  const recurrent::Sequences& sequences = o.sequences;
-  const SweepConfig sweep = sweep_config(o);
-  const SolveConfig solve = solve_config(o);
-  const runtime::Function sweep_function = gpu.function(sweep);
-  const runtime::Function solve_function = gpu.function(solve);
-
-  auto* workspace = static_cast<std::byte*>(execution.workspace.data) + record_bytes(o);
-  const auto map = [&](const View4& view, core::TileShape tile) {
-    return token_map(gpu, repack::addressable(gpu, view, workspace), tile, 1);
-  };
-  PrefillParams params = {
-      .q = map(o.q, sweep.key_tile()),
-      .k = map(o.k, sweep.key_tile()),
-      .v = map(o.v, sweep.value_tile()),
-      .operands = o,
-      .records = static_cast<u8*>(execution.workspace.data),
-      .items = Items::of(sequences.tiles(chunk_tokens), o.heads() / o.ratio, ceil_div(o.ratio, SolveConfig::heads)),
-      .aligned = recurrent::aligned(o.out, 3, 16)};
-
-  // A sweep of few blocks leaves SMs idle, and the solver can have those. It then fills each with one block, so that it
-  // leaves the others empty. Packed sequences are solved in turn, which would keep all but the first waiting.
-  const int sms = gpu.traits().limited_to(execution.max_sms).sms;
-  const i64 sweep_blocks = i64{sequences.count} * o.heads() * (o.value_dim() / SweepConfig::rows);
-  params.overlapped = 5 * sweep_blocks <= i64{3} * sms && (!sequences.packed || sequences.count == 1) &&
-                      sequences.tokens > chunk_tokens;
-  const int team_warps = lesser(o.ratio, SolveConfig::heads);
-  const int teams = params.overlapped ? solve.teams_per_sm(team_warps) : 1;
-  const int solve_sms = params.overlapped ? sms - static_cast<int>(sweep_blocks) : execution.max_sms;
-  gpu.launch(solve_function,
-             {.blocks = recurrent::blocks_for(params.items.count, solve_sms),
-              .threads = teams * team_warps * core::warp_threads,
-              .shared_bytes = teams * solve.team_bytes()},
-             &params);
-
-  // Blocks that stay load their next item while they finish the last. Items of unequal lengths are better dealt out by
-  // the hardware.
-  params.items = Items::of(sequences.spans(), o.heads(), o.value_dim() / SweepConfig::rows);
-  const int most_blocks = sequences.packed ? execution.max_sms : sms;
-  gpu.launch(sweep_function,
-             {.blocks = recurrent::blocks_for(params.items.count, most_blocks),
-              .threads = SweepConfig::threads,
-              .shared_bytes = sweep.shared_bytes()},
-             &params);
-}
-
-}  // namespace
-
-Kernel kernel_of(const DecodeConfig& c) {
-  constexpr const char* splits[] = {"steps", "narrow", "wide"};
-  const char* split = splits[static_cast<int>(c.split)];
-  return kernel("decode", "DecodeConfig",
-                concat(c.input, '_', c.state, "_k", c.key_dim, c.snapshots ? "_snapshots" : "",
-                       c.split != Split::steps ? concat('_', split) : ""),
-                "samebits::DType::", c.input, ", samebits::DType::", c.state, ", ", c.snapshots,
-                ", samebits::ops::gdn::Split::", split, ", ", c.key_dim);
-}
-
-Kernel kernel_of(const SolveConfig& c) {
-  return kernel("solve", "SolveConfig", concat(c.input, "_k", 16 * c.key_steps), "samebits::DType::", c.input, ", ",
-                +c.key_steps);
-}
-
-Kernel kernel_of(const SweepConfig& c) {
-  return kernel("sweep", "SweepConfig", concat(c.input, '_', c.state, "_k", c.key_dim), "samebits::DType::", c.input,
-                ", samebits::DType::", c.state, ", ", c.key_dim);
-}
-
-std::size_t prefill_workspace_bytes(const Operands& o) {
-  return record_bytes(o) + repack::workspace_bytes(o.q) + repack::workspace_bytes(o.k) + repack::workspace_bytes(o.v);
-}
-
-std::vector<Kernel> gpu_kernels(const Operands& o, Form form) {
-  std::vector<Kernel> kernels;
-  if (form == Form::decode) {
-    for (const Split split : {Split::steps, Split::narrow, Split::wide}) {
-      if (fits(o, split)) kernels.push_back(kernel_of(decode_config(o, split)));
-    }
-    return kernels;
-  }
-  kernels = {kernel_of(solve_config(o)), kernel_of(sweep_config(o))};
-  for (const View4& view : {o.q, o.k, o.v}) repack::list_kernels(view, kernels);
-  return kernels;
-}
-
-void add_representatives(std::vector<Kernel>& kernels, const runtime::Architecture& arch) {
+void list_representatives(Plan& plan) {
   using enum DType;
   constexpr DecodeConfig decodes[] = {
       // input, state, snapshots, split, key_dim
@@ -190,17 +92,11 @@ void add_representatives(std::vector<Kernel>& kernels, const runtime::Architectu
       {bf16, f32, false, Split::wide, 128},   {f16, f32, true, Split::steps, 256},
       {f16, bf16, true, Split::narrow, 64},
   };
-  for (const DecodeConfig& config : decodes) kernels.push_back(kernel_of(config));
-  if (arch.has_tcgen05()) return;
-  kernels.push_back(kernel_of(SolveConfig{bf16, 8}));
-  kernels.push_back(kernel_of(SweepConfig{bf16, f32, 128}));
-  kernels.push_back(kernel_of(SweepConfig{f16, bf16, 256}));
+  for (const DecodeConfig& config : decodes) plan.list(config);
 }
 
-void run_gpu(const Operands& operands, Form form, const GdnTuning& tuning, int device, const Execution& execution) {
-  const runtime::Gpu gpu(device, execution.stream);
-  form == Form::decode ? run_decode(gpu, operands, tuning.split, execution.max_sms)
-                       : run_prefill(gpu, operands, execution);
-}
+}  // namespace
 
-}  // namespace samebits::ops::gdn
+constexpr Backend<Problem> decode = {Backend<Problem>::supports_all, plan_decode, list_representatives};
+
+}  // namespace samebits::ops::gdn::gpu

@@ -3,9 +3,9 @@
 
 #include "device/core/tile.cuh"
 #include "device/ptx/convert.cuh"
-#include "ops/gdn/common/config.h"
+#include "ops/gdn/sm90/config.h"
 
-namespace samebits::ops::gdn {
+namespace samebits::ops::gdn::sm90 {
 
 /// Of sum `i`, in the `block`-th 16 rows.
 SB_INLINE int row_of(int block, int i) { return block * core::warp_rows + core::lane_index() / 4 + i / 2 % 2 * 8; }
@@ -90,4 +90,4 @@ struct Fragments {
   }
 };
 
-}  // namespace samebits::ops::gdn
+}  // namespace samebits::ops::gdn::sm90

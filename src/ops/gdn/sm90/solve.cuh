@@ -10,11 +10,11 @@
 #include "device/ptx/approximate.cuh"
 #include "device/ptx/exchange.cuh"
 #include "device/ptx/mma.cuh"
-#include "ops/gdn/sm90/fragments.cuh"
 #include "ops/gdn/common/gates.cuh"
+#include "ops/gdn/sm90/fragments.cuh"
 #include "ops/recurrent/search.cuh"
 
-namespace samebits::ops::gdn {
+namespace samebits::ops::gdn::sm90 {
 
 using BlockSums = float[8];
 
@@ -62,7 +62,7 @@ SB_INLINE void invert(BlockSums& x, const BlockSums& n) {
 
 template <SolveConfig C>
 struct Solve {
-  static_assert(core::fits_shared_memory<C.team_bytes()>());
+  static_assert(core::fits_shared_memory<C.shared().bytes>());
 
   using KeyTile = core::Tile<C.key_tile()>;
 
@@ -306,11 +306,11 @@ SB_INLINE void keep_pace(const PrefillParams& p, const SolveTurns::Work& work, i
 /// The sweep can't start before every block of this kernel has, and these depend on no other block. So a sweep that
 /// waits for records always gets them, on any number of SMs.
 template <SolveConfig C>
-__global__ void __launch_bounds__(C.warps* core::warp_threads, 1) solve(const __grid_constant__ PrefillParams p) {
+__global__ void __launch_bounds__(C.warps* core::warp_threads, 1) gdn_solve(const __grid_constant__ PrefillParams p) {
   const SolveTurns turns(p);
-  const u32 shared = ptx::shared_base() + turns.team() * C.team_bytes();
-  const u32 own = shared + C.factors_offset() + core::warp_index() % turns.team_warps() * C.warp_bytes;
-  core::Ring<1, 0, false> ring(shared, shared + C.barrier_offset());
+  const u32 shared = ptx::shared_base() + turns.team() * C.shared().bytes;
+  const u32 own = shared + C.shared().factors + core::warp_index() % turns.team_warps() * C.warp_bytes;
+  core::Ring<1, 0, false> ring(shared, shared + C.shared().barriers);
   if (turns.leads() && core::lane_index() == 0) {
     ptx::prefetch(p.q);
     ptx::prefetch(p.k);
@@ -348,4 +348,4 @@ __global__ void __launch_bounds__(C.warps* core::warp_threads, 1) solve(const __
   }
 }
 
-}  // namespace samebits::ops::gdn
+}  // namespace samebits::ops::gdn::sm90

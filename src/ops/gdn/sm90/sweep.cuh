@@ -15,11 +15,11 @@
 #include "ops/gdn/sm90/fragments.cuh"
 #include "ops/recurrent/packed.cuh"
 
-namespace samebits::ops::gdn {
+namespace samebits::ops::gdn::sm90 {
 
 template <SweepConfig C>
 struct Sweep {
-  static_assert(core::fits_shared_memory<C.shared_bytes()>() && C.stages() >= 2);
+  static_assert(core::fits_shared_memory<C.shared().bytes>() && C.stages() >= 2);
 
   using KeyTile = core::Tile<C.key_tile()>;
   using ValueTile = core::Tile<C.value_tile()>;
@@ -272,7 +272,7 @@ struct Sweep {
       ptx::barrier_sync(out_empty, out_threads);
 #pragma unroll
       for (int step = 0; step < chunk_steps; ++step) {
-        ptx::store_transposed_matrices(ptx::shared_base() + C.out_offset() + transposed_part(warp_, step),
+        ptx::store_transposed_matrices(ptx::shared_base() + C.shared().out + transposed_part(warp_, step),
                                        out.words[step]);
       }
       ptx::barrier_arrive(out_full, out_threads);
@@ -331,7 +331,7 @@ struct Sweep {
 #pragma unroll
       for (int token = 0; token < chunk_tokens; token += turn_tokens) {
         ptx::load_u32x4(
-            ptx::shared_base() + C.out_offset() + core::offset_in<C.value_tile()>(first + token, 2 * column),
+            ptx::shared_base() + C.shared().out + core::offset_in<C.value_tile()>(first + token, 2 * column),
             pieces[token / turn_tokens].words);
       }
       ptx::barrier_arrive(out_empty, out_threads);
@@ -378,10 +378,10 @@ struct Sweep {
 };
 
 template <SweepConfig C>
-__global__ void __launch_bounds__(C.threads, 1) sweep(const __grid_constant__ PrefillParams p) {
+__global__ void __launch_bounds__(C.threads, 1) gdn_sweep(const __grid_constant__ PrefillParams p) {
   using Body = Sweep<C>;
   const u32 shared = ptx::shared_base();
-  const typename Body::Ring ring(shared, shared + C.barrier_offset());
+  const typename Body::Ring ring(shared, shared + C.shared().barriers);
   // The solver has waited for all that came before it. An overlapped sweep only has to end after the solver does.
   const auto start = [&] { p.overlapped ? ptx::allow_next_grid() : core::follow_prior_grid(); };
   const auto produce = [&](int warp) {
@@ -396,4 +396,4 @@ __global__ void __launch_bounds__(C.threads, 1) sweep(const __grid_constant__ Pr
   core::start_roles<3, 1, 255>([&] { Body::set_up(p, ring); }, produce, consume);
 }
 
-}  // namespace samebits::ops::gdn
+}  // namespace samebits::ops::gdn::sm90

@@ -1,4 +1,4 @@
-// What the GEMM's host code and its kernel share: the template argument, the shared-memory layout and the parameters.
+// What the GEMM's host code and its kernels share: the template argument and the parameters.
 #pragma once
 
 #include "common/base.h"
@@ -10,7 +10,7 @@
 
 namespace samebits::ops::gemm {
 
-/// A consumer warpgroup sums 64 rows of the tile. In a product of decoded operands it sums 64 columns, or 32 where
+/// A consumer warpgroup sums 64 rows of the tile. In a product of dequantized operands it sums 64 columns, or 32 where
 /// those don't divide the tile.
 struct Config {
   DType a;
@@ -29,40 +29,44 @@ struct Config {
   DType residual = DType::f32;
   u16 block_m = 0;
   u16 block_n = 0;  // under a gated activation, the gates' columns and then as many of the up values'
+  u16 shared_kib = core::default_shared_kib;
+
+  SB_KERNEL(gemm::sm90::gemm_sm90, "ops/gemm/sm90/gemm.cuh", a, b, out, a_blocks, b_blocks, out_format, b_transposed,
+            aligned, row_scales, grouped, queued, activation, has_residual, residual, block_m, block_n, shared_kib);
 
   bool operator==(const Config&) const = default;
 
   SB_CONSTEVAL bool gated() const { return is_gated(activation); }
-  SB_CONSTEVAL bool decoded() const { return is_decoded(a, a_blocks, b, b_blocks); }
-  SB_CONSTEVAL bool decodes_a() const { return decoded() && !is_16_bit(a); }
+  SB_CONSTEVAL bool dequantized() const { return needs_dequantizing(a, a_blocks, b, b_blocks); }
+  SB_CONSTEVAL bool dequantizes_a() const { return dequantized() && !is_16_bit(a); }
   /// Fewer rows than a warpgroup's product has.
   SB_CONSTEVAL bool is_short() const { return block_m < core::warpgroup_rows; }
-  /// A table decodes FP4 in the fewest instructions, but tall tiles can't spare its traffic in shared memory.
+  /// A table dequantizes FP4 in the fewest instructions, but tall tiles can't spare its traffic in shared memory.
   SB_CONSTEVAL bool looks_up_b() const { return b == DType::e2m1x2 && block_m <= 64; }
-  /// A warp can't decode while it issues products. So where one warpgroup spans a short tile, a second takes every
+  /// A warp can't dequantize while it issues products. So where one warpgroup spans a short tile, a second takes every
   /// other stage, and they pass the sums to and fro.
   SB_CONSTEVAL bool relayed() const {
-    return decoded() && is_short() && block_n <= 64 && !decodes_a() && !scales_partial_sums(b_blocks);
+    return dequantized() && is_short() && block_n <= 64 && !dequantizes_a() && !scales_partial_sums(b_blocks);
   }
   /// The type in which the tensor core gets `a`.
-  SB_CONSTEVAL DType multiplied() const { return decoded() ? decoded_type(a) : a; }
+  SB_CONSTEVAL DType multiplied() const { return dequantized() ? dequantized_type(a) : a; }
 
   SB_CONSTEVAL int out_columns() const { return gated() ? block_n / 2 : block_n; }
   /// What a warp holds in the epilogue: the columns of its sums, and of its outputs.
-  SB_CONSTEVAL int warp_sums() const { return !decoded() ? block_n : block_n % 64 == 0 ? 64 : 32; }
+  SB_CONSTEVAL int warp_sums() const { return !dequantized() ? block_n : block_n % 64 == 0 ? 64 : 32; }
   SB_CONSTEVAL int warp_columns() const { return gated() ? warp_sums() / 2 : warp_sums(); }
 
   /// A stage holds 128 bytes of each row, which in FP8 is also the stretch after which sums move to FP32. A stage's
-  /// barriers and loads take some 150 clocks, which would bind a short tile, so that takes more. Decoded operands take
-  /// as much of K as their rows of `a` leave room for.
+  /// barriers and loads take some 150 clocks, which would bind a short tile, so that takes more. Dequantized operands
+  /// take as much of K as their rows of `a` leave room for.
   SB_CONSTEVAL int block_k() const {
-    if (!decoded()) return (!is_short() ? 128 : block_n <= 32 ? 512 : 256) / size_of(a);
+    if (!dequantized()) return (!is_short() ? 128 : block_n <= 32 ? 512 : 256) / size_of(a);
     if (is_short()) return relayed() && (looks_up_b() || block_n == 32) ? 512 : 256;
     return block_m <= (b == DType::e2m1x2 ? 192 : 160) ? 128 : 64;
   }
   SB_CONSTEVAL int consumers() const {
     if (relayed()) return 2;
-    return decoded() ? block_n / warp_sums() : ceil_div<int>(block_m, core::warpgroup_rows);
+    return dequantized() ? block_n / warp_sums() : ceil_div<int>(block_m, core::warpgroup_rows);
   }
   SB_CONSTEVAL int readers_of_stage() const { return relayed() ? core::warpgroup_warps : consumer_warps(); }
   SB_CONSTEVAL int consumer_threads() const { return consumers() * core::warpgroup_threads; }
@@ -96,54 +100,31 @@ struct Config {
   /// Rows of scales for each half of b's tile.
   SB_CONSTEVAL int b_scale_rows() const { return b_blocks == Format::fp8_128x128 ? 1 : block_n / 2; }
 
-  // A stage: a's tile, b's, and `a` as it was loaded if it has to be decoded. Apart from these: a's scales, then b's.
-  SB_CONSTEVAL int a_load_offset() const { return decodes_a() ? a_tile().bytes() + b_tile().bytes() : 0; }
+  // A stage: a's tile, b's, and `a` as it was loaded if it has to be dequantized. Apart from these: a's scales, then
+  // b's.
+  SB_CONSTEVAL int a_load_offset() const { return dequantizes_a() ? a_tile().bytes() + b_tile().bytes() : 0; }
   SB_CONSTEVAL int stage_bytes() const {
-    return a_tile().bytes() + b_tile().bytes() + (decodes_a() ? a_load().bytes() : 0);
+    return a_tile().bytes() + b_tile().bytes() + (dequantizes_a() ? a_load().bytes() : 0);
   }
   SB_CONSTEVAL int b_scales_offset() const { return 4 * block_m * scale_words(a_blocks); }
   SB_CONSTEVAL int stage_scale_bytes() const {
     return b_scales_offset() + 2 * 4 * b_scale_rows() * scale_words(b_blocks);
   }
 
-  // Shared memory: the stages, each warp's output staging, each warpgroup's room to transpose its sums and its copy of
-  // the columns' bias and scales, a relay's sums, the table, each stage's block scales, the mail, and the barriers. The
-  // stages take what the rest leaves.
-  static constexpr int max_stages = 16;
-  static constexpr int ticket_slots = 2;
+  // The epilogue's shared memory: each warp stages its output, and each warpgroup has the columns' bias and scales.
   SB_CONSTEVAL int warp_staging_bytes() const {
-    return is_short() || consumers() > 2 || decoded() || scale_warps() > 0 || row_scales ? 2048 : 4096;
+    return is_short() || consumers() > 2 || dequantized() || scale_warps() > 0 || row_scales ? 2048 : 4096;
   }
-  SB_CONSTEVAL int transposed_rows() const { return decoded() ? lesser<int>(block_m, 64) : 0; }
-  SB_CONSTEVAL int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
-  SB_CONSTEVAL int relay_bytes() const { return relayed() ? transposed_bytes() : 0; }
-  SB_CONSTEVAL int table_bytes() const { return looks_up_b() ? 256 * 4 * core::warp_threads : 0; }
   SB_CONSTEVAL int columns_bytes() const { return warp_sums() * (row_scales ? 8 : 4); }
-  SB_CONSTEVAL int mailbox_bytes() const { return queued ? core::mailbox_bytes(sizeof(Tile)) : 0; }
-  SB_CONSTEVAL int tickets_bytes() const {
-    return queued ? 4 * ticket_slots + core::ring_barrier_bytes(ticket_slots) : 0;
-  }
-  SB_CONSTEVAL int stages() const {
-    const int rest = consumer_warps() * warp_staging_bytes() + consumers() * (transposed_bytes() + columns_bytes()) +
-                     relay_bytes() + table_bytes() + mailbox_bytes() + tickets_bytes() +
-                     core::ring_barrier_bytes(max_stages);
-    return lesser((core::sm90_shared_bytes - rest) / (stage_bytes() + stage_scale_bytes()), max_stages);
-  }
-  SB_CONSTEVAL int staging_offset() const { return stages() * stage_bytes(); }
-  SB_CONSTEVAL int transposed_offset() const { return staging_offset() + consumer_warps() * warp_staging_bytes(); }
-  SB_CONSTEVAL int relay_offset() const { return transposed_offset() + consumers() * transposed_bytes(); }
-  SB_CONSTEVAL int table_offset() const { return relay_offset() + relay_bytes(); }
-  SB_CONSTEVAL int columns_offset() const { return table_offset() + table_bytes(); }
-  SB_CONSTEVAL int mailbox_offset() const { return columns_offset() + consumers() * columns_bytes(); }
-  SB_CONSTEVAL int tickets_offset() const { return mailbox_offset() + mailbox_bytes(); }
-  SB_CONSTEVAL int scales_offset() const { return tickets_offset() + tickets_bytes(); }
-  SB_CONSTEVAL int barrier_offset() const { return scales_offset() + stages() * stage_scale_bytes(); }
-  SB_CONSTEVAL int shared_bytes() const { return barrier_offset() + core::ring_barrier_bytes(stages()); }
+  /// A warpgroup that dequantizes has its sums transposed, and turns them over in shared memory.
+  SB_CONSTEVAL int transposed_rows() const { return dequantized() ? lesser<int>(block_m, 64) : 0; }
+  SB_CONSTEVAL int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
 };
 
-/// Of `clear_queue`, which has one form.
-struct ClearQueue {
-  u8 unused = 0;
+/// Where a kernel has put the epilogue's two regions of shared memory.
+struct EpilogueLayout {
+  int staging;
+  int columns;
 };
 
 /// What goes with the rows of `b`, or of one half of a gated one.

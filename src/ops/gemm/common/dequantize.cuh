@@ -21,9 +21,9 @@ SB_INLINE u32 widen_e2m1_pair(u32 byte) {
   return ptx::multiply_pairs<To>(magnitudes, ptx::masked_or(byte * 0x1001000, 0x80008000, factor));
 }
 
-/// Decodes elements of the type `From` under the block scales of `F`, rounding once.
+/// Dequantizes elements of the type `From` under the block scales of `F`, rounding once.
 template <DType From, Format F, DType To>
-struct Decoder {
+struct Dequantizer {
   /// Only BF16 holds every E8M0 scale.
   static constexpr DType working = scale_type(F) == DType::e8m0 ? DType::bf16 : To;
 
@@ -57,9 +57,9 @@ struct Decoder {
 
 inline constexpr int step_k = 16;
 
-/// Decodes one step of a row, between tiles in shared memory, under the low scale of the pair `scales`.
-template <class Of, core::TileShape Loaded, core::TileShape Decoded>
-SB_INLINE void decode_step(u32 loaded, u32 decoded, int row, int step, u32 scales) {
+/// Dequantizes one step of a row, between tiles in shared memory, under the low scale of the pair `scales`.
+template <class Of, core::TileShape Loaded, core::TileShape Dequantized>
+SB_INLINE void dequantize_step(u32 loaded, u32 dequantized, int row, int step, u32 scales) {
   u32 words[4];
   const u32 from = loaded + core::offset_in<Loaded>(row, step * step_k / values_in(Loaded.dtype));
   values_in(Loaded.dtype) == 2 ? ptx::load_u32x2(from, words) : ptx::load_u32x4(from, words);
@@ -72,7 +72,7 @@ SB_INLINE void decode_step(u32 loaded, u32 decoded, int row, int step, u32 scale
                                                     : words[2 * half + j / 2] >> j % 2 * 16 & 0xFFFF;
       values[j] = Of::scale(Of::widen(pair), scales, 0);
     }
-    ptx::store_u32x4(decoded + core::offset_in<Decoded>(row, 2 * step_k * step + 16 * half), values);
+    ptx::store_u32x4(dequantized + core::offset_in<Dequantized>(row, 2 * step_k * step + 16 * half), values);
   }
 }
 

@@ -9,7 +9,7 @@
 namespace samebits::ops::gemm {
 
 /// One tile's epilogue. It is made before the main loop, which hides the latency of what it fetches.
-template <Config C>
+template <Config C, EpilogueLayout Layout>
 class Epilogue {
  public:
   using Sums = float[C.warp_sums() / 2];
@@ -104,7 +104,7 @@ class Epilogue {
   /// sums = sums · scale + bias, with one rounding. The columns' values go around through shared memory.
   SB_INLINE void apply_columns(Sums& sums, float tensor_scale, u32 shared) const {
     const int warpgroup = warp_ / core::warpgroup_warps;
-    const u32 biases = shared + C.columns_offset() + warpgroup * C.columns_bytes();
+    const u32 biases = shared + Layout.columns + warpgroup * C.columns_bytes();
     const u32 scales = biases + 4 * C.warp_sums();
     ptx::barrier_sync(1 + warpgroup, core::warpgroup_threads);  // every warp has read the last tile's
 #pragma unroll
@@ -177,7 +177,7 @@ class Epilogue {
                                       (columns_left() / packing - column) * bytes);
       };
       core::store_panels<C.out_rows(), C.warp_staging_bytes()>(
-          outputs, shared + C.staging_offset() + warp_ * C.warp_staging_bytes(), send);
+          outputs, shared + Layout.staging + warp_ * C.warp_staging_bytes(), send);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

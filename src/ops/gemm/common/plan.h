@@ -1,16 +1,80 @@
-// What the planners of all architectures share: the rules for a `GemmTuning`, and the order of the items.
+// What the GEMM's GPU back ends share: the rules for a `GemmTuning`, the order of the items, and the operands.
+// No choice here or in a back end changes a result's bits.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <optional>
 #include <span>
 #include <string>
 
-#include "samebits/text.h"
-#include "ops/gemm/sm90/cost.h"
-#include "ops/gemm/sm90/choose.h"
+#include "ops/backend.h"
+#include "ops/gemm/common/config.h"
+#include "ops/gemm/problem.h"
 
 namespace samebits::ops::gemm {
+
+// clang-format off
+namespace sm90 { extern const Backend<Problem> backend; }
+namespace sm100 { extern const Backend<Problem> backend; }
+// clang-format on
+
+struct Block {
+  int m;
+  int n;
+};
+
+/// A list that needs no allocation.
+struct Blocks {
+  std::array<Block, 20> all = {};
+  std::size_t count = 0;
+
+  [[nodiscard]] std::span<const Block> span() const { return {all.data(), count}; }
+};
+
+/// A tile and a cluster, and what follows from them.
+struct Choice {
+  /// At most `clusters` can run at once.
+  Choice(const Problem& p, const Config& config, ClusterShape cluster, int clusters)
+      : config(config),
+        cluster(cluster),
+        columns(static_cast<int>(ceil_div(p.n(), i64{config.out_columns()} * cluster.n))) {
+    const i64 height = i64{config.block_m} * cluster.m;
+    const i64 dense_rows = ceil_div(p.m(), height);
+    matrices = static_cast<float>(p.batch());
+    rows = static_cast<float>(dense_rows);
+    items = p.batch() * dense_rows * columns;
+    if (p.grouped()) guess_groups(p, height);
+    const i64 expected = p.grouped() ? std::lround(matrices * rows) * columns : items;
+    rounds = ceil_div<i64>(std::max<i64>(expected, 1), clusters);
+    workers = static_cast<int>(p.grouped() ? std::min<i64>(items, clusters) : ceil_div(items, rounds));
+  }
+
+  Config config;
+  ClusterShape cluster;
+  int columns;     // of items
+  float matrices;  // of `b` that are read
+  float rows;      // of items, for each of them
+  i64 items;       // at most
+  i64 rounds;
+  int workers;       // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+  float clocks = 0;  // its `cost`, once that is known
+
+ private:
+  /// The groups' sizes are on the device. Take the rows as routed at random.
+  void guess_groups(const Problem& p, i64 height) {
+    const auto m = static_cast<float>(p.m());
+    const auto groups = static_cast<float>(p.groups.count);
+    matrices = groups * (1 - std::exp(-m / groups));
+    const auto item_rows = [&](float size) { return std::max(std::ceil(size / static_cast<float>(height)), 1.0F); };
+    const float size = m / matrices;
+    const float spread = std::sqrt(size * (1 - 1 / groups));
+    rows = (item_rows(size - spread) + item_rows(size + spread)) / 2;
+    // Each group can end in a short row of items, and so can the rows on either side of them all.
+    items = std::min(p.m(), p.m() / height + p.groups.count + 2) * columns;
+  }
+};
 
 inline constexpr Block all_clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 
@@ -19,65 +83,27 @@ template <class... Words>
   fail(Error::Kind::value, "gemm: ", words...);
 }
 
-inline std::string text_of(Block shape) { return concat(shape.m, "x", shape.n); }
-
+std::string text_of(Block shape);
 inline bool given(Block shape) { return shape.m != 0 || shape.n != 0; }
-
 /// The one of `shapes` that the caller asks for.
-inline std::span<const Block> only(std::span<const Block> shapes, Block wanted, const char* name) {
-  const auto found = std::ranges::find_if(shapes, [&](Block s) { return s.m == wanted.m && s.n == wanted.n; });
-  if (found != shapes.end()) return {found, 1};
-  std::string listed;
-  for (const Block shape : shapes) listed += concat(listed.empty() ? "" : ", ", text_of(shape));
-  refuse("tuning.", name, "_m x ", name, "_n is ", text_of(wanted), ", but for these operands it must be one of ",
-         listed);
-}
-
-inline void check_cluster_fits(Block cluster, int sms) {
-  if (cluster.m * cluster.n > sms)
-    refuse("tuning asks for clusters of ", cluster.m * cluster.n, " SMs, but max_sms is ", sms);
-}
-
-inline std::optional<ClusterShape> asked_fallback(const GemmTuning& tuning) {
-  const Block wanted = {tuning.fallback_m, tuning.fallback_n};
-  if (!given(wanted)) return std::nullopt;
-  const Block shape = only(all_clusters, wanted, "fallback").front();
-  const Block preferred = {tuning.cluster_m, tuning.cluster_n};
-  if (!given(preferred))
-    refuse("tuning has a fallback of ", text_of(shape), ", so it needs cluster_m and cluster_n too");
-  if (preferred.m % shape.m != 0 || preferred.n % shape.n != 0 || shape.m * shape.n == preferred.m * preferred.n) {
-    refuse("tuning has clusters of ", text_of(preferred), " and a fallback of ", text_of(shape),
-           "; the fallback must be smaller and divide the cluster along both M and N, so that it can do a cluster's "
-           "tiles in turns");
-  }
-  return ClusterShape{shape.m, shape.n};
-}
-
+std::span<const Block> only(std::span<const Block> shapes, Block wanted, const char* name);
+void check_cluster_fits(Block cluster, int sms);
+std::optional<ClusterShape> asked_fallback(const GemmTuning& tuning);
 /// `clusters` counts those of the preferred shape.
-inline Schedule schedule_of(const Problem& problem, const Choice& choice, int clusters, const Fleet& fallback) {
-  if (choice.items > max_extent) {
-    refuse("out has ", choice.items, " tiles, but a call may have at most ", max_extent);
-  }
-  const ClusterShape cluster = choice.cluster;
-  const int height = choice.config.block_m * cluster.m;
-  const int rows = ceil_div(static_cast<int>(problem.m()), height);
-  // The tiles in flight read the least when they form a square, which for a full chip is about this tall.
-  const int band_rows = 2048 / height;
-  Schedule schedule = {.preferred = {.shape = cluster, .parts = {}, .clusters = clusters},
-                       .fallback = fallback,
-                       .items = static_cast<int>(problem.grouped() ? max_extent : choice.items),
-                       .rows = static_cast<int>(problem.m()),
-                       .band_rows = band_rows,
-                       .columns = core::Divisor(choice.columns),
-                       .items_per_matrix = core::Divisor(rows * choice.columns),
-                       .inner_batch = core::Divisor(static_cast<int>(problem.out.shape[1])),
-                       .order = {rows, choice.columns, band_rows}};
-  schedule.deal();
-  return schedule;
-}
+Schedule schedule_of(const Problem& problem, const Choice& choice, int clusters, const ClusterSet& fallback);
 
-/// A `Config` as part of a kernel's name, and as C++.
-std::string name_of(const Config& config);
-std::string expression_of(const Config& config);
+/// All of the `Config` but its tile.
+Config features_of(const Problem& problem, const Architecture& arch);
+Config with_block(Config config, Block block);
+
+/// The elements as the kernel loads them. An absent `up` is empty.
+struct Loaded {
+  View4 a;
+  View4 b;
+  View4 up;
+};
+
+/// Sets all the parameters that no tile or schedule changes. What the kernel can't read as it lies is copied first.
+Loaded set_operands(Params& params, const Problem& problem, const Config& features, Plan& plan);
 
 }  // namespace samebits::ops::gemm

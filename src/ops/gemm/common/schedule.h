@@ -38,7 +38,7 @@ struct ClusterShape {
 
 /// The clusters of one shape. An item is one tile for each block of the preferred shape, so a fallback cluster takes
 /// several turns over it.
-struct Fleet {
+struct ClusterSet {
   ClusterShape shape;
   ClusterShape parts;  // of an item
   int clusters = 0;
@@ -75,8 +75,8 @@ struct Item {
 
 /// Items are visited in bands, whatever the mix of shapes, so that those in flight share their operands in L2.
 struct Schedule {
-  Fleet preferred;
-  Fleet fallback;         // no clusters unless shapes are mixed
+  ClusterSet preferred;
+  ClusterSet fallback;    // no clusters unless shapes are mixed
   int items = 0;          // in a grouped call the offsets decide, and this is only a limit
   int rows = 0;           // M
   int band_rows = 1;      // in items
@@ -98,7 +98,7 @@ struct Schedule {
   }
 
   [[nodiscard]] constexpr bool is_fallback(int cluster_size) const { return cluster_size != preferred.shape.size(); }
-  [[nodiscard]] constexpr const Fleet& fleet(int cluster_size) const {
+  [[nodiscard]] constexpr const ClusterSet& cluster_set(int cluster_size) const {
     return is_fallback(cluster_size) ? fallback : preferred;
   }
 

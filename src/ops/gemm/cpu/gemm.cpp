@@ -60,8 +60,8 @@ void promote(const BlockScales& a, const BlockScales& b, const Tile& tile, i64 b
 /// A 16-bit sum stays in the tensor core's accumulator, unless FP32 scales must multiply its parts. FP8's is too narrow
 /// for that, and always starts afresh on each panel.
 void accumulate(const Problem& problem, const Matrices& weights, const Tile& tile, Accumulators& totals) {
-  const DType a_type = problem.decoded() ? decoded_type(problem.a.elements.dtype) : problem.a.elements.dtype;
-  const DType b_type = problem.decoded() ? a_type : weights.elements.dtype;
+  const DType a_type = problem.dequantized() ? dequantized_type(problem.a.elements.dtype) : problem.a.elements.dtype;
+  const DType b_type = problem.dequantized() ? a_type : weights.elements.dtype;
   const int block = is_fp8(a_type) ? cpu::core_fp8.block : cpu::core_16_bit.block;
   const bool promotes = is_fp8(a_type) || scales_partial_sums(weights.blocks.format);
   PanelReader a(problem.a, a_type, {tile.outer, tile.inner, tile.row, tile.rows, tile.rows});

@@ -12,13 +12,13 @@
 
 namespace samebits::ops::gemm {
 
-/// What each byte of elements decodes to under each one-byte scale: one 16-bit code, or two for FP4.
+/// What each byte of elements dequantizes to under each one-byte scale: one 16-bit code, or two for FP4.
 template <DType element, DType scale, DType to>
-struct DecodeTable {
+struct DequantizeTable {
   static constexpr bool pairs = element == DType::e2m1x2;
   std::array<std::array<std::conditional_t<pairs, u32, u16>, 256>, 256> codes;
 
-  DecodeTable() {
+  DequantizeTable() {
     for (u32 scale_code = 0; scale_code < 256; ++scale_code) {
       const float factor = cpu::decode(scale, scale_code);
       const auto scaled = [&](u32 code) { return cpu::encode(to, cpu::decode(element, code) * factor); };
@@ -39,7 +39,7 @@ class PanelReader {
     int padded;  // with rows of zeros
   };
 
-  /// The panels have the type `to`, which is the elements' own, or the 16-bit one that they are decoded to.
+  /// The panels have the type `to`, which is the elements' own, or the 16-bit one that they are dequantized to.
   PanelReader(const Matrices& matrices, DType to, const Rows& rows)
       : view_(matrices.elements), blocks_(matrices.blocks), to_(to), rows_(rows) {}
 
@@ -59,7 +59,7 @@ class PanelReader {
     if (to_ == view_.dtype) {
       size == 1 ? gather<1>(from) : gather<2>(from);
     } else {
-      to_ == DType::f16 ? decode_to<DType::f16>(from, k) : decode_to<DType::bf16>(from, k);
+      to_ == DType::f16 ? dequantize_to<DType::f16>(from, k) : dequantize_to<DType::bf16>(from, k);
     }
     return {copy_[0], sizeof copy_[0], to_, rows_.padded};
   }
@@ -87,17 +87,17 @@ class PanelReader {
   }
 
   template <DType to>
-  void decode_to(const Source& from, i64 k) {
+  void dequantize_to(const Source& from, i64 k) {
     using enum DType;
-    if (blocks_.format == Format::nvfp4) return decode<e2m1x2, e4m3, to>(from, k);
-    if (blocks_.format == Format::mxfp4) return decode<e2m1x2, e8m0, to>(from, k);
-    view_.dtype == e4m3 ? decode<e4m3, e8m0, to>(from, k) : decode<e5m2, e8m0, to>(from, k);
+    if (blocks_.format == Format::nvfp4) return dequantize<e2m1x2, e4m3, to>(from, k);
+    if (blocks_.format == Format::mxfp4) return dequantize<e2m1x2, e8m0, to>(from, k);
+    view_.dtype == e4m3 ? dequantize<e4m3, e8m0, to>(from, k) : dequantize<e5m2, e8m0, to>(from, k);
   }
 
-  /// FP8 without one-byte scales decodes as MXFP8 does under a scale of 1.
+  /// FP8 without one-byte scales dequantizes as MXFP8 does under a scale of 1.
   template <DType element, DType scale, DType to>
-  void decode(const Source& from, i64 k) {
-    static const DecodeTable<element, scale, to> table;
+  void dequantize(const Source& from, i64 k) {
+    static const DequantizeTable<element, scale, to> table;
     constexpr i64 block_values = block_length(scale == DType::e4m3 ? Format::nvfp4 : Format::mxfp8);
     constexpr i64 block_bytes = table.pairs ? block_values / 2 : block_values;
     const auto [first, row_bytes, step, count] = from;
@@ -109,11 +109,11 @@ class PanelReader {
       i64 at = blocks_.offset(rows_.outer, rows_.inner, rows_.first + row) + k / block_values * scale_step;
       for (i64 start = 0; start < count; start += block_bytes, at += scale_step) {
         const auto& codes = table.codes[scales != nullptr ? scales[at] : e8m0_code(1)];
-        u8* decoded = &copy_[row][start * i64{sizeof codes[0]}];
+        u8* dequantized = &copy_[row][start * i64{sizeof codes[0]}];
         if (step == 1 && start + block_bytes <= count) {  // the same, with constants for the compiler
-          look_up(codes, bytes + start, 1, block_bytes, decoded);
+          look_up(codes, bytes + start, 1, block_bytes, dequantized);
         } else {
-          look_up(codes, bytes + start * step, step, lesser(block_bytes, count - start), decoded);
+          look_up(codes, bytes + start * step, step, lesser(block_bytes, count - start), dequantized);
         }
       }
     }
@@ -121,9 +121,10 @@ class PanelReader {
 
   template <class Code>
   [[gnu::always_inline]] static void look_up(const std::array<Code, 256>& codes, const u8* bytes, i64 step, i64 count,
-                                             u8* decoded) {
+                                             u8* dequantized) {
 #pragma GCC unroll 32
-    for (i64 i = 0; i < count; ++i) std::memcpy(decoded + i * i64{sizeof(Code)}, &codes[bytes[i * step]], sizeof(Code));
+    for (i64 i = 0; i < count; ++i)
+      std::memcpy(dequantized + i * i64{sizeof(Code)}, &codes[bytes[i * step]], sizeof(Code));
   }
 
   const View4& view_;

@@ -10,27 +10,39 @@ namespace samebits::ops::gemm::sm100 {
 /// A block's tile has a row for each lane of tensor memory.
 inline constexpr int block_m = core::tensor_lanes;
 
+/// Offsets in shared memory. The stages come first.
+struct SharedLayout {
+  EpilogueLayout epilogue;
+  int reply;  // of launch control
+  int mailbox;
+  int barriers;
+  int tensor_address;  // where tensor memory was allocated
+  int bytes;
+};
+
 struct Config {
-  gemm::Config gemm;  // the features and the tile. Its layouts are Hopper's, and don't hold here.
+  gemm::Config gemm;  // the features and the tile. Its stages are Hopper's, and don't hold here.
   u16 pair_size = 1;  // 2: two blocks share each product, and hold half of b's tile each
+
+  SB_KERNEL(gemm::sm100::gemm_sm100, "ops/gemm/sm100/gemm.cuh", gemm, pair_size);
 
   SB_CONSTEVAL bool paired() const { return pair_size == 2; }
   /// The tensor core applies one-byte scales itself, if both operands have the same format. Other quantized operands
-  /// that Hopper decodes are decoded here too.
+  /// that Hopper dequantizes are dequantized here too.
   SB_CONSTEVAL bool native() const { return scales_elements(gemm.a_blocks) && gemm.a_blocks == gemm.b_blocks; }
-  SB_CONSTEVAL bool decodes_b() const { return gemm.decoded() && !native(); }
-  SB_CONSTEVAL bool decodes_a() const { return gemm.decodes_a() && !native(); }
-  SB_CONSTEVAL bool prepared() const { return gemm.decoded(); }
+  SB_CONSTEVAL bool dequantizes_b() const { return gemm.dequantized() && !native(); }
+  SB_CONSTEVAL bool dequantizes_a() const { return gemm.dequantizes_a() && !native(); }
+  SB_CONSTEVAL bool prepared() const { return gemm.dequantized(); }
   SB_CONSTEVAL bool promotes() const { return prepared() ? scales_partial_sums(gemm.b_blocks) : is_fp8(gemm.a); }
 
   SB_CONSTEVAL core::Mma mma() const {
     using enum core::MmaKind;
-    const DType a = decodes_b() ? gemm.multiplied() : gemm.a;
+    const DType a = dequantizes_b() ? gemm.multiplied() : gemm.a;
     const core::MmaKind scaled = gemm.a_blocks == Format::mxfp8 ? mxf8 : gemm.a_blocks == Format::mxfp4 ? mxf4 : nvf4;
     const core::MmaKind plain = is_fp8(a) ? f8 : f16;
     return {.kind = native() ? scaled : plain,
             .a = a,
-            .b = decodes_b() ? a : gemm.b,
+            .b = dequantizes_b() ? a : gemm.b,
             .m = block_m * pair_size,
             .n = gemm.block_n,
             .b_transposed = gemm.b_transposed};
@@ -61,14 +73,14 @@ struct Config {
   /// Of each operand, in a stage. Both blocks of a pair hold all of b's.
   SB_CONSTEVAL int scale_tiles() const { return mma().step_scales() * steps / 4; }
 
-  // A stage: the tiles of `a` and `b`, those that are decoded as they were loaded, and the scale tiles of each.
+  // A stage: the tiles of `a` and `b`, those that are dequantized as they were loaded, and the scale tiles of each.
   SB_CONSTEVAL int b_offset() const { return a_tile().bytes(); }
   SB_CONSTEVAL int tiles_bytes() const { return b_offset() + b_tile().bytes(); }
   SB_CONSTEVAL int b_load_bytes() const { return b_maps() * b_load().bytes(); }
-  SB_CONSTEVAL int b_load_offset() const { return decodes_b() ? tiles_bytes() : b_offset(); }
-  SB_CONSTEVAL int a_load_offset() const { return decodes_a() ? b_load_offset() + b_load_bytes() : 0; }
+  SB_CONSTEVAL int b_load_offset() const { return dequantizes_b() ? tiles_bytes() : b_offset(); }
+  SB_CONSTEVAL int a_load_offset() const { return dequantizes_a() ? b_load_offset() + b_load_bytes() : 0; }
   SB_CONSTEVAL int scales_offset() const {
-    return b_load_offset() + b_load_bytes() + (decodes_a() ? a_load().bytes() : 0);
+    return b_load_offset() + b_load_bytes() + (dequantizes_a() ? a_load().bytes() : 0);
   }
   SB_CONSTEVAL int stage_bytes() const { return scales_offset() + 2 * scale_tiles() * core::scale_tile_bytes; }
 
@@ -80,19 +92,22 @@ struct Config {
     return plain;
   }
 
-  // Shared memory: the stages, the epilogue's part, launch control's reply, the mail, the barriers, and the address of
-  // the tensor memory.
-  static constexpr int tail_bytes = reply_bytes + core::mailbox_bytes(sizeof(Tile)) + 8 * barrier_kinds * max_slots + 4;
-  SB_CONSTEVAL int epilogue_bytes() const { return epilogue().mailbox_offset() - epilogue().staging_offset(); }
-  SB_CONSTEVAL int stages() const {
-    return lesser((core::sm100_shared_bytes - epilogue_bytes() - tail_bytes) / stage_bytes(), max_slots);
+  SB_CONSTEVAL SharedLayout shared_with(int stages) const {
+    const gemm::Config plain = epilogue();
+    Allocator shared(stages * stage_bytes());
+    return {.epilogue = {.staging = shared.take(plain.consumer_warps() * plain.warp_staging_bytes()),
+                         .columns = shared.take(plain.consumers() * plain.columns_bytes())},
+            .reply = shared.take(reply_bytes),
+            .mailbox = shared.take(core::mailbox_bytes(sizeof(Tile))),
+            .barriers = shared.take(8 * barrier_kinds * max_slots),
+            .tensor_address = shared.take(4),
+            .bytes = shared.end()};
   }
-  SB_CONSTEVAL int epilogue_offset() const { return stages() * stage_bytes(); }
-  SB_CONSTEVAL int reply_offset() const { return epilogue_offset() + epilogue_bytes(); }
-  SB_CONSTEVAL int mailbox_offset() const { return reply_offset() + reply_bytes; }
-  SB_CONSTEVAL int barrier_offset() const { return mailbox_offset() + core::mailbox_bytes(sizeof(Tile)); }
-  SB_CONSTEVAL int tensor_address_offset() const { return shared_bytes() - 4; }
-  SB_CONSTEVAL int shared_bytes() const { return reply_offset() + tail_bytes; }
+  /// The stages take what the rest leaves.
+  SB_CONSTEVAL int stages() const {
+    return lesser((1024 * gemm.shared_kib - shared_with(0).bytes) / stage_bytes(), max_slots);
+  }
+  SB_CONSTEVAL SharedLayout shared() const { return shared_with(stages()); }
 
   // Tensor memory: the buffers of sums, and then each stage's scales. Nothing orders a copy after earlier products, so
   // scales are overwritten only once their stage has been consumed.

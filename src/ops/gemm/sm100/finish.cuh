@@ -76,15 +76,13 @@ template <Config C>
 SB_INLINE void finish_tiles(const gemm::Params& p, Machine<C>& m, u32 shared, int warp) {
   constexpr gemm::Config plain = C.epilogue();
   constexpr int columns = plain.block_n;
-  // The epilogue finds its memory at the offsets of Hopper's layout.
-  const u32 base = shared + C.epilogue_offset() - plain.staging_offset();
   // A warp reaches 32 lanes, and shares them with one of the other warpgroup.
   const int row = warp % core::warpgroup_warps * core::warp_threads + warp / core::warpgroup_warps * core::warp_rows;
   const u32 buffers = m.tensor_memory() + core::tensor_offset(row, 0);
   const float tensor_scale = p.alpha * p.a_scales.of_row(0, 0, 0) * p.b_columns.scales.of_row(0, 0, 0);
   Cursor buffer;
   m.follow([&](const Tile& tile, int k_blocks) {
-    Epilogue<plain> epilogue(p, tile, warp, 0);
+    Epilogue<plain, C.shared().epilogue> epilogue(p, tile, warp, 0);
     epilogue.start_rows(row);
     float sums[columns / 2] = {};
     if constexpr (C.promotes()) {
@@ -99,7 +97,7 @@ SB_INLINE void finish_tiles(const gemm::Params& p, Machine<C>& m, u32 shared, in
         read_sums<columns>(buffers + slot * columns, [&](int i, float sum) { sums[i] = sum; });
       });
     }
-    epilogue.finish(sums, tensor_scale, base);
+    epilogue.finish(sums, tensor_scale, shared);
   });
   if constexpr (plain.aligned) core::wait_for_staging();
 }

@@ -23,7 +23,7 @@ SB_INLINE void set_up(const gemm::Params& p, const Machine<C>& m, u32 shared) {
   }
   if constexpr (C.paired()) ptx::cluster_sync();  // a pair allocates together, so both blocks must have started
   if (core::warp_index() == multiplier_warp) {
-    ptx::tensor_allocate<C.paired()>(shared + C.tensor_address_offset(), C.tensor_columns());
+    ptx::tensor_allocate<C.paired()>(shared + C.shared().tensor_address, C.tensor_columns());
   }
   ptx::tensor_fence_before_sync();
 }
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm100(const __grid_consta
     if (!C.prepared() || warp < finisher_warps) return finish_tiles<C>(p, m, shared, warp);
     const int thread = static_cast<int>(threadIdx.x % core::warpgroup_threads);
     if constexpr (C.native()) retile_scales<C>(p, m, thread);
-    if constexpr (C.decodes_b()) decode_operands<C>(p, m, thread);
+    if constexpr (C.dequantizes_b()) dequantize_operands<C>(p, m, thread);
   };
   constexpr int registers = C.prepared() ? 144 : 224;
   core::run_roles<2, C.consumers(), registers>([&] { set_up<C>(p, m, shared); }, produce, consume);

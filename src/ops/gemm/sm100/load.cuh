@@ -39,7 +39,7 @@ SB_INLINE void load_tiles(const Params& params, Machine<C>& m) {
   constexpr int b_offset = C.b_load_offset();
   constexpr int b_step = C.block_k() / values_in(C.gemm.b);
   const ClusterShape preferred = p.schedule.preferred.shape;
-  const ClusterShape live = p.schedule.fleet(m.cluster_size()).shape;
+  const ClusterShape live = p.schedule.cluster_set(m.cluster_size()).shape;
   const Share of_a = share_of_a(preferred, live, m.rank());
   const Share of_b = share_of_b(preferred, live, m.rank(), C.paired());
   // A pair's odd block has the second half of b's tile. In a gated one, that is the up values.

@@ -11,10 +11,10 @@ namespace samebits::ops::gemm::sm100 {
 template <Config C>
 class Machine {
  public:
-  static_assert(core::fits_shared_memory<C.shared_bytes(), core::sm100_shared_bytes>() && C.stages() > 1);
+  static_assert(core::fits_shared_memory<C.shared().bytes, 1024 * C.gemm.shared_kib>() && C.stages() > 1);
   static_assert(C.tensor_columns() <= core::tensor_columns && C.gemm.block_m == block_m);
 
-  SB_INLINE explicit Machine(u32 shared) : shared_(shared), mailbox_(shared + C.mailbox_offset()) {}
+  SB_INLINE explicit Machine(u32 shared) : shared_(shared), mailbox_(shared + C.shared().mailbox) {}
 
   /// One thread calls this, before the cluster synchronizes.
   SB_INLINE void init() const {
@@ -39,7 +39,7 @@ class Machine {
   /// The address of the block's tensor memory.
   [[nodiscard]] SB_INLINE u32 tensor_memory() const {
     ptx::tensor_fence_after_sync();
-    return core::uniform(static_cast<int>(ptx::load_u32(shared_ + C.tensor_address_offset())));
+    return core::uniform(static_cast<int>(ptx::load_u32(shared_ + C.shared().tensor_address)));
   }
 
   SB_INLINE void wait(Barrier kind, int slot, u32 parity) const {
@@ -67,10 +67,10 @@ class Machine {
   }
 
   SB_INLINE void ask_for_cluster() const {
-    if (ptx::elect_one()) ptx::try_cancel_cluster(shared_ + C.reply_offset(), barrier(Barrier::replied, 0));
+    if (ptx::elect_one()) ptx::try_cancel_cluster(shared_ + C.shared().reply, barrier(Barrier::replied, 0));
   }
   [[nodiscard]] SB_INLINE int read_reply() const {
-    return core::uniform(ptx::cancelled_block(shared_ + C.reply_offset()));
+    return core::uniform(ptx::cancelled_block(shared_ + C.shared().reply));
   }
 
   SB_INLINE void send(const Tile& tile) { mailbox_.send(tile); }
@@ -89,7 +89,7 @@ class Machine {
 
  private:
   static constexpr int stage_bytes = C.stage_bytes();
-  static constexpr int barrier_offset = C.barrier_offset();
+  static constexpr int barrier_offset = C.shared().barriers;
 
   u32 shared_;
   core::Mailbox<Tile> mailbox_;

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "ops/gemm/common/plan.h"
+#include "ops/gemm/sm100/variants.h"
+#include "ops/tensor_maps.h"
 
 namespace samebits::ops::gemm::sm100 {
 namespace {
@@ -32,8 +33,8 @@ ClusterShape fallback_shape(ClusterShape preferred, const GemmTuning& tuning) {
 }
 
 /// The widest tile that leaves no SM without one, or else the narrowest.
-Choice choose(const Problem& p, const GemmTuning& tuning, ClusterShape cluster, int resident) {
-  const gemm::Config features = features_of(p);
+Choice choose(const Problem& p, const gemm::Config& features, ClusterShape cluster, int resident) {
+  const GemmTuning& tuning = p.tuning;
   const Blocks possible = blocks(features, pair_size_of(cluster));
   const Block wanted = {tuning.block_m, tuning.block_n};
   const auto tiles = given(wanted) ? only(possible.span(), wanted, "block") : possible.span();
@@ -43,7 +44,45 @@ Choice choose(const Problem& p, const GemmTuning& tuning, ClusterShape cluster, 
   return choice(found != tiles.end() ? *found : tiles.back());
 }
 
+void list_tiles(const gemm::Config& features, Plan& plan) {
+  for (const int pair_size : {1, 2}) {
+    const Blocks tiles = blocks(features, pair_size);
+    for (const Block block : tiles.span()) plan.list(config_of(features, block, pair_size));
+  }
+}
+
+void plan_gemm(const Problem& problem, Plan& plan) {
+  if (plan.lists()) list_tiles(features_of(problem, plan.arch()), plan);
+  if (problem.empty()) return;
+
+  const Tactic tactic = choose_tactic(problem, plan);
+  const Config& config = tactic.config;
+  Params all = {.gemm = {}, .launch_control = tactic.launch_control ? 1 : 0};
+  gemm::Params& params = all.gemm;
+  params.schedule = tactic.schedule;
+  params.k_blocks = tactic.k_blocks;
+  const Loaded loaded = set_operands(params, problem, config.gemm, plan);
+  if (config.gemm.aligned) params.out = matrix_map(plan, problem.out, config.epilogue().out_rows());
+  if (tactic.k_blocks > 0) {
+    const ClusterShape shape = tactic.schedule.preferred.shape;
+    const int b_slices = share_of_b(shape, shape, 0, config.paired()).slices;
+    params.a = matrix_map(plan, loaded.a, config.a_load(), share_of_a(shape, shape, 0).slices);
+    params.b = matrix_map(plan, loaded.b, config.b_load(), b_slices);
+    if (config.gemm.gated()) params.up = matrix_map(plan, loaded.up, config.b_load(), b_slices);
+  }
+  plan.launch(config, tactic.launch(), all);
+}
+
+void list_representatives(Plan& plan) {
+  for (Config config : variants) {
+    config.gemm.shared_kib = plan.arch().shared_kib;
+    plan.list(config);
+  }
+}
+
 }  // namespace
+
+constexpr Backend<Problem> backend = {Backend<Problem>::supports_all, plan_gemm, list_representatives};
 
 Config config_of(const gemm::Config& features, Block block, int pair_size) {
   Config config = {with_block(features, block), static_cast<u16>(pair_size)};
@@ -67,23 +106,17 @@ Blocks blocks(const gemm::Config& features, int pair_size) {
   return result;
 }
 
-Kernel kernel_of(const Config& config) {
-  return {.name = concat("gemm_sm100_", name_of(config.gemm), config.paired() ? "_paired" : ""),
-          .header = "ops/gemm/sm100/gemm.cuh",
-          .expression = concat("samebits::ops::gemm::sm100::gemm_sm100<samebits::ops::gemm::sm100::Config{",
-                               expression_of(config.gemm), ", ", config.pair_size, "}>")};
-}
-
-Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& whole_gpu, int max_sms) {
-  const int sms = whole_gpu.limited_to(max_sms).sms;
+Tactic choose_tactic(const Problem& problem, const Plan& plan) {
+  const GemmTuning& tuning = problem.tuning;
+  const int sms = plan.traits().sms;
   const ClusterShape cluster = preferred_shape(problem, tuning, sms);
   const ClusterShape fallback = fallback_shape(cluster, tuning);
   const int resident = sms / cluster.size();
-  const Choice choice = choose(problem, tuning, cluster, resident);
+  const Choice choice = choose(problem, features_of(problem, plan.arch()), cluster, resident);
   // Under launch control the grid has a cluster for every item, so it can't be held to some of the SMs.
   const bool wanted =
       tuning.scheduler == GemmScheduler::planned ? choice.items > resident : tuning.scheduler == GemmScheduler::queue;
-  const bool launch_control = wanted && whole_gpu.arch->launch_control && sms == whole_gpu.sms;
+  const bool launch_control = wanted && plan.arch().launch_control && sms == plan.all_sms();
   const int clusters = launch_control ? static_cast<int>(std::min(choice.items, max_clusters)) : choice.workers;
   const Config config = config_of(choice.config, {block_m, choice.config.block_n}, pair_size_of(cluster));
   return {.config = config,

@@ -1,12 +1,12 @@
 // Chooses Blackwell's kernel and schedule. Nobody has timed them, so this is a rule of thumb and not a cost model.
 #pragma once
 
-#include "ops/gemm/sm90/choose.h"
+#include "ops/gemm/common/plan.h"
 #include "ops/gemm/sm100/config.h"
 
 namespace samebits::ops::gemm::sm100 {
 
-struct Plan {
+struct Tactic {
   Config config;
   Schedule schedule;
   int k_blocks;
@@ -19,7 +19,7 @@ struct Plan {
     return {.blocks = schedule.preferred.clusters * preferred,
             .threads = config.threads(),
             .cluster = fallback,
-            .shared_bytes = config.shared_bytes(),
+            .shared_bytes = config.shared().bytes,
             .preferred_cluster = preferred > fallback ? preferred : 0};
   }
 };
@@ -27,9 +27,8 @@ struct Plan {
 /// The tiles that have a kernel with these features, widest first.
 Blocks blocks(const gemm::Config& features, int pair_size);
 Config config_of(const gemm::Config& features, Block block, int pair_size);
-Kernel kernel_of(const Config& config);
 
-/// Throws if `tuning` asks for what has no kernel. The output is not empty.
-Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& whole_gpu, int max_sms = 0);
+/// Throws if the problem's tuning asks for what has no kernel. The problem is not empty.
+Tactic choose_tactic(const Problem& problem, const Plan& plan);
 
 }  // namespace samebits::ops::gemm::sm100

@@ -1,4 +1,4 @@
-// The preparers, one warpgroup. They put a stage's one-byte scales into the tensor core's tiles, or else decode its
+// The preparers, one warpgroup. They put a stage's one-byte scales into the tensor core's tiles, or else dequantize its
 // quantized operands to 16 bits. Either way they fetch scales before they wait for the stage.
 #pragma once
 
@@ -31,33 +31,33 @@ SB_INLINE void retile_scales(const gemm::Params& p, Machine<C>& m, int thread) {
   });
 }
 
-/// One thread's part of an operand that is decoded from `Loaded` to `Decoded`: some steps of one row.
-template <core::TileShape Loaded, core::TileShape Decoded, Format F>
-class RowDecoder {
+/// One thread's part of an operand that is dequantized from `Loaded` to `Dequantized`: some steps of one row.
+template <core::TileShape Loaded, core::TileShape Dequantized, Format F>
+class RowDequantizer {
  public:
-  static SB_INLINE int row(int thread) { return thread % Decoded.rows; }
+  static SB_INLINE int row(int thread) { return thread % Dequantized.rows; }
 
-  SB_INLINE RowDecoder(RowScales<F> scales, int thread) : scales_(scales), thread_(thread) { fetch(0); }
+  SB_INLINE RowDequantizer(RowScales<F> scales, int thread) : scales_(scales), thread_(thread) { fetch(0); }
 
-  SB_INLINE void decode(u32 from, u32 to, int block) {
-    using Of = Decoder<Loaded.dtype, F, Decoded.dtype>;
+  SB_INLINE void dequantize(u32 from, u32 to, int block) {
+    using Of = Dequantizer<Loaded.dtype, F, Dequantized.dtype>;
     const u32 codes = codes_;
     fetch(block + 1);
 #pragma unroll
     for (int i = 0; i < own_steps; ++i) {
-      const int step = thread_ / Decoded.rows * own_steps + i;
+      const int step = thread_ / Dequantized.rows * own_steps + i;
       u32 scales = 0;
       if constexpr (scales_elements(F)) scales = Of::scales(codes >> step * step_k / block_length(F) * 8 & 0xFF, 0);
-      decode_step<Of, Loaded, Decoded>(from, to, row(thread_), step, scales);
+      dequantize_step<Of, Loaded, Dequantized>(from, to, row(thread_), step, scales);
     }
   }
 
  private:
-  static constexpr int own_steps = Config::steps * Decoded.rows / core::warpgroup_threads;
+  static constexpr int own_steps = Config::steps * Dequantized.rows / core::warpgroup_threads;
 
   SB_INLINE void fetch(int block) {
     if constexpr (scales_elements(F)) {
-      constexpr int count = Decoded.columns / block_length(F);
+      constexpr int count = Dequantized.columns / block_length(F);
       codes_ = scales_.template codes<count>(block * count);
     }
   }
@@ -68,9 +68,9 @@ class RowDecoder {
 };
 
 template <Config C>
-SB_INLINE void decode_operands(const gemm::Params& p, Machine<C>& m, int thread) {
-  using A = RowDecoder<C.a_load(), C.a_tile(), C.gemm.a_blocks>;
-  using B = RowDecoder<C.rows_of(C.gemm.b, C.b_rows()), C.b_tile(), C.gemm.b_blocks>;
+SB_INLINE void dequantize_operands(const gemm::Params& p, Machine<C>& m, int thread) {
+  using A = RowDequantizer<C.a_load(), C.a_tile(), C.gemm.a_blocks>;
+  using B = RowDequantizer<C.rows_of(C.gemm.b, C.b_rows()), C.b_tile(), C.gemm.b_blocks>;
   constexpr int a_from = C.a_load_offset();
   constexpr int b_from = C.b_load_offset();
   constexpr int b_to = C.b_offset();
@@ -81,8 +81,8 @@ SB_INLINE void decode_operands(const gemm::Params& p, Machine<C>& m, int thread)
     B b(RowScales<C.gemm.b_blocks>::template of_b<C>(p, tile, column), thread);
     for (int block = 0; block < k_blocks; ++block) {
       prepare_stage(m, stage, [&](int slot) {
-        if constexpr (C.decodes_a()) a.decode(m.stage(slot) + a_from, m.stage(slot), block);
-        b.decode(m.stage(slot) + b_from, m.stage(slot) + b_to, block);
+        if constexpr (C.dequantizes_a()) a.dequantize(m.stage(slot) + a_from, m.stage(slot), block);
+        b.dequantize(m.stage(slot) + b_from, m.stage(slot) + b_to, block);
       });
     }
   });

@@ -121,10 +121,10 @@ template <class Machine, class Find, class Visit>
 constexpr void walk_tiles(Machine& m, const Work& work, Find find, Visit visit) {
   const Schedule& schedule = work.schedule;
   const int size = schedule.preferred.shape.size();
-  const Fleet& fleet = schedule.fleet(m.cluster_size());
+  const ClusterSet& cluster_set = schedule.cluster_set(m.cluster_size());
   Cursor reply;
   for (int block = m.block(); block >= 0; block = work.launch_control ? take_over_block(m, reply) : -1) {
-    const core::Cell place = fleet.place(m.rank(), block % size / m.cluster_size());
+    const core::Cell place = cluster_set.place(m.rank(), block % size / m.cluster_size());
     Item item = {};
     for (int index = block / size; index < schedule.items && find(index, item); index += schedule.preferred.clusters) {
       Tile tile = schedule.tile(item, place, work.extent, work.k_blocks);

@@ -38,7 +38,7 @@ inline constexpr std::array variants = [] {
       paired(128, {.a = e2m1x2, .b = e2m1x2, .out = bf16, .a_blocks = mxfp4, .b_blocks = mxfp4, .activation = swiglu}),
       alone(128, {.a = e2m1x2, .b = e2m1x2, .out = bf16, .a_blocks = nvfp4, .b_blocks = nvfp4, .has_residual = true, .residual = bf16}),
       paired(128, {e2m1x2, e2m1x2, e2m1x2, nvfp4, nvfp4, nvfp4}),
-      // Decoded operands.
+      // Dequantized operands.
       alone(128, {f16, e4m3, f16, plain, fp8_1x128}),
       paired(64, {.a = bf16, .b = e2m1x2, .out = bf16, .b_blocks = mxfp4, .grouped = true, .activation = swiglu}),
       alone(64, {e2m1x2, e4m3, f32, nvfp4, fp8_1x128}),

@@ -1,27 +1,21 @@
 #include "ops/gemm/sm90/choose.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <numeric>
 #include <optional>
-#include <string>
 
-#include "samebits/text.h"
-#include "ops/gemm/common/plan.h"
-#include "ops/tma_views.h"
+#include "ops/gemm/sm90/cost.h"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 namespace {
-
-constexpr const char* activations[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
 
 constexpr Block direct_blocks[] = {{192, 128}, {192, 96},  {192, 80}, {128, 256}, {128, 224}, {128, 192}, {128, 160},
                                    {128, 128}, {128, 112}, {128, 96}, {128, 80},  {128, 64},  {64, 128},  {64, 96},
                                    {64, 64},   {64, 48},   {64, 32},  {32, 64},   {32, 32},   {32, 16}};
-constexpr Block decoded_blocks[] = {{256, 128}, {224, 128}, {192, 128}, {160, 128}, {128, 128}, {128, 64},
-                                    {96, 128},  {96, 64},   {64, 192},  {64, 128},  {64, 64},   {32, 64},
-                                    {32, 32},   {16, 128},  {16, 96},   {16, 64},   {16, 32}};
+constexpr Block dequantized_blocks[] = {{256, 128}, {224, 128}, {192, 128}, {160, 128}, {128, 128}, {128, 64},
+                                        {96, 128},  {96, 64},   {64, 192},  {64, 128},  {64, 64},   {32, 64},
+                                        {32, 32},   {16, 128},  {16, 96},   {16, 64},   {16, 32}};
 
 int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
   const int size = cluster.m * cluster.n;
@@ -31,12 +25,12 @@ int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
 /// Whether the planner weighs this cluster unasked. The others have a block that would always be spare, or never win.
 bool may_pay(Block cluster, const Config& c, i64 m) {
   if (m <= i64{cluster.m / 2} * c.block_m) return false;
-  if (cluster.m * cluster.n == 4) return !c.decoded() && !c.grouped && c.scale_warps() == 0;
-  return cluster.n == 1 || c.decoded();
+  if (cluster.m * cluster.n == 4) return !c.dequantized() && !c.grouped && c.scale_warps() == 0;
+  return cluster.n == 1 || c.dequantized();
 }
 
 Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
-  const Config features = features_of(p, tuning);
+  const Config features = features_of(p, *gpu.arch);
   const Blocks possible = blocks(features);
   const Block wanted_block = {tuning.block_m, tuning.block_n};
   const Block wanted = {tuning.cluster_m, tuning.cluster_n};
@@ -65,7 +59,7 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
 }
 
 /// The fallback clusters take the SMs that the preferred ones leave, if there is work for them.
-Fleet fallback_fleet(const Choice& choice, const GemmTuning& tuning, int spare_sms) {
+ClusterSet fallback_set(const Choice& choice, const GemmTuning& tuning, int spare_sms) {
   const std::optional<ClusterShape> shape = asked_fallback(tuning);
   if (!shape) return {.shape = choice.cluster, .parts = {}};
   return {.shape = *shape, .parts = {}, .clusters = choice.rounds > 1 ? spare_sms / shape->size() : 0};
@@ -83,101 +77,39 @@ int early_stages(const Choice& choice, int k_blocks, int sms) {
 
 }  // namespace
 
-bool reads_b_transposed(const Problem& problem) {
-  const View4& b = problem.b.elements;
-  return is_16_bit(b.dtype) && problem.k() > 1 && !runtime::tma_can_address(b) &&
-         runtime::tma_can_address(transposed(b)) &&
-         (!is_gated(problem.activation.kind) || runtime::tma_can_address(transposed(problem.up.elements)));
-}
-
-Config features_of(const Problem& problem, const GemmTuning& tuning) {
-  const auto by_rows = [](Format blocks) { return scales_partial_sums(blocks) ? Format::fp8_1x128 : blocks; };
-  return {.a = problem.a.elements.dtype,
-          .b = problem.b.elements.dtype,
-          .out = problem.out.dtype,
-          .a_blocks = by_rows(problem.a.blocks.format),
-          .b_blocks = problem.decoded() ? by_rows(problem.b.blocks.format) : problem.b.blocks.format,
-          .out_format = problem.out_scales.format,
-          .b_transposed = reads_b_transposed(problem),
-          .aligned = tma_can_store(problem.out) && (!problem.residual || runtime::tma_can_address(*problem.residual)),
-          .row_scales = problem.a.scales.vary() || problem.b.scales.vary(),
-          .grouped = problem.grouped(),
-          .queued = problem.grouped() || tuning.scheduler == GemmScheduler::queue,
-          .activation = problem.activation.kind,
-          .has_residual = problem.residual.has_value(),
-          .residual = problem.residual ? problem.residual->dtype : DType::f32};
-}
-
-Config with_block(Config config, Block block) {
-  config.block_m = static_cast<u16>(block.m);
-  config.block_n = static_cast<u16>(block.n);
-  return config;
-}
-
 Blocks blocks(const Config& features) {
-  // A transposed b comes in panels of 64 columns. A warp must hold whole blocks of a quantized output, and a decoding
-  // or quantizing one at least 32 columns.
-  const bool needs_32 = features.decoded() || features.out_format != Format::plain;
+  // A transposed b comes in panels of 64 columns. A warp must hold whole blocks of a quantized output, and a
+  // dequantizing or quantizing one at least 32 columns.
+  const bool needs_32 = features.dequantized() || features.out_format != Format::plain;
   const int column_unit =
       std::max({features.b_transposed ? 64 : 16, needs_32 ? 32 : 0, block_length(features.out_format)});
   // Each half of a gated tile must lie within one block of scales, and quantized outputs must make whole panels.
   const bool shared_scales = features.b_blocks == Format::fp8_128x128;
   const bool needs_power_of_2 = (features.gated() && shared_scales) || features.out_format != Format::plain;
   Blocks result;
-  for (const Block block : features.decoded() ? std::span<const Block>(decoded_blocks) : direct_blocks) {
+  for (const Block block : features.dequantized() ? std::span<const Block>(dequantized_blocks) : direct_blocks) {
     const Config config = with_block(features, block);
     if (config.warp_columns() % column_unit != 0) continue;
     if (needs_power_of_2 && !std::has_single_bit(static_cast<u32>(config.warp_sums()))) continue;
     // A tile may meet only two blocks of scales.
     if (shared_scales && block.n - std::gcd(block.n, 128) > 128) continue;
-    // Groups count their items by shifts, and threads share the decoding of `a` evenly.
-    if ((features.grouped || config.decodes_a()) && !std::has_single_bit(static_cast<u32>(block.m))) continue;
+    // Groups count their items by shifts, and threads share the dequantizing of `a` evenly.
+    if ((features.grouped || config.dequantizes_a()) && !std::has_single_bit(static_cast<u32>(block.m))) continue;
     // The tallest tiles have no registers for partial sums.
-    if (config.decoded() && scales_partial_sums(config.b_blocks) && block.m > 128) continue;
-    // Three warpgroups can't share the decoding of `a` evenly.
-    if (config.decodes_a() && config.consumers() == 3) continue;
+    if (config.dequantized() && scales_partial_sums(config.b_blocks) && block.m > 128) continue;
+    // Three warpgroups can't share the dequantizing of `a` evenly.
+    if (config.dequantizes_a() && config.consumers() == 3) continue;
     result.all[result.count++] = block;
   }
   return result;
 }
 
-std::string name_of(const Config& c) {
-  const char* activation = activations[static_cast<int>(c.activation)];
-  const auto scaled = [](DType type, Format format) {
-    return format == Format::plain ? concat(type) : concat(type, ".", format);
-  };
-  return concat(scaled(c.a, c.a_blocks), "_", scaled(c.b, c.b_blocks), c.b_transposed ? "t" : "", "_to_",
-                scaled(c.out, c.out_format), "_", c.block_m, "x", c.block_n, c.row_scales ? "_rows" : "",
-                c.grouped ? "_grouped" : "", c.queued && !c.grouped ? "_queued" : "",
-                c.activation != ActivationKind::none ? concat("_", activation) : "",
-                c.has_residual ? concat("_plus_", c.residual) : "", c.aligned ? "" : "_unaligned");
-}
-
-std::string expression_of(const Config& c) {
-  const char* activation = activations[static_cast<int>(c.activation)];
-  return concat("samebits::ops::gemm::Config{samebits::DType::", c.a, ", samebits::DType::", c.b,
-                ", samebits::DType::", c.out, ", samebits::Format::", c.a_blocks, ", samebits::Format::", c.b_blocks,
-                ", samebits::Format::", c.out_format, ", ", c.b_transposed, ", ", c.aligned, ", ", c.row_scales, ", ",
-                c.grouped, ", ", c.queued, ", samebits::ActivationKind::", activation, ", ", c.has_residual,
-                ", samebits::DType::", c.residual, ", ", c.block_m, ", ", c.block_n, "}");
-}
-
-Kernel kernel_of(const Config& config) {
-  return {.name = "gemm_" + name_of(config),
-          .header = "ops/gemm/sm90/gemm.cuh",
-          .expression = concat("samebits::ops::gemm::gemm_sm90<", expression_of(config), ">")};
-}
-
-Kernel kernel_of(const ClearQueue& /*config*/) {
-  return {
-      .name = "clear_queue", .header = "ops/gemm/sm90/clear_queue.cuh", .expression = "samebits::ops::gemm::clear_queue"};
-}
-
-Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
+Tactic choose_tactic(const Problem& problem, const runtime::GpuTraits& gpu) {
+  const GemmTuning& tuning = problem.tuning;
   const Choice choice = choose(problem, tuning, gpu);
   const ClusterShape cluster = choice.cluster;
   const int resident = resident_clusters({cluster.m, cluster.n}, gpu);
-  const Fleet fallback = fallback_fleet(choice, tuning, gpu.sms - resident * cluster.size());
+  const ClusterSet fallback = fallback_set(choice, tuning, gpu.sms - resident * cluster.size());
   const Schedule schedule = schedule_of(problem, choice, fallback.clusters > 0 ? resident : choice.workers, fallback);
   // Groups end in short tiles, which fixed shares deal out unevenly. Clearing a counter takes a launch.
   const bool worth_a_queue = problem.grouped() && choice.clocks > 2e5F;
@@ -185,6 +117,7 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
   const int k_blocks = ceil_div(static_cast<int>(problem.k()), choice.config.block_k());
   return {.config = choice.config,
           .schedule = schedule,
+          .shared_bytes = layout_of(choice.config).bytes,
           .k_blocks = k_blocks,
           .early_stages = streams_b ? early_stages(choice, k_blocks, gpu.sms) : 0,
           .l2_fetch_bytes = problem.grouped() ? 256 : 128,  // groups come from DRAM, which is faster in longer bursts
@@ -193,4 +126,4 @@ Plan plan(const Problem& problem, const GemmTuning& tuning, const runtime::GpuTr
               tuning.scheduler == GemmScheduler::planned ? worth_a_queue : tuning.scheduler == GemmScheduler::queue};
 }
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

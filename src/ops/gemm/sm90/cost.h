@@ -6,53 +6,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/gemm/common/config.h"
-#include "ops/gemm/problem.h"
+#include "ops/gemm/common/plan.h"
 
-namespace samebits::ops::gemm {
-
-/// A tile and a cluster, and what follows from them.
-struct Choice {
-  /// At most `clusters` can run at once.
-  Choice(const Problem& p, const Config& config, ClusterShape cluster, int clusters)
-      : config(config),
-        cluster(cluster),
-        columns(static_cast<int>(ceil_div(p.n(), i64{config.out_columns()} * cluster.n))) {
-    const i64 height = i64{config.block_m} * cluster.m;
-    const i64 dense_rows = ceil_div(p.m(), height);
-    matrices = static_cast<float>(p.batch());
-    rows = static_cast<float>(dense_rows);
-    items = p.batch() * dense_rows * columns;
-    if (p.grouped()) guess_groups(p, height);
-    const i64 expected = p.grouped() ? std::lround(matrices * rows) * columns : items;
-    rounds = ceil_div<i64>(std::max<i64>(expected, 1), clusters);
-    workers = static_cast<int>(p.grouped() ? std::min<i64>(items, clusters) : ceil_div(items, rounds));
-  }
-
-  Config config;
-  ClusterShape cluster;
-  int columns;     // of items
-  float matrices;  // of `b` that are read
-  float rows;      // of items, for each of them
-  i64 items;       // at most
-  i64 rounds;
-  int workers;       // the fewest that finish in as many rounds, which leaves each more power and bandwidth
-  float clocks = 0;  // its `cost`, once that is known
-
- private:
-  /// The groups' sizes are on the device. Take the rows as routed at random.
-  void guess_groups(const Problem& p, i64 height) {
-    const auto m = static_cast<float>(p.m());
-    const auto groups = static_cast<float>(p.groups.count);
-    matrices = groups * (1 - std::exp(-m / groups));
-    const auto item_rows = [&](float size) { return std::max(std::ceil(size / static_cast<float>(height)), 1.0F); };
-    const float size = m / matrices;
-    const float spread = std::sqrt(size * (1 - 1 / groups));
-    rows = (item_rows(size - spread) + item_rows(size + spread)) / 2;
-    // Each group can end in a short row of items, and so can the rows on either side of them all.
-    items = std::min(p.m(), p.m() / height + p.groups.count + 2) * columns;
-  }
-};
+namespace samebits::ops::gemm::sm90 {
 
 /// Of things that run side by side, the slowest sets the time, but one that comes close adds to it.
 inline float slowest(float a, float b, float c = 0) {
@@ -66,10 +22,10 @@ inline float arithmetic_clocks(const Config& c, ClusterShape cluster) {
   const auto n = static_cast<float>(c.block_n);
   const auto warpgroups = static_cast<float>(c.consumers());
   if (c.relayed()) return 1.91F * n + 1.15F * m;
-  if (c.decoded()) {
-    // The tensor core's accumulators keep the registers busy, so decoding adds to its time and doesn't hide in it.
-    const float decoding = (c.looks_up_b() ? 2.14F : 2.87F) * n + (c.decodes_a() ? 3.6F * m : 0);
-    return decoding + 1.35F * m * warpgroups + (c.block_k() < 128 ? 66.0F : 0);
+  if (c.dequantized()) {
+    // The tensor core's accumulators keep the registers busy, so dequantizing adds to its time and doesn't hide in it.
+    const float dequantizing = (c.looks_up_b() ? 2.14F : 2.87F) * n + (c.dequantizes_a() ? 3.6F * m : 0);
+    return dequantizing + 1.35F * m * warpgroups + (c.block_k() < 128 ? 66.0F : 0);
   }
   // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
   const float promotion = (is_fp8(c.a) && c.consumers() == 1 ? 20.0F : 0) + (c.scale_warps() > 0 ? 1.22F * m : 0);
@@ -109,7 +65,7 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
   const float stage =
       slowest(arithmetic_clocks(c, choice.cluster), load, l2) + 0.51F * l2 + (choice.cluster.n > 1 ? 15.6F : 0);
   const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
-  const float between_tiles = 170 + (c.decoded() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
+  const float between_tiles = 170 + (c.dequantized() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
 
   // A row of `b` that two clusters need may have to reach both halves of L2.
   const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
@@ -123,4 +79,4 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
   return slowest(static_cast<float>(choice.rounds) * (stages * stage + between_tiles), dram) + cluster_start;
 }
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

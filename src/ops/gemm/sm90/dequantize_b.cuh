@@ -1,36 +1,36 @@
-// One thread's part in decoding `b`: from a stage to the registers that the tensor core takes as its first operand.
+// One thread's part in dequantizing `b`: from a stage to the registers that the tensor core takes as its first operand.
 #pragma once
 
 #include "ops/gemm/common/dequantize.cuh"
 #include "ops/gemm/sm90/stages.cuh"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 /// A step's operand. Pair i is of the thread's row i % 2, and starts at 8 (i / 2) + 2 (lane % 4) of the 16 values.
 using Fragment = u32[4];
 
 /// Reads a stage in batches of steps, each a batch or two before its turn.
 template <Config C, int Batch>
-class BDecoder {
-  using Of = Decoder<C.b, C.b_blocks, C.multiplied()>;
+class BDequantizer {
+  using Of = Dequantizer<C.b, C.b_blocks, C.multiplied()>;
   static constexpr int steps = C.block_k() / step_k;
 
  public:
-  /// Rows of `b` that a thread decodes. Decoding is what bounds the narrowest tiles, so they leave the second unset,
-  /// and twice as many warps share the work.
+  /// Rows of `b` that a thread dequantizes. Dequantizing is what bounds the narrowest tiles, so they leave the second
+  /// unset, and twice as many warps share the work.
   static constexpr int rows = C.warp_sums() / 32;
 
   /// The values of every byte of FP4, once for each lane, so that no lookup has a bank conflict.
   static SB_INLINE void fill_table(u32 shared, int thread) {
 #pragma unroll 4
-    for (int chunk = thread; chunk < C.table_bytes() / 16; chunk += C.consumer_threads()) {
-      ptx::fill_16_bytes(shared + C.table_offset() + 16 * chunk, Of::widen(chunk / 8));
+    for (int chunk = thread; chunk < table_bytes / 16; chunk += C.consumer_threads()) {
+      ptx::fill_16_bytes(shared + layout_of(C).table + 16 * chunk, Of::widen(chunk / 8));
     }
   }
 
   /// `row` is the thread's first in the tile. Its second is 32 further, or else that gate's up value.
-  SB_INLINE BDecoder(const Params& p, const Tile& tile, u32 shared, int row)
-      : table_(shared + C.table_offset() + 4 * core::lane_index()), row_(row) {
+  SB_INLINE BDequantizer(const Params& p, const Tile& tile, u32 shared, int row)
+      : table_(shared + layout_of(C).table + 4 * core::lane_index()), row_(row) {
     scale_start_[0] = p.b_columns.blocks.address_bits(tile.outer, tile.matrix, tile.column + row);
     // Rows that lie 32 apart start alike.
     scale_start_[1] =
@@ -70,7 +70,7 @@ class BDecoder {
     }
   }
 
-  SB_INLINE void decode(Fragment (&values)[Batch], int first) const {
+  SB_INLINE void dequantize(Fragment (&values)[Batch], int first) const {
 #pragma unroll
     for (int step = first; step < first + Batch; ++step) {
       const int scale = C.b_blocks == Format::nvfp4 ? step : step / 2;
@@ -132,7 +132,7 @@ class BDecoder {
   u32 scale_start_[2];
   u32 elements_ = 0;
   Fragment pairs_[steps];
-  u32 scales_[rows][steps / 2] = {};  // the one-byte ones, decoded in pairs
+  u32 scales_[rows][steps / 2] = {};  // the one-byte ones, dequantized in pairs
 };
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

@@ -1,19 +1,19 @@
-// The consumer for operands that are decoded to 16 bits. Only the tensor core's first operand can come from registers,
-// so `b` goes there, and a warpgroup sums the transpose of some columns of the tile.
+// The consumer for operands that are dequantized to 16 bits. Only the tensor core's first operand can come from
+// registers, so `b` goes there, and a warpgroup sums the transpose of some columns of the tile.
 #pragma once
 
 #include "ops/gemm/common/epilogue.cuh"
 #include "ops/gemm/sm90/dequantize_a.cuh"
 #include "ops/gemm/sm90/dequantize_b.cuh"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 template <Config C>
-class DecodingConsumer {
+class DequantizingConsumer {
  public:
   static_assert(!is_16_bit(C.b) && !scales_partial_sums(C.a_blocks));
 
-  SB_INLINE DecodingConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {
+  SB_INLINE DequantizingConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {
     if constexpr (C.looks_up_b()) {
       B::fill_table(shared, thread());
       meet_all();
@@ -24,7 +24,7 @@ class DecodingConsumer {
   SB_INLINE void compute(const Tile& tile, Stages<C>& stages, float tensor_scale) {
     const int k_blocks = C.grouped ? core::uniform(tile.k_blocks) : p_.k_blocks;
     const int first_column = C.relayed() ? 0 : warpgroup() * C.warp_columns();
-    Epilogue<C> epilogue(p_, tile, warp_, first_column);
+    Epilogue<C, layout_of(C).epilogue> epilogue(p_, tile, warp_, first_column);
     B b(p_, tile, shared_, first_column + column());
     Sums sums = {};
     if constexpr (C.relayed()) {
@@ -38,7 +38,7 @@ class DecodingConsumer {
 #pragma unroll
     for (int row = 0; row < C.block_m; row += C.transposed_rows()) {
       epilogue.start_rows(row + warp_ % core::warpgroup_warps * core::warp_rows);
-      typename Epilogue<C>::Sums of_warp;
+      typename Epilogue<C, layout_of(C).epilogue>::Sums of_warp;
       transpose(sums + row / 2, C.block_m - row, of_warp);
       epilogue.finish(of_warp, tensor_scale, shared_);
     }
@@ -46,9 +46,9 @@ class DecodingConsumer {
 
  private:
   static constexpr int steps = C.block_k() / step_k;
-  /// Steps go to the tensor core in batches, each decoded while earlier ones run.
+  /// Steps go to the tensor core in batches, each dequantized while earlier ones run.
   static constexpr int batch = greater(steps / 4, lesser(steps / 2, 4));
-  using B = BDecoder<C, batch>;
+  using B = BDequantizer<C, batch>;
   using Sums = float[C.block_m / 2];
 
   [[nodiscard]] SB_INLINE int warpgroup() const { return warp_ / core::warpgroup_warps; }
@@ -63,8 +63,8 @@ class DecodingConsumer {
 
   SB_INLINE void start_stage(B& b, const Tile& tile, const Stages<C>& stages, int block) const {
     stages.wait_until_full();
-    if constexpr (C.decodes_a()) {
-      decode_a<C>(p_, tile, stages, block, thread());
+    if constexpr (C.dequantizes_a()) {
+      dequantize_a<C>(p_, tile, stages, block, thread());
       meet_all();
     }
     b.start(stages, block);
@@ -91,10 +91,10 @@ class DecodingConsumer {
     stages.release(previous, k_blocks > 0);
   }
 
-  /// A warpgroup decodes a whole stage while the other one multiplies. Turns alternate from tile to tile too, so
+  /// A warpgroup dequantizes a whole stage while the other one multiplies. Turns alternate from tile to tile too, so
   /// neither can get ahead.
   SB_INLINE void sum_in_turns(Sums& sums, B& b, Stages<C>& stages, int k_blocks) {
-    const u32 relay = shared_ + C.relay_offset() + 16 * (thread() % core::warpgroup_threads);
+    const u32 relay = shared_ + layout_of(C).relay + 16 * (thread() % core::warpgroup_threads);
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stages.advance(), turn_ ^= 1) {
       if (warpgroup() != turn_) continue;
@@ -104,7 +104,7 @@ class DecodingConsumer {
 #pragma unroll
       for (int first = 0; first < steps; first += batch) {
         b.read(first + batch);
-        b.decode(values[first / batch], first);
+        b.dequantize(values[first / batch], first);
       }
 #pragma unroll
       for (int step = 0; step < steps; ++step) ptx::pin(values[step / batch][step % batch]);
@@ -168,7 +168,7 @@ class DecodingConsumer {
 
   static SB_INLINE void multiply(Sums& sums, const B& b, const Stages<C>& stages, int first, bool accumulate) {
     Fragment values[batch];
-    b.decode(values, first);
+    b.dequantize(values, first);
 #pragma unroll
     for (Fragment& fragment : values) ptx::pin(fragment);
     ptx::wgmma_fence();
@@ -182,8 +182,9 @@ class DecodingConsumer {
 
   /// Hands each warp 16 rows of the warpgroup's sums, as the epilogue wants them. In a tile of 16 rows all get the
   /// same.
-  SB_INLINE void transpose(const float* sums, int rows_left, typename Epilogue<C>::Sums& of_warp) const {
-    const u32 memory = shared_ + C.transposed_offset() + warpgroup() * C.transposed_bytes();
+  SB_INLINE void transpose(const float* sums, int rows_left,
+                           typename Epilogue<C, layout_of(C).epilogue>::Sums& of_warp) const {
+    const u32 memory = shared_ + layout_of(C).transposed + warpgroup() * C.transposed_bytes();
     constexpr int row_bytes = 4 * C.warp_sums();
     // Groups of 8 columns trade places, so that neither side has bank conflicts. It repeats every 8 rows and 32
     // columns.
@@ -214,4 +215,4 @@ class DecodingConsumer {
   int turn_ = 0;  // the warpgroup of a relay that takes the next stage
 };
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

@@ -4,7 +4,7 @@
 #include "ops/gemm/common/epilogue.cuh"
 #include "ops/gemm/sm90/stages.cuh"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 template <Config C>
 class DirectConsumer {
@@ -22,7 +22,7 @@ class DirectConsumer {
       }
       return;
     }
-    Epilogue<C> epilogue(p_, tile, warp_, 0);
+    Epilogue<C, layout_of(C).epilogue> epilogue(p_, tile, warp_, 0);
     epilogue.start_rows(warp_ * core::warp_rows);
     Sums sums = {};
     if constexpr (!is_fp8(C.a)) {
@@ -192,4 +192,4 @@ class DirectConsumer {
   int warp_;
 };
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

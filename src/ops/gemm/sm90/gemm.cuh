@@ -8,7 +8,7 @@
 #include "ops/gemm/sm90/direct.cuh"
 #include "ops/gemm/sm90/load.cuh"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 template <Config C>
 SB_INLINE void set_up(const Params& p, u32 shared) {
@@ -46,12 +46,12 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
     ptx::cluster_size() > 1 ? load_elements<C, true>(p, shared) : load_elements<C, false>(p, shared);
   };
   const auto run_consumer = [&](int warp) {
-    if constexpr (C.decoded()) consume<C>(p, shared, DecodingConsumer<C>(p, shared, warp));
-    if constexpr (!C.decoded()) consume<C>(p, shared, DirectConsumer<C>(p, shared, warp));
+    if constexpr (C.dequantized()) consume<C>(p, shared, DequantizingConsumer<C>(p, shared, warp));
+    if constexpr (!C.dequantized()) consume<C>(p, shared, DirectConsumer<C>(p, shared, warp));
   };
   constexpr int registers = C.consumers() < 3 ? 232 : 152;
   core::start_roles<1 + C.scale_warps(), C.consumers(), registers>([&] { set_up<C>(p, shared); }, produce,
                                                                    run_consumer);
 }
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

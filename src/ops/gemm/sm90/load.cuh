@@ -7,7 +7,7 @@
 #include "ops/gemm/sm90/stages.cuh"
 #include "ops/gemm/sm90/tiles.cuh"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 /// A block's share of the loads of one operand's tile. The TMA unit takes three times as long to fill in a row past the
 /// end as to load one, so no such row is asked for. It keeps whatever it held, and gives sums that nobody stores.
@@ -39,7 +39,7 @@ struct Slice {
 template <Config C>
 SB_INLINE void load_b(const TensorMap& map, const Stages<C>& stages, int half, ptx::Coordinates at,
                       core::Sharers sharers, u64 policy) {
-  if constexpr (C.decoded() || C.b_transposed) {
+  if constexpr (C.dequantized() || C.b_transposed) {
     stages.loaded_b(half).template load<2>(map, at, stages.full_barrier(), sharers, policy);
   } else {
     constexpr core::TileShape part = {C.b, C.out_columns(), C.b_tile().panel_columns()};
@@ -56,7 +56,7 @@ template <Config C, bool Shared>
 SB_INLINE void load_elements(const Params& p, u32 shared) {
   // Finding a tile takes the whole warp only if it is mailed. A lone lane saves an election for each stage.
   if (!C.queued && !ptx::elect_one()) return;
-  const ClusterShape shape = Shared ? p.schedule.fleet(ptx::cluster_size()).shape : ClusterShape{};
+  const ClusterShape shape = Shared ? p.schedule.cluster_set(ptx::cluster_size()).shape : ClusterShape{};
   const int rank = ptx::cluster_rank();
   const core::Sharers a_sharers = {shape.n, shape.place(rank).column, shape.same_row(rank)};
   const core::Sharers b_sharers = {shape.m, shape.place(rank).row, shape.same_column(rank)};
@@ -66,7 +66,7 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
   int early_stages = 0;
   // The first stage's scales would queue behind a whole ring of elements, so only a few stages go until it is full.
   constexpr int head_start =
-      C.decoded() && C.is_short() && (C.looks_up_b() || !C.relayed()) ? lesser(3, C.stages()) : 0;
+      C.dequantized() && C.is_short() && (C.looks_up_b() || !C.relayed()) ? lesser(3, layout_of(C).stages) : 0;
   int issued = 0;
   Tiles<C>::lead(p, shared, [&](const Tile& tile) {
     const Slice of_a = C.grouped ? Slice::of_group<C.block_m>(tile.row_end - tile.row, p.schedule.rows, a_sharers)
@@ -221,4 +221,4 @@ SB_INLINE void load_scales(const Params& p, u32 shared, int warp) {
   }
 }
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

@@ -3,18 +3,18 @@
 
 #include "device/core/ring.cuh"
 #include "device/core/tile.cuh"
-#include "ops/gemm/common/config.h"
+#include "ops/gemm/sm90/layout.h"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 template <Config C>
-class Stages : public core::Ring<C.stages(), C.stage_bytes()> {
+class Stages : public core::Ring<layout_of(C).stages, C.stage_bytes()> {
  public:
-  static_assert(core::fits_shared_memory<C.shared_bytes()>() && C.stages() > 1);
+  static_assert(core::fits_shared_memory<layout_of(C).bytes, 1024 * C.shared_kib>() && layout_of(C).stages > 1);
 
   SB_INLINE explicit Stages(u32 shared)
-      : core::Ring<C.stages(), C.stage_bytes()>(shared, shared + C.barrier_offset()),
-        scales_(shared + C.scales_offset()) {}
+      : core::Ring<layout_of(C).stages, C.stage_bytes()>(shared, shared + layout_of(C).barriers),
+        scales_(shared + layout_of(C).scales) {}
 
   [[nodiscard]] SB_INLINE core::Tile<C.a_tile()> a() const { return {this->address()}; }
   [[nodiscard]] SB_INLINE core::Tile<C.a_load()> loaded_a() const { return {this->address() + C.a_load_offset()}; }
@@ -35,4 +35,4 @@ class Stages : public core::Ring<C.stages(), C.stage_bytes()> {
   u32 scales_;
 };
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

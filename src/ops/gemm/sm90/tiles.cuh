@@ -3,10 +3,10 @@
 #pragma once
 
 #include "device/core/mailbox.cuh"
-#include "ops/gemm/common/config.h"
 #include "ops/gemm/common/groups.cuh"
+#include "ops/gemm/sm90/layout.h"
 
-namespace samebits::ops::gemm {
+namespace samebits::ops::gemm::sm90 {
 
 /// A mix of cluster shapes is two launches. The second, of fallback clusters, starts only once every block of the first
 /// has passed this point, so it has nothing to wait for.
@@ -17,7 +17,7 @@ SB_INLINE void wait_for_inputs(const Params& p) {
 /// Items from the counter. A cluster's first block draws each, and sends it to all.
 class Tickets {
  public:
-  SB_INLINE explicit Tickets(u32 memory) : ring_(memory, memory + 4 * Config::ticket_slots) {}
+  SB_INLINE explicit Tickets(u32 memory) : ring_(memory, memory + 4 * ticket_slots) {}
 
   SB_INLINE void init() const { ring_.init(1); }
 
@@ -45,7 +45,7 @@ class Tickets {
     return static_cast<int>(__shfl_sync(core::all_lanes, core::lane_index() == 0 ? atomicAdd(counter, 1) : 0, 0));
   }
 
-  core::Ring<Config::ticket_slots, 4> ring_;
+  core::Ring<ticket_slots, 4> ring_;
 };
 
 template <Config C>
@@ -54,8 +54,8 @@ struct Tiles {
 
   static SB_INLINE void init(u32 shared) {
     if constexpr (C.queued) {
-      Mailbox(shared + C.mailbox_offset()).init(C.consumer_warps() + C.scale_warps());
-      Tickets(shared + C.tickets_offset()).init();
+      Mailbox(shared + layout_of(C).mailbox).init(C.consumer_warps() + C.scale_warps());
+      Tickets(shared + layout_of(C).tickets).init();
     }
   }
 
@@ -63,7 +63,7 @@ struct Tiles {
   /// before `wait_for_inputs`: a short call feels every step that comes after.
   template <class Visit>
   static SB_INLINE void lead(const Params& p, u32 shared, Visit visit) {
-    Mailbox mailbox(shared + C.mailbox_offset());
+    Mailbox mailbox(shared + layout_of(C).mailbox);
     walk(p, shared, [&](const Tile& tile) {
       if constexpr (C.queued) mailbox.send(tile);
       visit(tile);
@@ -75,7 +75,7 @@ struct Tiles {
   template <class Visit>
   static SB_INLINE void follow(const Params& p, u32 shared, Visit visit) {
     if constexpr (C.queued) {
-      for (Mailbox mailbox(shared + C.mailbox_offset());; mailbox.release()) {
+      for (Mailbox mailbox(shared + layout_of(C).mailbox);; mailbox.release()) {
         const Tile& tile = mailbox.receive();
         if (core::uniform(tile.k_blocks) < 0) return;
         visit(tile);
@@ -100,7 +100,7 @@ struct Tiles {
   template <class Visit>
   static SB_INLINE void walk(const Params& p, u32 shared, Visit visit) {
     const Schedule& schedule = p.schedule;
-    const Fleet& fleet = schedule.fleet(ptx::cluster_size());
+    const ClusterSet& cluster_set = schedule.cluster_set(ptx::cluster_size());
     if (C.queued && p.settled == 0) wait_for_inputs(p);
     const auto finder = [&] {
       if constexpr (C.grouped)
@@ -108,18 +108,19 @@ struct Tiles {
       else
         return Dense(p, 0);
     }();
-    Tickets tickets(shared + C.tickets_offset());
+    Tickets tickets(shared + layout_of(C).tickets);
     int index = 0;
 #pragma unroll 1
     for (int turn = 0;; ++turn) {
       if (!C.queued || p.queue == nullptr) {
-        index = fleet.fixed_item(ptx::cluster_index(), turn);
-      } else if (fleet.part(turn) == 0) {
+        index = cluster_set.fixed_item(ptx::cluster_index(), turn);
+      } else if (cluster_set.part(turn) == 0) {
         index = tickets.take(p.queue);
       }
       Item item;
       if (index >= schedule.items || !finder.find(index, item)) break;
-      Tile tile = schedule.tile(item, fleet.place(ptx::cluster_rank(), turn), {C.block_m, C.out_columns()}, p.k_blocks);
+      Tile tile =
+          schedule.tile(item, cluster_set.place(ptx::cluster_rank(), turn), {C.block_m, C.out_columns()}, p.k_blocks);
       if (C.grouped && item.matrix < 0) {
         tile.matrix = tile.k_blocks = 0;
         tile.blank = 1;
@@ -130,4 +131,4 @@ struct Tiles {
   }
 };
 
-}  // namespace samebits::ops::gemm
+}  // namespace samebits::ops::gemm::sm90

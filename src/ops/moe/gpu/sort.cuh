@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device/ptx/grid.cuh"
-#include "ops/moe/gpu/config.h"
+#include "ops/moe/common/config.h"
 #include "ops/quantize/gpu/packed_run.cuh"
 
 namespace samebits::ops::moe {
@@ -45,7 +45,7 @@ SB_INLINE void tally_chunk(const Pairs& pairs, int chunk, int split, Tally& tall
 }
 
 template <CountConfig C>
-__global__ void __launch_bounds__(sort_threads, 1) count(const __grid_constant__ SortParams params) {
+__global__ void __launch_bounds__(sort_threads, 1) moe_count(const __grid_constant__ SortParams params) {
   __shared__ Tally tally;
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
@@ -171,7 +171,7 @@ class Scatter<0> {
 };
 
 template <SortConfig C>
-__global__ void __launch_bounds__(sort_threads, 1) sort(const __grid_constant__ SortParams params) {
+__global__ void __launch_bounds__(sort_threads, 1) moe_sort(const __grid_constant__ SortParams params) {
   __shared__ int rows[sort_threads];
   const Pairs& pairs = params.pairs;
   const int first_token = static_cast<int>(blockIdx.x) * params.block_tokens;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/ptx/convert.cuh"
-#include "ops/moe/gpu/config.h"
+#include "ops/moe/common/config.h"
 #include "ops/quantize/gpu/packed_run.cuh"
 
 namespace samebits::ops::moe {
@@ -19,7 +19,7 @@ SB_INLINE float weight_of(const Slots& weights, int token, int slot) {
 }
 
 template <SumConfig C>
-__global__ void __launch_bounds__(sum_threads) sum(const __grid_constant__ SumParams params) {
+__global__ void __launch_bounds__(sum_threads) moe_sum(const __grid_constant__ SumParams params) {
   constexpr int length = strip_columns / 32;
   using Run = quantize::PackedRun<C.results, length>;
   const int lane = static_cast<int>(threadIdx.x) % 32;

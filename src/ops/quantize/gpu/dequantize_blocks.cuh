@@ -3,7 +3,7 @@
 
 #include "device/ptx/grid.cuh"
 #include "ops/quantize/common/block_scale.h"
-#include "ops/quantize/gpu/config.h"
+#include "ops/quantize/common/config.h"
 #include "ops/quantize/gpu/packed_run.cuh"
 
 namespace samebits::ops::quantize {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/ptx/convert.cuh"
-#include "ops/quantize/gpu/config.h"
+#include "ops/quantize/common/config.h"
 
 namespace samebits::ops::quantize {
 

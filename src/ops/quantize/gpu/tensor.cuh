@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/ptx/grid.cuh"
-#include "ops/quantize/gpu/config.h"
+#include "ops/quantize/common/config.h"
 #include "ops/quantize/gpu/packed_run.cuh"
 #include "ops/quantize/spec.h"
 
@@ -42,7 +42,7 @@ SB_INLINE void for_each_run(const Walk& walk, const void* from, Visit visit) {
 }
 
 template <MeasureConfig C>
-__global__ void __launch_bounds__(threads) measure(const __grid_constant__ MeasureParams params) {
+__global__ void __launch_bounds__(threads) quantize_measure(const __grid_constant__ MeasureParams params) {
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   u32 largest = 0;
@@ -64,7 +64,7 @@ SB_INLINE float read_scale(const ScaleSource& source, Rule from_amax) {
 }
 
 template <GlobalScaleConfig C>
-__global__ void __launch_bounds__(threads) write_global_scale(const __grid_constant__ GlobalScaleParams params) {
+__global__ void __launch_bounds__(threads) quantize_global_scale(const __grid_constant__ GlobalScaleParams params) {
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   const float scale = read_scale(params.scale, [](float amax) { return global_scale_for(amax); });
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(threads) write_global_scale(const __grid_const
 }
 
 template <ConvertConfig C>
-__global__ void __launch_bounds__(threads) convert(const __grid_constant__ ConvertParams params) {
+__global__ void __launch_bounds__(threads) quantize_convert(const __grid_constant__ ConvertParams params) {
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   const float scale = read_scale(params.scale, [](float amax) { return scale_for(amax, C.to); });

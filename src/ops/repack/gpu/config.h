@@ -9,6 +9,8 @@ inline constexpr int tile = 64;  // a block copies `tile` × `tile` elements of 
 
 struct Config {
   int element_bytes = 0;
+
+  SB_KERNEL(repack::repack, "ops/repack/gpu/repack.cuh", element_bytes);
 };
 
 struct Params {

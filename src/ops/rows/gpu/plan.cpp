@@ -1,77 +1,9 @@
 // Picks a kernel from the types, the alignment and the rows' length, and a launch from the number of rows too.
-#include "runtime/gpu.h"
-
 #include <bit>
-#include <limits>
-#include <string>
 
-#include "samebits/text.h"
-#include "ops/kernels.h"
 #include "ops/rows/problem.h"
 
 namespace samebits::ops::rows {
-namespace {
-
-/// A `Config`'s field, as it appears in a kernel's name and in its source.
-struct Field {
-  std::string name;
-  std::string source;
-
-  Field(DType type) : name(concat('_', type)), source(concat("samebits::DType::", type)) {}
-  Field(const char* flag, bool set) : name(set ? concat('_', flag) : ""), source(concat(set)) {}
-  Field(const char* label, const char* type, int enumerator)
-      : name(concat('_', label)), source(concat("samebits::", type, '{', enumerator, '}')) {}
-};
-
-Kernel kernel_from(const char* function, const char* config, const char* header, Shape shape,
-                   std::initializer_list<Field> fields) {
-  constexpr const char* reaches[] = {"lanes", "block", "cluster"};
-  constexpr const char* scope = "samebits::ops::rows::";
-  const char* reach = reaches[static_cast<int>(shape.reach)];
-  Kernel kernel = {.name = function,
-                   .header = concat("ops/rows/", header),
-                   .expression = concat(scope, function, '<', scope, config, "{{", scope, "Reach::", reach, ", ",
-                                        +shape.lanes, ", ", +shape.held, ", ", +shape.run, '}')};
-  for (const Field& field : fields) {
-    kernel.name += field.name;
-    kernel.expression += ", " + field.source;
-  }
-  kernel.name += concat('_', reach, '_', +shape.lanes, 'x', +shape.held, 'x', +shape.run);
-  kernel.expression += "}>";
-  return kernel;
-}
-
-}  // namespace
-
-// Outside the anonymous namespace, for `Gpu::function` to find.
-static Kernel kernel_of(const NormConfig& c) {
-  return kernel_from("rms_norm", "NormConfig", "sm90.cuh", c.shape,
-                     {c.x, c.out, c.weight, c.gate, c.residual, Field("weight", c.has_weight),
-                      Field("gate", c.has_gate), Field("residual", c.has_residual)});
-}
-
-static Kernel kernel_of(const ActivationConfig& c) {
-  constexpr const char* kinds[] = {"none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"};
-  const int kind = static_cast<int>(c.kind);
-  return kernel_from("activation", "ActivationConfig", "sm90.cuh", c.shape,
-                     {c.x, c.out, Field(kinds[kind], "ActivationKind", kind), Field("interleaved", c.interleaved)});
-}
-
-static Kernel kernel_of(const SoftmaxConfig& c) {
-  constexpr const char* forms[] = {"plain", "log", "picked_log"};
-  const int form = static_cast<int>(c.form);
-  return kernel_from("softmax", "SoftmaxConfig", "sm90.cuh", c.shape,
-                     {c.x, c.out, Field(forms[form], "ops::rows::SoftmaxForm", form)});
-}
-
-static Kernel kernel_of(const TopKConfig& c) {
-  return kernel_from("top_k", "TopKConfig", "sm90_top_k.cuh", c.shape, {c.x});
-}
-
-static Kernel kernel_of(const SampleConfig& c) {
-  return kernel_from("sample", "SampleConfig", "sm90_sample.cuh", c.shape, {c.x});
-}
-
 namespace {
 
 int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil(static_cast<u32>(count))); }
@@ -254,52 +186,42 @@ void complete(SampleParams& params, Shape, Teams& teams) {
 }  // namespace
 
 template <class Params>
-void run_gpu(Params& params, Device device, const Execution& execution) {
-  const runtime::Gpu gpu(device.index, execution.stream);
+void gpu::plan(Params params, Plan& plan) {
   const auto config = config_for(params);
-  const int sms = gpu.traits().limited_to(execution.max_sms).sms;
-  Teams teams = plan_teams(config.shape, params.batch, config.x, wants_of(config), sms);
+  plan.list(config);
+  if (params.batch.empty()) return;
+  Teams teams = plan_teams(config.shape, params.batch, config.x, wants_of(config), plan.traits().sms);
   complete(params, config.shape, teams);
   params.batch.shared = teams.shared;
 
   // A team comes back for more only in a grid that `max_sms` has cut short.
-  const i64 limit = execution.max_sms > 0 ? execution.max_sms : std::numeric_limits<int>::max();
-  const auto blocks = static_cast<int>(lesser(teams.count, limit / teams.blocks) * teams.blocks);
-  gpu.launch(gpu.function(config), {blocks, teams.threads, teams.blocks, teams.shared.bytes()}, &params);
+  const int blocks = plan.blocks(teams.count * teams.blocks) / teams.blocks * teams.blocks;
+  plan.launch(config, {blocks, teams.threads, teams.blocks, teams.shared.bytes()}, params);
 }
 
-template <class Params>
-Kernel gpu_kernel(const Params& params) {
-  return kernel_of(config_for(params));
-}
-
-void add_representatives(std::vector<Kernel>& kernels) {
+void list_representatives(Plan& plan) {
   using enum DType;
   const Shape lanes = lanes_shape(128, 16, 8);
   const Shape block = shape_of(Reach::block, 32, 32, 8);
-  kernels.insert(kernels.end(),
-                 {kernel_of(NormConfig{lanes, bf16, bf16, bf16, bf16, f32, true, true, false}),
-                  kernel_of(NormConfig{block, bf16, bf16, f32, f32, bf16, true, false, true}),
-                  kernel_of(NormConfig{cluster_shape(4), f32, f16, f32, f32, f32, false, false, false}),
-                  kernel_of(ActivationConfig{lanes, bf16, bf16, ActivationKind::swiglu, true}),
-                  kernel_of(ActivationConfig{lanes_shape(1001, 16, 1), f16, f32, ActivationKind::gelu, false}),
-                  kernel_of(SoftmaxConfig{block, f16, f16, SoftmaxForm::plain}),
-                  kernel_of(SoftmaxConfig{cluster_shape(4), bf16, f32, SoftmaxForm::log}),
-                  kernel_of(SoftmaxConfig{cluster_shape(1), bf16, f32, SoftmaxForm::picked_log}),
-                  kernel_of(TopKConfig{lanes, bf16}), kernel_of(TopKConfig{lanes_shape(512, 16, 4), f32}),
-                  kernel_of(TopKConfig{cluster_shape(8), f16}), kernel_of(SampleConfig{cluster_shape(4), f32}),
-                  kernel_of(SampleConfig{cluster_shape(8), bf16})});
+  plan.list(NormConfig{lanes, bf16, bf16, bf16, bf16, f32, true, true, false});
+  plan.list(NormConfig{block, bf16, bf16, f32, f32, bf16, true, false, true});
+  plan.list(NormConfig{cluster_shape(4), f32, f16, f32, f32, f32, false, false, false});
+  plan.list(ActivationConfig{lanes, bf16, bf16, ActivationKind::swiglu, true});
+  plan.list(ActivationConfig{lanes_shape(1001, 16, 1), f16, f32, ActivationKind::gelu, false});
+  plan.list(SoftmaxConfig{block, f16, f16, SoftmaxForm::plain});
+  plan.list(SoftmaxConfig{cluster_shape(4), bf16, f32, SoftmaxForm::log});
+  plan.list(SoftmaxConfig{cluster_shape(1), bf16, f32, SoftmaxForm::picked_log});
+  plan.list(TopKConfig{lanes, bf16});
+  plan.list(TopKConfig{lanes_shape(512, 16, 4), f32});
+  plan.list(TopKConfig{cluster_shape(8), f16});
+  plan.list(SampleConfig{cluster_shape(4), f32});
+  plan.list(SampleConfig{cluster_shape(8), bf16});
 }
 
-template void run_gpu(NormParams&, Device, const Execution&);
-template Kernel gpu_kernel(const NormParams&);
-template void run_gpu(ActivationParams&, Device, const Execution&);
-template Kernel gpu_kernel(const ActivationParams&);
-template void run_gpu(SoftmaxParams&, Device, const Execution&);
-template Kernel gpu_kernel(const SoftmaxParams&);
-template void run_gpu(TopKParams&, Device, const Execution&);
-template Kernel gpu_kernel(const TopKParams&);
-template void run_gpu(SampleParams&, Device, const Execution&);
-template Kernel gpu_kernel(const SampleParams&);
+template void gpu::plan(NormParams, Plan&);
+template void gpu::plan(ActivationParams, Plan&);
+template void gpu::plan(SoftmaxParams, Plan&);
+template void gpu::plan(TopKParams, Plan&);
+template void gpu::plan(SampleParams, Plan&);
 
 }  // namespace samebits::ops::rows

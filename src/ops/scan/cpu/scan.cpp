@@ -3,11 +3,11 @@
 #include <cstring>
 #include <vector>
 
-#include "samebits/text.h"
 #include "cpu/formats.h"
 #include "cpu/threads.h"
 #include "ops/scan/common/combine.h"
 #include "ops/scan/problem.h"
+#include "samebits/text.h"
 
 namespace samebits::ops::scan {
 namespace {

@@ -156,7 +156,7 @@ SB_INLINE void run_block(const Params& params, const typename B::Monoid& monoid,
 
 /// Runs before a kernel that takes tickets.
 template <bool Segments>
-__global__ __launch_bounds__(prepare_threads) void prepare(const __grid_constant__ Params params) {
+SB_INLINE void prepare(const Params& params) {
   const Board& board = params.board;
   const i64 thread = i64{blockIdx.x} * prepare_threads + threadIdx.x;
   const i64 threads = i64{gridDim.x} * prepare_threads;

@@ -34,6 +34,12 @@ struct Custom {
   [[nodiscard]] SB_INLINE T write(const Value& init, const Value& value) const { return (*this)(init, value).value; }
 };
 
+/// nvcc can't launch a kernel whose template argument is a struct, as `scan_prepare`'s is.
+template <bool Segments>
+__global__ __launch_bounds__(prepare_threads) void prepare_custom(const __grid_constant__ Params params) {
+  prepare<Segments>(params);
+}
+
 template <class T, class Op, Tiling TheTiling>
 __global__ __launch_bounds__(block_threads, Custom<T, Op>::shared.blocks_per_sm()) void scan_custom(
     const __grid_constant__ Params params, const Custom<T, Op> monoid, const Maybe<T> init) {

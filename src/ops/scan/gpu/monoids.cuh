@@ -3,7 +3,7 @@
 
 #include "device/ptx/convert.cuh"
 #include "ops/scan/common/combine.h"
-#include "ops/scan/gpu/config.h"
+#include "ops/scan/common/config.h"
 
 namespace samebits::ops::scan {
 

@@ -1,23 +1,9 @@
-#include "runtime/gpu.h"
-
 #include <cstdlib>
 
-#include "samebits/text.h"
-#include "ops/kernels.h"
 #include "ops/scan/problem.h"
 
 namespace samebits::ops::scan {
 namespace {
-
-constexpr const char* header = "ops/scan/gpu/scan.cuh";
-constexpr const char* scope = "samebits::ops::scan::";
-
-std::string name_of(const Arithmetic& a) { return concat("scan_", samebits::name_of(a.op), '_', a.x, '_', a.out); }
-
-std::string expression_of(const Arithmetic& a) {
-  return concat("{samebits::DType::", a.x, ", samebits::DType::", a.out,
-                ", samebits::ScanOp::", samebits::name_of(a.op), '}');
-}
 
 Config config_of(const Problem& problem, Tiling tiling) {
   return {problem.arithmetic, tiling, problem.params.layout.along.stride[in_x] < 0, problem.keyed};
@@ -31,74 +17,79 @@ bool goes_by_columns(const Problem& problem) {
   return outer && layout.across[0].extent >= 4 && (layout.rows >= 8 || layout.length() <= bundle_length);
 }
 
+/// Only one block for each SM holds a kernel to some of them.
+int most_blocks(const Plan& plan) { return plan.traits().sms < plan.all_sms() ? plan.traits().sms : 1 << 30; }
+
 /// Cutting rows into stretches reads `x` twice, so it pays only where whole rows would leave most SMs idle.
-ColumnsParams plan_columns(const Problem& problem, void* workspace) {
+void plan_columns(const Problem& problem, Plan& plan) {
   constexpr int enough_bands = 48;
   constexpr int wanted_tasks = 256;
   const Layout& layout = problem.params.layout;
-  ColumnsParams plan = {.scan = problem.params,
-                        .bundles = static_cast<int>(ceil_div<i64>(layout.length(), bundle_length))};
-  while (plan.team < inner_radix && i64{plan.team} * run_length < layout.length()) plan.team *= 2;
-  plan.bands = static_cast<u32>(ceil_div<i64>(layout.rows, columns_threads / plan.team));
-  const bool whole = plan.bands >= enough_bands || plan.bundles <= 2;
-  plan.stretch = whole ? plan.bundles : ceil_div(plan.bundles, wanted_tasks / static_cast<int>(plan.bands));
-  plan.tasks = plan.bands * ceil_div(plan.bundles, plan.stretch);
-  plan.totals = workspace;
-  return plan;
+  ColumnsParams params = {.scan = problem.params,
+                          .bundles = static_cast<int>(ceil_div<i64>(layout.length(), bundle_length))};
+  while (params.team < inner_radix && i64{params.team} * run_length < layout.length()) params.team *= 2;
+  params.bands = static_cast<u32>(ceil_div<i64>(layout.rows, columns_threads / params.team));
+  const bool whole = params.bands >= enough_bands || params.bundles <= 2;
+  params.stretch = whole ? params.bundles : ceil_div(params.bundles, wanted_tasks / static_cast<int>(params.bands));
+  params.tasks = params.bands * ceil_div(params.bundles, params.stretch);
+
+  const runtime::LaunchShape shape = {.blocks = static_cast<int>(lesser<i64>(params.tasks, most_blocks(plan))),
+                                      .threads = columns_threads};
+  if (params.tasks > params.bands) {
+    params.totals = plan.take(params.bundles * layout.rows * size_of(accumulator_of(problem.arithmetic.out)));
+    plan.launch(ColumnsConfig{problem.arithmetic, true}, shape, params);
+  }
+  plan.launch(ColumnsConfig{problem.arithmetic, false}, shape, params);
 }
 
-Board board_of(const Problem& problem, void* workspace) {
-  return {workspace, problem.elements(), words_of(config_of(problem, Tiling::chained).shared().value_size)};
+/// Rows of several tiles always get a board, since the SMs decide whether they need it.
+Board take_board(const Problem& problem, Plan& plan) {
+  const i64 length = problem.params.layout.length();
+  if (!problem.segmented && length <= piece_length) return {};
+  const int words = words_of(config_of(problem, Tiling::chained).shared().value_size);
+  const i64 boundaries = problem.segmented ? ceil_div<i64>(length, window_length) + 1 : 0;
+  return {plan.take(Board(nullptr, problem.elements(), words).bytes(boundaries)), problem.elements(), words};
+}
+
+void plan_tiles(const Problem& problem, Plan& plan) {
+  const int sms = plan.traits().sms;
+  Params params = problem.params;
+  const Tiling tiling = problem.segmented ? Tiling::segments : tiling_for(params.layout, most_blocks(plan));
+  const Config config = config_of(problem, tiling);
+  const Board board = take_board(problem, plan);
+  if (takes_tickets(tiling)) params.board = board;
+  params.tile(tiling, sms);
+  runtime::LaunchShape shape = {.blocks = static_cast<int>(lesser<i64>(params.tiles, most_blocks(plan))),
+                                .threads = block_threads,
+                                .cluster = tiling == Tiling::cluster ? static_cast<int>(params.row_tiles) : 1,
+                                .shared_bytes = config.shared().bytes()};
+  if (takes_tickets(tiling)) {
+    shape.blocks = lesser(shape.blocks, sms * config.shared().blocks_per_sm());
+    plan.launch(PrepareConfig{problem.segmented}, {.blocks = params.prepare_blocks, .threads = prepare_threads},
+                params);
+  }
+  plan.launch(config, shape, params);
+}
+
+/// The kernels for any shape.
+void list_variants(const Problem& problem, Plan& plan) {
+  plan.list(PrepareConfig{problem.segmented});
+  for (const Tiling tiling : {Tiling::packed, Tiling::cluster, Tiling::chained, Tiling::segments}) {
+    if (problem.segmented == (tiling == Tiling::segments)) plan.list(config_of(problem, tiling));
+  }
+  if (problem.keyed || problem.segmented) return;
+  for (const bool totals : {false, true}) plan.list(ColumnsConfig{problem.arithmetic, totals});
 }
 
 }  // namespace
 
-Kernel kernel_of(const Config& config) {
-  constexpr const char* tilings[] = {"packed", "cluster", "chained", "segments"};
-  const char* tiling = tilings[static_cast<int>(config.tiling)];
-  return {.name = concat(name_of(config.arithmetic), '_', tiling, config.backward ? "_backward" : "",
-                         config.keyed ? "_keyed" : ""),
-          .header = header,
-          .expression = concat(scope, "scan_tiles<", scope, "Config{", expression_of(config.arithmetic), ", ", scope,
-                               "Tiling::", tiling, ", ", config.backward, ", ", config.keyed, "}>")};
+void gpu::plan(const Problem& problem, Plan& plan) {
+  if (plan.lists()) list_variants(problem, plan);
+  if (problem.elements() == 0) return;
+  goes_by_columns(problem) ? plan_columns(problem, plan) : plan_tiles(problem, plan);
 }
 
-Kernel kernel_of(const PrepareConfig& config) {
-  return {.name = config.segments ? "scan_prepare_segments" : "scan_prepare",
-          .header = header,
-          .expression = concat(scope, "prepare<", config.segments, '>')};
-}
-
-Kernel kernel_of(const ColumnsConfig& config) {
-  return {.name = name_of(config.arithmetic) + (config.totals_only ? "_columns_totals" : "_columns"),
-          .header = "ops/scan/gpu/columns.cuh",
-          .expression = concat(scope, "scan_columns<", scope, "ColumnsConfig{", expression_of(config.arithmetic), ", ",
-                               config.totals_only, "}>")};
-}
-
-std::size_t gpu_workspace_bytes(const Problem& problem) {
-  const i64 length = problem.params.layout.length();
-  if (problem.elements() == 0) return 0;
-  if (goes_by_columns(problem)) {
-    const ColumnsParams plan = plan_columns(problem, nullptr);
-    const int size = size_of(accumulator_of(problem.arithmetic.out));
-    return plan.tasks > plan.bands ? plan.bundles * problem.params.layout.rows * size : 0;
-  }
-  if (!problem.segmented && length <= piece_length) return 0;
-  return board_of(problem, nullptr).bytes(problem.segmented ? ceil_div<i64>(length, window_length) + 1 : 0);
-}
-
-std::vector<Kernel> gpu_kernels(const Problem& problem) {
-  std::vector<Kernel> kernels = {kernel_of(PrepareConfig{problem.segmented})};
-  for (const Tiling tiling : {Tiling::packed, Tiling::cluster, Tiling::chained, Tiling::segments}) {
-    if (problem.segmented == (tiling == Tiling::segments)) kernels.push_back(kernel_of(config_of(problem, tiling)));
-  }
-  if (problem.keyed || problem.segmented) return kernels;
-  for (const bool totals : {false, true}) kernels.push_back(kernel_of(ColumnsConfig{problem.arithmetic, totals}));
-  return kernels;
-}
-
-void add_representatives(std::vector<Kernel>& kernels) {
+void list_representatives(Plan& plan) {
   using D = DType;
   constexpr Arithmetic sum = {D::f32, D::f32, ScanOp::sum};
   constexpr Config configs[] = {
@@ -109,42 +100,9 @@ void add_representatives(std::vector<Kernel>& kernels) {
       {{D::f64, D::f64, ScanOp::prod}, Tiling::chained},
       {{D::uint8, D::i32, ScanOp::max}, Tiling::chained, false, true},
   };
-  for (const Config& config : configs) kernels.push_back(kernel_of(config));
-  for (const bool totals : {false, true}) kernels.push_back(kernel_of(ColumnsConfig{sum, totals}));
-  for (const bool segments : {false, true}) kernels.push_back(kernel_of(PrepareConfig{segments}));
-}
-
-void run_gpu(const Problem& problem, int gpu_index, const Execution& execution) {
-  const runtime::Gpu gpu(gpu_index, execution.stream);
-  const int sms = gpu.traits().limited_to(execution.max_sms).sms;
-  // Only one block for each SM holds a kernel to some of them.
-  const int most_blocks = sms < gpu.traits().sms ? sms : 1 << 30;
-  const auto grid = [&](i64 wanted) { return static_cast<int>(lesser<i64>(wanted, most_blocks)); };
-  if (goes_by_columns(problem)) {
-    const ColumnsParams plan = plan_columns(problem, execution.workspace.data);
-    const runtime::LaunchShape shape = {.blocks = grid(plan.tasks), .threads = columns_threads};
-    const runtime::Function function = gpu.function(ColumnsConfig{problem.arithmetic});
-    if (plan.tasks > plan.bands) gpu.launch(gpu.function(ColumnsConfig{problem.arithmetic, true}), shape, &plan);
-    gpu.launch(function, shape, &plan);
-    return;
-  }
-
-  Params params = problem.params;
-  const Tiling tiling = problem.segmented ? Tiling::segments : tiling_for(params.layout, most_blocks);
-  const Config config = config_of(problem, tiling);
-  const runtime::Function function = gpu.function(config);
-  if (takes_tickets(tiling)) params.board = board_of(problem, execution.workspace.data);
-  params.tile(tiling, sms);
-  runtime::LaunchShape shape = {.blocks = grid(params.tiles),
-                                .threads = block_threads,
-                                .cluster = tiling == Tiling::cluster ? static_cast<int>(params.row_tiles) : 1,
-                                .shared_bytes = config.shared().bytes()};
-  if (takes_tickets(tiling)) {
-    shape.blocks = lesser(shape.blocks, sms * config.shared().blocks_per_sm());
-    gpu.launch(gpu.function(PrepareConfig{problem.segmented}),
-               {.blocks = params.prepare_blocks, .threads = prepare_threads}, &params);
-  }
-  gpu.launch(function, shape, &params);
+  for (const Config& config : configs) plan.list(config);
+  for (const bool totals : {false, true}) plan.list(ColumnsConfig{sum, totals});
+  for (const bool segments : {false, true}) plan.list(PrepareConfig{segments});
 }
 
 }  // namespace samebits::ops::scan

@@ -1,10 +1,15 @@
 // The kernels of the built-in operators.
 #pragma once
 
-#include "ops/scan/gpu/monoids.cuh"
 #include "ops/scan/gpu/block.cuh"
+#include "ops/scan/gpu/monoids.cuh"
 
 namespace samebits::ops::scan {
+
+template <PrepareConfig C>
+__global__ __launch_bounds__(prepare_threads) void scan_prepare(const __grid_constant__ Params params) {
+  prepare<C.segments>(params);
+}
 
 template <Config C, class Monoid>
 SB_INLINE void run_built_in(const Params& params) {

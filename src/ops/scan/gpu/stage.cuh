@@ -14,7 +14,7 @@
 #include "device/core/roles.cuh"
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/fresh.cuh"
-#include "ops/scan/gpu/block.h"
+#include "ops/scan/common/block.h"
 
 namespace samebits::ops::scan {
 

@@ -1,0 +1,28 @@
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH samebits_root)
+
+# The file that an #include of one of the project's headers names.
+function(path_of_header header result)
+  if(header MATCHES "^samebits/")
+    set(${result} "${samebits_root}/include/${header}" PARENT_SCOPE)
+  else()
+    set(${result} "${samebits_root}/src/${header}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# These headers, and all of the project's that they include, directly or not.
+function(with_includes result)
+  set(pending ${ARGN})
+  set(found "")
+  while(pending)
+    list(POP_FRONT pending header)
+    if(NOT header IN_LIST found)
+      list(APPEND found "${header}")
+      path_of_header("${header}" path)
+      file(STRINGS "${path}" includes REGEX "^#include \"")
+      list(TRANSFORM includes REPLACE "^#include \"([^\"]+)\".*" "\\1")
+      list(APPEND pending ${includes})
+    endif()
+  endwhile()
+  list(SORT found)
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,49 @@
+"""What `torch.ops.samebits` needs to know of each operator, beside its signature."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from samebits._frameworks import ArraySpec
+
+Results: TypeAlias = tuple[ArraySpec | None, ...]
+Assemble: TypeAlias = Callable[[Mapping[str, Any], Sequence[Any]], Any]
+_Describe = TypeVar("_Describe", bound=Callable[..., Results])
+
+
+def those_present(arguments: Mapping[str, Any], arrays: Sequence[Any]) -> Any:
+    present = tuple(array for array in arrays if array is not None)
+    return present if len(present) > 1 else present[0]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An operator, as its module declares it.
+
+    Attributes:
+        function: The public function.
+        describe: Its fake kernel. It takes the call's arguments by name, and gives the shape and type of every result,
+            or `None` for one that wasn't asked for. Shapes may be symbolic. Only the real call checks the arguments.
+        results: For each array that it can return, the parameter that can receive it, or else its own name.
+        assemble: From the arguments and those arrays to what the extension returns.
+    """
+
+    function: Callable[..., Any]
+    describe: Callable[..., Results]
+    results: tuple[str, ...]
+    assemble: Assemble
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def results_of(
+    *functions: Callable[..., Any], names: tuple[str, ...] = ("out",), assemble: Assemble = those_present
+) -> Callable[[_Describe], _Describe]:
+    """Declares these functions as operators, with the decorated one as their `describe`."""
+
+    def declare(describe: _Describe) -> _Describe:
+        OPERATORS.update({each.__name__: Operator(each, describe, names, assemble) for each in functions})
+        return describe
+
+    return declare

@@ -1,0 +1,35 @@
+"""What the library finds on this machine, what a call would do, and compiling ahead of time. Nothing needs a GPU."""
+
+from samebits.runtime.machine import DEFAULT_ARCH as DEFAULT_ARCH
+from samebits.runtime.machine import Architecture as Architecture
+from samebits.runtime.machine import CompiledKernel as CompiledKernel
+from samebits.runtime.machine import CpuInfo as CpuInfo
+from samebits.runtime.machine import DriverInfo as DriverInfo
+from samebits.runtime.machine import GpuInfo as GpuInfo
+from samebits.runtime.machine import Info as Info
+from samebits.runtime.machine import Kernel as Kernel
+from samebits.runtime.machine import NvrtcInfo as NvrtcInfo
+from samebits.runtime.machine import architecture_of as architecture_of
+from samebits.runtime.machine import architectures as architectures
+from samebits.runtime.machine import compile as compile
+from samebits.runtime.machine import compile_count as compile_count
+from samebits.runtime.machine import info as info
+from samebits.runtime.machine import representative_kernels as representative_kernels
+from samebits.runtime.planning import Plan as Plan
+from samebits.runtime.planning import Support as Support
+from samebits.runtime.planning import plan as plan
+from samebits.runtime.queries import attention_kernels as attention_kernels
+from samebits.runtime.queries import attention_workspace_bytes as attention_workspace_bytes
+from samebits.runtime.queries import causal_conv1d_kernels as causal_conv1d_kernels
+from samebits.runtime.queries import gdn_decode_kernels as gdn_decode_kernels
+from samebits.runtime.queries import gdn_prefill_kernels as gdn_prefill_kernels
+from samebits.runtime.queries import gdn_prefill_workspace_bytes as gdn_prefill_workspace_bytes
+from samebits.runtime.queries import gemm_kernels as gemm_kernels
+from samebits.runtime.queries import gemm_workspace_bytes as gemm_workspace_bytes
+from samebits.runtime.queries import moe_kernels as moe_kernels
+from samebits.runtime.queries import moe_workspace_bytes as moe_workspace_bytes
+from samebits.runtime.queries import quantize_kernels as quantize_kernels
+from samebits.runtime.queries import quantize_workspace_bytes as quantize_workspace_bytes
+from samebits.runtime.queries import row_kernels as row_kernels
+from samebits.runtime.queries import scan_kernels as scan_kernels
+from samebits.runtime.queries import scan_workspace_bytes as scan_workspace_bytes

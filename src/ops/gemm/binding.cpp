@@ -1,0 +1,52 @@
+// The Python binding of `gemm` and `grouped_gemm`.
+#include "binding/invocation.h"
+#include "samebits/grouped_gemm.h"
+
+namespace samebits::python {
+namespace {
+
+/// `gemm`, or with offsets `grouped_gemm`.
+nb::object run_product(handle a_array, handle b_array, std::optional<handle> offsets, handle alpha, handle bias,
+                       handle activation, handle residual, const OutArguments& wanted, handle tuning,
+                       handle workspace) {
+  Invocation call;
+  const Operand a = call.operand("a", a_array);
+  const Operand b = call.operand("b", b_array);
+  std::optional<RowGroups> groups;
+  if (offsets) groups = RowGroups{call.input("offsets", *offsets)};
+  GemmOptions options = {
+      .alpha = to_float("alpha", alpha),
+      .bias = call.optional_input("bias", bias),
+      .activation = to_activation(activation),
+      .residual = call.optional_input("residual", residual),
+      .tuning = to_gemm_tuning(tuning),
+      .quantize = call.quantization(wanted),
+  };
+  const OutputSpec spec = (groups ? grouped_gemm_output : gemm_output)(a, b, options);
+  const Output out =
+      options.quantize
+          ? call.quantized_output(wanted, spec, (groups ? grouped_gemm_out_scales : gemm_out_scales)(a, b, options),
+                                  *options.quantize, options.out_scales.emplace())
+          : call.output(wanted.out, wanted.out_dtype, spec);
+  call.run(groups ? grouped_gemm_call(a, b, *groups, out.view, options) : gemm_call(a, b, out.view, options), tuning,
+           workspace);
+  return out.array;
+}
+
+nb::object run_gemm(handle a, handle b, handle alpha, handle bias, handle activation, handle residual, handle out_dtype,
+                    handle out_format, handle quantize_scale, handle out, handle tuning, handle workspace) {
+  return run_product(a, b, std::nullopt, alpha, bias, activation, residual,
+                     {out, out_dtype, out_format, quantize_scale}, tuning, workspace);
+}
+
+nb::object run_grouped_gemm(handle a, handle b, handle offsets, handle alpha, handle bias, handle activation,
+                            handle residual, handle out_dtype, handle out_format, handle quantize_scale, handle out,
+                            handle tuning, handle workspace) {
+  return run_product(a, b, offsets, alpha, bias, activation, residual, {out, out_dtype, out_format, quantize_scale},
+                     tuning, workspace);
+}
+
+const Export exports[] = {{"gemm", run_gemm}, {"grouped_gemm", run_grouped_gemm}};
+
+}  // namespace
+}  // namespace samebits::python

@@ -1,0 +1,55 @@
+// The shared memory of Hopper's GEMM kernel.
+#pragma once
+
+#include "ops/gemm/common/config.h"
+
+namespace samebits::ops::gemm::sm90 {
+
+inline constexpr int max_stages = 16;
+inline constexpr int ticket_slots = 2;
+/// Each lane has its own copy of the 256 pairs of FP4 values, so that no lookup has a bank conflict.
+inline constexpr int table_bytes = 256 * 4 * core::warp_threads;
+
+/// Offsets. The stages come first.
+struct SharedLayout {
+  int stages;
+  EpilogueLayout epilogue;
+  int transposed;
+  int relay;  // the sums that two warpgroups pass to and fro
+  int table;  // of FP4's values
+  int mailbox;
+  int tickets;
+  int scales;  // each stage's block scales
+  int barriers;
+  int bytes;
+};
+
+SB_CONSTEVAL SharedLayout layout_with(Config c, int stages) {
+  Allocator shared(stages * c.stage_bytes());
+  SharedLayout layout = {};
+  layout.stages = stages;
+  layout.epilogue.staging = shared.take(c.consumer_warps() * c.warp_staging_bytes());
+  layout.transposed = shared.take(c.consumers() * c.transposed_bytes());
+  layout.relay = shared.take(c.relayed() ? c.transposed_bytes() : 0);
+  layout.table = shared.take(c.looks_up_b() ? table_bytes : 0);
+  layout.epilogue.columns = shared.take(c.consumers() * c.columns_bytes());
+  layout.mailbox = shared.take(c.queued ? core::mailbox_bytes(sizeof(Tile)) : 0);
+  layout.tickets = shared.take(c.queued ? 4 * ticket_slots + core::ring_barrier_bytes(ticket_slots) : 0);
+  layout.scales = shared.take(stages * c.stage_scale_bytes());
+  layout.barriers = shared.take(core::ring_barrier_bytes(stages));
+  layout.bytes = shared.end();
+  return layout;
+}
+
+/// The stages take what the rest leaves.
+SB_CONSTEVAL SharedLayout layout_of(Config c) {
+  const int room = 1024 * c.shared_kib - layout_with(c, 0).bytes - core::ring_barrier_bytes(max_stages);
+  return layout_with(c, lesser(room / (c.stage_bytes() + c.stage_scale_bytes()), max_stages));
+}
+
+/// Of `clear_queue`, which has one form.
+struct ClearQueueConfig {
+  SB_KERNEL(gemm::sm90::clear_queue, "ops/gemm/sm90/clear_queue.cuh");
+};
+
+}  // namespace samebits::ops::gemm::sm90

@@ -1,0 +1,111 @@
+// What the host and the kernels share. A pair is one slot of one token, and its number is token × top_k + slot.
+#pragma once
+
+#include "common/base.h"
+
+namespace samebits::ops::moe {
+
+/// The sort gives a thread to each expert, and one to each pair that its block owns.
+inline constexpr int sort_threads = 1024;
+inline constexpr int max_experts = sort_threads;
+inline constexpr int max_top_k = sort_threads;
+inline constexpr int max_pairs = 1 << 24;
+
+/// A block of the sort counts the experts of this many pairs itself, and looks up the counts of other such chunks.
+inline constexpr int chunk_pairs = 4 * sort_threads;
+
+/// A thread moves this many bytes at a time. Rows in the workspace are padded to a multiple of it.
+inline constexpr int run_bytes = 16;
+
+inline constexpr int sum_threads = 128;
+inline constexpr int strip_columns = 32 * run_bytes / 2;  // of one token, which one warp sums
+
+/// The expert of a pair that is skipped, and its row.
+inline constexpr int skipped = -1;
+
+constexpr u64 row_offset(u32 row, u32 pitch_bytes) { return u64{row} * pitch_bytes; }
+
+/// A `[tokens, top_k]` array of a type that is known only at run time.
+struct Slots {
+  Vector first_token;
+  i64 token_stride = 0;
+
+  [[nodiscard]] constexpr i64 offset(i64 token, i64 slot) const {
+    return token * token_stride + slot * first_token.stride;
+  }
+};
+
+struct Pairs {
+  Slots ids;
+  int tokens = 0;
+  int top_k = 0;
+  int experts = 0;
+
+  [[nodiscard]] constexpr int count() const { return tokens * top_k; }
+  [[nodiscard]] constexpr int chunks() const { return ceil_div(count(), chunk_pairs); }
+
+  /// `type` is that of the ids. A kernel knows it beforehand, and so has no branch between one load and the next.
+  [[nodiscard]] constexpr int expert_of(u32 pair, DType type) const {
+    const Vector all = {.data = ids.first_token.data, .dtype = type};
+    const i64 id = all.index_at(ids.offset(pair / top_k, pair % top_k));
+    return id >= 0 && id < experts ? static_cast<int>(id) : skipped;
+  }
+};
+
+/// Rows of `x` or of its scales, and their place in the workspace.
+struct RowCopy {
+  const void* from = nullptr;
+  i64 row_stride = 0;  // in elements
+  i64 column_stride = 0;
+  u8* to = nullptr;
+  u32 pitch_bytes = 0;
+  int columns = 0;
+};
+
+struct CountConfig {
+  DType ids = DType::i32;
+
+  SB_KERNEL(moe::moe_count, "ops/moe/gpu/sort.cuh", ids);
+};
+
+struct SortConfig {
+  DType ids = DType::i32;
+  u8 data_bytes = 0;   // of an element of `x`
+  u8 scale_bytes = 0;  // 0 if its rows have no scales of their own
+
+  SB_KERNEL(moe::moe_sort, "ops/moe/gpu/sort.cuh", ids, data_bytes, scale_bytes);
+};
+
+struct SortParams {
+  Pairs pairs;
+  RowCopy data;
+  RowCopy scales;
+  int* counts = nullptr;   // [chunks, experts], if there are several chunks
+  int* offsets = nullptr;  // [experts + 1]
+  int* rows = nullptr;     // [pairs]
+  u32* queues = nullptr;   // [2]: the counters of the products' tiles, which the sort clears
+  int block_tokens = 0;
+};
+
+struct SumConfig {
+  DType results = DType::bf16;
+  DType out = DType::bf16;
+
+  SB_KERNEL(moe::moe_sum, "ops/moe/gpu/sum.cuh", results, out);
+};
+
+struct SumParams {
+  const int* rows = nullptr;
+  Slots weights;
+  const u8* results = nullptr;  // the experts' rows
+  u32 pitch_bytes = 0;
+  void* out = nullptr;
+  i64 out_stride = 0;
+  int tokens = 0;
+  int top_k = 0;
+  int columns = 0;
+
+  [[nodiscard]] constexpr int strips() const { return ceil_div(columns, strip_columns); }
+};
+
+}  // namespace samebits::ops::moe
