@@ -85,7 +85,7 @@ class Overload:
                 continue
             if value.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"{name} requires grad, and samebits computes no gradients; use torch.no_grad()")
-            if forward_ad.unpack_dual(value).tangent is not None:
+            if forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
                 raise ValueError(f"{name} has a forward-mode tangent, and samebits computes no derivatives")
         with torch._C._AutoDispatchBelowAutograd():
             return self.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
