@@ -9,6 +9,8 @@ enum class ActivationKind : unsigned char {
   gelu,       ///< x · Φ(x)
   gelu_tanh,  ///< its approximation with tanh
   silu,       ///< x · sigmoid(slope · x)
+  sigmoid,    ///< of slope · x
+  softcap,    ///< limit · tanh(x / limit)
   // The gated kinds multiply the function of a gate by an up value, and so halve the width.
   swiglu,
   geglu,
@@ -20,8 +22,8 @@ constexpr bool is_gated(ActivationKind kind) { return kind >= ActivationKind::sw
 /// A kind, and what gpt-oss adds to it: {swiglu, 1.702, 7, 1, true}.
 struct Activation {
   ActivationKind kind = ActivationKind::none;
-  float slope = 1;      ///< for `silu` and `swiglu`
-  float limit = 0;      ///< gated kinds: the gate is at most this, and the up value within ± this; 0 means no limit
+  float slope = 1;      ///< for `silu`, `sigmoid` and `swiglu`
+  float limit = 0;      ///< `softcap` needs one. A gate is at most this, and an up value within ± this; 0 means none
   float up_offset = 0;  ///< gated kinds: added to the up value, after the limit
   bool interleaved = false;  ///< gated kinds: gates and up values alternate. Otherwise the first half are the gates.
 };

@@ -18,6 +18,8 @@ ActivationKind to_activation_kind(Name name, nb::handle value) {
                                     {"gelu", gelu},
                                     {"gelu_tanh", gelu_tanh},
                                     {"silu", silu},
+                                    {"sigmoid", sigmoid},
+                                    {"softcap", softcap},
                                     {"swiglu", swiglu},
                                     {"geglu", geglu},
                                     {"geglu_tanh", geglu_tanh}});
@@ -54,11 +56,11 @@ bool to_flag(Name name, nb::handle value) {
   return value.is(Py_True);
 }
 
-float to_float(Name name, nb::handle value) {
+double to_double(Name name, nb::handle value) {
   if (!is_number(value)) wrong_type(name, value, "a number");
   double number = 0;
   if (!nb::try_cast(value, number)) fail(Error::Kind::value, name, " is too large; it must fit a float");
-  return static_cast<float>(number);
+  return number;
 }
 
 std::int64_t to_int64(Name name, nb::handle value) {

@@ -86,7 +86,8 @@ class Imported {
 bool is_number(nb::handle value);
 
 bool to_flag(Name name, nb::handle value);
-float to_float(Name name, nb::handle value);
+double to_double(Name name, nb::handle value);
+inline float to_float(Name name, nb::handle value) { return static_cast<float>(to_double(name, value)); }
 std::int64_t to_int64(Name name, nb::handle value);
 /// A signed or an unsigned integer, of which only the bits count.
 std::int64_t to_64_bits(Name name, nb::handle value);

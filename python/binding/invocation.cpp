@@ -11,11 +11,11 @@ namespace {
 
 const Imported quantized_type("samebits.ops.quantize", "Quantized");
 
+}  // namespace
+
 bool is_quantized(nb::handle value) {
   return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>((*quantized_type).ptr())) != 0;
 }
-
-}  // namespace
 
 thread_local Inquiry* Inquiry::current = nullptr;
 

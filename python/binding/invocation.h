@@ -27,6 +27,9 @@ struct Inquiry {
   static thread_local Inquiry* current;
 };
 
+/// Whether it is a `samebits.Quantized`.
+bool is_quantized(handle value);
+
 struct Output {
   nb::object array;
   MutableTensorView view;
@@ -61,7 +64,7 @@ class Invocation {
 
   /// An array that the call updates in place, unless `written` is false.
   MutableTensorView updated(Name name, handle array, bool written = true) {
-    if (written) updated_.at(updates_++) = array;
+    if (written) updated_.at(updates_++) = nb::borrow(array);
     return borrow(name, array, written ? Access::write : Access::read);
   }
 
@@ -98,7 +101,7 @@ class Invocation {
   Device device_;
   bool must_wait_ = false;
   std::array<nb::object, 3> written_;  // `out`, or the parts of a `Quantized` one
-  std::array<nb::handle, 2> updated_;
+  std::array<nb::object, 2> updated_;
   std::size_t updates_ = 0;
   std::array<nb::object, 24> owners_;  // more than any operator has arrays
   std::size_t borrowed_ = 0;

@@ -18,12 +18,16 @@ from samebits.ops.gdn import gdn_decode as gdn_decode
 from samebits.ops.gdn import gdn_prefill as gdn_prefill
 from samebits.ops.gemm import gemm as gemm
 from samebits.ops.gemm import grouped_gemm as grouped_gemm
+from samebits.ops.gemm import merged_gemm as merged_gemm
 from samebits.ops.moe import moe as moe
 from samebits.ops.options import Activation as Activation
 from samebits.ops.options import Tuning as Tuning
 from samebits.ops.quantize import Quantized as Quantized
 from samebits.ops.quantize import quantize as quantize
 from samebits.ops.rms_norm import rms_norm as rms_norm
+from samebits.ops.rope import Rotary as Rotary
+from samebits.ops.rope import rope as rope
+from samebits.ops.route import route as route
 from samebits.ops.sample import sample as sample
 from samebits.ops.scan import scan as scan
 from samebits.ops.softmax import log_softmax as log_softmax

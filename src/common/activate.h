@@ -1,6 +1,6 @@
 // Activation functions in IEEE operations alone, so that the GPU and the CPU return the same bits.
 //
-// Each smooth one is x · F(x), where F(x) + F(−x) = 1. That equals max(x, 0) − |x| · F(−|x|), whose second term is
+// SiLU and the GELUs are x · F(x), where F(x) + F(−x) = 1. That equals max(x, 0) − |x| · F(−|x|), whose second term is
 // small and free of cancellation. |x| is held to where F(−|x|) comes out as 0, so that ±∞ gives the limit, and a NaN
 // passes through the first term.
 #pragma once
@@ -104,6 +104,19 @@ SB_EITHER_SIDE float gelu(float x) {
   return fused(-t, two_to_the(y), at_least(x, 0));
 }
 
+SB_EITHER_SIDE float sigmoid(float x, float slope) {
+  const float e = two_to_the(at_least(magnitude(x) * (slope * -1.442695F), -127));
+  return (x < 0 ? e : 1.0F) * reciprocal_of_one_plus(e);
+}
+
+/// Near 0, tanh comes from its series, since 1 − e would cancel.
+SB_EITHER_SIDE float softcap(float x, float limit) {
+  const float t = magnitude(x) / limit;
+  const float e = two_to_the(at_least(t * -2.88539F, -127));
+  const float far = (x < 0 ? -limit : limit) * ((1.0F - e) * reciprocal_of_one_plus(e));
+  return t < 0.25F ? x * polynomial(t * t, 1.0F, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835) : far;
+}
+
 }  // namespace activation_steps
 
 /// For a gated kind, the function of the gate. The slope is positive and finite.
@@ -117,6 +130,10 @@ SB_EITHER_SIDE float activate(const Activation& activation, float x) {
     return activation_steps::gelu_tanh(x);
   } else if constexpr (Kind == ActivationKind::silu || Kind == ActivationKind::swiglu) {
     return activation_steps::silu(x, activation.slope);
+  } else if constexpr (Kind == ActivationKind::sigmoid) {
+    return activation_steps::sigmoid(x, activation.slope);
+  } else if constexpr (Kind == ActivationKind::softcap) {
+    return activation_steps::softcap(x, activation.limit);
   } else {
     return x;
   }

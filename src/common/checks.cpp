@@ -173,10 +173,13 @@ void activation(const Activation& activation) {
   if (std::isnan(limit) || limit < 0)
     fail(value, "activation.limit is ", limit, "; it must be positive, or 0 for none");
   if (!std::isfinite(up_offset)) fail(value, "activation.up_offset is ", up_offset, "; it must be finite");
-  if (slope != 1 && kind != ActivationKind::silu && kind != ActivationKind::swiglu) {
-    fail(value, "activation.slope is ", slope, "; only silu and swiglu have a slope");
+  if (slope != 1 && kind != ActivationKind::silu && kind != ActivationKind::sigmoid && kind != ActivationKind::swiglu) {
+    fail(value, "activation.slope is ", slope, "; only silu, sigmoid and swiglu have a slope");
   }
-  if ((limit != 0 || up_offset != 0 || interleaved) && !is_gated(kind)) {
+  const bool caps = kind == ActivationKind::softcap;
+  if (caps && !std::isnormal(limit))
+    fail(value, "activation.limit is ", limit, "; softcap needs a finite, positive one");
+  if (((limit != 0 && !caps) || up_offset != 0 || interleaved) && !is_gated(kind)) {
     fail(value, "activation has a limit, an up_offset or interleaving; only swiglu, geglu and geglu_tanh have those");
   }
 }

@@ -45,6 +45,6 @@ def causal_conv1d(
     )  # fmt: skip
 
 
-@results_of(causal_conv1d)
+@results_of(causal_conv1d, updates=("state", "snapshots"))
 def _results(x: Array, **_: Any) -> Results:
     return (ArraySpec(x.shape, x.dtype),)

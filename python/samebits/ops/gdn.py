@@ -96,6 +96,6 @@ def gdn_prefill(
     )  # fmt: skip
 
 
-@results_of(gdn_decode, gdn_prefill)
+@results_of(gdn_decode, gdn_prefill, updates=("state", "snapshots"))
 def _results(v: Array, **_: Any) -> Results:
     return (ArraySpec(v.shape, v.dtype),)

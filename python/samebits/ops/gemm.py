@@ -87,6 +87,43 @@ def grouped_gemm(
     )
 
 
+def merged_gemm(
+    a: Array | Quantized,
+    first: Array | Quantized,
+    second: Array | Quantized,
+    third: Array | Quantized | None = None,
+    *,
+    first_bias: Array | None = None,
+    second_bias: Array | None = None,
+    third_bias: Array | None = None,
+    activation: str | Activation | None = None,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> Array:
+    """Computes `gemm` with two or three matrices, bit for bit as if they were stacked along N, and without a copy.
+
+    It is one launch under a gated activation, and otherwise wherever that is faster. Formats, and the arguments not
+    listed here, are those of `gemm`.
+
+    Args:
+        a: `[M, K]`.
+        first: `[N, K]`. Each matrix has its own N, scales and bias.
+        activation: A gated kind takes two matrices of one shape, type and format, both with a bias or neither: the
+            gates, and the up values. It is not interleaved.
+    """
+    return routed("merged_gemm")(
+        a, first, second, third, first_bias, second_bias, third_bias, activation, out_dtype, out, tuning, workspace
+    )
+
+
+@results_of(merged_gemm)
+def _merged_results(a: Any, activation: Activation | None, out_dtype: DType | None, **others: Any) -> Results:
+    columns = sum([others[name].shape[0] for name in ("first", "second", "third") if others[name] is not None])
+    return (ArraySpec((a.shape[0], activated_width(columns, activation)), result_dtype(a, out_dtype)),)
+
+
 def _assemble(arguments: Mapping[str, Any], arrays: Sequence[Array]) -> Any:
     data, scale, global_scale = arrays
     format = arguments["out_format"]

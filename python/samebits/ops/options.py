@@ -45,9 +45,11 @@ class Activation:
     `Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)`.
 
     Attributes:
-        kind: "relu", "gelu", "gelu_tanh" or "silu"; or the gated "swiglu", "geglu" or "geglu_tanh".
-        slope: "silu" and "swiglu" compute `x * sigmoid(slope * x)`. It is positive.
-        limit: For gated kinds: the gate is held to at most this, and the up value to within this of 0.
+        kind: "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "softcap"; or the gated "swiglu", "geglu" or
+            "geglu_tanh".
+        slope: "silu" and "swiglu" compute `x * sigmoid(slope * x)`, and "sigmoid" that factor alone. It is positive.
+        limit: "softcap" computes `limit * tanh(x / limit)`. Under a gated kind, the gate is held to at most this, and
+            the up value to within this of 0.
         up_offset: For gated kinds: added to the up value, after the limit.
         interleaved: For gated kinds: gates and up values alternate. Otherwise the first half are the gates.
     """

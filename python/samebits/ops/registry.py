@@ -25,12 +25,14 @@ class Operator:
         describe: Its fake kernel. It takes the call's arguments by name, and gives the shape and type of every result,
             or `None` for one that wasn't asked for. Shapes may be symbolic. Only the real call checks the arguments.
         results: For each array that it can return, the parameter that can receive it, or else its own name.
+        updates: The parameters whose elements it changes in place.
         assemble: From the arguments and those arrays to what the extension returns.
     """
 
     function: Callable[..., Any]
     describe: Callable[..., Results]
     results: tuple[str, ...]
+    updates: tuple[str, ...]
     assemble: Assemble
 
 
@@ -38,12 +40,15 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def results_of(
-    *functions: Callable[..., Any], names: tuple[str, ...] = ("out",), assemble: Assemble = those_present
+    *functions: Callable[..., Any],
+    names: tuple[str, ...] = ("out",),
+    updates: tuple[str, ...] = (),
+    assemble: Assemble = those_present,
 ) -> Callable[[_Describe], _Describe]:
     """Declares these functions as operators, with the decorated one as their `describe`."""
 
     def declare(describe: _Describe) -> _Describe:
-        OPERATORS.update({each.__name__: Operator(each, describe, names, assemble) for each in functions})
+        OPERATORS.update({each.__name__: Operator(each, describe, names, updates, assemble) for each in functions})
         return describe
 
     return declare

@@ -12,7 +12,6 @@ from samebits.ops import registry
 from samebits.torch_ops import schema
 
 _LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
-_STATES = ("state", "snapshots")
 _DESTINATIONS = ("out", "residual_out")
 
 
@@ -39,7 +38,8 @@ class Overload:
             self.parameters.append((name, kind, tuple(argument[0] for argument in arguments)))
             for argument, type, default in arguments:
                 is_positional = argument == name and parameter.kind is not parameter.KEYWORD_ONLY
-                declared = schema.declaration(argument, type, default, written=name in _STATES + _DESTINATIONS)
+                written = name in _DESTINATIONS or argument in operator.declared.updates
+                declared = schema.declaration(argument, type, default, written=written)
                 (positional if is_positional else keywords).append(declared)
                 self._defaults[argument] = kind.split(default)[0] if name.endswith("_dtype") else default
         self._positional = [name for name, *_ in self.parameters[: len(positional)]]

@@ -20,10 +20,10 @@ bool fuses(const Arguments& call, const QuantizeOptions& how) {
   return !measured && epilogue_quantizes(how.format, dequantized);
 }
 
-void plan_product(const Arguments& call, Plan& plan, PriorLaunches prior) {
+void plan_reduced(const Arguments& call, Plan& plan, PriorLaunches prior) {
   Problem problem = reduce(call);
   problem.prior = prior;
-  if (!problem.empty() || plan.lists()) backends.plan(problem, plan);
+  plan_product(problem, plan);
 }
 
 /// The product goes to the workspace in FP32, and `quantize` reads it from there.
@@ -38,7 +38,7 @@ void plan_product_then_quantize(const Arguments& call, const QuantizeOptions& ho
                contiguous_strides(padded), call.out.device};
   plain.options.quantize.reset();
   if (plain.groups) plain.groups->zero_rest = true;  // `quantize` reads every row
-  plan_product(plain, plan, prior);
+  plan_reduced(plain, plan, prior);
   quantize::plan_quantize(plain.out, call.out, call.options.out_scales.value_or(MutableTensorView()), how, plan);
 }
 
@@ -92,12 +92,22 @@ OutputSpec out_scales(const Operand& a, const Operand& b, const GemmOptions& opt
 
 }  // namespace
 
+void plan_product(const Problem& problem, Plan& plan) {
+  if (!problem.empty() || plan.lists()) backends.plan(problem, plan);
+}
+
+void plan_side_by_side(std::span<const Problem> products, Plan& plan) {
+  const bool may_merge = !plan.on_cpu() && plan.arch().family == runtime::Family::sm90;
+  if (may_merge && sm90::plan_merged(products, plan)) return;
+  for (const Problem& product : products) plan_product(product, plan);
+}
+
 void plan(const Arguments& call, Plan& plan, PriorLaunches prior) {
   const std::optional<QuantizeOptions>& how = call.options.quantize;
   // An empty output still has its scale written, which no epilogue would be there to do.
   const bool empty = call.out.elements() == 0 && !plan.lists();
   how && (plan.on_cpu() || !fuses(call, *how) || empty) ? plan_product_then_quantize(call, *how, plan, prior)
-                                                        : plan_product(call, plan, prior);
+                                                        : plan_reduced(call, plan, prior);
 }
 
 void list_representatives(Plan& plan) { backends.list_representatives(plan); }

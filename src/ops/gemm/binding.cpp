@@ -1,6 +1,7 @@
 // The Python binding of `gemm` and `grouped_gemm`.
 #include "binding/invocation.h"
 #include "samebits/grouped_gemm.h"
+#include "samebits/merged_gemm.h"
 
 namespace samebits::python {
 namespace {
@@ -46,7 +47,25 @@ nb::object run_grouped_gemm(handle a, handle b, handle offsets, handle alpha, ha
                      tuning, workspace);
 }
 
-const Export exports[] = {{"gemm", run_gemm}, {"grouped_gemm", run_grouped_gemm}};
+nb::object run_merged_gemm(handle a_array, handle first, handle second, handle third, handle first_bias,
+                           handle second_bias, handle third_bias, handle activation, handle out_dtype, handle out_array,
+                           handle tuning, handle workspace) {
+  Invocation call;
+  const Operand a = call.operand("a", a_array);
+  if (third.is_none() && !third_bias.is_none())
+    fail(Error::Kind::value, "third_bias is given; it needs a third matrix");
+  const GemmPart all[] = {
+      {call.operand("first", first), call.optional_input("first_bias", first_bias)},
+      {call.operand("second", second), call.optional_input("second_bias", second_bias)},
+      {third.is_none() ? a : call.operand("third", third), call.optional_input("third_bias", third_bias)}};
+  const std::span parts(all, third.is_none() ? 2 : 3);
+  const MergedGemmOptions options = {to_activation(activation), to_gemm_tuning(tuning)};
+  const Output out = call.output(out_array, out_dtype, merged_gemm_output(a, parts, options));
+  call.run(merged_gemm_call(a, parts, out.view, options), tuning, workspace);
+  return out.array;
+}
+
+const Export exports[] = {{"merged_gemm", run_merged_gemm}, {"gemm", run_gemm}, {"grouped_gemm", run_grouped_gemm}};
 
 }  // namespace
 }  // namespace samebits::python

@@ -8,6 +8,9 @@ namespace samebits::ops::gemm {
 /// Partial sums move to FP32 after this much of K, which is also where FP32 block scales apply.
 inline constexpr int promotion_k = 128;
 
+/// The matrices of one merged product.
+inline constexpr int max_merged = 3;
+
 /// Scales that multiply the whole sum, as (alpha × a's) × b's: a tensor's, a row's, or NVFP4's global one.
 struct SumScales {
   const float* data = nullptr;  // null: 1

@@ -20,6 +20,15 @@ namespace sm90 { extern const Backend<Problem> backend; }
 namespace sm100 { extern const Backend<Problem> backend; }
 // clang-format on
 
+void plan_product(const Problem& problem, Plan& plan);
+/// Products of one `a`, with no batch axes, that don't depend on each other.
+void plan_side_by_side(std::span<const Problem> products, Plan& plan);
+
+namespace sm90 {
+/// Plans them as one launch, unless it returns false.
+bool plan_merged(std::span<const Problem> products, Plan& plan);
+}  // namespace sm90
+
 struct Block {
   int m;
   int n;

@@ -106,6 +106,8 @@ float activated(const Activation& activation, float x, const float& up) {
     case gelu: return activate<gelu>(activation, x);
     case gelu_tanh: return activate<gelu_tanh>(activation, x);
     case silu: return activate<silu>(activation, x);
+    case sigmoid: return activate<sigmoid>(activation, x);
+    case softcap: return activate<softcap>(activation, x);
     case swiglu: return activate<swiglu>(activation, x, up);
     case geglu: return activate<geglu>(activation, x, up);
     case geglu_tanh: return activate<geglu_tanh>(activation, x, up);

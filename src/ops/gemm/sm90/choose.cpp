@@ -117,6 +117,7 @@ Tactic choose_tactic(const Problem& problem, const runtime::GpuTraits& gpu) {
   const int k_blocks = ceil_div(static_cast<int>(problem.k()), choice.config.block_k());
   return {.config = choice.config,
           .schedule = schedule,
+          .resident_clusters = resident,
           .shared_bytes = layout_of(choice.config).bytes,
           .k_blocks = k_blocks,
           .early_stages = streams_b ? early_stages(choice, k_blocks, gpu.sms) : 0,
@@ -124,6 +125,24 @@ Tactic choose_tactic(const Problem& problem, const runtime::GpuTraits& gpu) {
           .streams_b = streams_b,
           .uses_queue =
               tuning.scheduler == GemmScheduler::planned ? worth_a_queue : tuning.scheduler == GemmScheduler::queue};
+}
+
+std::optional<Shares> share_out(std::span<const Problem> products, const Tactic& stacked) {
+  const ClusterShape cluster = stacked.schedule.preferred.shape;
+  const auto choice_for = [&](const Problem& product, int clusters) {
+    return Choice(product, stacked.config, cluster, clusters);
+  };
+  // The products must end together with the rounds that the stacked one takes, though each has whole clusters.
+  const i64 rounds = ceil_div(stacked.schedule.items, stacked.resident_clusters);
+  Shares shares;
+  i64 spare = stacked.resident_clusters;
+  for (std::size_t i = 0; i < products.size(); ++i) {
+    const Choice choice = choice_for(products[i], 1);
+    const i64 clusters = ceil_div(choice.items, rounds);
+    if ((spare -= clusters) < 0) return std::nullopt;
+    shares[i] = schedule_of(products[i], choice, static_cast<int>(clusters), {.shape = cluster, .parts = {}});
+  }
+  return shares;
 }
 
 }  // namespace samebits::ops::gemm::sm90

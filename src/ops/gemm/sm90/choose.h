@@ -9,6 +9,7 @@ namespace samebits::ops::gemm::sm90 {
 struct Tactic {
   Config config;
   Schedule schedule;
+  int resident_clusters;  // of the preferred shape, that can run at once
   int shared_bytes;
   int k_blocks;
   int early_stages;
@@ -29,5 +30,11 @@ Blocks blocks(const Config& features);
 
 /// Throws if the problem's tuning asks for what has no kernel. The problem is not empty.
 Tactic choose_tactic(const Problem& problem, const runtime::GpuTraits& gpu);
+
+using Shares = std::array<Schedule, max_merged>;
+
+/// A schedule for each product, on clusters of its own, given the tactic for all of them stacked. There is none where
+/// that would take longer than a launch for each.
+std::optional<Shares> share_out(std::span<const Problem> products, const Tactic& stacked);
 
 }  // namespace samebits::ops::gemm::sm90

@@ -39,7 +39,7 @@ SB_INLINE void consume(const Params& p, u32 shared, Consumer consumer) {
 }
 
 template <Config C>
-__global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constant__ Params p) {
+SB_INLINE void run_block(const Params& p) {
   const u32 shared = ptx::shared_base();
   const auto produce = [&](int warp) {
     if (warp > 0) return load_scales<C>(p, shared, warp - 1);
@@ -52,6 +52,16 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
   constexpr int registers = C.consumers() < 3 ? 232 : 152;
   core::start_roles<1 + C.scale_warps(), C.consumers(), registers>([&] { set_up<C>(p, shared); }, produce,
                                                                    run_consumer);
+}
+
+template <Config C>
+__global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constant__ Params p) {
+  run_block<C>(p);
+}
+
+template <MergedConfig C>
+__global__ void __launch_bounds__(C.gemm.threads(), 1) gemm_sm90_merged(const __grid_constant__ MergedParams p) {
+  run_block<C.gemm>(p.products[blockIdx.x < p.first_blocks[1] ? 0 : blockIdx.x < p.first_blocks[2] ? 1 : 2]);
 }
 
 }  // namespace samebits::ops::gemm::sm90

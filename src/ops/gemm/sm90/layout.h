@@ -47,6 +47,18 @@ SB_CONSTEVAL SharedLayout layout_of(Config c) {
   return layout_with(c, lesser(room / (c.stage_bytes() + c.stage_scale_bytes()), max_stages));
 }
 
+/// Several products in one launch. Each has a run of the grid's blocks to itself.
+struct MergedConfig {
+  Config gemm;
+
+  SB_KERNEL(gemm::sm90::gemm_sm90_merged, "ops/gemm/sm90/gemm.cuh", gemm);
+};
+
+struct MergedParams {
+  Params products[max_merged];
+  u32 first_blocks[max_merged];
+};
+
 /// Of `clear_queue`, which has one form.
 struct ClearQueueConfig {
   SB_KERNEL(gemm::sm90::clear_queue, "ops/gemm/sm90/clear_queue.cuh");

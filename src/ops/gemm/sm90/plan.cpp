@@ -87,6 +87,23 @@ void list_tiles(const Config& features, Plan& plan) {
   for (const Block block : tiles.span()) plan.list(with_block(features, block));
 }
 
+/// All but the schedule, the queue and the operands' maps.
+Loaded set_params(Params& params, const Problem& problem, const Tactic& tactic, Plan& plan) {
+  const Config& config = tactic.config;
+  params.k_blocks = tactic.k_blocks;
+  params.settled = problem.prior.settled ? 1 : 0;
+  params.early_stages = !config.queued || problem.prior.settled ? tactic.early_stages : 0;
+  params.streams_b = tactic.streams_b ? 1 : 0;
+  if (config.aligned) params.out = matrix_map(plan, problem.out, config.out_rows());
+  return set_operands(params, problem, config, plan);
+}
+
+/// Whether one kernel serves all products, whatever M and the SMs are. Its workspace is then that of separate launches.
+bool can_merge(std::span<const Problem> products, const Config& features, const Architecture& arch) {
+  const auto is_alike = [&](const Problem& each) { return each.n() > 0 && features_of(each, arch) == features; };
+  return !features.queued && products[0].tuning.fallback_m == 0 && std::ranges::all_of(products, is_alike);
+}
+
 void plan_gemm(const Problem& problem, Plan& plan) {
   const Config features = features_of(problem, plan.arch());
   if (plan.lists()) list_tiles(features, plan);
@@ -96,12 +113,7 @@ void plan_gemm(const Problem& problem, Plan& plan) {
   const Config& config = tactic.config;
   Params params = {};
   params.schedule = tactic.schedule;
-  params.k_blocks = tactic.k_blocks;
-  params.settled = problem.prior.settled ? 1 : 0;
-  params.early_stages = !config.queued || problem.prior.settled ? tactic.early_stages : 0;
-  params.streams_b = tactic.streams_b ? 1 : 0;
-  const Loaded loaded = set_operands(params, problem, features, plan);
-  if (config.aligned) params.out = matrix_map(plan, problem.out, config.out_rows());
+  const Loaded loaded = set_params(params, problem, tactic, plan);
   params.queue = queue_for(problem, tactic, plan);
 
   for (const ClusterSet* set : {&tactic.schedule.preferred, &tactic.schedule.fallback}) {
@@ -147,9 +159,48 @@ void list_representatives(Plan& plan) {
     if (!config.dequantized() && widest.m != tallest.m) plan.list(with_block(config, widest));
   }
   plan.list(ClearQueueConfig{});
+  for (const Block block : {Block{32, 64}, {128, 256}}) {
+    plan.list(
+        MergedConfig{with_block({.a = bf16, .b = bf16, .out = bf16, .shared_kib = plan.arch().shared_kib}, block)});
+  }
 }
 
 }  // namespace
+
+bool plan_merged(std::span<const Problem> products, Plan& plan) {
+  const Config features = features_of(products[0], plan.arch());
+  if (!can_merge(products, features, plan.arch())) return false;
+  if (plan.lists()) {
+    const Blocks tiles = blocks(features);
+    for (const Block block : tiles.span()) plan.list(MergedConfig{with_block(features, block)});
+    list_tiles(features, plan);
+  }
+  if (products[0].empty()) return true;
+
+  Problem stacked = products[0];
+  for (const Problem& product : products.subspan(1)) stacked.b.elements.shape[2] += product.n();
+  if (stacked.n() > max_extent) return false;
+  const Tactic& tactic = recent_tactic(stacked, features, plan);
+  const std::optional<Shares> shares = share_out(products, tactic);
+  if (!shares) return false;
+
+  MergedParams params = {};
+  runtime::LaunchShape shape = tactic.launch(tactic.schedule.preferred);
+  int clusters = 0;
+  for (std::size_t i = 0; i < max_merged; ++i) {
+    params.first_blocks[i] = clusters * shape.cluster;
+    if (i >= products.size()) continue;
+    Params& own = params.products[i];
+    own.schedule = (*shares)[i];
+    own.schedule.preferred.first = -clusters;  // so that its first cluster takes item 0
+    clusters += own.schedule.preferred.clusters;
+    const Loaded loaded = set_params(own, products[i], tactic, plan);
+    if (own.k_blocks > 0) map_operands(own, loaded, tactic, own.schedule.preferred.shape, plan);
+  }
+  shape.blocks = clusters * shape.cluster;
+  plan.launch(MergedConfig{tactic.config}, shape, params);
+  return true;
+}
 
 constexpr Backend<Problem> backend = {Backend<Problem>::supports_all, plan_gemm, list_representatives};
 

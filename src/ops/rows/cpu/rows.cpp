@@ -166,9 +166,10 @@ void run_cpu(const NormParams& params) {
 
 void run_cpu(const ActivationParams& params) {
   using enum ActivationKind;
-  constexpr std::array of_kind = {activate_piece<none>,      activate_piece<relu>,      activate_piece<gelu>,
-                                  activate_piece<gelu_tanh>, activate_piece<silu>,      activate_piece<swiglu>,
-                                  activate_piece<geglu>,     activate_piece<geglu_tanh>};
+  constexpr std::array of_kind = {activate_piece<none>,      activate_piece<relu>,   activate_piece<gelu>,
+                                  activate_piece<gelu_tanh>, activate_piece<silu>,   activate_piece<sigmoid>,
+                                  activate_piece<softcap>,   activate_piece<swiglu>, activate_piece<geglu>,
+                                  activate_piece<geglu_tanh>};
   constexpr int piece = 1 << 14;
   for_each_row(params.batch, [&](const Row& row) {
     for (int first = 0; first < params.batch.length; first += piece) {

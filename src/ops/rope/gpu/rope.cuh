@@ -1,0 +1,216 @@
+// The kernel of `rope`. A block works out one token's sines and cosines once, and then takes that token's heads in
+// rounds, loading the next round while it rotates this one. A lane loads its channels' partners itself, from L1, which
+// serves every pairing and head dimension with one body.
+#pragma once
+
+#include "device/core/roles.cuh"
+#include "device/core/store.cuh"
+#include "device/ptx/convert.cuh"
+#include "ops/quantize/spec.h"
+#include "ops/rope/gpu/config.h"
+
+namespace samebits::ops::rope {
+
+/// A lane's channels of one head, or their partners, as they lie in memory.
+template <Config C>
+struct Run {
+  alignas(16) u32 words[run / 2] = {};
+
+  /// Element i is channel `channel_of(i)`, or 0 if that is not under `end`.
+  template <class ChannelOf>
+  static SB_INLINE Run load(const u16* head, int end, ChannelOf channel_of) {
+    Run loaded;
+    if constexpr (C.aligned) {
+      if (channel_of(0) < end)
+        *reinterpret_cast<uint4*>(loaded.words) = *reinterpret_cast<const uint4*>(head + channel_of(0));
+    } else {
+#pragma unroll
+      for (int i = 0; i < run; ++i) {
+        if (channel_of(i) < end) loaded.words[i / 2] |= u32{head[channel_of(i)]} << 16 * (i % 2);
+      }
+    }
+    return loaded;
+  }
+
+  /// Rounds `value_of(i)` to the type.
+  template <class ValueOf>
+  static SB_INLINE Run of(ValueOf value_of) {
+    Run rounded;
+#pragma unroll
+    for (int i = 0; i < run; i += 2) rounded.words[i / 2] = ptx::pack_pair<C.x>(value_of(i), value_of(i + 1));
+    return rounded;
+  }
+
+  SB_INLINE float operator[](int i) const { return ptx::widen<C.x>(words[i / 2] >> 16 * (i % 2)); }
+};
+
+/// Stores the first `count` elements of these words.
+template <bool Aligned, class Element, int Words>
+SB_INLINE void store_run(Element* to, const u32 (&words)[Words], int count) {
+  if constexpr (Aligned && Words == 4) {
+    if (count > 0) *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+  } else if constexpr (Aligned) {
+    if (count > 0) *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+  } else {
+    constexpr int in_word = run / Words;
+#pragma unroll
+    for (int i = 0; i < run; ++i) {
+      if (i < count) to[i] = static_cast<Element>(words[i / in_word] >> 32 / in_word * (i % in_word));
+    }
+  }
+}
+
+struct Tables {
+  alignas(16) float cos[max_dim / 2];
+  alignas(16) float sin[max_dim / 2];
+  alignas(16) float weights[2][max_dim];  // of q's norm and k's, with the offset
+};
+
+/// One lane's work on the heads of one token.
+template <Config C>
+class Lane {
+ public:
+  struct Head {
+    int part;  // 3 if there is no such head
+    int index;
+    Run<C> own;
+    Run<C> partners;  // unless they are among its own
+  };
+
+  SB_INLINE Lane(const Params& params, int token)
+      : p_(params.problem), row_(params.columns.quotient(token)), column_(params.columns.remainder(token)) {
+    const i64 slot = p_.has_cache() ? p_.slots.at(row_, column_) : -1;
+    has_slot_ = slot >= 0 && slot < p_.slot_count;
+    page_ = params.page.quotient(static_cast<int>(slot));
+    page_row_ = static_cast<int>(static_cast<u32>(slot) - static_cast<u32>(page_) * params.page.value());
+  }
+
+  SB_INLINE void fill(Tables& tables) const {
+    const auto position = static_cast<u64>(p_.positions.at(row_, column_));
+    if (static_cast<int>(threadIdx.x) >= p_.rotary_dim / 2) return;
+    const Rotation rotation = rotation_by(position * p_.frequencies.turns[threadIdx.x], p_.frequencies.magnitude);
+    tables.cos[threadIdx.x] = rotation.cos;
+    tables.sin[threadIdx.x] = rotation.sin;
+  }
+
+  SB_INLINE void read(const Tables& tables) {
+#pragma unroll
+    for (int i = 0; i < run; ++i) {
+      const Pairing with = pairing(i);
+      cos_[i] = turns(i) ? tables.cos[with.pair] : 0;
+      sin_[i] = !turns(i) ? 0 : with.is_first ? -tables.sin[with.pair] : tables.sin[with.pair];
+    }
+  }
+
+  [[nodiscard]] SB_INLINE Head load(int head, int end) const {
+    if (head >= end) return {3, 0, {}, {}};
+    const int part = head < p_.parts[1].first ? 0 : head < p_.parts[2].first ? 1 : 2;
+    const View4& in = p_.parts[part].in;
+    Head loaded = {part, head - p_.parts[part].first, {}, {}};
+    const u16* from = static_cast<const u16*>(in.data) + head_offset(in, row_, column_, loaded.index);
+    loaded.own = Run<C>::load(from, static_cast<int>(in.shape[3]), [](int i) { return first() + i; });
+    if (!C.interleaved && part < 2) {
+      loaded.partners = Run<C>::load(from, max_dim, [&](int i) { return turns(i) ? pairing(i).partner : max_dim; });
+    }
+    return loaded;
+  }
+
+  SB_INLINE void finish(Head head, const Tables& tables) const {
+    if constexpr (C.normalizes) normalize(head, tables);
+    if (head.part == 3) return;
+    if (head.part < 2) {
+      head.own = Run<C>::of([&](int i) {
+        const float partner = C.interleaved ? head.own[i ^ 1] : head.partners[i];
+        return turns(i) ? rotated(head.own[i], partner, cos_[i], sin_[i]) : head.own[i];
+      });
+    }
+    store(head);
+  }
+
+ private:
+  static SB_INLINE int first() { return static_cast<int>(threadIdx.x % C.lanes) * run; }
+  [[nodiscard]] SB_INLINE bool turns(int i) const { return first() + (C.aligned ? 0 : i) < p_.rotary_dim; }
+  [[nodiscard]] SB_INLINE Pairing pairing(int i) const {
+    if constexpr (!C.aligned || C.interleaved) return pairing_of(first() + i, p_.rotary_dim, C.interleaved);
+    const Pairing of_first = pairing_of(first(), p_.rotary_dim & -(2 * run), false);
+    return {of_first.partner + i, of_first.pair + i, of_first.is_first};
+  }
+
+  /// As `rms_norm` would, whose sum is a balanced tree. Every lane of the warp takes part.
+  SB_INLINE void normalize(Head& head, const Tables& tables) const {
+    const auto pair = [&](int i) { return head.own[i] * head.own[i] + head.own[i + 1] * head.own[i + 1]; };
+    float sum = (pair(0) + pair(2)) + (pair(4) + pair(6));
+#pragma unroll
+    for (int step = 1; step < C.lanes; step *= 2) sum += __shfl_xor_sync(core::all_lanes, sum, step);
+    if (head.part >= 2) return;
+
+    const float scale = rows::inverse_rms(sum, static_cast<int>(p_.parts[0].in.shape[3]), p_.eps);
+    const float* weights = tables.weights[head.part];
+    head.own = Run<C>::of([&](int i) { return head.own[i] * scale * weights[first() + i]; });
+    if (C.interleaved || !turns(0)) return;
+    head.partners =
+        Run<C>::of([&](int i) { return turns(i) ? head.partners[i] * scale * weights[pairing(i).partner] : 0; });
+  }
+
+  SB_INLINE void store(const Head& head) const {
+    const Heads& part = p_.parts[head.part];
+    if (part.cached && !has_slot_) return;
+    const i64 offset =
+        head_offset(part.out, part.cached ? page_ : row_, part.cached ? page_row_ : column_, head.index) + first();
+    const int count = static_cast<int>(part.in.shape[3]) - first();
+    if constexpr (is_fp8(C.cache)) {
+      if (part.cached) {
+        const float scale = part.scale.f32_or(head.index, 1);
+        const auto value = [&](int i) { return quantize::rescaled(head.own[i], scale, C.cache); };
+        const u32 words[] = {ptx::pack_quad<C.cache>(value(0), value(1), value(2), value(3)),
+                             ptx::pack_quad<C.cache>(value(4), value(5), value(6), value(7))};
+        return store_run<C.aligned>(static_cast<u8*>(part.out.data) + offset, words, count);
+      }
+    }
+    store_run<C.aligned>(static_cast<u16*>(part.out.data) + offset, head.own.words, count);
+  }
+
+  const Problem& p_;
+  int row_;
+  int column_;
+  int page_;
+  int page_row_;
+  bool has_slot_;
+  float cos_[run];
+  float sin_[run];  // negated for the first of a pair
+};
+
+template <Config C>
+__global__ void __launch_bounds__(threads) rope(const __grid_constant__ Params params) {
+  static_assert(threads >= max_dim / 2);
+  __shared__ Tables tables;
+  const Problem& p = params.problem;
+  core::follow_prior_grid();
+  for (int i = static_cast<int>(threadIdx.x); C.normalizes && i < 2 * C.lanes * run; i += threads) {
+    const int channel = i % (C.lanes * run);
+    const int part = i / (C.lanes * run);
+    const bool exists = channel < p.parts[0].in.shape[3];
+    tables.weights[part][channel] = exists ? core::read_float(p.parts[part].weight, channel) + p.weight_offset : 0;
+  }
+
+#pragma unroll 1
+  for (u32 item = blockIdx.x; item < params.items; item += gridDim.x) {
+    Lane<C> lane(params, params.slices.quotient(static_cast<int>(item)));
+    const int begin = params.slices.remainder(static_cast<int>(item)) * params.slice_heads;
+    const int end = lesser(begin + params.slice_heads, p.heads);
+    const auto own = static_cast<int>(threadIdx.x / C.lanes);
+    auto next = lane.load(begin + own, end);
+    lane.fill(tables);
+    __syncthreads();
+    lane.read(tables);
+#pragma unroll 1
+    for (int round = begin; round < end; round += C.heads_at_once()) {
+      const auto head = next;
+      next = lane.load(round + C.heads_at_once() + own, end);
+      lane.finish(head, tables);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace samebits::ops::rope

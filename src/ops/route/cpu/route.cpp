@@ -1,0 +1,71 @@
+#include <algorithm>
+#include <array>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cpu/formats.h"
+#include "cpu/threads.h"
+#include "ops/route/problem.h"
+
+namespace samebits::ops::route {
+namespace {
+
+float sum_of(std::span<const float> terms) {
+  std::array<float, strands> sums = {};
+  for (std::size_t i = 0; i < terms.size(); ++i) sums[i % strands] += terms[i];
+  for (std::size_t count = strands / 2; count > 0; count /= 2) {
+    for (std::size_t i = 0; i < count; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
+  }
+  return sums[0];
+}
+
+/// Takes the first of the highest keys out of play. Returns its index and its value.
+std::pair<int, float> take_best(std::span<u32> keys) {
+  const auto best = std::ranges::max_element(keys);
+  return {static_cast<int>(best - keys.begin()), value_of(std::exchange(*best, 0))};
+}
+
+void keep_top_groups(std::span<u32> keys, const Problem& problem) {
+  const std::size_t size = keys.size() / problem.groups;
+  std::vector<u32> group_keys;
+  for (std::size_t first = 0; first < keys.size(); first += size) {
+    std::vector<u32> own(&keys[first], &keys[first] + size);
+    const float best = take_best(own).second;
+    group_keys.push_back(key_of(best + take_best(own).second));
+  }
+  for (int i = 0; i < problem.top_groups; ++i) take_best(group_keys);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (group_keys[i / size] != 0) keys[i] = 0;
+  }
+}
+
+void route_token(const Problem& problem, i64 token) {
+  std::vector<float> terms(problem.experts);
+  std::vector<u32> keys(problem.experts);
+  for (int i = 0; i < problem.experts; ++i) {
+    const float logit = cpu::load(problem.logits.data, problem.logits.dtype, problem.logits.offset(token, i));
+    terms[i] = problem.sigmoid ? sigmoid(logit) : logit;
+    keys[i] = key_of(problem.bias ? terms[i] + cpu::load(problem.bias, i) : terms[i]);
+  }
+  if (!problem.sigmoid) {
+    const float largest = value_of(std::ranges::max(keys));
+    for (float& term : terms) term = softmax_term(term, largest);
+  }
+  if (problem.top_groups < problem.groups) keep_top_groups(keys, problem);
+
+  std::vector<int> ids(problem.k);
+  std::vector<float> chosen(problem.k);
+  for (int place = 0; place < problem.k; ++place) chosen[place] = terms[ids[place] = take_best(keys).first];
+  const float sum = sum_of(problem.normalize ? chosen : terms);
+  for (int place = 0; place < problem.k; ++place)
+    problem.store(token, place, weight_of(problem, chosen[place], sum), ids[place]);
+}
+
+}  // namespace
+
+void run_cpu(const Problem& problem) {
+  cpu::parallel_for(problem.tokens, [&](i64 token) { route_token(problem, token); });
+}
+
+}  // namespace samebits::ops::route

@@ -1,0 +1,22 @@
+#include <bit>
+
+#include "ops/route/gpu/config.h"
+#include "ops/route/problem.h"
+
+namespace samebits::ops::route {
+
+void gpu::plan(const Problem& problem, Plan& plan) {
+  const auto held = static_cast<u8>(std::bit_ceil<u32>(ceil_div(problem.experts, strands)));
+  const Config config = {problem.logits.dtype, held, problem.sigmoid};
+  plan.list(config);
+  if (problem.tokens == 0) return;
+  plan.launch(config, {.blocks = plan.blocks(ceil_div<i64>(problem.tokens, warps)), .threads = warps * strands},
+              problem);
+}
+
+void list_representatives(Plan& plan) {
+  plan.list(Config{DType::f32, 32, false});
+  plan.list(Config{DType::bf16, 8, true});
+}
+
+}  // namespace samebits::ops::route

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ops/operation.h"
+#include "ops/route/spec.h"
+
+namespace samebits::ops::route {
+
+void run_cpu(const Problem& problem);
+
+namespace gpu {
+/// There may be no tokens.
+void plan(const Problem& problem, Plan& plan);
+}  // namespace gpu
+
+}  // namespace samebits::ops::route

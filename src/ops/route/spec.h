@@ -1,0 +1,71 @@
+// The arithmetic of `route`, for both back ends.
+//
+// A sum over experts, or over the chosen ones, has a fixed order: term i belongs to strand i mod 32, each strand adds
+// its terms in turn, and the strands are summed in a balanced tree.
+#pragma once
+
+#include "common/elementary.h"
+
+namespace samebits::ops::route {
+
+inline constexpr int strands = 32;
+inline constexpr int max_experts = 1024;
+inline constexpr int max_k = strands;
+inline constexpr int max_groups = strands;
+
+/// A `[tokens, columns]` array.
+struct Rows {
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  i64 row_stride = 0;
+  i64 column_stride = 0;
+
+  [[nodiscard]] constexpr i64 offset(i64 token, int column) const {
+    return token * row_stride + column * column_stride;
+  }
+};
+
+struct Problem {
+  Rows logits;
+  Rows weights;
+  Rows ids;
+  Vector bias;
+  i64 tokens = 0;
+  int experts = 0;
+  int k = 0;
+  int groups = 1;
+  int top_groups = 1;
+  bool sigmoid = false;
+  bool normalize = false;
+  float scale = 1;
+
+  constexpr void store(i64 token, int place, float weight, int id) const {
+    static_cast<float*>(weights.data)[weights.offset(token, place)] = weight;
+    if (ids.dtype == DType::i64) {
+      static_cast<i64*>(ids.data)[ids.offset(token, place)] = id;
+    } else {
+      static_cast<int*>(ids.data)[ids.offset(token, place)] = id;
+    }
+  }
+};
+
+/// Keys order as `top_k` orders values, with NaN above +∞ and −0 equal to +0. None is 0, which marks what is out of
+/// play.
+SB_EITHER_SIDE u32 key_of(float value) {
+  if (value != value) return ~0U;
+  const u32 bits = bits_of(value + 0.0F);
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
+}
+
+SB_EITHER_SIDE float value_of(u32 key) { return float_of((key >> 31) != 0 ? key & 0x7FFFFFFF : ~key); }
+
+SB_EITHER_SIDE float sigmoid(float logit) { return activation_steps::sigmoid(logit, 1); }
+SB_EITHER_SIDE float softmax_term(float logit, float largest) { return elementary::exp(logit - largest); }
+
+/// `sum` is over all experts for a softmax that is not normalized, and otherwise over the chosen ones.
+SB_EITHER_SIDE float weight_of(const Problem& problem, float term, float sum) {
+  const float weight = problem.sigmoid && !problem.normalize ? term : term / (sum + 1e-20F);
+  return weight != weight ? float_of(elementary::nan_bits) : weight * problem.scale;
+}
+
+}  // namespace samebits::ops::route
