@@ -1,4 +1,4 @@
-"""What attention's tests share: the kinds of kernel, batches that can take any layout, and the oracle's verdict."""
+"""What attention's tests share: the kinds of kernel, batches that can take any layout, and FP64's verdict."""
 
 import itertools
 import math
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-import oracle
 import samebits as sb
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -85,7 +85,9 @@ def operands(dtype, device, *, batch=1, rows, keys, heads=(4, 2), dim=128):
 
 def assert_right(out, lse, q, k, v, out_scale=1.0, **options):
     """A probability is rounded once, and the sum that divides it may be one of rounded probabilities."""
-    expected, expected_lse, magnitude = oracle.attention(q, k, v, **options)
+    signed = reference.values(v)
+    expected, expected_lse = reference.attention(q, k, signed, return_lse=True, **options)
+    magnitude = reference.attention(q, k, signed.abs(), **options)  # rounding errors are proportional to it
     fp8 = elements(q).dtype in FP8
     coarse = elements(v).dtype == BF16 or options.get("softcap")  # the GPU's tanh has 11 good bits
     tolerance = 2**-3 if fp8 else 2**-7 if coarse else 2**-10
@@ -108,11 +110,6 @@ def with_head_scales(x, dtype, rng):
 def in_mxfp8(role, x):
     """`role` is "q", "k" or "v"."""
     return sb.quantize(x, "mxfp8", axis=-3 if role == "v" else -1)
-
-
-def mxfp8_values(x):
-    scales = (x.scale.double() - 127).exp2().repeat_interleave(32, x.axis)
-    return x.data.double() * scales.narrow(x.axis, 0, x.data.shape[x.axis])
 
 
 def take(x, rows):
@@ -270,8 +267,9 @@ class Batch:
 
     def seen_keys(self):
         """The rows of `k` and `v` that some query sees."""
-        mask = self.options.get("causal"), self.options.get("window"), self.options.get("align", "bottom_right")
-        seen = [oracle.visible(*sizes, *mask, "cpu").any(0) for sizes in zip(self.q_lens, self.kv_lens, strict=True)]
+        mask = {key: self.options[key] for key in ("causal", "window", "align") if key in self.options}
+        lengths = zip(self.q_lens, self.kv_lens, strict=True)
+        seen = [reference.visible(*map(torch.empty, pair), **mask).any(0) for pair in lengths]
         return torch.cat([torch.zeros(0, dtype=torch.bool), *seen]).nonzero().flatten()
 
     def call(self, q_form="dense", kv_form="dense", *, strided=False, fill=POISON):
@@ -305,7 +303,7 @@ class Batch:
         return self.call(q_form, kv_form, strided=strided).run(**changes)
 
     def as_packed(self):
-        """The oracle's arguments."""
+        """The reference's arguments."""
         offsets = {"q_offsets": offsets_of(self.q_lens), "kv_offsets": offsets_of(self.kv_lens)}
         return {"q": self.q, "k": self.k, "v": self.v} | offsets | self.options
 

@@ -1,11 +1,11 @@
-"""Inputs for Gated DeltaNet and its convolution, and both as plain FP64 mathematics that calls no kernel."""
+"""Inputs for Gated DeltaNet and its convolution, and calls that leave their arguments alone."""
 
 import itertools
 
 import torch
-from torch.nn.functional import silu, softplus
 
 import samebits as sb
+from samebits import reference
 from support import BF16, F32, Guarded, assert_same_bits, bits, indices, moved, normal
 
 TOKENS = ("q", "k", "v", "g", "beta", "x")  # the arguments that have a token axis
@@ -77,56 +77,9 @@ def assert_replayable(operator, arguments, results):
         assert_same_bits(results, run(operator, arguments, "cpu"), "the CPU's")
 
 
-def _recurrence(step, tokens, state, offsets=None, slots=None, has_state=None, snapshots=None, snapshot_slots=None,
-                update_state=True):  # fmt: skip
-    """Runs `out, state = step(state, place)` over each sequence's places, and returns what `run` does."""
-    out, pool = torch.zeros_like(tokens, dtype=torch.float64), state.double().clone()
-    saved = None if snapshots is None else snapshots.double().clone()
-    if offsets is None:
-        sequences = [[(b, t) for t in range(tokens.shape[1])] for b in range(len(tokens))]
-    else:
-        sequences = [range(*ends) for ends in itertools.pairwise(offsets.tolist())]
-    for b, places in enumerate(sequences):
-        slot = b if slots is None else int(slots[b])
-        if not 0 <= slot < len(pool) or not places:
-            continue
-        current = state[slot].double() if has_state is None or has_state[b] else torch.zeros_like(pool[slot])
-        for t, place in enumerate(places):
-            out[place], current = step(current, place)
-            if saved is not None and t < saved.shape[1]:
-                saved[b, t] = current
-            if snapshot_slots is not None and t < snapshot_slots.shape[1] and 0 <= snapshot_slots[b, t] < len(pool):
-                pool[snapshot_slots[b, t]] = current
-        if update_state:
-            pool[slot] = current
-    return (out, pool) if saved is None else (out, pool, saved)
-
-
-def gdn_oracle(q, k, v, g, beta, state, a_log=None, dt_bias=None, l2norm=True, scale=None, layouts=None, **sequences):
-    q, k, v, g, beta = (x.double() for x in (q, k, v, g, beta))
-    if a_log is not None:
-        g, beta = -a_log.double().exp() * softplus(g + dt_bias.double()), beta.sigmoid()
-    if l2norm:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-    q, k = (x.repeat_interleave(v.shape[-2] // x.shape[-2], -2).unsqueeze(-1) for x in (q, k))
-    decay, beta, columns = g.exp()[..., None, None], beta[..., None, None], v.unsqueeze(-1)
-
-    def step(s, place):
-        s = s * decay[place]
-        s.addcmul_(beta[place] * (columns[place] - s @ k[place]), k[place].mT)
-        return (s @ q[place]).squeeze(-1), s
-
-    return _recurrence(step, v, state, **sequences)
-
-
-def conv_oracle(x, weight, state, bias=None, activation=None, layouts=None, **sequences):
-    def step(history, place):
-        window = torch.cat([history, x[place].double().unsqueeze(-1)], -1)
-        out = (window[:, -weight.shape[1] :] * weight.double()).sum(-1) + (0 if bias is None else bias.double())
-        return silu(out) if activation else out, window[:, 1:]
-
-    return _recurrence(step, x, state, **sequences)
+def exact(operator, arguments):
+    """What `run` returns, in FP64."""
+    return getattr(reference, operator.__name__)(**{key: value for key, value in arguments.items() if key != "layouts"})
 
 
 def random_sequences(random, device, longest):

@@ -1,6 +1,5 @@
 """Random calls of gemm and grouped_gemm, and the tiles and clusters that they can run with."""
 
-import dataclasses
 import itertools
 import math
 import random
@@ -11,9 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-import block_oracle
-import oracle
 import samebits as sb
+from samebits import reference
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
@@ -178,8 +176,11 @@ def take_rows(x, rows):
     return each_part(lambda part: bits(part)[rows].view(part.dtype), x)
 
 
-def values(x):
-    return block_oracle.dequantize(x) if isinstance(x, sb.Quantized) and x.format != TENSOR else x
+def assert_near_fp64(out, a, b, alpha, bias, share):
+    """Rounding errors are proportional to the sum of the terms' magnitudes."""
+    a, b = reference.values(a), reference.values(b)
+    magnitude = reference.gemm(a.abs(), b.abs(), alpha=abs(alpha), bias=None if bias is None else bias.abs())
+    assert_within(out, reference.gemm(a, b, alpha=alpha, bias=bias), magnitude * share, "the product")
 
 
 def assert_same_result(actual, expected, what="out"):
@@ -207,7 +208,7 @@ def scaled_operand(shape, dtype, format, seed, *, per_matrix=False):
     whole = factors(*batch) if per_matrix else factors()
     if format in (None, TENSOR):
         return sb.Quantized(data, whole, format) if format else data
-    length = block_oracle.BLOCK_LENGTHS[format]
+    length = reference.BLOCK_LENGTHS[format]
     blocks = (*batch, math.ceil(rows / 128) if format == SQUARE else rows, math.ceil(k / length) if length else 1)
     if format == NVFP4:
         return sb.Quantized(data, factors(*blocks).to(E4M3), format, global_scale=whole / 3)
@@ -324,10 +325,10 @@ class Case:
     def assert_right(self, out):
         """The product is near FP64's, and the epilogue is within a few FP32 ulps of what follows from it."""
         linear = sb.gemm(self.a, self.b, alpha=self.alpha, bias=self.bias, out_dtype=F32)
-        exact, magnitude = oracle.gemm(values(self.a), values(self.b), self.alpha, self.bias)
         share = 2e-3 if self.variant.types[0] in FP8 and not self.variant.decoded else 2e-5
-        assert_within(linear, exact, magnitude * share, "the product")
-        exact, up = oracle.activation(linear, *dataclasses.astuple(self.activation)) if self.activation else (linear, 0)
+        assert_near_fp64(linear, self.a, self.b, self.alpha, self.bias, share)
+        exact = reference.activation(linear, self.activation) if self.activation else linear
+        up = reference.gate_and_up(linear, self.activation)[1] if self.activation else 0
         tolerance = 1e-6 * exact.abs() + 1e-7 * abs(up)
         assert_within(out, exact.double() + (0 if self.residual is None else self.residual.double()), tolerance)
 

@@ -1,4 +1,4 @@
-"""Inputs for scans, and two references that share no code with the library."""
+"""Inputs for scans, and the results that they must have."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ import math
 import numpy as np
 import torch
 
+from samebits import reference
 from support import BF16, F16, F32
 
 F64 = torch.float64
@@ -48,11 +49,10 @@ def by_segment(function, x, offsets):
     return torch.cat([function(x[..., begin:end]) for begin, end in itertools.pairwise(offsets.tolist())], -1)
 
 
-def sequential(x, op="sum"):
-    """The plain definition along the last axis: in FP64, or wrapping in an integer's own type."""
-    values = (x.double() if x.is_floating_point() else x).numpy()
+def exact(x, op="sum"):
+    """Through NumPy, since PyTorch has no arithmetic on wide unsigned integers."""
     with np.errstate(all="ignore"):
-        return torch.from_numpy(UFUNCS[op].accumulate(values, -1, values.dtype))
+        return torch.from_numpy(reference.scan((x.double() if x.is_floating_point() else x).numpy(), op=op))
 
 
 def in_documented_order(x, op="sum"):

@@ -5,12 +5,14 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import samebits as sb
+from samebits import reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -70,11 +72,19 @@ def part(x, *index):
 
 
 def moved(x, device):
-    return apply(lambda data: data.to(device), x) if isinstance(x, torch.Tensor | sb.Quantized) else x
+    if isinstance(x, sb.Quantized):
+        return replace(x, **{field: moved(getattr(x, field), device) for field in ("data", "scale", "global_scale")})
+    return x.to(device) if isinstance(x, torch.Tensor) else x
 
 
 def bits(x):
     return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
+def dequantized(x):
+    """The bits that `x.dequantize()` must have: the exact values, rounded to FP32, with one pattern for NaN."""
+    values = reference.values(x).float()
+    return bits(values).masked_fill(values.isnan(), 0x7FFFFFFF).view(F32)
 
 
 def indices(entries, device, dtype=torch.int32):

@@ -1,13 +1,13 @@
-"""attention against the oracle, over random features, and what it returns."""
+"""attention against FP64, over random features, and what it returns."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-import oracle
 import samebits as sb
 from attention_support import KINDS, KV_FORMS, Q_FORMS, Batch, assert_right, operands
+from samebits import reference
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
@@ -55,7 +55,7 @@ def test_a_query_sees_exactly_its_keys(device, seed):
     batch = replace(batch, q=q, k=k, v=(normal(batch.v.shape, device, seed) > 0).to(batch.kind.types[2]))
     forms, split = (batch.rng.choice(Q_FORMS), batch.rng.choice(KV_FORMS)), batch.rng.randint(0, 2)
     out, lse = batch.run(*forms, tuning=sb.Tuning(split=split))
-    expected, expected_lse, _ = oracle.attention(**batch.as_packed())
+    expected, expected_lse = reference.attention(**batch.as_packed(), return_lse=True)
     assert_within(out, expected, 1e-4, f"out, {split=}")
     assert_within(lse, expected_lse, 1e-4, "lse")
 

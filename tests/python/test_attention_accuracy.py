@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import oracle
 import samebits as sb
 from attention_support import (
     ALL_FP8,
@@ -20,6 +19,7 @@ from attention_support import (
     main_kinds,
     take,
 )
+from samebits import reference
 from support import BF16, E4M3, F16, FP8, apply, assert_same_bits, indices, normal, operand, relative_error
 
 
@@ -41,7 +41,7 @@ def check_accuracy(device, kind, keys, mean, raised, page=None):
     q, k, v = map(operand, inputs, kind.types)
     del inputs
     options = {"softcap": 30.0 if kind.capped else None}
-    expected = oracle.attention(q, k, v, **options)[0]
+    expected = reference.attention(q, k, v, **options)
     if page:
         ids = torch.randperm(keys // page, generator=torch.Generator().manual_seed(4))
         k, v = (take(apply(lambda data: data.view(-1, page, *data.shape[2:]), x), ids.argsort()) for x in (k, v))

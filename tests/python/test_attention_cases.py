@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-import oracle
 import samebits as sb
 from attention_support import Batch, assert_right, both_widths, main_kinds, operands, take
+from samebits import reference
 from support import (
     BF16,
     POISON,
@@ -238,7 +238,7 @@ def test_huge_logits_pick_one_key(device, dtype):
     q = torch.zeros(1, 2, 1, 64, device=device)
     q[0, :, 0, :3] = torch.tensor([[128.0, 8.0, 1.0], [-128.0, -8.0, -1.0]], device=device)
     out = sb.attention(q.to(dtype), k.to(dtype), v, scale=64.0)
-    expected = oracle.values(v)[:, [-1, 0]]
+    expected = reference.values(v)[:, [-1, 0]]
     assert_within(out, expected, 2e-2 * expected.abs())
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import samebits as sb
-from attention_support import Batch, Kind, assert_right, in_mxfp8, mxfp8_values
+from attention_support import Batch, Kind, assert_right, in_mxfp8
+from samebits import reference
 from support import BF16, E4M3, assert_within, indices, normal
 
 FEATURES = (
@@ -77,10 +78,11 @@ def test_a_pair_combines_or_is_refused(device, pair):
         return
 
     out_scale = 16.0 if "FP8 output" in pair else 1.0
-    if "MXFP8" in pair:  # V's scales follow the layout, so the oracle takes that too
+    if "MXFP8" in pair:  # V's scales follow the layout, so the reference takes that too
         out, lse, amax = sb.attention(**call.arguments, out_scale=out_scale, return_amax=True)
         given = {key: x for key, x in call.arguments.items() if key not in ("out_dtype", "return_lse")}
-        assert_right(out, lse, out_scale=out_scale, **given | {key: mxfp8_values(given[key]).to(BF16) for key in "qkv"})
+        given |= {key: reference.values(given[key]).to(BF16) for key in "qkv"}
+        assert_right(out, lse, out_scale=out_scale, **given)
     else:
         out, lse, amax = call.run(out_scale=out_scale, return_amax=True)
         batch.assert_right(out, lse, out_scale)

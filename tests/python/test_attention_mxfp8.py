@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import oracle
 import samebits as sb
-from attention_support import KINDS, Q_FORMS, Batch, assert_right, in_mxfp8, mxfp8_values
+from attention_support import KINDS, Q_FORMS, Batch, assert_right, in_mxfp8
+from samebits import reference
 from support import BF16, F16, assert_same_bits, laid_out, normal, relative_error, seeds
 
 AXES = {"q": -1, "k": -1, "v": -3}
@@ -24,7 +24,7 @@ def test_mxfp8_has_the_bits_of_its_values_in_bf16(device, seed):
         print(f"{key}: {element} {layout}")
         mx = sb.quantize(x, "mxfp8", axis=AXES[key] + rng.choice([0, x.ndim]), element=element)
         quantized[key] = sb.Quantized(laid_out(mx.data, layout), mx.scale, "mxfp8", axis=mx.axis)
-    widened = {key: mxfp8_values(x).to(BF16) for key, x in quantized.items()}
+    widened = {key: reference.values(x).to(BF16) for key, x in quantized.items()}
     tuning = sb.Tuning(split=rng.randint(0, 2))
     assert_same_bits(sb.attention(**arguments | quantized, tuning=tuning), sb.attention(**arguments | widened))
 
@@ -36,14 +36,14 @@ def test_mxfp8_meets_the_16_bit_accuracy_limit(device, keys, mean):
     q, k, v = (in_mxfp8(key, normal(shapes[key], device, seed, mean)) for seed, key in enumerate("qkv"))
     out = sb.attention(q, k, v)
     assert out.dtype == BF16
-    assert relative_error(out, oracle.attention(*map(mxfp8_values, (q, k, v)))[0]) <= 4e-3
+    assert relative_error(out, reference.attention(q, k, v)) <= 4e-3
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(0, 40), (3, 0)])
 def test_empty_mxfp8_operands(device, rows, keys):
     lengths = {"q": rows, "k": keys, "v": keys}
     q, k, v = (in_mxfp8(key, normal((2, length, 2, 128), device, 1)) for key, length in lengths.items())
-    assert_right(*sb.attention(q, k, v, return_lse=True), *map(mxfp8_values, (q, k, v)))
+    assert_right(*sb.attention(q, k, v, return_lse=True), *map(reference.values, (q, k, v)))
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,9 @@ from samebits.bench.operands import Input
 from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
-from samebits.bench.workloads import GROUPS, OURS, PLAIN, Attention, Gemm, Requests, attention, decode, prefill
-from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
+from samebits.bench.workloads import GROUPS, OURS, Gemm, decode, prefill
+from samebits.bench.workloads.attention import Attention, Requests
+from samebits.bench.workloads.base import PLAIN, Group, Peer, Subset, Target, Workload
 from samebits.bench.workloads.copy import COPY, copy_peer
 from samebits.cli import main
 
@@ -199,27 +200,33 @@ def test_a_feature_races_against_its_plain_form(workload, untimed):
 
 
 def test_pages_are_shuffled_and_have_one_owner():
-    table = attention.attention_options(decode(4, 1, 1, 256, 8, page=16), "cpu")["page_table"].flatten().tolist()
+    table = decode(4, 1, 1, 256, 8, page=16).options("cpu")["page_table"].flatten().tolist()
     assert table != sorted(table) == list(range(64))
 
 
-def test_the_reference_is_pytorchs_attention(monkeypatch):
-    monkeypatch.setattr(attention, "SAMPLE_FROM", 0)
-    work = prefill(2, 4, 2, 50, 8, causal=True)
+def test_the_reference_is_pytorchs_attention():
+    work = prefill(2, 4, 2, 600, 8, causal=True)
     inputs = Contest(work, "cpu").inputs[0]
     q, k, v = (x.double().transpose(1, 2) for x in inputs)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    tokens, reference = attention.attention_reference(work, inputs)
-    assert tokens.tolist() == [0, 13, 26, 39, 49, 51, 64, 77, 90, 99]
-    torch.testing.assert_close(reference, expected.transpose(1, 2).reshape(100, -1)[tokens])
+    torch.testing.assert_close(work.reference(inputs, work.options("cpu")), expected.transpose(1, 2).flatten(2))
 
 
-@pytest.mark.parametrize("tile", [16, 128, 192])
-def test_the_sample_touches_every_tile_and_every_place_in_one(tile):
-    for row in GROUPS["prefill-bf16"].rows:
-        samples, length = attention.sampled_tokens(row), row.requests[0].queries
-        assert {token % tile for sample in samples for token in sample} == set(range(min(tile, length)))
-        assert all({token // tile for token in sample} == set(range(math.ceil(length / tile))) for sample in samples)
+def test_a_fault_in_any_one_token_shows():
+    work = prefill(2, 2, 1, 300, 16, causal=True)
+    inputs, options = Contest(work, "cpu").inputs[0], work.options("cpu")
+    out, expected = work.run(*inputs, **options).flatten(0, 1), work.reference(inputs, options)
+    assert work.error(out, expected) < work.tolerance
+    for token in torch.arange(len(out)):
+        assert work.error(out.index_fill(0, token, 0), expected) > work.tolerance, token
+
+
+@pytest.mark.parametrize("group", ["gdn-decode", "gdn-prefill", "gdn-prompt", "conv"])
+def test_a_recurrent_operator_is_checked_with_its_state(group, monkeypatch):
+    monkeypatch.setattr(contest, "INPUT_BYTES", 1)
+    race = Contest(replace(GROUPS[group].rows[0], batch=2, tokens=3), "cpu")
+    stale = race.contestant(lambda *x: (race.workload.run(*x[:-1], x[-1].clone(), **race._options)[0], x[-1]))
+    assert race.error(race.ours()) < race.workload.tolerance < race.error(stale)
 
 
 @pytest.mark.parametrize("group", ["rows", "top-k", "sample"])

@@ -107,7 +107,7 @@ def test_a_planted_fault_is_caught(operator, promise, fault, monkeypatch):
 def test_a_gpu_must_have_the_bits_of_the_cpu():
     assert check.gemm.replayable(check.Cpu(), "BF16").passed
     assert not check.gemm.replayable(Other(), "BF16").passed
-    for trial in check.gemm_formats.replayable, check.gemm_formats.groups_replayable:
+    for trial in check.gemm.fused, check.gemm.groups_replayable:
         assert trial(check.Cpu(), "MXFP4").passed
         assert not trial(Other(), "MXFP4").passed
 

@@ -13,8 +13,8 @@ from gdn_support import (
     add_random_snapshots,
     assert_replayable,
     conv_inputs,
-    conv_oracle,
     cut,
+    exact,
     offsets_of,
     random_sequences,
     run,
@@ -41,7 +41,7 @@ def test_random_calls(device, seed):
     arguments |= {"activation": random.choice([None, "silu"]), "layouts": layouts}
     add_random_snapshots(random, arguments, tokens, count)
 
-    results, expected = run(sb.causal_conv1d, arguments), conv_oracle(**arguments)
+    results, expected = run(sb.causal_conv1d, arguments), exact(sb.causal_conv1d, arguments)
     assert_within(results[0], expected[0], 5e-6)
     assert_same_bits(results[1:], tuple(each.to(dtype) for each in expected[1:]), "the state")
     assert_replayable(sb.causal_conv1d, arguments, results)

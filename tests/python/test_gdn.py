@@ -15,8 +15,8 @@ from gdn_support import (
     add_random_snapshots,
     assert_replayable,
     cut,
+    exact,
     gdn_inputs,
-    gdn_oracle,
     offsets_of,
     random_sequences,
     run,
@@ -85,7 +85,7 @@ def assert_plans_agree(operator, arguments, results):
 def test_random_decodes(device, seed):
     arguments = random_case(seed, device, (4, 19, 90, 7)[seed % 4], snapshots=True)
     results = run(sb.gdn_decode, arguments)
-    assert_close(results, gdn_oracle(**arguments), 1e-5 if arguments["state"].dtype == F32 else 1e-2)
+    assert_close(results, exact(sb.gdn_decode, arguments), 1e-5 if arguments["state"].dtype == F32 else 1e-2)
     assert_replayable(sb.gdn_decode, arguments, results)
     assert_plans_agree(sb.gdn_decode, arguments, results)
 
@@ -94,7 +94,7 @@ def test_random_decodes(device, seed):
 def test_random_prefills(device, seed):
     arguments = random_case(seed, device, (64, 130, 40, 330)[seed % 4], snapshots=False)
     results = run(sb.gdn_prefill, arguments)
-    assert_close(results, gdn_oracle(**arguments), 1e-2)
+    assert_close(results, exact(sb.gdn_prefill, arguments), 1e-2)
     assert_plans_agree(sb.gdn_prefill, arguments, results)
 
 
@@ -103,7 +103,7 @@ def test_random_prefills(device, seed):
 def test_accuracy(device, decay, mean):
     arguments = gdn_inputs((1, 4096 if device == "cuda" else 1024), device, heads=(1, 1), mean=mean)
     arguments["g"].fill_(math.log(decay))
-    expected = gdn_oracle(**arguments)
+    expected = exact(sb.gdn_decode, arguments)
     for operator, limit in LIMITS.items():
         for result, reference in zip(run(operator, arguments), expected, strict=True):
             assert relative_error(result, reference) <= limit, operator.__name__
@@ -117,7 +117,7 @@ def test_nearly_equal_keys_do_not_upset_the_inverse(device, beta, dtype):
     arguments["k"] = arguments["k"] / 8 + arguments["k"][:, :1]
     arguments["g"].zero_()
     arguments["beta"].fill_(beta)
-    assert relative_error(run(sb.gdn_prefill, arguments)[0], gdn_oracle(**arguments)[0]) <= 1e-2
+    assert relative_error(run(sb.gdn_prefill, arguments)[0], exact(sb.gdn_prefill, arguments)[0]) <= 1e-2
 
 
 @pytest.mark.parametrize("state", [BF16, F32], ids=name)
@@ -260,7 +260,7 @@ def test_a_slot_past_4_gib_with_a_gap_behind_it(device, operator):
 def test_empty_sequences_keep_their_state(device, operator):
     arguments = gdn_inputs((128,), device, slots=5) | {"offsets": indices([0, 0, 1, 65, 65, 128], device)}
     results = run(operator, arguments)
-    assert_close(results, gdn_oracle(**arguments), LIMITS[operator])
+    assert_close(results, exact(operator, arguments), LIMITS[operator])
     assert_same_bits(results[1][[0, 3]], arguments["state"][[0, 3]])
     for tokens in (0, 3), (2, 0):
         empty = gdn_inputs(tokens, device)
@@ -283,7 +283,7 @@ def test_extreme_decay(device, operator):
     arguments = gdn_inputs((1, 192), device)
     arguments["g"][:, :64] = math.log(1e-12)
     arguments["g"][:, 100], arguments["g"][:, 140] = -math.inf, -1e30
-    assert_close(run(operator, arguments), gdn_oracle(**arguments), LIMITS[operator])
+    assert_close(run(operator, arguments), exact(operator, arguments), LIMITS[operator])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=name)
@@ -295,7 +295,7 @@ def test_prefill_then_decode_matches_prefill(device, dtype):
     arguments["v"][:, 5] = 500
     arguments["state"] = arguments["state"].tril()
     whole, state = run(sb.gdn_prefill, arguments)
-    assert relative_error(whole, gdn_oracle(**arguments)[0]) <= 1e-2
+    assert relative_error(whole, exact(sb.gdn_prefill, arguments)[0]) <= 1e-2
     sb.gdn_prefill(**cut(arguments, slice(None), slice(127)))
     last = sb.gdn_decode(**cut(arguments, slice(None), slice(127, None)))
     assert relative_error(last, whole[:, 127:].double()) <= 1e-2

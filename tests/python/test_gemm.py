@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-import oracle
 import samebits as sb
-from gemm_support import product, tiles
+from gemm_support import assert_near_fp64, product, tiles
+from samebits import reference
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
@@ -21,7 +21,6 @@ from support import (
     Guarded,
     apply,
     assert_same_bits,
-    assert_within,
     elements,
     laid_out,
     moved,
@@ -54,8 +53,7 @@ def operands(m, n, k, types, device, mean=0.0):
 
 
 def assert_right(out, a, b, alpha=1.0, bias=None):
-    expected, magnitude = oracle.gemm(a, b, alpha, bias)
-    assert_within(out, expected, magnitude * (2e-3 if elements(a).dtype in FP8 else 2e-5))
+    assert_near_fp64(out, a, b, alpha, bias, 2e-3 if elements(a).dtype in FP8 else 2e-5)
 
 
 @pytest.mark.parametrize("types", [(BF16, BF16), (F16, F16), (E4M3, E4M3), (E5M2, E5M2), (E4M3, E5M2)], ids=name)
@@ -63,7 +61,7 @@ def assert_right(out, a, b, alpha=1.0, bias=None):
 @pytest.mark.parametrize("k", [128, 2880, 16384])
 def test_accuracy_limit(device, types, mean, k):
     a, b = operands(64, 64, k, types, device, mean)
-    error = relative_error(sb.gemm(a, b, out_dtype=F32), oracle.gemm(a, b)[0])
+    error = relative_error(sb.gemm(a, b, out_dtype=F32), reference.gemm(a, b))
     assert error <= (5e-4 if types[0] in FP8 else 2e-4)
 
 

@@ -7,8 +7,6 @@ import math
 import pytest
 import torch
 
-import block_oracle
-import oracle
 import samebits as sb
 from gemm_support import (
     EVERY_FORMAT,
@@ -35,10 +33,24 @@ from gemm_support import (
     scaled_operand,
     take_rows,
     tuning,
-    values,
     with_tiles,
 )
-from support import BF16, E4M3, E5M2, F16, F32, POISON, Guarded, assert_same_bits, bits, name, normal, relative_error
+from samebits import reference
+from support import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    POISON,
+    Guarded,
+    assert_same_bits,
+    bits,
+    dequantized,
+    name,
+    normal,
+    relative_error,
+)
 
 PAIRS = [
     *itertools.product((BF16, F16), (None, *FORMATS)),
@@ -101,7 +113,7 @@ def test_accuracy_limit(device, variant, mean, k):
 
     a, b = operand(0), operand(1)
     out = sb.gemm(on(device, a), on(device, b), out_dtype=F32, tuning=SMALL_TILE)
-    assert relative_error(out.cpu(), oracle.gemm(values(a), values(b))[0]) <= variant.accuracy_limit
+    assert relative_error(out.cpu(), reference.gemm(a, b)) <= variant.accuracy_limit
 
 
 def every_element_under_every_scale(format, element):
@@ -110,7 +122,7 @@ def every_element_under_every_scale(format, element):
     scale, code = torch.cartesian_prod(torch.arange(256), torch.arange(count)).T
     rows, place = torch.arange(len(code)), (code + 5 * scale) % 64
     codes = torch.zeros(len(code), 64, dtype=U8).index_put_((rows, place), code.to(U8))
-    length = block_oracle.BLOCK_LENGTHS[format]
+    length = reference.BLOCK_LENGTHS[format]
     scales = torch.full((len(code), 64 // length), 0x38, dtype=U8).index_put_((rows, place // length), scale.to(U8))
     data = codes[:, ::2] | codes[:, 1::2] << 4 if format in FP4 else codes.view(element)
     if format == NVFP4:
@@ -127,7 +139,7 @@ def test_b_decodes_to_its_values_in_the_type_of_a(device, source, dtype):
     """Also where they overflow, are subnormal or are NaN. `a` is large enough to show a subnormal's every bit."""
     b = every_element_under_every_scale(*source)
     a = torch.tensor([[1.0], [-(2.0**12)]]).expand(2, 64).to(dtype)
-    expected = sb.gemm(a, block_oracle.dequantize(b).to(dtype), out_dtype=F32)
+    expected = sb.gemm(a, dequantized(b).to(dtype), out_dtype=F32)
     assert_same_bits(sb.gemm(a.to(device), on(device, b), out_dtype=F32, tuning=SMALL_TILE), expected)
 
 
@@ -135,7 +147,7 @@ def test_b_decodes_to_its_values_in_the_type_of_a(device, source, dtype):
 def test_a_decodes_to_its_values_in_bf16(device, source):
     a = every_element_under_every_scale(*source)
     b = sb.quantize(torch.tensor([[1.0], [-(2.0**12)]]).expand(2, 64).repeat(2, 1), MXFP8)
-    expected = sb.gemm(*(block_oracle.dequantize(x).to(BF16) for x in (a, b)), out_dtype=F32)
+    expected = sb.gemm(*(dequantized(x).to(BF16) for x in (a, b)), out_dtype=F32)
     assert_same_bits(sb.gemm(on(device, a), on(device, b), out_dtype=F32, tuning=SMALL_TILE), expected)
 
 

@@ -6,8 +6,6 @@ import math
 import pytest
 import torch
 
-import block_oracle
-import oracle
 import samebits as sb
 from gemm_support import (
     GATED,
@@ -27,8 +25,8 @@ from gemm_support import (
     on,
     scaled_operand,
     tiles,
-    values,
 )
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -112,9 +110,9 @@ def test_the_gpu_gives_the_cpu_bits(variant, block):
 @pytest.mark.parametrize("mean", [0, 1])
 @pytest.mark.parametrize("k", [128, 2880, 16384])
 def test_accuracy_limit(device, formats, mean, k):
-    a, b = (block_oracle.quantize(normal((64, k), "cpu", seed, mean), formats[seed]) for seed in (0, 1))
+    a, b = (reference.quantize(normal((64, k), "cpu", seed, mean), formats[seed]) for seed in (0, 1))
     out = sb.gemm(on(device, a), on(device, b), out_dtype=F32, tuning=sb.Tuning(block_m=64, block_n=64))
-    assert relative_error(out.cpu(), oracle.gemm(values(a), values(b))[0]) <= 5e-4
+    assert relative_error(out.cpu(), reference.gemm(a, b)) <= 5e-4
 
 
 @pytest.mark.parametrize(
@@ -170,12 +168,12 @@ def test_activations_over_all_of_fp32(device, activation):
 
     out = run(device)
     assert_same_bits(out, run("cpu"))
-    exact, up = oracle.activation(x, *dataclasses.astuple(activation))
+    exact, up = reference.activation(x, activation), reference.gate_and_up(x, activation)[1]
     assert torch.equal(out.isnan(), exact.isnan())
     assert (bits(out)[out.isnan()] == 0x7FFFFFFF).all()
     gates = x[::2] if activation.interleaved else x[: len(out)]
     tail = gates * activation.slope < -1
-    tolerance = 6e-7 * exact.abs() + torch.where(tail, 1e-7 * up.abs() / activation.slope, 1e-44)
+    tolerance = 6e-7 * exact.abs() + torch.where(tail, 1e-7 * abs(up) / activation.slope, 1e-44)
     assert_within(out[~out.isnan()], exact[~out.isnan()], tolerance[~out.isnan()])
     assert (out[gates < -1e5] == 0).all()
 

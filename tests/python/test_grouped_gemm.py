@@ -7,7 +7,6 @@ import random
 import pytest
 import torch
 
-import oracle
 import samebits as sb
 from gemm_support import (
     EVERY_FORMAT,
@@ -29,9 +28,9 @@ from gemm_support import (
     run,
     take_rows,
     tuning,
-    values,
     with_tiles,
 )
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -91,8 +90,8 @@ def test_the_gpu_gives_the_dense_bits_of_the_cpu(variant, tile):
 def test_accuracy_limit(device, variant):
     case = Case(variant, 0, (70, 64, 2880), [3, 67])
     out = sb.grouped_gemm(case.a.to(device), on(device, case.b), indices(case.offsets, device), out_dtype=F32)
-    exact = oracle.gemm(case.a, values(case.b))[0]
-    assert relative_error(out.cpu(), torch.cat([exact[0, :3], exact[1, 3:]])) <= variant.accuracy_limit
+    exact = reference.grouped_gemm(case.a, case.b, indices(case.offsets, "cpu"))
+    assert relative_error(out.cpu(), exact) <= variant.accuracy_limit
 
 
 @every_format

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-import block_oracle
-import oracle
 import samebits as sb
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -19,6 +18,7 @@ from support import (
     assert_same_bits,
     bits,
     laid_out,
+    moved,
     name,
     normal,
     relative_error,
@@ -56,12 +56,6 @@ def each_array(function, x):
 def pick(x, index):
     """By bits, since PyTorch can't index every type."""
     return each_array(lambda array: bits(array)[index].view(array.dtype), x)
-
-
-def on_cpu(x):
-    if isinstance(x, sb.Quantized):
-        return replace(x, data=x.data.cpu(), scale=x.scale.cpu(), global_scale=on_cpu(x.global_scale))
-    return x.cpu() if isinstance(x, torch.Tensor) else x
 
 
 def random_ids(tokens, top_k, experts, device, seed=0):
@@ -119,7 +113,7 @@ def by_definition(
 
 def assert_as_defined(call, **options):
     __tracebackhide__ = True
-    expected = by_definition(**{key: on_cpu(value) for key, value in call.items()})
+    expected = by_definition(**{key: moved(value, "cpu") for key, value in call.items()})
     assert expected.isfinite().all()
     out = sb.moe(**call, **{"out_dtype": F32} | options)
     assert_same_bits(out, expected.to(out.dtype))
@@ -286,23 +280,12 @@ def test_a_graph_is_replayed_with_new_routing_over_any_scratch(tokens, formats):
         assert_same_bits(out, sb.moe(**call), f"routing {routing}")
 
 
-def values(x):
-    in_blocks = isinstance(x, sb.Quantized) and x.format != "fp8_tensor"
-    return block_oracle.dequantize(x).double() if in_blocks else oracle.values(x).cpu()
-
-
-def in_fp64(x, w_gate_up, w_down, expert_ids, expert_weights):
-    hidden, _ = oracle.activation(values(x) @ values(w_gate_up).mT, "swiglu")
-    results = (hidden @ values(w_down).mT)[expert_ids.cpu(), torch.arange(x.shape[0])[:, None]]
-    return (expert_weights.cpu().double()[..., None] * results).sum(1)
-
-
 @pytest.mark.parametrize("mean", [0.0, 1.0])
 @pytest.mark.parametrize("formats", FORMATS, ids=name)
 def test_accuracy(formats, mean, device):
     call = layer(device, formats, tokens=16, experts=3, hidden=256, mean=mean)
     limit = 4e-3 if not isinstance(formats[0], str) else 0.2 if "fp4" in formats[0] else 3e-2
-    assert relative_error(sb.moe(**call).cpu(), in_fp64(**call)) <= limit
+    assert relative_error(sb.moe(**call), reference.moe(**call)) <= limit
 
 
 def transformers_experts(model, call):
@@ -315,7 +298,7 @@ def transformers_experts(model, call):
     config.moe_intermediate_size, config._experts_implementation = inner, "eager"
     source = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
     module = getattr(source, type(config).__name__.replace("Config", "Experts"))(config).double()
-    state = {"gate_up_proj": values(call["w_gate_up"]), "down_proj": values(call["w_down"])}
+    state = {f"{key}_proj": reference.values(call[f"w_{key}"]).cpu() for key in ("gate_up", "down")}
     if model == "gpt_oss":
         state = {key: weight.mT for key, weight in state.items()}
         state |= {"gate_up_proj_bias": call["gate_up_bias"], "down_proj_bias": call["down_bias"]}
@@ -335,7 +318,8 @@ def test_it_computes_transformers_experts(model, formats, device):
     if (model, formats) == ("gpt_oss", PLAIN):  # as its checkpoints store them
         call |= {key: call[key].mT.contiguous().mT for key in ("w_gate_up", "w_down")}
     routing = call["expert_ids"].cpu(), call["expert_weights"].cpu().double()
-    expected = transformers_experts(model, call)(values(call["x"]), *routing)
+    expected = transformers_experts(model, call)(reference.values(call["x"]).cpu(), *routing)
+    torch.testing.assert_close(reference.moe(**call).cpu(), expected)
     assert relative_error(sb.moe(**call).cpu(), expected) <= (3e-2 if formats == BLOCKS else 4e-3)
 
 

@@ -1,4 +1,4 @@
-"""quantize and Quantized. The oracle is an FP32 division and PyTorch's rounding, on the CPU."""
+"""quantize and Quantized, with one scale for the tensor."""
 
 import math
 import random
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -15,7 +16,9 @@ from support import (
     F32,
     LAYOUTS,
     assert_same_bits,
+    dequantized,
     laid_out,
+    moved,
     name,
     normal,
     random_operand,
@@ -24,15 +27,6 @@ from support import (
 
 ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
 every_element = pytest.mark.parametrize("element", ELEMENTS)
-
-
-def rounded(x, scale, element):
-    limit = torch.finfo(ELEMENTS[element]).max
-    return (x.cpu().double() / scale.double()).float().clamp(-limit, limit).to(ELEMENTS[element])
-
-
-def measured(x, element):
-    return (x.cpu().double().abs().max() / torch.finfo(ELEMENTS[element]).max).float()
 
 
 @seeds(cpu=36, gpu=36, sanitize=6)
@@ -45,11 +39,11 @@ def test_random_features(device, seed):
     x = laid_out(normal(shape, device, seed).to(dtype), layout)
 
     result = sb.quantize(x, "fp8_tensor", scale=given, element=element)
-    scale = measured(x, element) if given is None else torch.as_tensor(given).cpu().reshape(())
+    expected = reference.quantize(x.cpu(), "fp8_tensor", scale=moved(given, "cpu"), element=element)
     assert (result.format, result.shape) == ("fp8_tensor", shape)
-    assert_same_bits(result.scale, scale, "scale")
-    assert_same_bits(result.data, rounded(x, scale, element), "data")
-    assert_same_bits(result.dequantize(), result.data.cpu().float() * scale, "values")
+    assert_same_bits(result.scale, expected.scale, "scale")
+    assert_same_bits(result.data, expected.data, "data")
+    assert_same_bits(result.dequantize(), dequantized(expected), "values")
 
 
 @every_element
@@ -60,7 +54,7 @@ def test_every_16_bit_value(device, dtype, element):
     data = sb.quantize(x, "fp8_tensor", scale=1.0, element=element).data.cpu()
     is_nan = x.isnan().cpu()
     assert torch.equal(data.float().isnan(), is_nan)
-    assert_same_bits(data[~is_nan], rounded(x, torch.ones(()), element)[~is_nan])
+    assert_same_bits(data[~is_nan], reference.quantize(x.cpu(), "fp8_tensor", scale=1.0, element=element).data[~is_nan])
 
 
 @every_element

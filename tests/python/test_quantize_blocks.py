@@ -1,4 +1,4 @@
-"""The block-scaled formats. Both devices must return the oracle's bits, and so each other's."""
+"""The block-scaled formats. Both devices must return the reference's bits, and so each other's."""
 
 import dataclasses
 import math
@@ -8,9 +8,8 @@ import ml_dtypes
 import pytest
 import torch
 
-import block_oracle
 import samebits as sb
-from block_oracle import BLOCK_LENGTHS, FP4_FORMATS, MX_FORMATS
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -21,15 +20,18 @@ from support import (
     Guarded,
     assert_same_bits,
     bits,
+    dequantized,
     laid_out,
+    moved,
     name,
     normal,
     relative_error,
     seeds,
 )
 
-FORMATS = list(BLOCK_LENGTHS)
-ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
+FORMATS = list(reference.BLOCK_LENGTHS)
+FP4_FORMATS, MX_FORMATS = ("mxfp4", "nvfp4"), ("mxfp8", "mxfp4")
+ELEMENTS = "e4m3", "e5m2"
 SHAPES = [(1, 2), (64, 256), (130, 258), (258, 34), (2, 96, 4, 64), (3, 70, 2, 72), (2, 4, 2, 6, 2, 10), (2, 200, 384)]
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -42,9 +44,9 @@ def uneven(shape, device, seed, dtype):
     return x.to(device, dtype).contiguous()
 
 
-def assert_matches_the_oracle(x, format, *, axis=-1, element="e4m3", scale=None):
+def assert_matches_the_reference(x, format, *, axis=-1, element="e4m3", scale=None):
     result = sb.quantize(x, format, axis=axis, element=element, scale=scale)
-    expected = block_oracle.quantize(x, format, axis, ELEMENTS[element], scale)
+    expected = reference.quantize(x.cpu(), format, axis=axis, element=element, scale=moved(scale, "cpu"))
     assert (result.format, result.axis, result.shape) == (format, axis, x.shape)
     if format == "nvfp4":
         assert_same_bits(result.global_scale, expected.global_scale, "global_scale")
@@ -52,7 +54,7 @@ def assert_matches_the_oracle(x, format, *, axis=-1, element="e4m3", scale=None)
         assert result.global_scale is None
     assert_same_bits(result.scale, expected.scale, "scale")
     assert_same_bits(result.data, expected.data, "data")
-    assert_same_bits(result.dequantize(), block_oracle.dequantize(expected), "values")
+    assert_same_bits(result.dequantize(), dequantized(expected), "values")
     return result
 
 
@@ -60,7 +62,7 @@ def assert_matches_the_oracle(x, format, *, axis=-1, element="e4m3", scale=None)
 def test_random_features(device, seed):
     rng = random.Random(seed)
     format, dtype = FORMATS[seed % 6], [BF16, F16, F32][seed // 6 % 3]
-    element = "e4m3" if format in FP4_FORMATS else list(ELEMENTS)[seed // 18 % 2]
+    element = "e4m3" if format in FP4_FORMATS else ELEMENTS[seed // 18 % 2]
     shape = rng.choice(SHAPES)
     axes = [axis for axis in range(-len(shape), len(shape)) if format not in FP4_FORMATS or shape[axis] % 2 == 0]
     axis = rng.choice([-1, -2] if format == "fp8_128x128" else [-1, -1, *axes])
@@ -69,7 +71,7 @@ def test_random_features(device, seed):
     print(f"{format=} {dtype=} {element=} {shape=} {axis=} {layouts=} {given=}")
 
     x = laid_out(uneven(shape, device, seed, dtype), layouts[0])
-    result = assert_matches_the_oracle(x, format, axis=axis, element=element, scale=given)
+    result = assert_matches_the_reference(x, format, axis=axis, element=element, scale=given)
     stored = dataclasses.replace(
         result, data=laid_out(result.data, layouts[1]), scale=laid_out(result.scale, layouts[2])
     )
@@ -81,7 +83,7 @@ def test_random_features(device, seed):
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.parametrize("length", [96, 70])
 def test_mxfp8_along_each_axis_of_attentions_operands(device, length, axis):
-    result = assert_matches_the_oracle(uneven((3, length, 4, 64), device, axis, BF16), "mxfp8", axis=axis)
+    result = assert_matches_the_reference(uneven((3, length, 4, 64), device, axis, BF16), "mxfp8", axis=axis)
     assert_same_bits(result.dequantize(out_dtype=BF16).float(), result.dequantize(), "values in BF16")
 
 
@@ -92,7 +94,7 @@ def test_rows_of_every_size_of_team(device):
         print(f"{length=}")
         x = uneven((5, length), device, length, BF16)
         x[1, -1], x[2, 0], x[3, length // 2] = 300, 400, 500
-        assert_matches_the_oracle(x, "fp8_row")
+        assert_matches_the_reference(x, "fp8_row")
 
 
 @every_format
@@ -102,20 +104,20 @@ def test_every_16_bit_value(device, format, dtype):
     codes = torch.arange(-(2**15), 2**15, dtype=torch.int32)
     codes = torch.cat([codes, codes.roll(5), codes[torch.randperm(2**16, generator=torch.Generator().manual_seed(1))]])
     x = (codes << 16 | codes % 3).view(F32) if dtype == F32 else codes.to(torch.int16).view(dtype)
-    assert_matches_the_oracle(x.to(device).view(-1, 128), format)
+    assert_matches_the_reference(x.to(device).view(-1, 128), format)
 
 
 @pytest.mark.parametrize("global_scale", [1.0, 2.0**-140, 3e38])
 def test_nvfp4_under_any_global_scale(device, global_scale):
     x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(BF16)
-    assert_matches_the_oracle(x, "nvfp4", scale=global_scale)
+    assert_matches_the_reference(x, "nvfp4", scale=global_scale)
 
 
 @every_format
 def test_zeros_tiny_values_and_nothing_finite(device, format):
     for entries in ([0.0, -0.0], [1e-42, 0.0], [math.inf, -math.inf], [math.nan, 1.0]):
         print(f"{entries=}")
-        assert_matches_the_oracle(torch.tensor([entries], device=device), format)
+        assert_matches_the_reference(torch.tensor([entries], device=device), format)
 
 
 @every_format
@@ -128,7 +130,7 @@ def test_empty_tensors(device, format, shape):
 
 
 def test_known_answers(device):
-    """Worked from the formats' definitions, without the oracle."""
+    """Worked from the formats' definitions, without the reference."""
     x = torch.tensor([[12, -1, 0.5, 1.5, 5, -7, 10, -0.0]], device=device)
     mxfp4 = sb.quantize(x, "mxfp4")
     assert (mxfp4.scale.tolist(), mxfp4.data.tolist()) == ([[128]], [[0x97, 0x20, 0xE4, 0x86]])
@@ -148,13 +150,13 @@ def test_known_answers(device):
 )
 def test_every_element_under_every_scale(device, format, element, axis):
     codes = torch.arange(256, device=device).to(torch.uint8)
-    blocks = 256 * (2 if format in FP4_FORMATS else 1) // BLOCK_LENGTHS[format]
+    blocks = 256 * (2 if format in FP4_FORMATS else 1) // reference.BLOCK_LENGTHS[format]
     data = codes.repeat(256, 1).movedim(1, axis).contiguous().view(element)
     scale = codes[:, None].repeat(1, blocks).movedim(1, axis).contiguous()
     x = sb.Quantized(data, scale, format, axis=axis)
     if format == "nvfp4":
         x = dataclasses.replace(x, scale=scale.view(E4M3), global_scale=torch.tensor([0.37], device=device))
-    assert_same_bits(x.dequantize(), block_oracle.dequantize(x))
+    assert_same_bits(x.dequantize(), dequantized(moved(x, "cpu")))
 
 
 def test_pytorchs_own_types_for_scales_and_pairs(device):

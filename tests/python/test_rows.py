@@ -1,6 +1,5 @@
 """rms_norm, activation, the softmaxes and top_k: their values, their order of arithmetic, and their promises."""
 
-import dataclasses
 import functools
 import math
 
@@ -8,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-import oracle
-import row_oracle
 import samebits as sb
 from row_support import cases, replayed, rows_of
+from samebits import reference
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
@@ -56,14 +54,14 @@ def batch(length, dtype, device, seed=0, mean=0.0):
 @cases("length,dtype", LENGTHS)
 def test_rms_norm(device, length, dtype):
     x, weight = batch(length, dtype, device, mean=length % 2), normal((length,), device, 1).to(dtype)
-    expected = row_oracle.rms_norm(x, weight)
+    expected = reference.rms_norm(x, weight)
     assert_within(replayed(sb.rms_norm, x, weight), expected, 1e-6 * expected.abs())
 
 
 @cases("length,dtype", LENGTHS)
 def test_softmaxes(device, length, dtype):
     x = batch(length, dtype, device) * 3
-    expected = row_oracle.log_softmax(x, 0.7)
+    expected = reference.log_softmax(x, temperature=0.7)
     logs = replayed(sb.log_softmax, x, temperature=0.7, out_dtype=F32)
     assert_within(logs, expected, 3e-7 * (1 + expected.abs()))
     assert_within(replayed(sb.softmax, x, temperature=0.7), expected.exp(), 3e-7 * (2 - expected) * expected.exp())
@@ -82,7 +80,7 @@ def test_softmaxes_of_spans_at_different_levels(device, length, dtype):
     x[2, 5::2048] = 90  # the rest of these spans underflows
     x[3] *= 12  # and here a few entries do
     x = x.to(dtype)
-    expected, logs = row_oracle.log_softmax(x), replayed(sb.log_softmax, x, out_dtype=F32)
+    expected, logs = reference.log_softmax(x), replayed(sb.log_softmax, x, out_dtype=F32)
     assert torch.equal(logs == -INF, x == -INF)
     logs, expected = logs[x > -INF], expected[x > -INF]
     assert_within(logs, expected, 3e-7 * (1 + expected.abs()))
@@ -92,11 +90,11 @@ def test_softmaxes_of_spans_at_different_levels(device, length, dtype):
 @pytest.mark.parametrize("mean", [0, 1])
 def test_the_accuracy_limit(device, length, mean):
     x = batch(length, F32, device, mean=mean)[: 4096 // length + 1]
-    logs = row_oracle.log_softmax(x)
-    assert relative_error(sb.rms_norm(x), row_oracle.rms_norm(x)) < 2e-6
+    logs = reference.log_softmax(x)
+    assert relative_error(sb.rms_norm(x), reference.rms_norm(x)) < 2e-6
     assert relative_error(sb.softmax(x), logs.exp()) < 2e-6
     assert relative_error(sb.log_softmax(x), logs) < 2e-6
-    assert relative_error(sb.activation(x, "gelu"), oracle.activation(x, "gelu")[0]) < 2e-6
+    assert relative_error(sb.activation(x, "gelu"), reference.activation(x, "gelu")) < 2e-6
 
 
 @pytest.mark.parametrize("length", [500, 4099, 151936])
@@ -119,7 +117,7 @@ def test_rms_norm_with_every_option(device, length, dtype, other):
     options = {"eps": 0.25, "weight_offset": 1.0, "gate": gate}
     out, total = replayed(sb.rms_norm, x, weight, residual=residual, **options)
     assert_same_bits(total, (x.float() + residual).to(other))
-    expected = row_oracle.rms_norm(total, weight, **options)
+    expected = reference.rms_norm(total, weight, **options)
     assert_within(out, expected, 2e-6 * (1 + expected.abs()))
     assert_same_bits(out, sb.rms_norm(total, weight, out_dtype=dtype, **options), "against two calls")
 
@@ -144,8 +142,8 @@ def test_rms_norm_with_every_option(device, length, dtype, other):
 )
 def test_activation(device, kind, length, dtype):
     x, function = batch(length, dtype, device) * 4, GPT_OSS if kind == "gpt-oss" else sb.Activation(kind)
-    expected, up = oracle.activation(x, **dataclasses.asdict(function))
-    assert_within(replayed(sb.activation, x, function), expected, 1e-6 * expected.abs() + 1e-7 * up.abs())
+    expected, up = reference.activation(x, function), reference.gate_and_up(x, function)[1]
+    assert_within(replayed(sb.activation, x, function), expected, 1e-6 * expected.abs() + 1e-7 * abs(up))
     x[0, :4] = torch.tensor([NAN, INF, -INF, -0.0])[:length]
     replayed(sb.activation, x, function)
 
@@ -184,7 +182,7 @@ def test_top_k(device, length, dtype, k):
     x[3] = -x[3].abs() * 1e-6
     specials = torch.tensor([NAN, INF, -INF, -NAN, 0.0, -0.0], dtype=dtype, device=device)
     x[4, ::3] = specials[torch.arange(len(x[4, ::3])) % 6]
-    expected = row_oracle.ranking(x.cpu())[:, :k].to(device)
+    expected = reference.top_k(x.cpu(), k)[1].to(device)
     values, indices = sb.top_k(x, k)
     assert_same_bits(indices, expected, "indices")
     assert_same_bits(

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-import row_oracle
 import samebits as sb
 from row_support import cases, replayed, rows_of
+from samebits import reference
 from support import BF16, F16, F32, assert_same_bits, name, normal
 
 INF, NAN = math.inf, math.nan
@@ -25,10 +25,27 @@ def draws(row, count, seeds=7, **options):
     return sb.sample(row.expand(count, -1), seeds, torch.arange(count, device=row.device), **options)
 
 
-def test_the_oracles_generator_gives_philoxs_published_answers():
-    assert row_oracle.philox((0, 0), (0, 0, 0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
+def philox(key, counter):
+    """Philox4x32-10, of two and four words."""
+    (k0, k1), (c0, c1, c2, c3) = key, counter
+    for _ in range(10):
+        (high0, low0), (high1, low1) = divmod(0xD2511F53 * c0, 2**32), divmod(0xCD9E8D57 * c2, 2**32)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    return c0, c1, c2, c3
+
+
+def uniform(seed, position):
+    """The number from 0 to 1 that a seed and a position draw."""
+    key, counter = (divmod(number % 2**64, 2**32)[::-1] for number in (seed, position))
+    low, high, _, _ = philox(key, (*counter, 0, 0))
+    return (high * 2**32 + low) / 2**64
+
+
+def test_the_generator_here_gives_philoxs_published_answers():
+    assert philox((0, 0), (0, 0, 0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
     key, counter = (0xA4093822, 0x299F31D0), (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)
-    assert row_oracle.philox(key, counter) == (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)
+    assert philox(key, counter) == (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)
 
 
 @cases(
@@ -42,11 +59,11 @@ def test_a_draw_inverts_the_filtered_distribution(device, length, dtype):
     keys = torch.tensor([seeds, positions], device=device)
     for options in FILTERS if length < 2**20 else FILTERS[2::2]:
         tokens, logprobs = replayed(sb.sample, row.expand(count, -1), *keys, return_logprobs=True, **options)
-        probabilities = row_oracle.distribution(row, **options)
+        probabilities = reference.distribution(row, **options)
         ends = probabilities.cumsum(0)
         for token, *key in zip(tokens, seeds, positions, strict=True):
             assert probabilities[token] > 0, options
-            assert ends[token] - probabilities[token] - 3e-6 < row_oracle.uniform(*key) < ends[token] + 3e-6, options
+            assert ends[token] - probabilities[token] - 3e-6 < uniform(*key) < ends[token] + 3e-6, options
         temperature = options.get("temperature", 1.0)
         scored = sb.log_softmax(row.expand(count, -1), temperature=temperature, index=tokens, out_dtype=F32)
         assert_same_bits(logprobs, scored, f"{options}")
@@ -77,7 +94,7 @@ def test_frequencies_pass_a_chi_squared_test(device, options, varying):
     row[::7] = -INF
     keys = torch.arange(count, device=device), 11
     tokens = sb.sample(row.expand(count, -1), *(keys if varying == "seeds" else keys[::-1]), **options)
-    seen, expected = tokens.bincount(minlength=40).double(), row_oracle.distribution(row, **options) * count
+    seen, expected = tokens.bincount(minlength=40).double(), reference.distribution(row, **options) * count
     assert not seen[expected == 0].any()
     seen, expected = seen[expected > 0], expected[expected > 0]
     statistic = ((seen - expected).square() / expected).sum().cpu()

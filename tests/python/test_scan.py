@@ -18,11 +18,11 @@ from scan_support import (
     SIGNED,
     UNSIGNED,
     by_segment,
+    exact,
     in_documented_order,
     keys_of,
     random_input,
     random_offsets,
-    sequential,
 )
 from support import BF16, F16, F32, LAYOUTS, Guarded, assert_same_bits, laid_out, name, relative_error
 
@@ -49,7 +49,7 @@ def test_floats_match_fp64(device, op, dtype):
     wide = F64 if dtype == F64 else F32
     out = sb.scan(x.to(device), op=op, out_dtype=wide).cpu()
     limit = (2e-6 if wide == F32 else 2e-14) * (50 if op == "prod" else 1)  # a product keeps every rounding error
-    assert relative_error(out, sequential(x, op)) < limit
+    assert relative_error(out, exact(x, op)) < limit
     assert_same_bits(sb.scan(x.to(device), op=op), out.to(dtype))
 
 
@@ -74,7 +74,7 @@ INTEGER_CASES += [
 def test_integers_are_exact_and_wrap(device, op, dtype, out_dtype):
     x = random_input((2, 2 * PIECE + 3), dtype, op)
     out = sb.scan(x.to(device), op=op, out_dtype=out_dtype, exclusive=True).cpu()
-    assert_same_bits(out[:, 1:], sequential(x.to(out_dtype), op)[:, :-1])
+    assert_same_bits(out[:, 1:], exact(x.to(out_dtype), op)[:, :-1])
     info = torch.iinfo(out_dtype)
     assert out[:, 0].tolist() == [{"sum": 0, "prod": 1, "min": info.max, "max": info.min}[op]] * 2
 
@@ -87,7 +87,7 @@ def test_a_mask_counts_in_int64(device):
 @pytest.mark.parametrize("mean", [0, 1])
 def test_sums_meet_the_accuracy_limit(device, mean):
     x = (random_input((2**21,)) + mean).abs()
-    assert relative_error(sb.scan(x.to(device)).cpu(), sequential(x)) < 2e-6
+    assert relative_error(sb.scan(x.to(device)).cpu(), exact(x)) < 2e-6
 
 
 def test_a_sum_of_probabilities_never_falls_and_is_level_on_zeros(device):
@@ -208,7 +208,7 @@ def test_infinities_nan_and_zeros(device, op, dtype):
     special = torch.tensor([-math.inf, math.inf, math.nan, -0.0, 0.0, 1.0], dtype=dtype)
     x = torch.cartesian_prod(special, special, special)
     out = sb.scan(x.to(device), op=op)
-    torch.testing.assert_close(out.cpu(), sequential(x, op).to(dtype), equal_nan=True)
+    torch.testing.assert_close(out.cpu(), exact(x, op).to(dtype), equal_nan=True)
     assert_same_bits(out, sb.scan(x, op=op))
 
 

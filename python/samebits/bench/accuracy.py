@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 import samebits as sb
+from samebits import reference
 from samebits.bench.operands import random_operand
 from samebits.bench.report import ErrorPoint
-from samebits.bench.workloads import ERROR_LIMITS, OURS, Attention, Requests
-from samebits.bench.workloads.attention import attention_reference, cudnn_fp8
+from samebits.bench.workloads import ERROR_LIMITS, OURS
+from samebits.bench.workloads.attention import Attention, Requests, cudnn_fp8
 
 CONTESTANTS = OURS, "cuDNN"
 QUERIES, DIM = 128, 128
@@ -20,9 +21,9 @@ def measure(contestant: str, keys: int, v_mean: int, device: str) -> ErrorPoint:
     work = Attention((Requests(1, QUERIES, keys),), heads=1, kv_heads=1, dim=DIM, formats="FP8")
     generator = torch.Generator(device).manual_seed(keys)
     operands = [random_operand(spec, generator, mean) for spec, mean in zip(work.inputs, (0, 0, v_mean), strict=True)]
-    _, reference = attention_reference(work, operands)
-    out = sb.attention(*operands).double() if contestant == OURS else _cudnn(operands, float(reference.abs().max()))
-    error = float((out.reshape(reference.shape) - reference).norm() / reference.norm())
+    exact = reference.attention(*operands)
+    out = sb.attention(*operands).double() if contestant == OURS else _cudnn(operands, float(exact.abs().max()))
+    error = float((out - exact).norm() / exact.norm())
 
     if not math.isfinite(error):
         return ErrorPoint(contestant, keys, v_mean, failure="the result is not finite")

@@ -1,23 +1,14 @@
-"""Random operands, their values in FP64, and a result's distance from a reference."""
+"""Random operands, and a result's distance from a reference."""
 
 from __future__ import annotations
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import samebits as sb
 from samebits.bench.lazy import torch
-
-_BITS = {
-    "bfloat16": 16,
-    "float16": 16,
-    "float32": 32,
-    "float64": 64,
-    "int32": 32,
-    "int64": 64,
-    "float8_e4m3fn": 8,
-    "float4_e2m1fn_x2": 4,
-}
+from samebits.reference import values
 
 
 class Input(NamedTuple):
@@ -36,28 +27,14 @@ class Input(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Without the scales."""
-        return math.prod(self.shape) * _BITS[self.dtype] // 8
+        """Without the scales. A type's name gives its bits first."""
+        return math.prod(self.shape) * int(re.findall(r"\d+", self.dtype)[0]) // 8
 
 
 def random_operand(spec: Input, generator: torch.Generator, mean: float = 0) -> Any:
     """Normal, with unit variance."""
     x = torch.empty(spec.shape, device=generator.device).normal_(mean, generator=generator)
-    if spec.format is None:
-        return x.to(getattr(torch, spec.element))
-    if spec.format != "fp8_tensor":
-        return sb.quantize(x, spec.format, axis=spec.axis)
-    scale = x.abs().max() / torch.finfo(torch.float8_e4m3fn).max
-    return sb.Quantized((x / scale).to(torch.float8_e4m3fn), scale, spec.format)
-
-
-def values(operand: Any) -> torch.Tensor:
-    """In FP64."""
-    if not isinstance(operand, sb.Quantized):
-        return torch.Tensor.double(operand)
-    if operand.format == "fp8_tensor":
-        return torch.Tensor.double(operand.data).mul_(operand.scale)
-    return torch.Tensor.double(operand.dequantize())  # through FP32, which is far finer than any tolerance
+    return sb.quantize(x, spec.format, axis=spec.axis) if spec.format else x.to(getattr(torch, spec.element))
 
 
 def tensors(value: Any) -> list[torch.Tensor]:

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from samebits.bench.workloads import (
-    GROUPS,
-    OURS,
-    SCRATCH_ALLOWANCE,
-    SCRATCH_PER_INPUT_BYTE,
-    WORST_ROW_SHARE,
-    Target,
-)
+from samebits.bench.workloads import GROUPS, OURS, Target
+
+# Limited scratch is linear in the inputs: at most a copy of them widened from 8 bits to 16, and this allowance.
+SCRATCH_PER_INPUT_BYTE, SCRATCH_ALLOWANCE = 2, 64_000_000
+WORST_ROW_SHARE = 0.85  # no single row may fall under this share of its group's floor
+RECORDED_ON = "NVIDIA H100 80GB HBM3"
 
 
 def describe(error: Exception) -> str:

@@ -7,17 +7,8 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from samebits.bench.report import Report, Row
-from samebits.bench.workloads import (
-    ERROR_LIMITS,
-    GROUPS,
-    OURS,
-    RECORDED_ON,
-    SCRATCH_ALLOWANCE,
-    SCRATCH_PER_INPUT_BYTE,
-    WORST_ROW_SHARE,
-    Target,
-)
+from samebits.bench.report import RECORDED_ON, SCRATCH_ALLOWANCE, SCRATCH_PER_INPUT_BYTE, WORST_ROW_SHARE, Report, Row
+from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS, Target
 
 _VERDICTS = {True: Text("met", "green"), False: Text("missed", "red"), None: Text("incomplete", "yellow")}
 

@@ -1,6 +1,6 @@
 """Attention's trials. Bits are compared in FP32, where rounding can't hide a changed sum."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,41 +8,22 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits.check.backend import Backend
-from samebits.check.trial import (
-    Array,
-    Finding,
-    Operand,
-    Trial,
-    decode,
-    encode,
-    encode_fp8,
-    is_fp8,
-    normal,
-    same_bits,
-    within_limits,
-)
+from samebits import reference
+from samebits.check.backend import Backend, repeats
+from samebits.check.trial import Array, Finding, Trial, each, encode, normal, same_bits, within_limits
 
 TOKENS = 1200  # more than one segment of keys
 MOST_KEYS = 1 << 20
 
 
 def trials(backend: Backend) -> Iterator[Trial]:
-    for element in ("BF16", "FP16", "E4M3"):
-        yield Trial("attention", "accurate", element, partial(accurate, backend, element))
-    yield Trial("attention", "accurate at 1M keys", "E4M3", partial(accurate_at_most_keys, backend, "E4M3"))
-    yield Trial("attention", "accurate under BF16 q", "E4M3", partial(accurate, backend, "E4M3", q_element="BF16"))
+    yield from each("attention", {"accurate": accurate}, ("BF16", "FP16", "E4M3"), backend)
+    over_fp8 = {"accurate at 1M keys": at_most_keys, "accurate under BF16 q": partial(accurate, q_element="BF16")}
+    yield from each("attention", over_fp8, ["E4M3"], backend)
     yield Trial("attention", "accurate when scaled", "MXFP8", partial(accurate_in_mxfp8, backend))
-    promises: dict[str, Callable[[Backend, str], Finding]] = {
-        "repeatable": repeatable,
-        "batch-invariant": batch,
-        "split-invariant": split,
-        "layout-invariant": partial(layout, in_pages=False),
-        "layout-invariant when paged": partial(layout, in_pages=True),
-    }
-    for promise, trial in promises.items():
-        for element in ("BF16", "E4M3"):
-            yield Trial("attention", promise, element, partial(trial, backend, element))
+    promises = {"repeatable": repeatable, "batch-invariant": batch, "split-invariant": split}
+    layouts = {"layout-invariant": layout, "layout-invariant when paged": partial(layout, in_pages=True)}
+    yield from each("attention", promises | layouts, ("BF16", "E4M3"), backend)
 
 
 def _one_head(keys: int, qk_mean: int, v_mean: int) -> tuple[Array, Array, Array]:
@@ -51,16 +32,8 @@ def _one_head(keys: int, qk_mean: int, v_mean: int) -> tuple[Array, Array, Array
     return q + qk_mean, k + qk_mean, v + v_mean
 
 
-def _reference(*operands: Operand) -> Array:
-    q, k, v = (decode(x)[0, :, 0] for x in operands)
-    logits = q @ k.T / np.sqrt(q.shape[1])
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    out: Array = weights @ v / weights.sum(axis=1, keepdims=True)
-    return out[None, :, None]
-
-
 def _limit(element: str, v_mean: int) -> float:
-    return (1.5e-2 if v_mean else 3e-2) if is_fp8(element) else 4e-3
+    return (1.5e-2 if v_mean else 3e-2) if element == "E4M3" else 4e-3
 
 
 def accurate(backend: Backend, element: str, q_element: str | None = None) -> Finding:
@@ -74,47 +47,41 @@ def accurate(backend: Backend, element: str, q_element: str | None = None) -> Fi
         operands = list(map(encode, (q, k, v), elements))
         out = backend.run(sb.attention, *operands, out_dtype="bfloat16")
         name = f"{keys} keys, mean {mean}" + ", a logit of 9" * spike
-        return name, out, _reference(*operands), _limit(elements[0], mean)
+        return name, out, reference.attention(*operands), _limit(elements[0], mean)
 
     return within_limits(case(keys, mean, spike) for keys in (256, 8192) for mean in (0, 1) for spike in (False, True))
 
 
-def accurate_at_most_keys(backend: Backend, element: str) -> Finding:
+def at_most_keys(backend: Backend, element: str) -> Finding:
     """Long FP8 sums of one sign are where tensor cores lose most. Repeating the keys leaves the exact result alone."""
     block = 4096
-    q, k, v = (encode_fp8(x, element) for x in _one_head(block, qk_mean=0, v_mean=1))
+    q, k, v = (encode(x, element) for x in _one_head(block, qk_mean=0, v_mean=1))
     repeated = (replace(x, data=np.tile(x.data, (1, MOST_KEYS // block, 1, 1))) for x in (k, v))
     out = backend.run(sb.attention, q, *repeated, out_dtype="bfloat16")
-    return within_limits([("V of mean 1", out, _reference(q, k, v), _limit(element, v_mean=1))])
+    return within_limits([("V of mean 1", out, reference.attention(q, k, v), _limit(element, v_mean=1))])
 
 
 def accurate_in_mxfp8(backend: Backend) -> Finding:
     """Blocks get scales that differ, so that one applied to the wrong block shows."""
     rng = np.random.default_rng(0)
     inputs = (x * 2.0 ** rng.integers(-2, 2, (*x.shape[:-1], 4)).repeat(32, -1) for x in _one_head(TOKENS, 0, 0))
-    operands = [
-        sb.quantize(x.astype(np.float32), "mxfp8", axis=axis) for x, axis in zip(inputs, (3, 3, 1), strict=True)
-    ]
+    operands = [sb.quantize(x.astype("float32"), "mxfp8", axis=axis) for x, axis in zip(inputs, (3, 3, 1), strict=True)]
     out = backend.run(sb.attention, *operands, out_dtype="bfloat16")
-    reference = _reference(*(x.dequantize() for x in operands))
-    return within_limits([(f"{TOKENS} keys", out, reference, 4e-3)])
+    return within_limits([(f"{TOKENS} keys", out, reference.attention(*operands), 4e-3)])
 
 
 def _requests(count: int, tokens: int, seed: int) -> list[Array]:
     return [normal(count, tokens, heads, 64, seed=seed + i) for i, heads in enumerate((2, 1, 1))]
 
 
-def _causal(backend: Backend, element: str, *operands: Array, **options: Any) -> Array:
+def _causal(backend: Backend, element: str, *operands: Array, **options: Any) -> Any:
     encoded = (encode(x, element) for x in operands)
-    out: Array = backend.run(sb.attention, *encoded, causal=True, out_dtype="float32", **options)
-    return out
+    return backend.run(sb.attention, *encoded, causal=True, out_dtype="float32", **options)
 
 
 def repeatable(backend: Backend, element: str) -> Finding:
-    operands = _requests(1, TOKENS, seed=0)
-    first = _causal(backend, element, *operands)
-    others = backend.rerun(sb.attention, *(encode(x, element) for x in operands), causal=True, out_dtype="float32")
-    return same_bits((first, other) for other in others)
+    operands = (encode(x, element) for x in _requests(1, TOKENS, seed=0))
+    return same_bits(repeats(backend, sb.attention, *operands, causal=True, out_dtype="float32"))
 
 
 def batch(backend: Backend, element: str) -> Finding:
@@ -145,7 +112,7 @@ def split(backend: Backend, element: str) -> Finding:
     return same_bits([*pairs(None), *pairs(200)])
 
 
-def layout(backend: Backend, element: str, *, in_pages: bool) -> Finding:
+def layout(backend: Backend, element: str, *, in_pages: bool = False) -> Finding:
     """A dense prefill against one packed call of a chunk, a speculative step and a token, over packed or paged keys."""
     q, k, v = (x[0] for x in _requests(1, TOKENS, seed=0))
     whole = _causal(backend, element, q[None], k[None], v[None])[0]

@@ -40,5 +40,21 @@ class Cpu:
             return list(pool.map(lambda _: self.run(operator, *operands, **options), range(3)))
 
 
+def repeats(backend: Backend, operator: Operator, *operands: Any, **options: Any) -> list[tuple[Any, Any]]:
+    """A call's result, beside that of each rerun."""
+    first = backend.run(operator, *operands, **options)
+    return [(first, other) for other in backend.rerun(operator, *operands, **options)]
+
+
+def replay(backend: Backend, operator: Operator, *operands: Any, **options: Any) -> tuple[Any, Any]:
+    """A call's result, beside the CPU's."""
+    return backend.run(operator, *operands, **options), Cpu().run(operator, *operands, **options)
+
+
+def with_state(operator: Operator) -> Operator:
+    """An operator that also returns its last operand, which it has updated."""
+    return lambda *operands, **options: (operator(*operands, **options), operands[-1])
+
+
 def _own(value: Any) -> Any:
     return value.array.copy() if isinstance(value, Updated) else value

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits.check.backend import Backend, Cpu, Updated
+from samebits import reference
+from samebits.check.backend import Backend, Updated, repeats, replay, with_state
 from samebits.check.trial import ELEMENTS, Array, Finding, Trial, normal, same_bits, within_limits
 
 HEADS, DIM, CHANNELS = 2, 128, 520
@@ -31,21 +32,15 @@ class _Subject:
         g, beta = 1 / (1 + np.exp(normal(2, tokens, HEADS, seed=seed + 3)))
         return [*(each.astype(dtype) for each in vectors), -g / 8, beta, normal(sequences, HEADS, DIM, DIM, seed=seed)]
 
-    def bind(self, method: Callable[..., Any], operands: list[Array], lengths: list[int]) -> Any:
-        """`method` is a back end's `run` or `rerun`."""
-
-        def call(*arrays: Any, **options: Any) -> tuple[Array, Array]:
-            return self.operator(*arrays, **options), arrays[-1]
-
+    def run(self, operands: list[Array], lengths: list[int], how: Callable[..., Any] | None = None) -> Any:
+        """The output and the state, or the pairs of them that `how` gives: `repeats` or `replay`."""
         *tokens, state = operands
         options: dict[str, Any] = {"offsets": np.cumsum([0, *lengths])}
         if self.operator is sb.causal_conv1d:
             tokens.append(normal(CHANNELS, 4, seed=9))
             options["activation"] = "silu"
-        return method(call, *tokens, Updated(state), **options)
-
-    def run(self, operands: list[Array], lengths: list[int]) -> Any:
-        return self.bind(self.backend.run, operands, lengths)
+        method = partial(how, self.backend) if how else self.backend.run
+        return method(with_state(self.operator), *tokens, Updated(state), **options)
 
 
 def trials(backend: Backend) -> Iterator[Trial]:
@@ -53,21 +48,10 @@ def trials(backend: Backend) -> Iterator[Trial]:
         promises = {"repeatable": repeatable, "batch-invariant": batch, "split-invariant": split}
         if operator is not sb.causal_conv1d:
             promises = {"accurate": accurate, **promises}
-        if operator is not sb.gdn_prefill and not isinstance(backend, Cpu):
+        if operator is not sb.gdn_prefill:
             promises["replayable"] = replayable
         for (promise, trial), element in itertools.product(promises.items(), ("BF16", "FP16")):
             yield Trial(operator.__name__, promise, element, partial(trial, _Subject(backend, operator, element)))
-
-
-def _recurrence(operands: list[Array]) -> Array:
-    q, k, v, g, beta, (state,) = (each.astype(np.float64) for each in operands)
-    q, k = (x[:, 0] / np.sqrt(np.square(x[:, 0]).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-    out = np.empty_like(v)
-    for t in range(len(v)):
-        state *= np.exp(g[t])[:, None, None]
-        state += (beta[t][:, None] * (v[t] - state @ k[t]))[..., None] * k[t]
-        out[t] = state @ q[t] / np.sqrt(DIM)
-    return out
 
 
 def accurate(subject: _Subject) -> Finding:
@@ -75,15 +59,14 @@ def accurate(subject: _Subject) -> Finding:
         operands = subject.operands(512, 1, mean=mean)
         operands[3][:] = np.log([0.9999, 0.5])
         limit = 4e-3 if subject.operator is sb.gdn_decode else 1e-2
-        return f"decay 0.9999 and 0.5, mean {mean}", subject.run(operands, [512])[0], _recurrence(operands), limit
+        exact, _ = reference.gdn_decode(*operands, offsets=[0, 512])
+        return f"decay 0.9999 and 0.5, mean {mean}", subject.run(operands, [512])[0], exact, limit
 
     return within_limits(map(case, (0, 1)))
 
 
 def repeatable(subject: _Subject) -> Finding:
-    operands, lengths = subject.operands(200, 3), [130, 1, 69]
-    first, others = subject.run(operands, lengths), subject.bind(subject.backend.rerun, operands, lengths)
-    return same_bits(pair for other in others for pair in zip(first, other, strict=True))
+    return same_bits(subject.run(subject.operands(200, 3), [130, 1, 69], repeats))
 
 
 def batch(subject: _Subject) -> Finding:
@@ -101,7 +84,7 @@ def batch(subject: _Subject) -> Finding:
         return out[rows], state[len(before), None]
 
     batches = among_strangers([], [3]), among_strangers([65, 0] + [1] * 70, [4, 100])
-    return same_bits(pair for results in batches for pair in zip(alone, results, strict=True))
+    return same_bits((alone, results) for results in batches)
 
 
 def split(subject: _Subject) -> Finding:
@@ -111,12 +94,12 @@ def split(subject: _Subject) -> Finding:
     for start, end in itertools.pairwise(cuts):
         out, state = subject.run([*(each[start:end] for each in tokens), state], [end - start])
         outs.append(out)
-    return same_bits(zip(subject.run(operands, [200]), (np.concatenate(outs), state), strict=True))
+    return same_bits([(subject.run(operands, [200]), (np.concatenate(outs), state))])
 
 
 def replayable(subject: _Subject) -> Finding:
     """With a token of zeros, and a state of subnormals."""
-    operands, lengths = subject.operands(100, 3), [4, 1, 95]
+    operands = subject.operands(100, 3)
     operands[0][7] = 0
     operands[-1][1] *= 1e-39
-    return same_bits(zip(subject.run(operands, lengths), subject.bind(Cpu().run, operands, lengths), strict=True))
+    return same_bits([subject.run(operands, [4, 1, 95], replay)])

@@ -10,21 +10,18 @@ from typing import Any
 import numpy as np
 
 import samebits as sb
-from samebits.check.backend import Backend, Cpu, Updated
+from samebits.check.backend import Backend, Updated, with_state
 from samebits.check.seeded import Draw
-from samebits.check.trial import ELEMENTS, Array, Finding, Operand, Trial, encode
+from samebits.check.trial import Array, Finding, Trial, encode
 
-PROMISE = "has the H100's bits"
 RECORDS = Path(__file__).with_name("h100")
 
 Case = Callable[[str, Backend], tuple[Array, ...]]
 """Takes its own name, which seeds its inputs."""
 
 
-def trials(backend: Backend) -> Iterator[Trial]:
-    if not isinstance(backend, Cpu):
-        for operator in CASES:
-            yield Trial(operator, PROMISE, "", partial(matches_record, backend, operator))
+def trials(backend: Backend) -> list[Trial]:
+    return [Trial(name, "has the H100's bits", "", partial(matches_record, backend, name)) for name in CASES]
 
 
 def matches_record(backend: Backend, operator: str) -> Finding:
@@ -68,7 +65,7 @@ def _attention(
         k, v = (x.reshape(-1, 20, *x.shape[2:])[::-1] for x in (k, v))
         options |= {"page_table": np.arange(len(k))[::-1].reshape(2, -1), "kv_lens": np.array([keys, keys - 555])}
 
-    def operand(x: Array, element: str, axis: int) -> Operand:
+    def operand(x: Array, element: str, axis: int) -> Any:
         return sb.quantize(x, "mxfp8", axis=axis) if element == "MXFP8" else encode(x, element)
 
     operands = operand(q, elements[0], 3), operand(k, elements[1], 3), operand(v, elements[1], 1)
@@ -97,26 +94,19 @@ def _attention_cases() -> Iterator[tuple[str, Case]]:
     yield "attention-to-e4m3", partial(plain, out_dtype="float8_e4m3fn", out_scale=100.0)
 
 
-def _gdn_prefill(name: str, backend: Backend, *, element: str, dim: int, state_type: Any) -> tuple[Array, ...]:
+def _gdn_prefill(name: str, backend: Backend, *, element: str, dim: int, state_type: str) -> tuple[Array, ...]:
     def draw(part: str, *shape: int) -> Array:
         return Draw(name + part, shape).normal()
-
-    def with_state(*operands: Any, **options: Any) -> tuple[Any, Any]:
-        return sb.gdn_prefill(*operands, **options), operands[-1]
 
     tokens = 300
     q, k, v = (encode(draw(part, tokens, heads, dim), element) for part, heads in (("q", 2), ("k", 2), ("v", 4)))
     gates, state = (draw("g", tokens, 4), draw("beta", tokens, 4)), draw("state", 2, 4, dim, dim).astype(state_type)
     options = {"a_log": draw("a_log", 4) - 3, "dt_bias": draw("dt_bias", 4), "offsets": np.array([0, 229, tokens])}
-    return tuple(backend.run(with_state, q, k, v, *gates, Updated(state), **options))
+    return tuple(backend.run(with_state(sb.gdn_prefill), q, k, v, *gates, Updated(state), **options))
 
 
 def _gdn_prefill_cases() -> Iterator[tuple[str, Case]]:
-    for element, dim, state_type in (
-        ("BF16", 128, np.float32),
-        ("FP16", 64, np.float32),
-        ("BF16", 256, ELEMENTS["BF16"]),
-    ):
+    for element, dim, state_type in ("BF16", 128, "float32"), ("FP16", 64, "float32"), ("BF16", 256, "bfloat16"):
         yield f"gdn_prefill-{element}-k{dim}", partial(_gdn_prefill, element=element, dim=dim, state_type=state_type)
 
 

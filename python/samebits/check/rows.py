@@ -1,16 +1,16 @@
 """The trials of the row operators and the sampler. Results are taken in FP32, where rounding can't hide a change."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import samebits as sb
-from samebits.check.backend import Backend, Cpu
-from samebits.check.trial import ELEMENTS, Array, Finding, Trial, decode, normal, same_bits, within_limits
+from samebits import reference
+from samebits.check.backend import Backend, repeats, replay
+from samebits.check.trial import ELEMENTS, Array, Finding, Trial, normal, same_bits, within_limits
 
-ELEMENT = "BF16"
 LENGTHS = 128, 4096, 50000  # for a few lanes, a block and a cluster
 OPTIONS: dict[str, dict[str, Any]] = {
     "rms_norm": {"out_dtype": "float32"},
@@ -28,80 +28,58 @@ def trials(backend: Backend) -> Iterator[Trial]:
         promises = {"accurate": accuracy, "repeatable": repeatable, "batch-invariant": batch}
         if operator == "sample":
             promises["scored again"] = scored_again
-        if not isinstance(backend, Cpu):
-            promises["replayable"] = replayable
-        for promise, trial in promises.items():
-            yield Trial(operator, promise, ELEMENT, partial(trial, backend, operator))
+        for promise, trial in (promises | {"replayable": replayable}).items():
+            yield Trial(operator, promise, "BF16", partial(trial, backend, operator))
 
 
 def _rows(count: int, length: int, seed: int = 0, mean: int = 0) -> Array:
-    return (normal(count, length, seed=seed) + mean).astype(ELEMENTS[ELEMENT])
+    return (normal(count, length, seed=seed) + mean).astype(ELEMENTS["BF16"])
 
 
 def _run(backend: Backend, operator: str, x: Array, **options: Any) -> Any:
     return backend.run(getattr(sb, operator), x, **OPTIONS[operator] | options)
 
 
-def _parts(result: Any) -> tuple[Array, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
-def _same(results: Iterable[tuple[Any, Any]]) -> Finding:
-    return same_bits(pair for first, second in results for pair in zip(_parts(first), _parts(second), strict=True))
-
-
-def _exact(operator: str, x: Array) -> Any:
-    if operator == "rms_norm":
-        return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-6)
-    if operator == "activation":
-        gate, up = np.split(x, 2, axis=-1)
-        return gate / (1 + np.exp(-gate)) * up
-    probabilities = np.exp(x) / np.exp(x).sum(axis=-1, keepdims=True)
-    return probabilities if operator == "softmax" else np.log(probabilities)
-
-
 def accurate(backend: Backend, operator: str) -> Finding:
     def case(count: int, length: int, mean: int) -> tuple[str, Array, Array, float]:
         x = _rows(count, length, mean=mean)
-        return f"rows of {length}, mean {mean}", _run(backend, operator, x), _exact(operator, decode(x)), 2e-6
+        exact = reference.activation(x, "swiglu") if operator == "activation" else getattr(reference, operator)(x)
+        return f"rows of {length}, mean {mean}", _run(backend, operator, x), exact, 2e-6
 
     return within_limits(case(*shape, mean) for shape in ((64, 128), (1, 2**20)) for mean in (0, 1))
 
 
 def as_a_stable_sort(backend: Backend, operator: str) -> Finding:
     def case(x: Array) -> tuple[Any, Any]:
-        order = np.argsort(-decode(x), axis=-1, kind="stable")[:, : OPTIONS[operator]["k"]]
-        return (np.take_along_axis(x, order, axis=-1), order), _run(backend, operator, x)
+        largest, order = reference.top_k(x, **OPTIONS[operator])
+        return (largest.astype(x.dtype), order), _run(backend, operator, x)
 
-    return _same(case(_rows(5, length)) for length in LENGTHS)
+    return same_bits(case(_rows(5, length)) for length in LENGTHS)
 
 
 def distributed(backend: Backend, operator: str) -> Finding:
     """Pearson's test of the 10 tokens that top-k keeps. A true sampler exceeds the limit for one seed in 10000."""
     row, draws, limit = _rows(1, 32), 20000, 33.7
     tokens, _ = _run(backend, operator, row.repeat(draws, axis=0), positions=np.arange(draws), top_k=10, top_p=None)
-    kept = np.argsort(-decode(row[0]), kind="stable")[:10]
-    expected = draws * _exact("softmax", decode(row[0, kept]) / OPTIONS[operator]["temperature"])
-    seen = np.count_nonzero(tokens == kept[:, None], axis=1)
+    expected = draws * reference.distribution(row[0], temperature=OPTIONS[operator]["temperature"], top_k=10)
+    seen, expected = np.count_nonzero(tokens == np.argwhere(expected), axis=1), expected[expected > 0]
     statistic, strays = float(np.sum((seen - expected) ** 2 / expected)), draws - int(seen.sum())
     return Finding(statistic < limit and not strays, f"χ² {statistic:.1f} of {limit} allowed; {strays} stray tokens")
 
 
 def repeatable(backend: Backend, operator: str) -> Finding:
-    def pairs(x: Array) -> list[tuple[Any, Any]]:
-        first = _run(backend, operator, x)
-        return [(first, other) for other in backend.rerun(getattr(sb, operator), x, **OPTIONS[operator])]
-
-    return _same(pair for length in LENGTHS for pair in pairs(_rows(9, length)))
+    runs = (repeats(backend, getattr(sb, operator), _rows(9, length), **OPTIONS[operator]) for length in LENGTHS)
+    return same_bits(pair for pairs in runs for pair in pairs)
 
 
 def batch(backend: Backend, operator: str) -> Finding:
     """The last of 40 rows, and that row alone."""
 
     def pair(x: Array) -> tuple[Any, Any]:
-        return tuple(part[-1:] for part in _parts(_run(backend, operator, x))), _run(backend, operator, x[-1:])
+        whole, alone = _run(backend, operator, x), _run(backend, operator, x[-1:])
+        return tuple(part[-1:] for part in whole) if isinstance(whole, tuple) else whole[-1:], alone
 
-    return _same(pair(_rows(40, length)) for length in LENGTHS)
+    return same_bits(pair(_rows(40, length)) for length in LENGTHS)
 
 
 def scored_again(backend: Backend, operator: str) -> Finding:
@@ -117,7 +95,7 @@ def replayable(backend: Backend, operator: str) -> Finding:
 
     def pair(x: Array) -> tuple[Any, Any]:
         x[0], x[1, 3], x[2, ::2], x[3, 5] = -0.0, np.nan, -np.inf, np.inf
-        x[4] = decode(x[4]) * 1e-39
-        return _run(backend, operator, x), _run(Cpu(), operator, x)
+        x[4] = reference.values(x[4]) * 1e-39
+        return replay(backend, getattr(sb, operator), x, **OPTIONS[operator])
 
-    return _same(pair(_rows(9, length)) for length in LENGTHS)
+    return same_bits(pair(_rows(9, length)) for length in LENGTHS)

@@ -31,4 +31,4 @@ class Draw:
     def normal(self) -> Array:
         """FP32, close to a normal distribution of variance 1. Every step is exact."""
         total = self.integers(-(2**20), 2**20) + self.integers(-(2**20), 2**20) + self.integers(-(2**20), 2**20)
-        return np.ldexp(total.astype(np.float32), -20)
+        return np.asarray(np.ldexp(total.astype(np.float32), -20))

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import samebits as sb
-from samebits import check
-from samebits.check import recorded
+from samebits import check, reference
 from samebits.check.backend import Backend
-from samebits.check.trial import ELEMENTS, Array, Finding, Operand, Trial, normal, within_limits
+from samebits.check.trial import ELEMENTS, Finding, Trial, each, normal, within_limits
 
 # A pair of formats for each way through the GEMM's kernel, and its accuracy limit. None is BF16.
 PAIRS: dict[str, tuple[str | None, str | None, float]] = {
@@ -46,52 +46,36 @@ def on_gpu(index: int) -> list[Trial]:
 
 def trials(backend: Backend) -> list[Trial]:
     """The CPU models an H100's tensor core, so no other GPU is held to its bits."""
-    usual = [trial for trial in check.trials(backend) if not trial.promise.startswith(("replayable", recorded.PROMISE))]
-    return [*_gemm_trials(backend), *usual]
+    return [*_gemm_trials(backend), *(trial for trial in check.trials(backend) if not trial.needs_h100)]
 
 
 def _gemm_trials(backend: Backend) -> Iterator[Trial]:
     for how, tuning in TUNINGS.items():
-        for pair in PAIRS:
-            yield Trial("gemm", f"accurate {how}", pair, partial(_accurate, backend, pair, tuning))
+        yield from each("gemm", {f"accurate {how}": _accurate}, PAIRS, backend, tuning)
     for how in "alone", "in pairs":
-        for pair in PAIRS:
-            yield Trial("gemm", f"accurate {how}, fused", pair, partial(_fused, backend, pair, TUNINGS[how]))
-        yield Trial("gemm", f"accurate {how}, b transposed", "BF16", partial(_transposed, backend, TUNINGS[how]))
+        yield from each("gemm", {f"accurate {how}, fused": _fused}, PAIRS, backend, TUNINGS[how])
+        transposed = partial(_accurate, backend, TUNINGS[how], "BF16", transposed=True)
+        yield Trial("gemm", f"accurate {how}, b transposed", "BF16", transposed)
 
 
-def _operands(pair: str, n: int) -> tuple[Operand, Operand, Array]:
-    """Both operands, and their product in FP64."""
+def _operands(pair: str, n: int) -> Iterator[Any]:
     m, _, k = SHAPE
-    operands, values = [], []
     for format, x in zip(PAIRS[pair][:2], (normal(m, k, seed=0), normal(n, k, seed=1)), strict=True):
         # Scales that differ from block to block show one that is read from the wrong place.
         x *= np.exp2(np.rint(normal(len(x), -(-k // 16), seed=2))).repeat(16, axis=1)[:, :k]
-        operand: Operand = sb.quantize(x, format) if format else x.astype(ELEMENTS["BF16"])
-        operands.append(operand)
-        values.append(np.asarray(operand.dequantize() if isinstance(operand, sb.Quantized) else operand, np.float64))
-    return operands[0], operands[1], values[0] @ values[1].T
+        yield sb.quantize(x, format) if format else x.astype(ELEMENTS["BF16"])
 
 
-def _accurate(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
-    a, b, reference = _operands(pair, SHAPE[1])
-    out = backend.run(sb.gemm, a, b, out_dtype="float32", tuning=tuning)
-    return within_limits([("every output", out, reference, PAIRS[pair][2])])
+def _accurate(backend: Backend, tuning: sb.Tuning, pair: str, *, transposed: bool = False) -> Finding:
+    a, b = _operands(pair, SHAPE[1])
+    gemm = partial(sb.gemm, out_dtype="float32", tuning=tuning)
+    out = backend.run(lambda a, b: gemm(a, b.T), a, b.T.copy()) if transposed else backend.run(gemm, a, b)
+    return within_limits([("every output", out, reference.gemm(a, b), PAIRS[pair][2])])
 
 
-def _fused(backend: Backend, pair: str, tuning: sb.Tuning) -> Finding:
+def _fused(backend: Backend, tuning: sb.Tuning, pair: str) -> Finding:
     m, n = SHAPE[0], -(-SHAPE[1] // 256) * 256  # each half of `b` has whole blocks of scales
-    a, b, product = _operands(pair, n)
-    bias, residual = normal(n, seed=3), normal(m, n // 2, seed=4)
-    gate, up = np.split(product / 64 + bias, 2, axis=1)
-    gated = partial(sb.gemm, alpha=1 / 64, activation="swiglu", out_dtype="float32", tuning=tuning)
-    out = backend.run(gated, a, b, bias=bias, residual=residual)
-    return within_limits([("SwiGLU", out, gate / (1 + np.exp(-gate)) * up + residual, 2 * PAIRS[pair][2])])
-
-
-def _transposed(backend: Backend, tuning: sb.Tuning) -> Finding:
-    a, b, reference = _operands("BF16", SHAPE[1])
-    out = backend.run(
-        lambda a, b: sb.gemm(a, b.T, out_dtype="float32", tuning=tuning), a, np.ascontiguousarray(np.asarray(b).T)
-    )
-    return within_limits([("every output", out, reference, PAIRS["BF16"][2])])
+    (a, b), bias, residual = _operands(pair, n), normal(n, seed=3), normal(m, n // 2, seed=4)
+    options: dict[str, Any] = {"alpha": 1 / 64, "bias": bias, "activation": "swiglu", "residual": residual}
+    out = backend.run(sb.gemm, a, b, out_dtype="float32", tuning=tuning, **options)
+    return within_limits([("SwiGLU", out, reference.gemm(a, b, **options), 2 * PAIRS[pair][2])])

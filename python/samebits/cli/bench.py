@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from samebits import runtime
-from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
+from samebits.bench.report import RECORDED_ON, Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
-from samebits.bench.workloads import CPU_ROWS, ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, RECORDED_ON, Workload
+from samebits.bench.workloads import ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, Workload
 from samebits.cli.compiling import ARCH, compile_all
 from samebits.cli.terminal import console, track
 
@@ -77,7 +77,7 @@ def _select(rows: list[tuple[str, Workload]], args: argparse.Namespace) -> list[
 def _run_cpu(args: argparse.Namespace) -> Report:
     from samebits.bench import cpu
 
-    rows = _select(list(CPU_ROWS), args)
+    rows = _select([(name, row) for name, group in GROUPS.items() for row in group.cpu_rows], args)
     if not rows:
         raise ValueError(f"there is no supported GPU, and no row for the CPU in {', '.join(args.groups)}")
     console().print("There is no supported GPU, so this times the CPU back end on small shapes.")

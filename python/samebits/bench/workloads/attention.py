@@ -6,21 +6,15 @@ import functools
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import samebits as sb
 from samebits import runtime
 from samebits.bench.lazy import torch
-from samebits.bench.operands import Input, values, worst_error
+from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
-from samebits.check.trial import encode, normal
-
-# A large call is checked on every 13th token. The step is a prime below any tile's height, so the sample has tokens of
-# every tile, and at every place in a tile.
-SAMPLE_STEP = 13
-SAMPLE_FROM = 4096
 
 
 class Requests(NamedTuple):
@@ -60,6 +54,7 @@ class Attention(Workload):
     page: int | None = None
     softcap: float | None = None
 
+    operator = "attention"
     scratch_owner = "Attention"
 
     @property
@@ -140,17 +135,25 @@ class Attention(Workload):
         return tuple(replace(self, requests=(each,), packed=False) for each in self.requests)
 
     def options(self, device: str) -> dict[str, Any]:
-        return attention_options(self, device)
+        """Pages lie in the pool in a random order."""
+        indices = functools.partial(torch.as_tensor, dtype=torch.int32, device=device)
+        queries, keys = zip(*self.lengths, strict=True)
+        options: dict[str, Any] = {"causal": self.causal}
+        if self.softcap:
+            options["softcap"] = self.softcap
+        if self.packed:
+            options |= {"q_offsets": indices([0, *itertools.accumulate(queries)]), "max_q_len": max(queries)}
+        if self.page:
+            ids = torch.randperm(sum(self.pages), generator=torch.Generator().manual_seed(0))
+            table = torch.nn.utils.rnn.pad_sequence(list(ids.split(self.pages)), batch_first=True)  # type: ignore[no-untyped-call]
+            options |= {"page_table": indices(table), "kv_lens": indices(keys)}
+        elif self.packed:
+            options["kv_offsets"] = indices([0, *itertools.accumulate(keys)])
+        return options
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.attention(*operands, **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        return attention_reference(self, operands, options.get("page_table"))
-
-    def error(self, out: Any, reference: Any) -> float:
-        tokens, expected = reference
-        return worst_error(out.double().reshape(-1, expected.shape[1])[tokens], expected)
+    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """The worst row counts, and a row is a token with all its heads."""
+        return super().reference(operands, options).flatten(-2)
 
     @property
     def tolerance(self) -> float:
@@ -164,11 +167,6 @@ class Attention(Workload):
         name, dense = ("cuDNN BF16", replace(self.dense, formats="BF16")) if self.decodes else ("cuDNN", self.dense)
         return {name: Peer(functools.partial(cudnn_fp8 if dense.fp8 else cudnn_bf16, causal=self.causal), on=dense)}
 
-    def on_cpu(self) -> tuple[str, Callable[[], object]]:
-        element = "E4M3" if self.fp8 else "BF16"
-        operands = [encode(normal(*each.shape, seed=seed), element) for seed, each in enumerate(self.inputs)]
-        return f"attention {element} {self.name}", functools.partial(sb.attention, *operands, causal=self.causal)
-
 
 def prefill(batch: int, heads: int, kv_heads: int, length: int, dim: int, **options: Any) -> Attention:
     """Self-attention over `batch` sequences of `length` tokens."""
@@ -178,66 +176,6 @@ def prefill(batch: int, heads: int, kv_heads: int, length: int, dim: int, **opti
 def decode(batch: int, heads: int, kv_heads: int, length: int, dim: int, **options: Any) -> Attention:
     """One query for each of `batch` caches of `length` keys."""
     return Attention((Requests(batch, 1, length),), heads, kv_heads, dim, **options)
-
-
-def attention_options(work: Attention, device: str) -> dict[str, Any]:
-    """The arguments of `sb.attention` after the operands. Pages lie in the pool in a random order."""
-
-    def indices(entries: Any) -> torch.Tensor:
-        return torch.as_tensor(entries, dtype=torch.int32, device=device)
-
-    queries, keys = zip(*work.lengths, strict=True)
-    options: dict[str, Any] = {"causal": work.causal}
-    if work.softcap:
-        options["softcap"] = work.softcap
-    if work.packed:
-        options |= {"q_offsets": indices([0, *itertools.accumulate(queries)]), "max_q_len": max(queries)}
-    if work.page:
-        ids = torch.randperm(sum(work.pages), generator=torch.Generator().manual_seed(0))
-        table = torch.nn.utils.rnn.pad_sequence(list(ids.split(work.pages)), batch_first=True)  # type: ignore[no-untyped-call]
-        options |= {"page_table": indices(table), "kv_lens": indices(keys)}
-    elif work.packed:
-        options["kv_offsets"] = indices([0, *itertools.accumulate(keys)])
-    return options
-
-
-def sampled_tokens(work: Attention) -> list[list[int]]:
-    """The queries of each sequence that are compared with FP64. Every sequence's last is among them."""
-    tokens = sum(queries for queries, _ in work.lengths)
-    step = SAMPLE_STEP if tokens >= SAMPLE_FROM else 1
-    return [
-        sorted({*range(index % step, queries, step), queries - 1}) for index, (queries, _) in enumerate(work.lengths)
-    ]
-
-
-def attention_reference(
-    work: Attention, operands: Sequence[Any], page_table: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sampled tokens' places among all tokens, and their results, one token a row."""
-    q, k, v = map(values, operands)
-    q = q.flatten(0, -3)
-    places, results = [], []
-    first_query = first_key = 0
-    for index, ((queries, keys), sample) in enumerate(zip(work.lengths, sampled_tokens(work), strict=True)):
-        if page_table is None:
-            own_k, own_v = (x.flatten(0, -3)[first_key : first_key + keys] for x in (k, v))
-        else:
-            own_k, own_v = (x[page_table[index, : work.pages[index]]].flatten(0, 1)[:keys] for x in (k, v))
-        rows = torch.tensor(sample, device=q.device)
-        places.append(first_query + rows)
-        results.append(_attend(work, q[places[-1]], own_k, own_v, diagonal=rows + keys - queries))
-        first_query, first_key = first_query + queries, first_key + keys
-    return torch.cat(places), torch.cat(results)
-
-
-def _attend(work: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, diagonal: torch.Tensor) -> torch.Tensor:
-    """One sequence. The axes are KV heads h, the query heads g of each, queries q, keys k and the dimension d."""
-    logits = torch.einsum("qhgd,khd->hgqk", q.view(len(q), work.kv_heads, -1, work.dim) * work.dim**-0.5, k)
-    if work.softcap:
-        logits.div_(work.softcap).tanh_().mul_(work.softcap)
-    if work.causal:
-        logits.masked_fill_(torch.arange(len(k), device=k.device) > diagonal[:, None], -math.inf)
-    return torch.einsum("hgqk,khd->qhgd", logits.softmax(-1), v).flatten(1)
 
 
 def cudnn_bf16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool) -> torch.Tensor:

@@ -7,21 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from samebits import runtime
+import samebits as sb
+from samebits import reference, runtime
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input, random_operand, worst_error
 
 OURS = "samebits"
 PLAIN = "plain"
-# Limited scratch is linear in the inputs: at most a copy of them widened from 8 bits to 16, and this allowance.
-SCRATCH_PER_INPUT_BYTE, SCRATCH_ALLOWANCE = 2, 64_000_000
-WORST_ROW_SHARE = 0.85  # no single row may fall under this share of its group's floor
-RECORDED_ON = "NVIDIA H100 80GB HBM3"
 
 
 class Workload(ABC):
     """One call of an operator. A subclass is a frozen dataclass of shapes and options, and holds no tensor."""
 
+    operator: str  # its name in `samebits` and in `samebits.reference`
     scratch_owner: ClassVar[str | None] = None  # the operator's name, if its scratch is held to the limit
     captured: ClassVar[bool] = True  # false to time our calls one by one, the host's part included
 
@@ -40,13 +38,17 @@ class Workload(ABC):
     def kernels(self) -> list[runtime.Kernel]:
         """Compiled before the timing starts."""
 
-    @abstractmethod
+    def call(self, library: Any, *operands: Any, **options: Any) -> Any:
+        """`library` is `samebits` or its reference, which take the same arguments."""
+        return getattr(library, self.operator)(*operands, **options)
+
     def run(self, *operands: Any, **options: Any) -> Any:
         """Our call. Returns a tensor, a `Quantized` or a tuple of them. An updated operand is checked if returned."""
+        return self.call(sb, *operands, **options)
 
-    @abstractmethod
     def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
         """What `error` compares a result with: FP64 or integers, in the form of the result. It writes to no operand."""
+        return self.call(reference, *operands, **options)
 
     @property
     def most_sets(self) -> int:
@@ -95,10 +97,6 @@ class Workload(ABC):
     def plain(self) -> tuple[Workload, ...]:
         """Our own calls without this one's features. Their times add up to that of the peer PLAIN."""
         return ()
-
-    def on_cpu(self) -> tuple[str, Callable[[], object]]:
-        """For a group's `cpu_rows`: a label, and our call on NumPy arrays."""
-        raise NotImplementedError(f"{type(self).__name__} has no row for the CPU")
 
 
 class Peer(NamedTuple):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
-import samebits as sb
 from samebits import runtime
 from samebits.bench.lazy import torch
-from samebits.bench.operands import Input, values
+from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 from samebits.bench.workloads.copy import COPY, copy_peer
 
@@ -33,12 +33,16 @@ class _Recurrent(Workload):
     def updated(self) -> tuple[int, ...]:
         return (len(self.inputs) - 1,)
 
+    def run(self, *operands: Any, **options: Any) -> Any:
+        return super().run(*operands, **options), operands[-1]
+
 
 @dataclass(frozen=True)
 class Decode(_Recurrent):
     """A few tokens, from the raw gates."""
 
     state: str = "bfloat16"
+    operator = "gdn_decode"
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -58,22 +62,6 @@ class Decode(_Recurrent):
     def options(self, device: str) -> dict[str, Any]:
         a_log = torch.linspace(-6, 0, VALUE_HEADS, device=device)
         return {"a_log": a_log, "dt_bias": torch.zeros_like(a_log)}
-
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.gdn_decode(*operands, **options), operands[-1]
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        q, k, v, g, beta, state = map(values, operands)
-        if options:
-            g, beta = -options["a_log"].exp() * torch.nn.functional.softplus(g + options["dt_bias"]), beta.sigmoid()
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        q, k = (x.repeat_interleave(VALUE_HEADS // KEY_HEADS, 2).unsqueeze(-1) for x in (q * DIM**-0.5, k))
-        steps = (x.unbind(1) for x in (q, k, v.unsqueeze(-1), g.exp()[..., None, None], beta[..., None, None]))
-        outs = []
-        for query, key, value, decay, size in zip(*steps, strict=True):
-            state.mul_(decay).addcmul_(size * (value - state @ key), key.mT)
-            outs.append(state @ query)
-        return torch.stack(outs, 1).squeeze(-1), state
 
     @property
     def peers(self) -> Mapping[str, Peer]:
@@ -108,19 +96,16 @@ class DecodedPrompt(Decode):
 
     @property
     def peers(self) -> Mapping[str, Peer]:
-        return {"FLA": Peer(_fla_chunked)}
+        return {"FLA": Peer(functools.partial(_fla, "chunk"))}
 
 
 @dataclass(frozen=True)
 class Prefill(DecodedPrompt):
-    scratch_owner: ClassVar[str | None] = "gdn_prefill"
+    operator = scratch_owner = "gdn_prefill"
 
     @property
     def kernels(self) -> list[runtime.Kernel]:
         return runtime.gdn_prefill_kernels(self.inputs[0].shape, self.inputs[2].shape, "bfloat16", self.state)
-
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.gdn_prefill(*operands, **options), operands[-1]
 
     @property
     def tolerance(self) -> float:
@@ -139,21 +124,16 @@ def _fla_recurrent(*operands: Any) -> Any:
     return _fla("fused_recurrent", *tensors, A_log=gates["a_log"], dt_bias=gates["dt_bias"], **fused)
 
 
-def _fla_chunked(*operands: Any) -> Any:
-    return _fla("chunk", *operands)
-
-
 @dataclass(frozen=True)
 class Convolution(_Recurrent):
     """With SiLU, over the joined q, k and v."""
 
+    operator = "causal_conv1d"
+
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return (
-            Input((self.batch, self.tokens, CHANNELS)),
-            Input((CHANNELS, WIDTH)),
-            Input((self.batch, CHANNELS, WIDTH - 1)),
-        )
+        x, state = Input((self.batch, self.tokens, CHANNELS)), Input((self.batch, CHANNELS, WIDTH - 1))
+        return x, Input((CHANNELS, WIDTH)), state
 
     @property
     def moved_bytes(self) -> int:
@@ -163,16 +143,8 @@ class Convolution(_Recurrent):
     def kernels(self) -> list[runtime.Kernel]:
         return runtime.causal_conv1d_kernels(CHANNELS, WIDTH, "bfloat16", activation="silu")
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.causal_conv1d(*operands, activation="silu", **options), operands[-1]
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        x, weight, state = map(values, operands)
-        joined = torch.cat([state.mT, x], 1)
-        out = torch.zeros_like(x)
-        for tap in range(WIDTH):
-            out.addcmul_(joined[:, tap : tap + self.tokens], weight[:, tap])
-        return torch.nn.functional.silu(out), joined[:, self.tokens :].mT
+    def options(self, device: str) -> dict[str, Any]:
+        return {"activation": "silu"}
 
     @property
     def peers(self) -> Mapping[str, Peer]:

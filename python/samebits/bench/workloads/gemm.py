@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import samebits as sb
 from samebits import runtime
 from samebits.bench.lazy import torch
-from samebits.bench.operands import Input, values
+from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
-from samebits.check.trial import encode, normal
 
 CUBLAS_BF16 = "cuBLAS BF16"
 
@@ -27,6 +25,7 @@ class Gemm(Workload):
     fp8: bool = False
     blocks: bool = False  # FP8 scales for each 1 x 128 of `a` and 128 x 128 of `b`, in place of one for each tensor
 
+    operator = "gemm"
     most_sets = 512
 
     @property
@@ -48,22 +47,10 @@ class Gemm(Workload):
         a, b = self.inputs
         return runtime.gemm_kernels(a.shape, b.shape, a.dtype, b_dtype=b.dtype, a_format=a.format, b_format=b.format)
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.gemm(*operands, **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> torch.Tensor:
-        a, b = map(values, operands)
-        return torch.matmul(a, b.T)
-
     @property
     def peers(self) -> Mapping[str, Peer]:
         """Block-scaled GEMM has none: it is held to DeepGEMM's recorded times."""
         return {} if self.blocks else {"cuBLAS": Peer(cublas_fp8 if self.fp8 else cublas_bf16)}
-
-    def on_cpu(self) -> tuple[str, Callable[[], object]]:
-        element = "E4M3" if self.fp8 else "BF16"
-        operands = [encode(normal(*each.shape, seed=seed), element) for seed, each in enumerate(self.inputs)]
-        return f"gemm {element} {self.name}", functools.partial(sb.gemm, *operands)
 
 
 @dataclass(frozen=True)

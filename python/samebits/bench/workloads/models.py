@@ -103,7 +103,7 @@ class Prefill(Workload):
 
     @property
     def peers(self) -> Mapping[str, Peer]:
-        return {STOCK: Peer(_apply, prepare=self._prepare_stock, captured=self.captured)}
+        return {STOCK: Peer(forward, prepare=self._prepare_stock, captured=self.captured)}
 
     def _prepare_stock(self, ids: torch.Tensor, *, call: Any, stock: Any) -> Sequence[Any]:
         if ids.is_cuda and "linear_attention" in getattr(stock.config, "layer_types", ()):
@@ -170,8 +170,8 @@ def _last_logits(model: Any, ids: torch.Tensor, **inputs: Any) -> Any:
         return model(ids, logits_to_keep=1, **inputs).logits[:, 0]
 
 
-def _apply(call: Callable[[torch.Tensor], Any], ids: torch.Tensor) -> Any:
-    return call(ids)
+def forward(module: Callable[..., Any], *operands: Any) -> Any:
+    return module(*operands)
 
 
 LLAMA = Shape(

@@ -3,43 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import samebits as sb
 from samebits import runtime
 from samebits.bench.lazy import torch
-from samebits.bench.operands import Input, values, worst_error
+from samebits.bench.operands import Input
 from samebits.bench.workloads.base import PLAIN, Group, Peer, Subset, Target, Workload
+from samebits.bench.workloads.models import forward
 
-SAMPLE_STEP = 13  # FP64 checks the rows of every 13th expert that has any
-SAMPLE_TOKENS = 8  # and this many tokens of a layer
 BATCHED_BYTES = 8 << 30  # Transformers' batched_mm copies an expert's weights for each pair: more is not tried
 
 
-def _swiglu(x: torch.Tensor) -> torch.Tensor:
-    gate, up = x.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
-
-
-def _part(operand: Any, index: int | slice) -> Any:
-    """Some rows or one matrix, with their scales."""
-    if isinstance(operand, sb.Quantized):
-        return replace(operand, data=operand.data[index], scale=operand.scale[index])
-    return operand[index]
-
-
-class _Sampled(Workload):
-    """Its reference is a list of rows of the result, and their values."""
-
-    def error(self, out: Any, reference: Any) -> float:
-        rows, expected = reference
-        return worst_error(out[rows], expected)
-
-
 @dataclass(frozen=True)
-class Grouped(_Sampled):
+class Grouped(Workload):
     """`[rows, k]` against `[experts, n, k]` with BF16 output. Rows are routed uniformly at random."""
 
     experts: int
@@ -48,6 +26,7 @@ class Grouped(_Sampled):
     k: int
     fp8: bool = False  # with scales for each 1 x 128 of `a` and 128 x 128 of `b`
     activation: str | None = None
+    operator = "grouped_gemm"
 
     @property
     def name(self) -> str:
@@ -74,28 +53,11 @@ class Grouped(_Sampled):
         offsets = torch.bincount(routes + 1, minlength=self.experts + 1).cumsum(0)
         return {"offsets": offsets.to(device, torch.int32), "activation": self.activation}
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.grouped_gemm(*operands, **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        (a, b), offsets = operands, options["offsets"].tolist()
-        busy = [expert for expert in range(self.experts) if offsets[expert] < offsets[expert + 1]]
-        rows: list[int] = []
-        products = []
-        for expert in busy[::-SAMPLE_STEP]:
-            begin, end = offsets[expert : expert + 2]
-            rows += range(begin, end)
-            products.append(values(_part(a, slice(begin, end))) @ values(_part(b, expert)).T)
-        return rows, _swiglu(torch.cat(products)) if self.activation else torch.cat(products)
-
     @property
     def peers(self) -> Mapping[str, Peer]:
         """Block FP8 has none: it is held to DeepGEMM's recorded times."""
-
-        def transposed(a: Any, b: Any, offsets: Any, **_: Any) -> Sequence[Any]:
-            return a, b.mT, offsets[1:].clone()
-
-        return {} if self.fp8 else {"PyTorch": Peer(_pytorch_grouped, prepare=transposed)}
+        peer = Peer(_pytorch_grouped, prepare=lambda a, b, offsets, **_: (a, b.mT, offsets[1:].clone()))
+        return {} if self.fp8 else {"PyTorch": peer}
 
     @property
     def plain(self) -> tuple[Workload, ...]:
@@ -107,7 +69,7 @@ def _pytorch_grouped(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> to
 
 
 @dataclass(frozen=True)
-class Layer(_Sampled):
+class Layer(Workload):
     """The experts of one layer in BF16, by default Qwen3-Next's.
 
     The input sets share the weights, and each has a routing of its own. So even one token finds its experts cold.
@@ -155,20 +117,9 @@ class Layer(_Sampled):
         )
         return {"w_gate_up": w_gate_up, "w_down": w_down}
 
-    def run(self, *operands: Any, **options: Any) -> Any:
+    def call(self, library: Any, *operands: Any, **options: Any) -> Any:
         x, ids, weights = operands
-        return sb.moe(x, expert_ids=ids, expert_weights=weights, **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        x, ids, weights = operands
-
-        def layer(token: int) -> torch.Tensor:
-            gate_up, down = (options[name][ids[token]].double() for name in ("w_gate_up", "w_down"))
-            hidden = _swiglu(gate_up @ x[token].double())
-            return torch.einsum("e,ehi,ei->h", weights[token].double(), down, hidden)
-
-        tokens = sorted({(self.tokens - 1) * step // (SAMPLE_TOKENS - 1) for step in range(SAMPLE_TOKENS)})
-        return tokens, torch.stack([layer(token) for token in tokens])
+        return library.moe(x, expert_ids=ids, expert_weights=weights, **options)
 
     @property
     def peers(self) -> Mapping[str, Peer]:
@@ -176,7 +127,7 @@ class Layer(_Sampled):
         copied_bytes = 2 * self.multiply_adds
         names = [name for name in IMPLEMENTATIONS if name != "batched_mm" or copied_bytes <= BATCHED_BYTES]
         return {
-            name: Peer(_forward, prepare=functools.partial(self._with_module, name), captured=name != "eager")
+            name: Peer(forward, prepare=functools.partial(self._with_module, name), captured=name != "eager")
             for name in names
         }
 
@@ -192,10 +143,6 @@ class Layer(_Sampled):
             module = Qwen3NextExperts(config)  # type: ignore[no-untyped-call]
         module.load_state_dict({"gate_up_proj": w_gate_up, "down_proj": w_down}, assign=True)
         return module.requires_grad_(False), *operands
-
-
-def _forward(module: Callable[..., Any], *operands: Any) -> Any:
-    return module(*operands)
 
 
 IMPLEMENTATIONS = "grouped_mm", "batched_mm", "eager"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import samebits as sb
-from samebits import runtime
+from samebits import reference, runtime
 from samebits.bench.lazy import torch
-from samebits.bench.operands import Input, values
+from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 from samebits.bench.workloads.copy import COPY, copy_peer
 
@@ -65,16 +65,8 @@ class RmsNorm(_Rows):
         types: dict[str, Any] = {f"{name}_dtype": self.element for name in ("weight", self.extra) if name}
         return runtime.row_kernels("rms_norm", self.length, self.element, **types)
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.rms_norm(operands[0], operands[1], **({self.extra: operands[2]} if self.extra else {}), **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        x, weight, *extra = map(values, operands)
-        x = x + extra[0] if self.extra == "residual" else x
-        out = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
-        if self.extra == "gate":
-            return out * torch.nn.functional.silu(extra[0])
-        return (out, x) if self.extra else out
+    def call(self, library: Any, *operands: Any, **options: Any) -> Any:
+        return library.rms_norm(*operands[:2], **({self.extra: operands[2]} if self.extra else {}), **options)
 
 
 @dataclass(frozen=True)
@@ -91,12 +83,8 @@ class Swiglu(_Rows):
     def kernels(self) -> list[runtime.Kernel]:
         return runtime.row_kernels("activation", self.length, self.element, activation="swiglu")
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.activation(operands[0], "swiglu", **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        gate, up = values(operands[0]).chunk(2, -1)
-        return torch.nn.functional.silu(gate) * up
+    def call(self, library: Any, *operands: Any, **options: Any) -> Any:
+        return library.activation(operands[0], "swiglu", **options)
 
 
 @dataclass(frozen=True)
@@ -119,12 +107,9 @@ class Softmax(_Rows):
     def options(self, device: str) -> dict[str, Any]:
         return {"index": torch.arange(self.rows, device=device) % self.length} if self.picked else {}
 
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return getattr(sb, self.operator)(*operands, **options)
-
     def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        out = getattr(values(operands[0]), self.operator)(-1)
-        return out.gather(1, options["index"][:, None]) if self.picked else out
+        """A picked entry is a row of its own, so that the worst one counts."""
+        return super().reference(operands, options).reshape(self.rows, -1)
 
 
 @dataclass(frozen=True)
@@ -143,7 +128,7 @@ class TopK(_Rows):
         return sb.top_k(operands[0], self.k, **options)
 
     def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        return operands[0], operands[0].sort(descending=True).values[:, : self.k]
+        return operands[0], reference.top_k(operands[0], self.k)[0].to(operands[0].dtype)
 
     def error(self, out: Any, reference: Any) -> float:
         """PyTorch may take any of equal values, so an index need only point at the right one."""
@@ -176,10 +161,9 @@ class Sample(_Rows):
         return sb.sample(operands[0], positions=0, top_k=self.top_k, top_p=TOP_P, **options)
 
     def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        """Which tokens may be drawn. It leaves a little room for a peer's FP32 sums."""
-        x = values(operands[0])
-        ranked = x.sort(descending=True).values[:, : self.top_k]
-        return x >= ranked.gather(1, (ranked.softmax(-1).cumsum(-1) < TOP_P + 1e-4).sum(-1, keepdim=True))
+        """Which tokens may be drawn. It leaves a little room for a peer's FP32 sums, and for its choice among ties."""
+        x, kept = operands[0], reference.distribution(operands[0], top_k=self.top_k, top_p=TOP_P + 1e-4) > 0
+        return x >= x.where(kept, math.inf).amin(-1, keepdim=True)
 
     def error(self, out: Any, reference: Any) -> float:
         return 0.0 if reference.gather(1, out[:, None]).all() else math.inf

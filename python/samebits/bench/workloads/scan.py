@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import samebits as sb
 from samebits import runtime
 from samebits.bench import nvcc
 from samebits.bench.lazy import torch
@@ -25,6 +24,7 @@ class Scan(Workload):
     shape: tuple[int, ...]
     element: str = "float32"
     segment_mean: int | None = None
+    operator = "scan"
 
     @property
     def name(self) -> str:
@@ -52,16 +52,6 @@ class Scan(Workload):
         cuts = torch.randint(length, (length // self.segment_mean + 1,), generator=generator, device=device)
         cuts[0], cuts[-1] = 0, length
         return {"offsets": cuts.sort().values.int()}
-
-    def run(self, *operands: Any, **options: Any) -> Any:
-        return sb.scan(*operands, **options)
-
-    def reference(self, operands: Sequence[Any], options: Mapping[str, Any]) -> torch.Tensor:
-        sums = torch.cumsum(operands[0], -1, dtype=torch.float64)
-        if (offsets := options.get("offsets")) is not None:
-            before = torch.nn.functional.pad(sums, (1, 0))[..., offsets[:-1]]
-            sums -= before.repeat_interleave(offsets.diff(), -1)
-        return sums
 
     def error(self, out: Any, reference: Any) -> float:
         """The worst element, against the largest. A norm would hide one lost carry among a billion sums."""

@@ -1,0 +1,18 @@
+"""The operators as plain FP64 mathematics, for the tests, `samebits check` and `samebits bench`.
+
+Each takes its operator's arguments as NumPy arrays or as PyTorch tensors, on any device and under autograd. None calls
+a kernel, checks its arguments or writes to them.
+"""
+
+from samebits.reference._attention import attention, visible
+from samebits.reference._gemm import gemm, grouped_gemm, moe
+from samebits.reference._quantize import BLOCK_LENGTHS, quantize, values
+from samebits.reference._recurrent import causal_conv1d, gdn_decode, gdn_prefill
+from samebits.reference._rows import activation, distribution, gate_and_up, log_softmax, rms_norm, softmax, top_k
+from samebits.reference._scan import scan
+
+__all__ = [
+    "BLOCK_LENGTHS", "activation", "attention", "causal_conv1d", "distribution", "gate_and_up", "gdn_decode",
+    "gdn_prefill", "gemm", "grouped_gemm", "log_softmax", "moe", "quantize", "rms_norm", "scan", "softmax", "top_k",
+    "values", "visible",
+]  # fmt: skip
