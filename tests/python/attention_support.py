@@ -117,6 +117,10 @@ def take(x, rows):
     return apply(lambda data: bits(data)[rows.to(data.device)].view(data.dtype), x)
 
 
+def rows_at(results, chosen):
+    return tuple(take(x, chosen) for x in results)
+
+
 def spans(begins, lengths):
     """The ranges [begin, begin + length), one after another."""
     begins, lengths = (torch.tensor(list(x), dtype=torch.int64) for x in (begins, lengths))
@@ -264,6 +268,13 @@ class Batch:
 
     def whole(self, b):
         return b, range(self.q_lens[b]), range(self.kv_lens[b])
+
+    def step(self, b, begin, end, trimmed):
+        """Some queries of a causal sequence, with the keys that its cache holds by then."""
+        past = self.kv_lens[b] - self.q_lens[b]
+        left = (self.options.get("window") or (None,))[0]
+        first = past + begin - left if trimmed and left is not None else 0
+        return b, range(begin, end), range(max(first, 0), max(past + end, 0))
 
     def seen_keys(self):
         """The rows of `k` and `v` that some query sees."""

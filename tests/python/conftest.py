@@ -1,4 +1,4 @@
-"""The `device` fixture, and an environment that is set before anything reads it."""
+"""The `device` fixture, Hypothesis's profile, and an environment that is set before anything reads it."""
 
 import atexit
 import os
@@ -15,10 +15,22 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import samebits as sb
 
 pytest.register_assert_rewrite("support", "attention_support", "gemm_support")
+
+# A first call may compile a kernel, so no example is timed. `device` is only a name, which all examples can share.
+settings.register_profile(
+    "samebits",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=10,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("samebits")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

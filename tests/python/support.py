@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -95,26 +96,39 @@ DENSE_ROW_LAYOUTS = ("dense", "padded", "odd_stride", "misaligned", "outer_swapp
 LAYOUTS = (*DENSE_ROW_LAYOUTS, "transposed", "stepped")
 
 
+class Layout(NamedTuple):
+    """In elements. The offset is from an aligned address."""
+
+    strides: tuple
+    offset: int
+
+
+def named_layout(shape, layout):
+    order = list(range(len(shape)))  # from the slowest axis to the fastest
+    if layout == "transposed" and len(shape) >= 2:
+        order[-2:] = order[-1], order[-2]
+    if layout == "outer_swapped" and len(shape) >= 3:
+        order[-3:-1] = order[-2], order[-3]
+    strides, span = [0] * len(shape), 2 if layout == "stepped" else 1
+    for axis in reversed(order):
+        strides[axis] = span
+        span *= max(shape[axis], 1)
+        if axis == order[-1] and layout in ("padded", "transposed", "odd_stride"):
+            span = (span // 16 + 1) * 16 + (layout == "odd_stride")
+    return Layout(tuple(strides), int(layout == "misaligned"))
+
+
 class Guarded:
-    """A poisoned tensor in one of `LAYOUTS`, with more poison before it, after it and in its gaps."""
+    """A poisoned tensor in a `Layout` or one of `LAYOUTS`, with more poison before it, after it and in its gaps."""
 
     MARGIN = 512
 
     def __init__(self, shape, dtype, device, layout="dense"):
-        order = list(range(len(shape)))  # from the slowest axis to the fastest
-        if layout == "transposed" and len(shape) >= 2:
-            order[-2:] = order[-1], order[-2]
-        if layout == "outer_swapped" and len(shape) >= 3:
-            order[-3:-1] = order[-2], order[-3]
-        strides, span = [0] * len(shape), 2 if layout == "stepped" else 1
-        for axis in reversed(order):
-            strides[axis] = span
-            span *= max(shape[axis], 1)
-            if axis == order[-1] and layout in ("padded", "transposed", "odd_stride"):
-                span = (span // 16 + 1) * 16 + (layout == "odd_stride")
+        strides, offset = named_layout(shape, layout) if isinstance(layout, str) else layout
+        span = max((max(extent, 1) * stride for extent, stride in zip(shape, strides, strict=True)), default=1)
         self._memory = torch.empty(span + 2 * self.MARGIN, dtype=dtype, device=device)
         bits(self._memory).fill_(POISON)
-        self.tensor = self._memory.as_strided(shape, strides, self.MARGIN + (layout == "misaligned"))
+        self.tensor = self._memory.as_strided(shape, strides, self.MARGIN + offset)
 
     def assert_guards_intact(self):
         memory = bits(self._memory).clone()

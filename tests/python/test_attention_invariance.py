@@ -1,7 +1,6 @@
-"""attention's promises: a row's bits depend on neither the layout, the batch, the split into calls nor the plan."""
+"""attention's promises: a row's bits stay the same at the edges of tiles, under every plan and in every kernel."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 
@@ -14,7 +13,6 @@ from attention_support import (
     KV_FORMS,
     NARROW,
     NARROW_FP8,
-    PAGE_SIZES,
     PLAIN,
     Q_FORMS,
     WIDE,
@@ -24,23 +22,10 @@ from attention_support import (
     both_widths,
     main_kinds,
     operands,
-    take,
+    rows_at,
     tunings,
 )
-from support import apply, assert_same_bits, elements, indices, normal, seeds
-
-
-def rows(results, chosen):
-    return tuple(take(x, chosen) for x in results)
-
-
-@seeds(cpu=len(KINDS), gpu=4 * len(KINDS))
-def test_dense_equals_packed_equals_paged(device, seed):
-    batch = Batch.random(device, seed + 500)
-    expected = batch.call(fill=0).run()
-    forms = ["dense", "packed", *batch.rng.sample(PAGE_SIZES, 2 if device == "cpu" else 4)]
-    for kv_form, q_form in zip(forms, itertools.cycle(batch.rng.sample(Q_FORMS, 2))):
-        assert_same_bits(batch.run(q_form, kv_form, strided=True), expected, f"q {q_form}, kv {kv_form}")
+from support import apply, assert_same_bits, indices, normal, seeds
 
 
 @seeds(cpu=4, gpu=3 * len(KINDS))
@@ -53,29 +38,6 @@ def test_tuning_changes_no_bit(device, seed):
             hint = batch.rng.choice([None, 0, 1, 10**6])
             actual = call.run(tuning=tuning, max_q_len=hint, return_amax=True)
             assert_same_bits(actual, expected, f"{forms}, {tuning}, max_q_len={hint}")
-
-
-def step_of(batch, b, begin, end, trimmed):
-    """Some queries of a causal sequence, with the keys that its cache holds by then."""
-    past = batch.kv_lens[b] - batch.q_lens[b]
-    left = (batch.options.get("window") or (None,))[0]
-    first = past + begin - left if trimmed and left is not None else 0
-    return b, range(begin, end), range(max(first, 0), max(past + end, 0))
-
-
-@seeds(cpu=len(KINDS), gpu=4 * len(KINDS))
-def test_prefill_equals_any_mix_of_chunks_and_steps(device, seed):
-    batch = Batch.random(device, seed + 1500, causal=True, align="bottom_right")
-    rng, prefill = batch.rng, batch.run(tuning=sb.Tuning(split=1))
-    for longest in (1, 8, max(batch.q_lens)):
-        pieces = []
-        for b in rng.choices(range(len(batch.q_lens)), [length + 5 for length in batch.q_lens], k=rng.randint(1, 6)):
-            count = min(rng.choice([0, 1, rng.randint(1, longest), longest, longest]), batch.q_lens[b])
-            begin = rng.choice([rng.randint(0, batch.q_lens[b] - count), batch.q_lens[b] - count])
-            pieces.append(step_of(batch, b, begin, begin + count, trimmed=rng.random() < 0.5))
-        tuning = sb.Tuning(split=rng.randint(0, 2), max_sms=rng.choice([0, 0, 5]))
-        step = batch.select(pieces).run(rng.choice(Q_FORMS), rng.choice(KV_FORMS), tuning=tuning)
-        assert_same_bits(step, rows(prefill, batch.rows_of(pieces)), f"{pieces=} {tuning}")
 
 
 @pytest.mark.parametrize("kind", [PLAIN, ALL_FP8, FP8_CACHE, NARROW, NARROW_FP8, WIDE], ids=str)
@@ -96,30 +58,8 @@ def test_chunks_and_steps_at_the_edges_of_tiles_and_segments(device, kind, left)
         (steps[-1:], ("dense", "dense"), False),
         (chunks[-1:], ("dense", "dense"), True),
     ]:
-        pieces = [step_of(batch, 0, *cut, trimmed) for cut in cuts]
-        assert_same_bits(batch.select(pieces).run(*forms), rows(prefill, batch.rows_of(pieces)), f"{cuts=} {forms}")
-
-
-def one_head(x, head):
-    data = elements(x)[:, head : head + 1]
-    if not isinstance(x, sb.Quantized):
-        return data
-    return sb.Quantized(data, x.scale.flatten()[head if x.scale.numel() > 1 else 0], x.format)
-
-
-@seeds(cpu=len(KINDS), gpu=3 * len(KINDS))
-def test_a_sequence_has_the_same_bits_alone(device, seed):
-    """Without its neighbours, and without the other heads."""
-    batch = Batch.random(device, seed + 2000)
-    together = batch.run(batch.rng.choice(Q_FORMS), batch.rng.choice(KV_FORMS))
-    head = batch.rng.randrange(batch.q.shape[1])
-    kv_head = head // (batch.q.shape[1] // batch.k.shape[1])
-    sinks = None if batch.options["sinks"] is None else batch.options["sinks"][head : head + 1]
-    for b in range(len(batch.q_lens)):
-        alone, expected = batch.select([batch.whole(b)]), rows(together, batch.rows_of([batch.whole(b)]))
-        assert_same_bits(alone.run(), expected, f"sequence {b}")
-        narrow = replace(alone, q=one_head(alone.q, head), k=one_head(alone.k, kv_head), v=one_head(alone.v, kv_head))
-        assert_same_bits(narrow.run(sinks=sinks), tuple(x[:, head : head + 1] for x in expected), f"{b=} {head=}")
+        pieces = [batch.step(0, *cut, trimmed) for cut in cuts]
+        assert_same_bits(batch.select(pieces).run(*forms), rows_at(prefill, batch.rows_of(pieces)), f"{cuts=} {forms}")
 
 
 @pytest.mark.parametrize(("kind", "count"), [(NARROW, 257), (NARROW_FP8, 300), (PLAIN, 1025), (ALL_FP8, 2100)], ids=str)
@@ -133,7 +73,7 @@ def test_many_sequences_in_one_call(device, kind, count):
     for forms, split in [(("packed", 16), 0), (("dense", 3), 2), (("packed", "packed"), 1)]:
         assert_same_bits(batch.run(*forms, tuning=sb.Tuning(split=split)), expected, f"{forms} {split=}")
     pieces = [batch.whole(b) for b in sorted({*long, 1, 254, 258, count - 2}) if b < count]
-    assert_same_bits(batch.select(pieces).run(), rows(expected, batch.rows_of(pieces)), "a few alone")
+    assert_same_bits(batch.select(pieces).run(), rows_at(expected, batch.rows_of(pieces)), "a few alone")
 
 
 @main_kinds
@@ -191,7 +131,7 @@ def test_a_decode_step_has_the_bits_that_it_has_beside_a_prompt(device, kind, co
     kv_lens = [2100, 0, 1025, *(b * 37 % 150 for b in range(count - 3)), 200]
     batch = Batch.of(kind, device, [1] * count + [200], kv_lens, heads=(6, 2), causal=True)
     pieces = [batch.whole(b) for b in range(count)]
-    expected = rows(batch.run("packed", 16), batch.rows_of(pieces))
+    expected = rows_at(batch.run("packed", 16), batch.rows_of(pieces))
     step = batch.select(pieces)
     for kv_form, sms in [(16, 0), (3, 2), ("dense", 0)]:
         call = step.call("packed", kv_form)
@@ -218,7 +158,7 @@ def test_a_serving_step_that_fills_the_gpu(kind):
 def test_sequences_may_share_pages(device, kind):
     """One prefix, cut at three lengths, through a table with stride 0 across sequences."""
     batch = Batch.of(kind, device, [40], [1104], causal=True)
-    pieces = [step_of(batch, 0, *cut, trimmed=False) for cut in [(0, 30), (30, 31), (36, 40)]]
+    pieces = [batch.step(0, *cut, trimmed=False) for cut in [(0, 30), (30, 31), (36, 40)]]
     k, v = (apply(lambda x: x.view(-1, 16, *x.shape[1:]), x) for x in (batch.k, batch.v))
     shared = sb.attention(
         batch.select(pieces).q, k, v, causal=True, return_lse=True,
@@ -226,4 +166,4 @@ def test_sequences_may_share_pages(device, kind):
         kv_lens=indices([len(keys) for *_, keys in pieces], device),
         page_table=indices(range(k.shape[0]), device).expand(3, -1),
     )  # fmt: skip
-    assert_same_bits(shared, rows(batch.run(), batch.rows_of(pieces)))
+    assert_same_bits(shared, rows_at(batch.run(), batch.rows_of(pieces)))

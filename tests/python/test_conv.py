@@ -1,7 +1,6 @@
 """`causal_conv1d`: its results and its promises."""
 
 import inspect
-import itertools
 import math
 from random import Random
 
@@ -20,7 +19,7 @@ from gdn_support import (
     run,
     wild_offsets,
 )
-from support import BF16, F16, F32, LAYOUTS, assert_same_bits, assert_within, indices, laid_out, name, normal, seeds
+from support import BF16, F16, F32, LAYOUTS, assert_same_bits, assert_within, indices, laid_out, normal, seeds
 
 
 @seeds(cpu=40, gpu=40, sanitize=12)
@@ -46,15 +45,6 @@ def test_random_calls(device, seed):
     assert_same_bits(results[1:], tuple(each.to(dtype) for each in expected[1:]), "the state")
     assert_replayable(sb.causal_conv1d, arguments, results)
     assert_same_bits(run(sb.causal_conv1d, arguments, tuning=sb.Tuning(max_sms=2)), results)
-
-
-@pytest.mark.parametrize("lengths", [[1] * 5, [2, 1, 70, 33]], ids=name)
-def test_pieces_give_the_same_bits(device, lengths):
-    arguments = conv_inputs((3, sum(lengths)), device)
-    whole = run(sb.causal_conv1d, arguments)
-    ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    outs = [sb.causal_conv1d(**cut(arguments, slice(None), slice(*each))) for each in ends]
-    assert_same_bits((torch.cat(outs, 1), arguments["state"]), whole)
 
 
 def test_a_sequence_has_the_same_bits_alone_and_packed_among_nan(device):

@@ -1,7 +1,6 @@
 """`gdn_decode` and `gdn_prefill`: their results, their promises, and inputs that have broken other libraries."""
 
 import inspect
-import itertools
 import math
 from random import Random
 
@@ -118,33 +117,6 @@ def test_nearly_equal_keys_do_not_upset_the_inverse(device, beta, dtype):
     arguments["g"].zero_()
     arguments["beta"].fill_(beta)
     assert relative_error(run(sb.gdn_prefill, arguments)[0], exact(sb.gdn_prefill, arguments)[0]) <= 1e-2
-
-
-@pytest.mark.parametrize("state", [BF16, F32], ids=name)
-@pytest.mark.parametrize("lengths", [[1] * 4, [3, 1, 2], [1, 70, 16, 33]], ids=name)
-def test_decoding_in_pieces_gives_the_same_bits(device, lengths, state):
-    arguments = gdn_inputs((3, sum(lengths)), device, state=state)
-    whole = run(sb.gdn_decode, arguments)
-    ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    outs = [sb.gdn_decode(**cut(arguments, slice(None), slice(*each))) for each in ends]
-    assert_same_bits((torch.cat(outs, 1), arguments["state"]), whole)
-
-
-def test_a_prefill_cut_at_multiples_of_64_gives_the_same_bits(device):
-    arguments = gdn_inputs((2, 300), device)
-    whole = run(sb.gdn_prefill, arguments)
-    outs = [
-        sb.gdn_prefill(**cut(arguments, slice(None), slice(*ends))) for ends in itertools.pairwise([0, 64, 256, 300])
-    ]
-    assert_same_bits((torch.cat(outs, 1), arguments["state"]), whole)
-
-
-@both
-def test_no_output_depends_on_a_later_token(device, operator):
-    arguments = gdn_inputs((1, 128), device)
-    whole, _ = run(operator, arguments)
-    for length in 1, 30, 64, 65, 127:
-        assert_same_bits(run(operator, cut(arguments, slice(None), slice(length)))[0], whole[:, :length])
 
 
 @both

@@ -144,18 +144,6 @@ def test_many_waves_of_tiles(dtype):
     assert_same_bits(out[::97], sb.gemm(moved(part(a, slice(None, None, 97)), "cpu"), moved(b, "cpu")))
 
 
-@every_kind
-def test_any_slice_of_m_or_n_has_the_same_bits(device, kind):
-    a, b = operands(300, 520, 400, kind, device)
-    bias = normal((520,), device, 3)
-    whole = sb.gemm(a, b, bias=bias, out_dtype=kind[2])
-    rng = random.Random(0)
-    for _ in range(12):
-        rows, columns = (slice(*sorted(rng.sample(range(size + 1), 2))) for size in whole.shape)
-        piece = sb.gemm(part(a, rows), part(b, columns), bias=bias[columns], out_dtype=kind[2])
-        assert_same_bits(piece, whole[rows, columns], f"{rows=} {columns=}")
-
-
 @both_widths
 def test_a_row_has_the_same_bits_at_any_m_and_place(device, dtype):
     sizes = [1, 7, 64, 129] + [2048] * (device == "cuda")
@@ -168,14 +156,6 @@ def test_a_row_has_the_same_bits_at_any_m_and_place(device, dtype):
             elements(a)[place] = elements(row)[0]
         out = sb.gemm(part(a, slice(m)), b, out_dtype=F32)
         assert_same_bits(out[places], alone.expand(len(places), -1), f"{m=} {places=}")
-
-
-@both_widths
-def test_a_matrix_has_the_same_bits_in_a_batch(device, dtype):
-    a, b = random_operand((5, 70, 144), dtype, device, 1), random_operand((5, 40, 144), dtype, device, 2)
-    whole = sb.gemm(a, b)
-    for index in range(5):
-        assert_same_bits(sb.gemm(part(a, index), part(b, index)), whole[index], f"matrix {index}")
 
 
 @both_widths

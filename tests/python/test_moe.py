@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import samebits as sb
+from moe_support import BLOCKS, FORMATS, PLAIN, layer
 from samebits import reference
 from support import (
     BF16,
@@ -20,30 +21,10 @@ from support import (
     laid_out,
     moved,
     name,
-    normal,
     relative_error,
 )
 
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)
-# The type or format of x, and that of the weights.
-PLAIN, BLOCKS = (BF16, BF16), ("fp8_1x128", "fp8_128x128")
-FORMATS = [
-    PLAIN,
-    BLOCKS,
-    (F16, F16),
-    (BF16, "mxfp4"),
-    ("fp8_tensor", "fp8_tensor"),
-    ("fp8_row", "fp8_row"),
-    ("mxfp8", "mxfp8"),
-    ("mxfp4", "mxfp4"),
-    ("nvfp4", "nvfp4"),
-]
-
-
-def encoded(x, kind):
-    if not isinstance(kind, str):
-        return x.to(kind)
-    return sb.quantize(x, kind, scale={"fp8_tensor": 0.02, "nvfp4": 0.003}.get(kind))
 
 
 def each_array(function, x):
@@ -56,26 +37,6 @@ def each_array(function, x):
 def pick(x, index):
     """By bits, since PyTorch can't index every type."""
     return each_array(lambda array: bits(array)[index].view(array.dtype), x)
-
-
-def random_ids(tokens, top_k, experts, device, seed=0):
-    """A token may name an expert twice."""
-    return torch.randint(experts, (tokens, top_k), generator=torch.Generator().manual_seed(seed)).to(device)
-
-
-def layer(device, formats=PLAIN, *, tokens=37, top_k=3, experts=5, hidden=160, inner=128, mean=0.0, biased=False):
-    """The arguments of a call."""
-    call = {
-        "x": encoded(normal((tokens, hidden), device, 1, mean), formats[0]),
-        "w_gate_up": encoded(normal((experts, 2 * inner, hidden), device, 2) / max(hidden, 1) ** 0.5, formats[1]),
-        "w_down": encoded(normal((experts, hidden, inner), device, 3) / max(inner, 1) ** 0.5, formats[1]),
-        "expert_ids": random_ids(tokens, top_k, experts, device),
-        "expert_weights": normal((tokens, top_k), device, 4).softmax(-1),
-    }
-    if biased:
-        call["gate_up_bias"] = normal((experts, 2 * inner), device, 5).to(BF16)
-        call["down_bias"] = normal((experts, hidden), device, 6)
-    return call
 
 
 def some_tokens(call, index):
@@ -207,19 +168,6 @@ def test_idle_experts_and_skipped_tokens_may_hold_nan(sizes, formats, device):
 @pytest.mark.parametrize("formats", [PLAIN, BLOCKS], ids=name)
 def test_an_extent_may_be_zero(empty, formats, device):
     assert_as_defined(layer(device, formats, biased=True, **{empty: 0}))
-
-
-@pytest.mark.parametrize("formats", [PLAIN, BLOCKS, ("fp8_tensor", "fp8_tensor"), ("nvfp4", "nvfp4")], ids=name)
-def test_a_token_has_the_same_bits_alone_and_in_any_batch_or_routing(formats, device):
-    call = layer(device, formats, tokens=300, top_k=2, experts=3, hidden=64)
-    alone = sb.moe(**some_tokens(call, [0]), out_dtype=F32)
-    for tokens, others in itertools.product((7, 64, 129, 300), ("mixed", "the same", "skipped")):
-        order, places = torch.arange(tokens), [0, tokens // 2, tokens - 1]
-        order[places] = 0
-        batch = some_tokens(call, order)
-        if others != "mixed":
-            batch["expert_ids"][order != 0] = call["expert_ids"][0] if others == "the same" else -1
-        assert_same_bits(sb.moe(**batch, out_dtype=F32)[places], alone.expand(3, -1), f"{tokens}, {others}")
 
 
 def test_ranks_that_share_the_experts_add_up(device):

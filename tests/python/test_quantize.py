@@ -78,12 +78,6 @@ def test_a_measured_scale_is_finite_and_normal(device, entries, scale):
     assert float(sb.quantize(torch.tensor(entries, device=device), "fp8_tensor").scale) == scale
 
 
-def test_with_a_given_scale_any_slice_has_the_same_bits(device):
-    x = normal((70, 300), device, 1).to(BF16)
-    whole = sb.quantize(x, "fp8_tensor")
-    assert_same_bits(sb.quantize(x[5:9, 3:200], "fp8_tensor", scale=whole.scale).data, whole.data[5:9, 3:200])
-
-
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
 def test_a_checkpoints_scale_may_have_any_shape(device, shape):
     x = random_operand((16, 32), E4M3, device, 1)

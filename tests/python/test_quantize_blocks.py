@@ -177,13 +177,6 @@ def test_numpy(format):
         assert_same_bits(torch.from_numpy(typed.dequantize()), expected.dequantize())
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format != "fp8_128x128"])
-def test_a_row_does_not_depend_on_its_batch(device, format):
-    x, scale = uneven((70, 300), device, 1, BF16), 0.01 if format == "nvfp4" else None
-    whole, rows = sb.quantize(x, format, scale=scale), sb.quantize(x[5:8], format, scale=scale)
-    assert_same_bits((rows.data, rows.scale), (whole.data[5:8], whole.scale[5:8]))
-
-
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits():
     row = uneven((1, 2**16), "cuda", 1, BF16)

@@ -8,17 +8,14 @@ import pytest
 import torch
 
 import samebits as sb
-from row_support import cases, replayed, rows_of
+from row_support import cases, replayed
 from samebits import reference
 from support import (
     BF16,
-    DENSE_ROW_LAYOUTS,
     F16,
     F32,
-    Guarded,
     assert_same_bits,
     assert_within,
-    laid_out,
     normal,
     relative_error,
     run_python,
@@ -243,32 +240,6 @@ def every_operator(x, tuning=None):
         *sb.top_k(x, 8, tuning=tuning),
         *sb.sample(x, 1, 2, top_k=40, top_p=0.9, return_logprobs=True, tuning=tuning),
     )
-
-
-@pytest.mark.parametrize("length", [128, 2880, 20000, 151936])
-def test_a_row_has_the_same_bits_in_any_batch(device, length):
-    x = normal((300 if device == "cuda" else 9, length), device, 0).to(BF16)
-    x[2] = NAN
-    whole = every_operator(x)
-    for rows in (slice(1), slice(3, 4), slice(1, 8), slice(20), slice(-60, None), 5):
-        assert_same_bits(every_operator(x[rows]), rows_of(whole, rows), f"{rows=}")
-
-
-@cases("length,layout", [(128, layout) for layout in DENSE_ROW_LAYOUTS] + [(2880, "odd_stride"), (20000, "misaligned")])
-def test_layouts_change_no_bits_and_nothing_else_is_written(device, length, layout):
-    x = normal((2, 3, 2, length), device, 0).to(BF16)
-    expected = every_operator(x)
-    assert_same_bits(every_operator(laid_out(x, layout)), expected)
-    calls = [
-        lambda out: sb.rms_norm(x, weight_of(length, device), out=out),
-        lambda out: sb.activation(x, "swiglu", out=out),
-        lambda out: sb.softmax(x, out=out),
-    ]
-    for call, result in zip(calls, expected, strict=False):
-        out = Guarded(result.shape, BF16, device, layout)
-        assert_same_bits(call(out.tensor), result)
-        out.assert_guards_intact()
-    assert_same_bits(sb.softmax(x, out=x), expected[2], "in place")
 
 
 @pytest.mark.parametrize("shape", [(0, 128), (3, 0), (2, 0, 4)])

@@ -24,7 +24,7 @@ from scan_support import (
     random_input,
     random_offsets,
 )
-from support import BF16, F16, F32, LAYOUTS, Guarded, assert_same_bits, laid_out, name, relative_error
+from support import BF16, F16, F32, assert_same_bits, name, relative_error
 
 LENGTHS = (1, 2, RUN, RUN + 1, BUNDLE, BUNDLE + 1, PIECE - 1, PIECE, PIECE + 1, 8 * PIECE, 33 * PIECE + 5)
 
@@ -176,19 +176,6 @@ def test_one_key_gives_the_bits_of_none(device):
     keys = torch.zeros(len(x), dtype=torch.int32, device=device)
     for _ in range(20):
         assert_same_bits(sb.scan(x.to(device), keys=keys), in_documented_order(x))
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(3, 50, 41), (2, 2, PIECE + 7)], ids=name)
-def test_any_layout_in_and_out_and_in_place(device, layout, shape):
-    x = random_input(shape).to(device)
-    expected = sb.scan(x)
-    assert_same_bits(sb.scan(laid_out(x, layout)), expected)
-    out = Guarded(shape, F32, device, layout)
-    assert_same_bits(sb.scan(x, out=out.tensor), expected)
-    assert sb.scan(out.tensor.copy_(x), out=out.tensor) is out.tensor
-    assert_same_bits(out.tensor, expected)
-    out.assert_guards_intact()
 
 
 def test_broadcast_and_negative_strides():
