@@ -5,12 +5,15 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import samebits as sb
+from samebits import reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -70,11 +73,19 @@ def part(x, *index):
 
 
 def moved(x, device):
-    return apply(lambda data: data.to(device), x) if isinstance(x, torch.Tensor | sb.Quantized) else x
+    if isinstance(x, sb.Quantized):
+        return replace(x, **{field: moved(getattr(x, field), device) for field in ("data", "scale", "global_scale")})
+    return x.to(device) if isinstance(x, torch.Tensor) else x
 
 
 def bits(x):
     return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
+def dequantized(x):
+    """The bits that `x.dequantize()` must have: the exact values, rounded to FP32, with one pattern for NaN."""
+    values = reference.values(x).float()
+    return bits(values).masked_fill(values.isnan(), 0x7FFFFFFF).view(F32)
 
 
 def indices(entries, device, dtype=torch.int32):
@@ -85,26 +96,39 @@ DENSE_ROW_LAYOUTS = ("dense", "padded", "odd_stride", "misaligned", "outer_swapp
 LAYOUTS = (*DENSE_ROW_LAYOUTS, "transposed", "stepped")
 
 
+class Layout(NamedTuple):
+    """In elements. The offset is from an aligned address."""
+
+    strides: tuple
+    offset: int
+
+
+def named_layout(shape, layout):
+    order = list(range(len(shape)))  # from the slowest axis to the fastest
+    if layout == "transposed" and len(shape) >= 2:
+        order[-2:] = order[-1], order[-2]
+    if layout == "outer_swapped" and len(shape) >= 3:
+        order[-3:-1] = order[-2], order[-3]
+    strides, span = [0] * len(shape), 2 if layout == "stepped" else 1
+    for axis in reversed(order):
+        strides[axis] = span
+        span *= max(shape[axis], 1)
+        if axis == order[-1] and layout in ("padded", "transposed", "odd_stride"):
+            span = (span // 16 + 1) * 16 + (layout == "odd_stride")
+    return Layout(tuple(strides), int(layout == "misaligned"))
+
+
 class Guarded:
-    """A poisoned tensor in one of `LAYOUTS`, with more poison before it, after it and in its gaps."""
+    """A poisoned tensor in a `Layout` or one of `LAYOUTS`, with more poison before it, after it and in its gaps."""
 
     MARGIN = 512
 
     def __init__(self, shape, dtype, device, layout="dense"):
-        order = list(range(len(shape)))  # from the slowest axis to the fastest
-        if layout == "transposed" and len(shape) >= 2:
-            order[-2:] = order[-1], order[-2]
-        if layout == "outer_swapped" and len(shape) >= 3:
-            order[-3:-1] = order[-2], order[-3]
-        strides, span = [0] * len(shape), 2 if layout == "stepped" else 1
-        for axis in reversed(order):
-            strides[axis] = span
-            span *= max(shape[axis], 1)
-            if axis == order[-1] and layout in ("padded", "transposed", "odd_stride"):
-                span = (span // 16 + 1) * 16 + (layout == "odd_stride")
+        strides, offset = named_layout(shape, layout) if isinstance(layout, str) else layout
+        span = max((max(extent, 1) * stride for extent, stride in zip(shape, strides, strict=True)), default=1)
         self._memory = torch.empty(span + 2 * self.MARGIN, dtype=dtype, device=device)
         bits(self._memory).fill_(POISON)
-        self.tensor = self._memory.as_strided(shape, strides, self.MARGIN + (layout == "misaligned"))
+        self.tensor = self._memory.as_strided(shape, strides, self.MARGIN + offset)
 
     def assert_guards_intact(self):
         memory = bits(self._memory).clone()

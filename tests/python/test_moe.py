@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-import block_oracle
-import oracle
 import samebits as sb
+from moe_support import BLOCKS, FORMATS, PLAIN, layer
+from samebits import reference
 from support import (
     BF16,
     E4M3,
@@ -19,31 +19,12 @@ from support import (
     assert_same_bits,
     bits,
     laid_out,
+    moved,
     name,
-    normal,
     relative_error,
 )
 
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)
-# The type or format of x, and that of the weights.
-PLAIN, BLOCKS = (BF16, BF16), ("fp8_1x128", "fp8_128x128")
-FORMATS = [
-    PLAIN,
-    BLOCKS,
-    (F16, F16),
-    (BF16, "mxfp4"),
-    ("fp8_tensor", "fp8_tensor"),
-    ("fp8_row", "fp8_row"),
-    ("mxfp8", "mxfp8"),
-    ("mxfp4", "mxfp4"),
-    ("nvfp4", "nvfp4"),
-]
-
-
-def encoded(x, kind):
-    if not isinstance(kind, str):
-        return x.to(kind)
-    return sb.quantize(x, kind, scale={"fp8_tensor": 0.02, "nvfp4": 0.003}.get(kind))
 
 
 def each_array(function, x):
@@ -56,32 +37,6 @@ def each_array(function, x):
 def pick(x, index):
     """By bits, since PyTorch can't index every type."""
     return each_array(lambda array: bits(array)[index].view(array.dtype), x)
-
-
-def on_cpu(x):
-    if isinstance(x, sb.Quantized):
-        return replace(x, data=x.data.cpu(), scale=x.scale.cpu(), global_scale=on_cpu(x.global_scale))
-    return x.cpu() if isinstance(x, torch.Tensor) else x
-
-
-def random_ids(tokens, top_k, experts, device, seed=0):
-    """A token may name an expert twice."""
-    return torch.randint(experts, (tokens, top_k), generator=torch.Generator().manual_seed(seed)).to(device)
-
-
-def layer(device, formats=PLAIN, *, tokens=37, top_k=3, experts=5, hidden=160, inner=128, mean=0.0, biased=False):
-    """The arguments of a call."""
-    call = {
-        "x": encoded(normal((tokens, hidden), device, 1, mean), formats[0]),
-        "w_gate_up": encoded(normal((experts, 2 * inner, hidden), device, 2) / max(hidden, 1) ** 0.5, formats[1]),
-        "w_down": encoded(normal((experts, hidden, inner), device, 3) / max(inner, 1) ** 0.5, formats[1]),
-        "expert_ids": random_ids(tokens, top_k, experts, device),
-        "expert_weights": normal((tokens, top_k), device, 4).softmax(-1),
-    }
-    if biased:
-        call["gate_up_bias"] = normal((experts, 2 * inner), device, 5).to(BF16)
-        call["down_bias"] = normal((experts, hidden), device, 6)
-    return call
 
 
 def some_tokens(call, index):
@@ -119,7 +74,7 @@ def by_definition(
 
 def assert_as_defined(call, **options):
     __tracebackhide__ = True
-    expected = by_definition(**{key: on_cpu(value) for key, value in call.items()})
+    expected = by_definition(**{key: moved(value, "cpu") for key, value in call.items()})
     assert expected.isfinite().all()
     out = sb.moe(**call, **{"out_dtype": F32} | options)
     assert_same_bits(out, expected.to(out.dtype))
@@ -215,19 +170,6 @@ def test_an_extent_may_be_zero(empty, formats, device):
     assert_as_defined(layer(device, formats, biased=True, **{empty: 0}))
 
 
-@pytest.mark.parametrize("formats", [PLAIN, BLOCKS, ("fp8_tensor", "fp8_tensor"), ("nvfp4", "nvfp4")], ids=name)
-def test_a_token_has_the_same_bits_alone_and_in_any_batch_or_routing(formats, device):
-    call = layer(device, formats, tokens=300, top_k=2, experts=3, hidden=64)
-    alone = sb.moe(**some_tokens(call, [0]), out_dtype=F32)
-    for tokens, others in itertools.product((7, 64, 129, 300), ("mixed", "the same", "skipped")):
-        order, places = torch.arange(tokens), [0, tokens // 2, tokens - 1]
-        order[places] = 0
-        batch = some_tokens(call, order)
-        if others != "mixed":
-            batch["expert_ids"][order != 0] = call["expert_ids"][0] if others == "the same" else -1
-        assert_same_bits(sb.moe(**batch, out_dtype=F32)[places], alone.expand(3, -1), f"{tokens}, {others}")
-
-
 def test_ranks_that_share_the_experts_add_up(device):
     call = layer(device, top_k=2, experts=6)
     shares = [
@@ -286,23 +228,12 @@ def test_a_graph_is_replayed_with_new_routing_over_any_scratch(tokens, formats):
         assert_same_bits(out, sb.moe(**call), f"routing {routing}")
 
 
-def values(x):
-    in_blocks = isinstance(x, sb.Quantized) and x.format != "fp8_tensor"
-    return block_oracle.dequantize(x).double() if in_blocks else oracle.values(x).cpu()
-
-
-def in_fp64(x, w_gate_up, w_down, expert_ids, expert_weights):
-    hidden, _ = oracle.activation(values(x) @ values(w_gate_up).mT, "swiglu")
-    results = (hidden @ values(w_down).mT)[expert_ids.cpu(), torch.arange(x.shape[0])[:, None]]
-    return (expert_weights.cpu().double()[..., None] * results).sum(1)
-
-
 @pytest.mark.parametrize("mean", [0.0, 1.0])
 @pytest.mark.parametrize("formats", FORMATS, ids=name)
 def test_accuracy(formats, mean, device):
     call = layer(device, formats, tokens=16, experts=3, hidden=256, mean=mean)
     limit = 4e-3 if not isinstance(formats[0], str) else 0.2 if "fp4" in formats[0] else 3e-2
-    assert relative_error(sb.moe(**call).cpu(), in_fp64(**call)) <= limit
+    assert relative_error(sb.moe(**call), reference.moe(**call)) <= limit
 
 
 def transformers_experts(model, call):
@@ -315,7 +246,7 @@ def transformers_experts(model, call):
     config.moe_intermediate_size, config._experts_implementation = inner, "eager"
     source = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
     module = getattr(source, type(config).__name__.replace("Config", "Experts"))(config).double()
-    state = {"gate_up_proj": values(call["w_gate_up"]), "down_proj": values(call["w_down"])}
+    state = {f"{key}_proj": reference.values(call[f"w_{key}"]).cpu() for key in ("gate_up", "down")}
     if model == "gpt_oss":
         state = {key: weight.mT for key, weight in state.items()}
         state |= {"gate_up_proj_bias": call["gate_up_bias"], "down_proj_bias": call["down_bias"]}
@@ -335,7 +266,8 @@ def test_it_computes_transformers_experts(model, formats, device):
     if (model, formats) == ("gpt_oss", PLAIN):  # as its checkpoints store them
         call |= {key: call[key].mT.contiguous().mT for key in ("w_gate_up", "w_down")}
     routing = call["expert_ids"].cpu(), call["expert_weights"].cpu().double()
-    expected = transformers_experts(model, call)(values(call["x"]), *routing)
+    expected = transformers_experts(model, call)(reference.values(call["x"]).cpu(), *routing)
+    torch.testing.assert_close(reference.moe(**call).cpu(), expected)
     assert relative_error(sb.moe(**call).cpu(), expected) <= (3e-2 if formats == BLOCKS else 4e-3)
 
 

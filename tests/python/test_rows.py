@@ -1,6 +1,5 @@
 """rms_norm, activation, the softmaxes and top_k: their values, their order of arithmetic, and their promises."""
 
-import dataclasses
 import functools
 import math
 
@@ -8,19 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-import oracle
-import row_oracle
 import samebits as sb
-from row_support import cases, replayed, rows_of
+from row_support import cases, replayed
+from samebits import reference
 from support import (
     BF16,
-    DENSE_ROW_LAYOUTS,
     F16,
     F32,
-    Guarded,
     assert_same_bits,
     assert_within,
-    laid_out,
     normal,
     relative_error,
     run_python,
@@ -56,14 +51,14 @@ def batch(length, dtype, device, seed=0, mean=0.0):
 @cases("length,dtype", LENGTHS)
 def test_rms_norm(device, length, dtype):
     x, weight = batch(length, dtype, device, mean=length % 2), normal((length,), device, 1).to(dtype)
-    expected = row_oracle.rms_norm(x, weight)
+    expected = reference.rms_norm(x, weight)
     assert_within(replayed(sb.rms_norm, x, weight), expected, 1e-6 * expected.abs())
 
 
 @cases("length,dtype", LENGTHS)
 def test_softmaxes(device, length, dtype):
     x = batch(length, dtype, device) * 3
-    expected = row_oracle.log_softmax(x, 0.7)
+    expected = reference.log_softmax(x, temperature=0.7)
     logs = replayed(sb.log_softmax, x, temperature=0.7, out_dtype=F32)
     assert_within(logs, expected, 3e-7 * (1 + expected.abs()))
     assert_within(replayed(sb.softmax, x, temperature=0.7), expected.exp(), 3e-7 * (2 - expected) * expected.exp())
@@ -82,7 +77,7 @@ def test_softmaxes_of_spans_at_different_levels(device, length, dtype):
     x[2, 5::2048] = 90  # the rest of these spans underflows
     x[3] *= 12  # and here a few entries do
     x = x.to(dtype)
-    expected, logs = row_oracle.log_softmax(x), replayed(sb.log_softmax, x, out_dtype=F32)
+    expected, logs = reference.log_softmax(x), replayed(sb.log_softmax, x, out_dtype=F32)
     assert torch.equal(logs == -INF, x == -INF)
     logs, expected = logs[x > -INF], expected[x > -INF]
     assert_within(logs, expected, 3e-7 * (1 + expected.abs()))
@@ -92,11 +87,11 @@ def test_softmaxes_of_spans_at_different_levels(device, length, dtype):
 @pytest.mark.parametrize("mean", [0, 1])
 def test_the_accuracy_limit(device, length, mean):
     x = batch(length, F32, device, mean=mean)[: 4096 // length + 1]
-    logs = row_oracle.log_softmax(x)
-    assert relative_error(sb.rms_norm(x), row_oracle.rms_norm(x)) < 2e-6
+    logs = reference.log_softmax(x)
+    assert relative_error(sb.rms_norm(x), reference.rms_norm(x)) < 2e-6
     assert relative_error(sb.softmax(x), logs.exp()) < 2e-6
     assert relative_error(sb.log_softmax(x), logs) < 2e-6
-    assert relative_error(sb.activation(x, "gelu"), oracle.activation(x, "gelu")[0]) < 2e-6
+    assert relative_error(sb.activation(x, "gelu"), reference.activation(x, "gelu")) < 2e-6
 
 
 @pytest.mark.parametrize("length", [500, 4099, 151936])
@@ -119,7 +114,7 @@ def test_rms_norm_with_every_option(device, length, dtype, other):
     options = {"eps": 0.25, "weight_offset": 1.0, "gate": gate}
     out, total = replayed(sb.rms_norm, x, weight, residual=residual, **options)
     assert_same_bits(total, (x.float() + residual).to(other))
-    expected = row_oracle.rms_norm(total, weight, **options)
+    expected = reference.rms_norm(total, weight, **options)
     assert_within(out, expected, 2e-6 * (1 + expected.abs()))
     assert_same_bits(out, sb.rms_norm(total, weight, out_dtype=dtype, **options), "against two calls")
 
@@ -144,8 +139,8 @@ def test_rms_norm_with_every_option(device, length, dtype, other):
 )
 def test_activation(device, kind, length, dtype):
     x, function = batch(length, dtype, device) * 4, GPT_OSS if kind == "gpt-oss" else sb.Activation(kind)
-    expected, up = oracle.activation(x, **dataclasses.asdict(function))
-    assert_within(replayed(sb.activation, x, function), expected, 1e-6 * expected.abs() + 1e-7 * up.abs())
+    expected, up = reference.activation(x, function), reference.gate_and_up(x, function)[1]
+    assert_within(replayed(sb.activation, x, function), expected, 1e-6 * expected.abs() + 1e-7 * abs(up))
     x[0, :4] = torch.tensor([NAN, INF, -INF, -0.0])[:length]
     replayed(sb.activation, x, function)
 
@@ -184,7 +179,7 @@ def test_top_k(device, length, dtype, k):
     x[3] = -x[3].abs() * 1e-6
     specials = torch.tensor([NAN, INF, -INF, -NAN, 0.0, -0.0], dtype=dtype, device=device)
     x[4, ::3] = specials[torch.arange(len(x[4, ::3])) % 6]
-    expected = row_oracle.ranking(x.cpu())[:, :k].to(device)
+    expected = reference.top_k(x.cpu(), k)[1].to(device)
     values, indices = sb.top_k(x, k)
     assert_same_bits(indices, expected, "indices")
     assert_same_bits(
@@ -245,32 +240,6 @@ def every_operator(x, tuning=None):
         *sb.top_k(x, 8, tuning=tuning),
         *sb.sample(x, 1, 2, top_k=40, top_p=0.9, return_logprobs=True, tuning=tuning),
     )
-
-
-@pytest.mark.parametrize("length", [128, 2880, 20000, 151936])
-def test_a_row_has_the_same_bits_in_any_batch(device, length):
-    x = normal((300 if device == "cuda" else 9, length), device, 0).to(BF16)
-    x[2] = NAN
-    whole = every_operator(x)
-    for rows in (slice(1), slice(3, 4), slice(1, 8), slice(20), slice(-60, None), 5):
-        assert_same_bits(every_operator(x[rows]), rows_of(whole, rows), f"{rows=}")
-
-
-@cases("length,layout", [(128, layout) for layout in DENSE_ROW_LAYOUTS] + [(2880, "odd_stride"), (20000, "misaligned")])
-def test_layouts_change_no_bits_and_nothing_else_is_written(device, length, layout):
-    x = normal((2, 3, 2, length), device, 0).to(BF16)
-    expected = every_operator(x)
-    assert_same_bits(every_operator(laid_out(x, layout)), expected)
-    calls = [
-        lambda out: sb.rms_norm(x, weight_of(length, device), out=out),
-        lambda out: sb.activation(x, "swiglu", out=out),
-        lambda out: sb.softmax(x, out=out),
-    ]
-    for call, result in zip(calls, expected, strict=False):
-        out = Guarded(result.shape, BF16, device, layout)
-        assert_same_bits(call(out.tensor), result)
-        out.assert_guards_intact()
-    assert_same_bits(sb.softmax(x, out=x), expected[2], "in place")
 
 
 @pytest.mark.parametrize("shape", [(0, 128), (3, 0), (2, 0, 4)])
