@@ -1,4 +1,4 @@
-"""The README's examples run as they are written."""
+"""The README's examples, and the first example of each page of the manual, run as they are written."""
 
 import re
 from pathlib import Path
@@ -8,10 +8,16 @@ import pytest
 from support import run_python
 
 ROOT = Path(__file__).resolve().parents[2]
+# The first three don't teach calls. models.md takes long to load its model, as the README's first example does.
+NOT_RUN = {"architecture.md", "blackwell.md", "performance.md", "models.md"}
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.name not in NOT_RUN]
 
 
 def test_the_readme_has_examples_that_assert_something():
@@ -21,3 +27,9 @@ def test_the_readme_has_examples_that_assert_something():
 @pytest.mark.parametrize("index", range(len(examples("README.md"))))
 def test_an_example_of_the_readme_runs(index):
     run_python(examples("README.md")[index])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_the_first_example_of_a_page_runs(page):
+    """In this process, since importing PyTorch takes longer than any example. It still starts with no names."""
+    exec(compile(examples(page)[0], f"<the first example of {page}>", "exec"), {"__name__": "__main__"})
