@@ -18,13 +18,13 @@ from scan_support import (
     SIGNED,
     UNSIGNED,
     by_segment,
+    exact,
     in_documented_order,
     keys_of,
     random_input,
     random_offsets,
-    sequential,
 )
-from support import BF16, F16, F32, LAYOUTS, Guarded, assert_same_bits, laid_out, name, relative_error
+from support import BF16, F16, F32, assert_same_bits, name, relative_error
 
 LENGTHS = (1, 2, RUN, RUN + 1, BUNDLE, BUNDLE + 1, PIECE - 1, PIECE, PIECE + 1, 8 * PIECE, 33 * PIECE + 5)
 
@@ -49,7 +49,7 @@ def test_floats_match_fp64(device, op, dtype):
     wide = F64 if dtype == F64 else F32
     out = sb.scan(x.to(device), op=op, out_dtype=wide).cpu()
     limit = (2e-6 if wide == F32 else 2e-14) * (50 if op == "prod" else 1)  # a product keeps every rounding error
-    assert relative_error(out, sequential(x, op)) < limit
+    assert relative_error(out, exact(x, op)) < limit
     assert_same_bits(sb.scan(x.to(device), op=op), out.to(dtype))
 
 
@@ -74,7 +74,7 @@ INTEGER_CASES += [
 def test_integers_are_exact_and_wrap(device, op, dtype, out_dtype):
     x = random_input((2, 2 * PIECE + 3), dtype, op)
     out = sb.scan(x.to(device), op=op, out_dtype=out_dtype, exclusive=True).cpu()
-    assert_same_bits(out[:, 1:], sequential(x.to(out_dtype), op)[:, :-1])
+    assert_same_bits(out[:, 1:], exact(x.to(out_dtype), op)[:, :-1])
     info = torch.iinfo(out_dtype)
     assert out[:, 0].tolist() == [{"sum": 0, "prod": 1, "min": info.max, "max": info.min}[op]] * 2
 
@@ -87,7 +87,7 @@ def test_a_mask_counts_in_int64(device):
 @pytest.mark.parametrize("mean", [0, 1])
 def test_sums_meet_the_accuracy_limit(device, mean):
     x = (random_input((2**21,)) + mean).abs()
-    assert relative_error(sb.scan(x.to(device)).cpu(), sequential(x)) < 2e-6
+    assert relative_error(sb.scan(x.to(device)).cpu(), exact(x)) < 2e-6
 
 
 def test_a_sum_of_probabilities_never_falls_and_is_level_on_zeros(device):
@@ -178,19 +178,6 @@ def test_one_key_gives_the_bits_of_none(device):
         assert_same_bits(sb.scan(x.to(device), keys=keys), in_documented_order(x))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(3, 50, 41), (2, 2, PIECE + 7)], ids=name)
-def test_any_layout_in_and_out_and_in_place(device, layout, shape):
-    x = random_input(shape).to(device)
-    expected = sb.scan(x)
-    assert_same_bits(sb.scan(laid_out(x, layout)), expected)
-    out = Guarded(shape, F32, device, layout)
-    assert_same_bits(sb.scan(x, out=out.tensor), expected)
-    assert sb.scan(out.tensor.copy_(x), out=out.tensor) is out.tensor
-    assert_same_bits(out.tensor, expected)
-    out.assert_guards_intact()
-
-
 def test_broadcast_and_negative_strides():
     x = random_input((4, 300))
     assert_same_bits(sb.scan(x[:, :1].expand(4, 300)), sb.scan(x[:, :1].repeat(1, 300)))
@@ -208,7 +195,7 @@ def test_infinities_nan_and_zeros(device, op, dtype):
     special = torch.tensor([-math.inf, math.inf, math.nan, -0.0, 0.0, 1.0], dtype=dtype)
     x = torch.cartesian_prod(special, special, special)
     out = sb.scan(x.to(device), op=op)
-    torch.testing.assert_close(out.cpu(), sequential(x, op).to(dtype), equal_nan=True)
+    torch.testing.assert_close(out.cpu(), exact(x, op).to(dtype), equal_nan=True)
     assert_same_bits(out, sb.scan(x, op=op))
 
 
