@@ -26,6 +26,24 @@ HYBRID = {
     "linear_num_value_heads": 4,
 }
 SHARED_EXPERT = {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 96}
+BOTH_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+GEMMA = {**DECODER, **BOTH_WINDOWS, "query_pre_attn_scalar": 24, "final_logit_softcapping": 2.0}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e3}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 1.7,
+}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 128,
+}
 WHOLE = {
     "llama": {**DECODER, "tie_word_embeddings": True},
     "mistral": {**DECODER, "sliding_window": 5},
@@ -36,6 +54,23 @@ WHOLE = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": SHARED_EXPERT,
     "gpt_oss": {**DECODER, "num_local_experts": 5, "num_experts_per_tok": 3, "sliding_window": 5},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5},
+    "gemma3_text": GEMMA,
+    "olmo2": DECODER,
+    "olmo3": {**DECODER, **BOTH_WINDOWS, "rope_parameters": {"full_attention": YARN, "sliding_attention": PLAIN_ROPE}},
+    "olmoe": {**DECODER, "num_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 128},
+    "phi3": {**DECODER, "sliding_window": 5, "partial_rotary_factor": 0.75},
+    "granite": {**DECODER, **MULTIPLIERS},
+    "smollm3": {**DECODER, **BOTH_WINDOWS, "use_sliding_window": True, "no_rope_layers": [1, 0]},
+    "mixtral": {
+        **DECODER,
+        "intermediate_size": 128,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "sliding_window": 5,
+    },
+    "glm4": DECODER,
+    "glm4_moe": {**DECODER, **GROUPED_EXPERTS, "use_qk_norm": True, "attention_bias": True},
 }
 PARTIAL = {
     "gemma": DECODER,
@@ -62,6 +97,9 @@ def make(family, device="cpu", dtype=torch.bfloat16, **changes):
             torch.nn.init.normal_(parameter, mean=-2)
         elif name.endswith("norm.weight"):
             parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.1)
     _without_fla(sys.modules[type(model).__module__])
     return model.to(device)
 
@@ -83,8 +121,12 @@ def batch(side, device="cpu", lengths=(19, 12, 3)):
 def three_models(family, device, gdn="recurrent", **changes):
     """Patched, stock, and stock in FP32. Every token takes every expert, or a near tie would swamp the error."""
     if "num_experts_per_tok" in FAMILIES[family]:
-        changes = {"num_experts_per_tok": 5} | changes
+        changes = (
+            {"num_experts_per_tok": 9, "topk_group": 3} if family == "glm4_moe" else {"num_experts_per_tok": 5}
+        ) | changes
     stock = make(family, device, **changes)
+    if family == "gemma2":
+        stock.set_attn_implementation("eager")  # PyTorch's SDPA drops the softcap
     exact = copy.deepcopy(stock).float()
     exact.config._experts_implementation = "eager"
     return hf.patch(copy.deepcopy(stock), gdn=gdn, strict=family in WHOLE), stock, exact

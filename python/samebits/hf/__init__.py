@@ -4,5 +4,9 @@ from samebits.hf.generation import Generation, generate, score
 from samebits.hf.loading import load
 from samebits.hf.patching import model_kernels, patch, unpatch
 from samebits.hf.support import PartialPatchWarning
+from samebits.nn import register_family
 
-__all__ = ["Generation", "PartialPatchWarning", "generate", "load", "model_kernels", "patch", "score", "unpatch"]
+__all__ = [
+    "Generation", "PartialPatchWarning", "generate", "load", "model_kernels", "patch", "register_family", "score",
+    "unpatch",
+]  # fmt: skip

@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import Cache
 
-from samebits.hf.support import OUTPUT_ATTENTIONS, PACKED, SOFTCAP, refusal
+from samebits.hf.packing import SIGNS
+from samebits.hf.support import OUTPUT_ATTENTIONS, refusal
 
 # Models hand these down to every layer, and none of them changes a layer's result. Those that do change the model's,
 # such as `position_ids` and `is_causal`, have acted before, through the rotary embedding and the mask.
@@ -30,18 +31,17 @@ BYSTANDERS = frozenset(
         "use_cache",
         # These go to the loss.
         "ignore_index",
-        # Each of ours is for one kind of layer, and passes the other kinds by.
-        "samebits_chunked",
-        "samebits_keys",
-        "samebits_sequences",
+        # Ours, which the layers that keep their stock pass hand on.
+        "samebits_batch",
     }
 )
 _OFF_WHEN_ZERO = {
     "dropout": "attention dropout; call model.eval()",
     "output_attentions": OUTPUT_ATTENTIONS,
-    "softcap": SOFTCAP,
 }
-_PACKING = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"})
+PACKED = "packed sequences in a model that is not wholly patched; give each sequence a row of its own, and pad them"
+# With these in its config, a language model's stock pass leaves the logits as they are.
+NEUTRAL_HEAD = {"final_logit_softcapping": None, "logits_scaling": 1}
 
 
 def check_unused(arguments: Mapping[str, Any], harmless: Collection[str] = BYSTANDERS) -> None:
@@ -49,8 +49,8 @@ def check_unused(arguments: Mapping[str, Any], harmless: Collection[str] = BYSTA
     for name, value in arguments.items():
         if name in harmless or value is None:
             continue
-        if name in _PACKING:
-            raise refusal(PACKED.format(sign=name))
+        if name in SIGNS:
+            raise refusal(PACKED)
         if name not in _OFF_WHEN_ZERO:
             raise refusal(
                 f"the argument {name!r}, which it would have to ignore; leave it out, or if transformers added it, "
@@ -58,16 +58,6 @@ def check_unused(arguments: Mapping[str, Any], harmless: Collection[str] = BYSTA
             )
         if value:
             raise refusal(_OFF_WHEN_ZERO[name])
-
-
-def take_cache(cache: Any, arguments: dict[str, Any]) -> Any:
-    """Finds a layer's cache by its type, since its name differs between releases, and checks the other arguments."""
-    if cache is None and (name := find_cache(arguments)):
-        cache = arguments.pop(name)
-    check_unused(arguments)
-    if cache is not None and not isinstance(cache, Cache):
-        raise refusal(f"a cache of type {type(cache).__name__}; use transformers' DynamicCache")
-    return cache
 
 
 def find_cache(arguments: Mapping[str, Any]) -> str | None:

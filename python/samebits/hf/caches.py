@@ -10,38 +10,15 @@ from transformers.cache_utils import CacheLayerMixin, DynamicSlidingWindowLayer,
 
 from samebits.hf.support import refusal
 
-_PASSES = "samebits_passes"  # counted on the host, for layers whose length is on the device or is not kept
+_PASSES = "samebits_passes"  # counted on the host, for layers whose length is on the device
 _TORN = "samebits_torn"
 
 
-class PreallocatedLayer(DynamicLayer):
-    """Keys and values with room for every token. To the mask function it is always full but for the new token."""
-
-    def __init__(self, capacity: int, column: torch.Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._capacity, self._column = capacity, column
-        self._buffers: list[torch.Tensor] = []
-
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Any:
-        _count_pass(self)
-        if self._buffers:
-            new = key_states, value_states
-            return [buffer.index_copy_(2, self._column, x) for buffer, x in zip(self._buffers, new, strict=True)]
-        for prompt in key_states, value_states:
-            batch, heads, length, width = prompt.shape
-            self._buffers.append(prompt.new_empty(batch, heads, self._capacity, width))
-            self._buffers[-1][:, :, :length] = prompt
-        return key_states, value_states
-
-    def get_seq_length(self) -> int:
-        return self._capacity - 1 if self._buffers else 0
-
-
 # These return the keys and values that they were given. A subclass may round them or drop some.
-_EXACT_LAYERS = frozenset({DynamicLayer, DynamicSlidingWindowLayer, PreallocatedLayer})
+_EXACT_LAYERS = frozenset({DynamicLayer, DynamicSlidingWindowLayer})
 
 
-def check_layers(cache: Any, recurrent: tuple[int, ...]) -> None:
+def check_layers(cache: Any, recurrent: list[int]) -> None:
     """Of a cache for a known family, whose layers at these indices are recurrent."""
     if not hasattr(cache, "layers"):
         raise refusal(f"a cache of type {type(cache).__name__}; use transformers' DynamicCache")
@@ -63,27 +40,26 @@ def length(cache: Any) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
 
 
-def recurrent_states(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def recurrent_states(layer: Any, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The convolution's and the delta rule's, to update in place. A cache holds our V x K state's transpose."""
-    _count_pass(layer)
+    setattr(layer, _PASSES, getattr(layer, _PASSES, 0) + 1)
+    if (counter := getattr(layer, "cumulative_length_linear", None)) is not None:
+        counter.add_(tokens)  # from which transformers may read the whole cache's length
     layer.has_previous_state[0] = True
     state = layer.recurrent_states[0].mT.contiguous()  # a copy only after beam search has reordered the cache
     layer.recurrent_states[0] = state.mT
     return layer.conv_states[0], state
 
 
-def count_tokens(layer: Any, tokens: int) -> None:
-    """Where a recurrent layer has a counter, transformers reads the whole cache's length from it."""
-    if (counter := getattr(layer, "cumulative_length_linear", None)) is not None:
-        counter.add_(tokens)
-
-
 @contextlib.contextmanager
-def advancing(cache: Cache, layers: int) -> Iterator[None]:
+def advancing(cache: Cache | None, layers: int) -> Iterator[None]:
     """Surrounds a pass that must advance this many of the cache's first layers.
 
     Undoing a pass that fails halfway would take a second copy of the cache, so such a cache is refused from then on.
     """
+    if cache is None:
+        yield
+        return
     before = _progress(cache)
     if vars(cache).get(_TORN) == before:
         raise refusal("a cache that a failed call left half updated; start again with a new one")
@@ -100,10 +76,6 @@ def advancing(cache: Cache, layers: int) -> Iterator[None]:
         if (after := _progress(cache)) != before:
             vars(cache)[_TORN] = after
         raise
-
-
-def _count_pass(layer: Any) -> None:
-    setattr(layer, _PASSES, getattr(layer, _PASSES, 0) + 1)
 
 
 def _progress(cache: Any) -> dict[int, int]:

@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-from transformers import DynamicCache, DynamicLayer
 
-from samebits.hf.arguments import cache_parameter
-from samebits.hf.caches import PreallocatedLayer
+from samebits import nn
+from samebits.hf.patching import is_chunked
 
 
 class Decoder:
-    """Runs prompts that are padded on the left, and then a token at a time. What changes is held on the device.
+    """Runs the prompts packed, and then a token at a time, on a plain cache. What changes is held on the device.
 
     Attributes:
         prompt_logits: `[B, vocabulary]`, for the first new token.
@@ -18,33 +17,27 @@ class Decoder:
     """
 
     def __init__(self, model: Any, input_ids: torch.Tensor, mask: torch.Tensor, steps: int) -> None:
-        self._model, width = model, input_ids.shape[1]
-        self._column = torch.tensor([width], device=input_ids.device)
-        cache = DynamicCache(config=model.config)
-        cache.layers = [
-            PreallocatedLayer(width + steps, self._column) if isinstance(layer, DynamicLayer) else layer
-            for layer in cache.layers
-        ]
-        self._options = {
-            cache_parameter(model.stock.forward): cache,
-            "use_cache": True,
-            "logits_to_keep": 1,
-            "output_router_logits": False,
-            "return_dict": True,
-        }
-        self.positions = mask.sum(1)
-        self._starts = width - self.positions
-        self.prompt_logits = self._forward(input_ids, attention_mask=mask)
+        self._model, mask = model, mask.bool()
+        lengths = mask.sum(1)
+        cache = nn.Cache(len(mask), int(lengths.max()) + steps)
+        first_slots = torch.arange(len(mask), device=mask.device) * cache.page_length
+        columns, offsets = mask.cumsum(1) - 1, torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        ids, positions, slots = (x[mask][None] for x in (input_ids, columns, columns + first_slots[:, None]))
+        prompts = nn.Batch(positions, offsets, cache=cache, slots=slots, lengths=lengths, chunked=is_chunked(model))
+        self.prompt_logits = self._forward(ids, prompts, offsets[1:] - 1)[0]
+
+        self._counters = torch.stack((lengths, first_slots + lengths, lengths + 1))
+        self.positions, slots, lengths = self._counters
+        self._step = nn.Batch(self.positions[:, None], cache=cache, slots=slots[:, None], lengths=lengths)
 
     def logits(self, tokens: torch.Tensor) -> torch.Tensor:
         """Those that follow `tokens [B]`."""
-        keys = {"kv_starts": self._starts, "kv_lens": self.positions + 1}
-        return self._forward(tokens[:, None], position_ids=self.positions[:, None], samebits_keys=keys)
+        return self._forward(tokens[:, None], self._step, 1)[:, 0]
 
     def advance(self) -> None:
-        self._column += 1
-        self.positions += 1
+        self._counters += 1
 
-    def _forward(self, input_ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
-        logits: torch.Tensor = self._model(input_ids, **self._options, **inputs).logits
-        return logits[:, 0]
+    def _forward(self, ids: torch.Tensor, batch: nn.Batch, kept: int | torch.Tensor) -> torch.Tensor:
+        options = {"output_router_logits": False, "return_dict": True}
+        logits: torch.Tensor = self._model(ids, samebits_batch=batch, logits_to_keep=kept, **options).logits
+        return logits

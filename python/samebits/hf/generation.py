@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils.logging import tqdm
 
 import samebits as sb
 from samebits.hf.decoding import Decoder
-from samebits.hf.packing import check_mask_values
-from samebits.hf.patching import check_wholly_patched
+from samebits.hf.mask import real_columns
+from samebits.hf.modules import ModuleWeights
+from samebits.hf.packing import check_mask_values, restarts
+from samebits.hf.patching import check_wholly_patched, decoder_of
 from samebits.hf.support import refusal
 from samebits.hf.wrappers import unwrapped
 
@@ -21,11 +24,14 @@ Integer = int | Sequence[int] | torch.Tensor
 
 _SCORED_LOGITS = 2**27  # at a time. All of a batch's could outweigh the model.
 _STEPS_BETWEEN_LOOKS = 8  # a look at whether every request has stopped makes the GPU wait for the host
+_QUIET_SECONDS = 2  # before a progress bar appears
 
 
 @dataclass(frozen=True)
 class Generation:
-    """N is the most tokens that a request drew. After a request's end, its tokens and log-probabilities are 0.
+    """It has a row for each sample, and a request's samples are neighbours.
+
+    N is the most tokens that a sample drew. After a sample's end, its tokens and log-probabilities are 0.
 
     Attributes:
         tokens: `[B, N]`: the new tokens, a stop token included.
@@ -33,6 +39,7 @@ class Generation:
         lengths: `[B]`: how many each request drew.
         sequences: `[B, S + N]`: the prompts, padded on the left, and then `tokens`.
         attention_mask: That of `sequences`.
+        seeds: `[B]`: with its seed as a request's, each sample can be drawn again alone.
     """
 
     tokens: torch.Tensor
@@ -40,6 +47,7 @@ class Generation:
     lengths: torch.Tensor
     sequences: torch.Tensor
     attention_mask: torch.Tensor
+    seeds: torch.Tensor
 
 
 @torch.no_grad()
@@ -55,7 +63,9 @@ def generate(
     top_p: Real | None = None,
     min_p: Real | None = None,
     stop_tokens: Integer | None = None,
+    num_samples: int = 1,
     cuda_graph: bool = True,
+    progress: bool | None = None,
 ) -> Generation:
     """Continues each prompt. A request's tokens and log-probabilities depend only on its prompt, seed and options.
 
@@ -68,24 +78,47 @@ def generate(
         seeds: With a token's position in its sequence, decides the draw.
         max_new_tokens: The cache is allocated for this many at the start.
         stop_tokens: A request ends with any of these. By default they are the model's end-of-sequence tokens.
+        num_samples: For each request. The first has the request's seed, and the others have seeds derived from it.
         cuda_graph: Whether, on a GPU, the steps are replays of one graph. It changes no bit.
+        progress: Whether to show a progress bar. By default a terminal gets one once the call has taken 2 seconds.
     """
     inner = unwrapped(model)
     input_ids, mask = _pad_on_the_left(*_checked_inputs(inner, input_ids, attention_mask))
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-        raise ValueError(f"max_new_tokens is {max_new_tokens!r}; it must be an integer of at least 1")
+    real_columns(mask, mask.shape[1])  # which refuses a hole
+    for name, count in ("max_new_tokens", max_new_tokens), ("num_samples", num_samples):
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name} is {count!r}; it must be an integer of at least 1")
     if stop_tokens is None:
         stop_tokens = inner.generation_config.eos_token_id
     stops = torch.as_tensor([] if stop_tokens is None else stop_tokens, device=mask.device).long().flatten()
     options = _sampling_options(mask, seeds=seeds, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    with _evaluating(inner):
+    seeds = _sample_seeds(torch.as_tensor(options["seeds"], device=mask.device).expand(len(mask)), num_samples)
+    input_ids, mask = (x.repeat_interleave(num_samples, 0) for x in (input_ids, mask))
+    options = {name: x.repeat_interleave(num_samples) if torch.is_tensor(x) else x for name, x in options.items()}
+    with _evaluating(inner), _progress_bar(progress, max_new_tokens) as bar:
         decoder = Decoder(inner, input_ids, mask, max_new_tokens - 1)
-        tokens, logprobs = _draw(decoder, options, stops, max_new_tokens, cuda_graph)
-    return _finish(input_ids, mask, tokens, logprobs, stops)
+        tokens, logprobs = _draw(decoder, options | {"seeds": seeds}, stops, max_new_tokens, cuda_graph, bar)
+    return _finish(input_ids, mask, tokens, logprobs, stops, seeds)
+
+
+def _sample_seeds(seeds: torch.Tensor, num_samples: int) -> torch.Tensor:
+    """Adding the sample's number would give neighbouring seeds' samples the same draws. SplitMix64 maps 0 to 0."""
+    masks = []
+    for sample in range(num_samples):
+        bits = sample * 0x9E3779B97F4A7C15 % 2**64
+        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+            bits = (bits ^ bits >> shift) * factor % 2**64
+        masks.append(_as_int64("seeds", bits))
+    return (seeds[:, None] ^ torch.tensor(masks, device=seeds.device)).flatten()
+
+
+def _progress_bar(progress: bool | None, total: int) -> Any:
+    shown = {"disable": None, "delay": _QUIET_SECONDS} if progress is None else {"disable": not progress}
+    return tqdm(total=total, desc="Generating", unit="step", leave=False, **shown)
 
 
 def _draw(
-    decoder: Decoder, options: dict[str, Any], stops: torch.Tensor, max_new_tokens: int, cuda_graph: bool
+    decoder: Decoder, options: dict[str, Any], stops: torch.Tensor, max_new_tokens: int, cuda_graph: bool, bar: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Tokens and their log-probabilities, until every request has stopped."""
     token, logprob = sb.sample(decoder.prompt_logits, positions=decoder.positions, **options, return_logprobs=True)
@@ -101,6 +134,7 @@ def _draw(
     run_step, on_gpu = step, token.is_cuda
     for count in range(1, max_new_tokens + 1):
         tokens[:, count - 1], logprobs[:, count - 1] = token, logprob
+        bar.update()
         look = len(stops) and (not on_gpu or count % _STEPS_BETWEEN_LOOKS == 0)
         if count == max_new_tokens or (look and torch.isin(tokens[:, :count], stops).any(1).all()):
             break
@@ -116,22 +150,29 @@ def score(
     input_ids: torch.Tensor,
     *,
     attention_mask: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
     temperature: Real = 1.0,
 ) -> torch.Tensor:
     """Each token's log-probability given those before it, with the bits that `generate` gave it.
 
-    The arguments are those of `generate`. The result is `[B, S]` in FP32, and 0 for padding and for a first token.
+    The result is `[B, S]` in FP32, and 0 for padding and for a sequence's first token. `position_ids` that restart pack
+    several sequences into a row. The other arguments are those of `generate`.
     """
     inner = unwrapped(model)
     input_ids, mask = _checked_inputs(inner, input_ids, attention_mask)
     temperature = _sampling_options(mask, temperature=temperature)["temperature"]
-    head, logprobs = inner.get_output_embeddings(), torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
+    decoder, logprobs = decoder_of(inner), torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
+    assert decoder is not None
     with _evaluating(inner):
-        hidden = inner.base_model(input_ids, attention_mask=mask, use_cache=False, return_dict=True).last_hidden_state
-        for places in torch.split((mask[:, :-1] & mask[:, 1:]).nonzero(), max(1, _SCORED_LOGITS // head.out_features)):
+        inputs = {"attention_mask": mask, "position_ids": position_ids, "use_cache": False, "return_dict": True}
+        hidden = inner.base_model(input_ids, **inputs).last_hidden_state
+        follows = mask[:, :-1] & mask[:, 1:]
+        if position_ids is not None:
+            follows &= ~restarts(position_ids.to(mask.device), mask, 0)[:, 1:]
+        for places in torch.split(follows.nonzero(), max(1, _SCORED_LOGITS // inner.lm_head.out_features)):
             requests, columns = places.unbind(1)
             logprobs[requests, columns + 1] = sb.log_softmax(
-                head(hidden[requests, columns]),
+                decoder.logits(ModuleWeights(inner), hidden[requests, columns]),
                 temperature=temperature[requests] if isinstance(temperature, torch.Tensor) else temperature,
                 index=input_ids[requests, columns + 1],
                 out_dtype=torch.float32,
@@ -217,7 +258,12 @@ def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], No
 
 
 def _finish(
-    input_ids: torch.Tensor, mask: torch.Tensor, tokens: torch.Tensor, logprobs: torch.Tensor, stops: torch.Tensor
+    input_ids: torch.Tensor,
+    mask: torch.Tensor,
+    tokens: torch.Tensor,
+    logprobs: torch.Tensor,
+    stops: torch.Tensor,
+    seeds: torch.Tensor,
 ) -> Generation:
     """Drops what a request drew after it had stopped."""
     stopped = torch.isin(tokens, stops)
@@ -227,4 +273,5 @@ def _finish(
     lengths = real.sum(1)
     real, tokens, logprobs = (x[:, : int(lengths.max())] for x in (real, tokens, logprobs))
     tokens, logprobs = tokens.where(real, 0), logprobs.where(real, 0)
-    return Generation(tokens, logprobs, lengths, torch.cat((input_ids, tokens), 1), torch.cat((mask, real), 1).long())
+    sequences, mask = torch.cat((input_ids, tokens), 1), torch.cat((mask, real), 1).long()
+    return Generation(tokens, logprobs, lengths, sequences, mask, seeds)

@@ -12,6 +12,7 @@ from samebits.hf.arguments import check_unused
 from samebits.hf.support import STATIC_CACHE, refusal
 
 Window = tuple[int | None, int | None]
+Columns = tuple[torch.Tensor, torch.Tensor]  # where each row's real tokens begin and end
 
 # These say how to build a mask's tensor, and not what it holds.
 _HINTS = frozenset({"allow_is_bidirectional_skip", "allow_is_causal_skip", "config", "dtype", "use_vmap"})
@@ -46,18 +47,24 @@ def make_mask(
     if window and (isinstance(q_offset, torch.Tensor) or q_offset + q_length != columns):
         raise refusal(STATIC_CACHE)
 
-    options: dict[str, Any] = {"window": window}
-    if attention_mask is not None:
-        begin, end = real_columns(attention_mask, columns)
-        options["kv_starts"], options["kv_lens"] = _rows(begin, end, kv_offset)
-        # Positions count from a sequence's first real token, so that neither padding nor trimming moves its tiles.
-        options["kv_positions"] = (kv_offset - begin).clamp(min=0)
-        # A diagonal needs the real queries. Without one they may be another sequence's, as in cross-attention.
-        if window:
-            options["q_starts"], options["q_lens"] = _rows(begin, end, q_offset)
-    elif kv_offset:
-        options["kv_positions"] = torch.full((batch_size,), kv_offset, device=device)
-    return Mask(q_length, kv_length, options)
+    real = None if attention_mask is None else real_columns(attention_mask, columns)
+    # A diagonal needs the real queries. Without one they may be another sequence's, as in cross-attention.
+    rows = attention_rows(real, q_offset if window else None, kv_offset, batch_size, device)
+    return Mask(q_length, kv_length, {"window": window, **rows})
+
+
+def attention_rows(
+    real: Columns | None, q_offset: int | None, kv_offset: int, batch_size: int, device: torch.device
+) -> dict[str, torch.Tensor]:
+    """The options of `sb.attention` for queries and keys whose first rows are these columns."""
+    if real is None:
+        return {"kv_positions": torch.full((batch_size,), kv_offset, device=device)} if kv_offset else {}
+    # Positions count from a sequence's first real token, so that neither padding nor trimming moves its tiles.
+    options = {"kv_positions": (kv_offset - real[0]).clamp(min=0)}
+    options["kv_starts"], options["kv_lens"] = _rows(*real, kv_offset)
+    if q_offset is not None:
+        options["q_starts"], options["q_lens"] = _rows(*real, q_offset)
+    return options
 
 
 def _window(mask_function: Callable[..., Any], size: int | None) -> Window | None:
@@ -86,8 +93,8 @@ def _recipe(value: object) -> object:
     return value if isinstance(value, int) else object()
 
 
-def real_columns(mask: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Where each sequence's real tokens begin and end. Looking for holes waits for the device, once a pass."""
+def real_columns(mask: torch.Tensor, columns: int) -> Columns:
+    """Looking for holes waits for the device, once a pass."""
     if mask.ndim != 2 or mask.shape[1] < columns:
         raise refusal(f"an attention_mask of shape {list(mask.shape)}: it must be [batch, {columns}], cache included")
     mask = mask[:, :columns]

@@ -12,18 +12,19 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from samebits import runtime
-from samebits.hf import conformance, weights
-from samebits.hf.calls import Stack, run_stack
+from samebits.hf import conformance, lora, modules, weights
+from samebits.hf.attention import attention
+from samebits.hf.calls import Stack, run_head, run_stack
 from samebits.hf.custody import Unsaveable, holds_sealed
-from samebits.hf.layers import lora
-from samebits.hf.layers.attention import attention
-from samebits.hf.layers.base import Replacement, check_no_tangents, replace, stock_class
-from samebits.hf.layers.gdn import GatedDeltaNet
+from samebits.hf.listing import list_kernels
 from samebits.hf.mask import make_mask
-from samebits.hf.plan import Plan, make_plan
+from samebits.hf.plan import Plan, is_stack, make_plan
+from samebits.hf.replacement import Replacement, replace, stock_class
 from samebits.hf.snapshot import Snapshot
 from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, quantization_method, refusal
 from samebits.hf.wrappers import unwrapped
+from samebits.nn import Decoder
+from samebits.nn.gradients import check_no_tangents
 
 Model = TypeVar("Model", bound=nn.Module)
 Gdn = Literal["recurrent", "chunked"]
@@ -59,9 +60,12 @@ class PatchedModel(Replacement):
             stack = _current_record(self).stack
             check_no_tangents()
             with _without_autocast():
-                if stack is None:
-                    return cls.stock.forward(self, *args, **kwargs)
-                return run_stack(self, stack, cls.stock.forward, args, kwargs)
+                if stack is not None:
+                    return run_stack(self, stack, cls.stock.forward, args, kwargs)
+                decoder = decoder_of(self)
+                if decoder and (decoder.logit_softcap or decoder.logit_scale != 1) and not vars(self)[_RECORD].left:
+                    return run_head(self, decoder, cls.stock.forward, args, kwargs)
+                return cls.stock.forward(self, *args, **kwargs)
 
         if "stock" in vars(cls):
             cls.forward = forward
@@ -104,7 +108,7 @@ def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", 
         raise refusal("a model that shares its config object with a patched one")
     record = _Record(quantize, gdn, strict, inner.config._attn_implementation)
     plan = make_plan(inner, quantize, gdn)
-    _check(plan, record, known=[], advice="; strict=False patches the rest")
+    _check(inner, plan, record, known=[], advice="; strict=False patches the rest")
     _apply(inner, plan, record)
     return model
 
@@ -128,7 +132,7 @@ def unpatch(model: Model) -> Model:
         dtype = part.dtype
         for module in part.modules():
             weights.release(module, dtype)
-            module.__class__ = stock_class(module)
+            _restore(module)
         if quantization_method(part.config) == "mxfp4" and (quantizer := getattr(part, "hf_quantizer", None)):
             quantizer.remove_quantization_config(part)
     return model
@@ -139,7 +143,7 @@ def model_kernels(model: nn.Module, *, quantize: str | None = None, gdn: Gdn = "
     inner = unwrapped(model)
     if record := vars(inner).get(_RECORD):
         quantize, gdn = None, record.gdn  # its modules have their formats already
-    return sorted(make_plan(inner, quantize, gdn).kernels)
+    return sorted(list_kernels(inner, make_plan(inner, quantize, gdn), gdn == "chunked"))
 
 
 def left_on_pytorch(model: PreTrainedModel) -> list[str]:
@@ -155,6 +159,16 @@ def check_wholly_patched(model: PreTrainedModel) -> None:
     _refuse_left(left_on_pytorch(model))
 
 
+def decoder_of(model: Any) -> Decoder | None:
+    """The description of a patched language model. A change of its config has made both records current."""
+    record = vars(model.base_model).get(_RECORD)
+    return record.stack.decoder if record and record.stack and "lm_head" in model._modules else None
+
+
+def is_chunked(model: PreTrainedModel) -> bool:
+    return bool(vars(model)[_RECORD].gdn == "chunked")
+
+
 def _current_record(model: Any) -> _Record:
     """Plans again for a model that has changed, as `patch` would have, but quantizes nothing more."""
     record: _Record = vars(model)[_RECORD]
@@ -162,20 +176,27 @@ def _current_record(model: Any) -> _Record:
         raise refusal(f"a switch to {implementation!r} attention while patched; call samebits.hf.unpatch(model) first")
     if record.snapshot.matches(model):
         return record
-    plan = make_plan(model, None, record.gdn, whole=False)
+    plan = make_plan(model, None, record.gdn, is_root=False)
     known = [name for part in _parts(model) if _RECORD in vars(part) for name in vars(part)[_RECORD].left]
-    _check(plan, record, known, "; they joined it after the patch, so remove them, or call samebits.hf.unpatch(model)")
+    _check(
+        model,
+        plan,
+        record,
+        known,
+        "; they joined it after the patch, so remove them, or call samebits.hf.unpatch(model)",
+    )
     _apply(model, plan, record)
     return vars(model)[_RECORD]  # type: ignore[no-any-return]
 
 
-def _check(plan: Plan, record: _Record, known: list[str], advice: str) -> None:
+def _check(model: PreTrainedModel, plan: Plan, record: _Record, known: list[str], advice: str) -> None:
     """`known` is what the user has been warned of."""
     left = list(dict.fromkeys(plan.left.values()))
     if record.strict:
         _refuse_left(left, advice)
-    for decoder in plan.decoders:
-        conformance.check_miniature(decoder, _patch_miniature)
+    list_kernels(model, plan, record.gdn == "chunked")
+    for stack in plan.matches:
+        conformance.check_miniature(stack, _patch_miniature)
     if new := [name for name in left if name not in known]:
         message = f"this model's results may still depend on the batch: {', '.join(new)} stay on PyTorch"
         warnings.warn(message, PartialPatchWarning, stacklevel=3)
@@ -188,6 +209,10 @@ def _patch_miniature(model: PreTrainedModel) -> None:
 def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
     for module, format in plan.to_quantize.items():
         weights.quantize(module, format)
+    for module in model.modules():
+        _restore(module)
+    for module, part in plan.parts.items():
+        vars(module)[modules.PART] = part
     for module, replacement in plan.replacements.items():
         replace(module, replacement)
         if weights.format_of(module) and not weights.is_sealed(module):
@@ -196,7 +221,7 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             replace(module, PatchedModel)
-        elif holds_sealed(module):
+        elif module not in plan.replacements and holds_sealed(module):
             replace(module, Replacement)  # to refuse a bad cast or load before it reaches the first child
 
     before = {part: _implementation_before(part, record) for part in _parts(model)}
@@ -207,9 +232,14 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
             record,
             implementation=implementation,
             left=tuple(dict.fromkeys(plan.left[module] for module in (part, *own) if module in plan.left)),
-            stack=None if _parts(part)[1:] else _stack(own, part in plan.decoders, record.gdn),
-            snapshot=Snapshot(part, own),
+            stack=_stack(part, plan, record.gdn) if is_stack(part) else None,
+            snapshot=Snapshot(part, own, plan.matches[part].watched if part in plan.matches else ()),
         )
+
+
+def _restore(module: nn.Module) -> None:
+    module.__class__ = stock_class(module)
+    vars(module).pop(modules.PART, None)
 
 
 def _implementation_before(part: PreTrainedModel, outer: _Record) -> str:
@@ -218,14 +248,21 @@ def _implementation_before(part: PreTrainedModel, outer: _Record) -> str:
     return str(vars(part).get(_RECORD, outer).implementation)
 
 
-def _stack(modules: list[nn.Module], known: bool, gdn: Gdn) -> Stack:
-    rates = {module: "p" if isinstance(module, lora.Dropout) else "attention_dropout" for module in modules}
+def _stack(stack: nn.Module, plan: Plan, gdn: Gdn) -> Stack:
+    match, inner = plan.matches.get(stack), dict(stack.named_modules())
+    # Below these, only the modules that have parts of their own are called.
+    roots = [stack] if stack in plan.whole else [module for module in inner.values() if module in plan.parts]
+    uncalled = {module for root in roots for module in root.modules()} & (match.native if match else set())
+    uncalled -= {stack, *plan.replacements}
+    rates = [(module, rate) for module in inner.values() for rate in ("attention_dropout", "jitter_noise")]
+    rates += [(x, "p") for x in inner.values() if isinstance(x, lora.Dropout) or x in uncalled]
     return Stack(
-        known=known,
-        causal=any(getattr(module, "is_causal", False) for module in modules),
-        recurrent=tuple(module.layer_idx for module in modules if isinstance(module, GatedDeltaNet)),
+        decoder=match.decoder if match else None,
+        whole=stack in plan.whole,
+        causal=any(getattr(module, "is_causal", False) for module in inner.values()),
         chunked=gdn == "chunked",
-        droppers=tuple((module, rate) for module, rate in rates.items() if isinstance(vars(module).get(rate), float)),
+        droppers=tuple((module, rate) for module, rate in rates if isinstance(vars(module).get(rate), float)),
+        absorbed=tuple((name, x) for name, x in inner.items() if x in uncalled and not isinstance(x, nn.ModuleList)),
     )
 
 

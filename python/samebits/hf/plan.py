@@ -1,94 +1,154 @@
-"""What a patch would do to each module. All that a patch refuses is found here, before anything changes."""
+"""What a patch would do to each module. All that a patch refuses is found before anything changes."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch.nn import Module
 from transformers import PreTrainedModel
 
-from samebits import runtime
-from samebits.hf import arguments, calls, weights
-from samebits.hf.conformance import check_head, check_settings
-from samebits.hf.families import COMMON_PARTS, FAMILY_PARTS, INNER_PARTS, LORA, LORA_PARTS, Parts, full_name
-from samebits.hf.layers.base import Replacement, Setting, dtype_name, stock_class
-from samebits.hf.layers.experts import Experts, Router
-from samebits.hf.layers.linear import Linear
-from samebits.hf.layers.rotary import Rotary
-from samebits.hf.support import attention_layers, check_fp8_scheme, check_model, head_dim, refusal
+from samebits import nn
+from samebits.hf import conformance, lora, matching, modules, weights
+from samebits.hf.replacement import Replacement, full_name, stock_class
+from samebits.hf.support import check_fp8_scheme, check_model, refusal
 
 # Projections to gates. They are tiny and sensitive, and published checkpoints leave them in 16 bits too.
 _GATES = ("shared_expert_gate", "in_proj_ba", "in_proj_a", "in_proj_b")
-_MATRICES = Linear, Router, Experts
+# These only look up, hold or pass on.
+_PLAIN = torch.nn.Embedding, torch.nn.ModuleList, torch.nn.Identity
+# A model that keeps its stock layers still needs these parts, because they hold matrices.
+_WITH_MATRICES = nn.Router, nn.Experts, nn.GatedDeltaNet
 
 
 @dataclass
 class Plan:
-    replacements: dict[nn.Module, type[Replacement]] = field(default_factory=dict)
-    to_quantize: dict[nn.Module, str] = field(default_factory=dict)
-    decoders: list[nn.Module] = field(default_factory=list)  # the families' stacks of layers
-    left: dict[nn.Module, str] = field(default_factory=dict)  # what stays on PyTorch, and may depend on the batch
-    kernels: set[runtime.Kernel] = field(default_factory=set)
+    """Attributes:
+    matches: For each stack of layers whose family has a description.
+    whole: Those of them that `samebits.nn` runs from end to end.
+    left: What stays on PyTorch, and so may depend on the batch.
+    """
+
+    replacements: dict[Module, type[Replacement]] = field(default_factory=dict)
+    parts: dict[Module, nn.Part] = field(default_factory=dict)
+    to_quantize: dict[Module, str] = field(default_factory=dict)
+    matches: dict[Module, matching.Match] = field(default_factory=dict)
+    whole: set[Module] = field(default_factory=set)
+    left: dict[Module, str] = field(default_factory=dict)
 
 
-def make_plan(model: PreTrainedModel, quantize: str | None, gdn: str, whole: bool = True) -> Plan:
+def make_plan(model: PreTrainedModel, quantize: str | None, gdn: str, is_root: bool = True) -> Plan:
     """The model may be patched already, wholly or in part."""
     _check_options(quantize, gdn)
-    check_model(model, whole)
+    check_model(model, is_root)
     _check_type("the model", model.dtype)
-    plan, dtype, head = Plan(), dtype_name(model.dtype), model.get_output_embeddings()  # type: ignore[no-untyped-call]
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    heads = set() if head is None else set(head.modules())  # an adapter may wrap it
+    plan, reasons = Plan(), {}
+    for stack in filter(is_stack, model.modules()):
+        try:
+            plan.matches[stack] = matching.match(stack)
+        except ValueError as error:
+            reasons[stack] = str(error)
 
-    for name, module, parts in _walk("", model, (FAMILY_PARTS, COMMON_PARTS)):
-        cls = stock_class(module)
-        label, part = f"{name} ({cls.__name__})", parts.get(full_name(cls))
-        if reason := _why_left(module, parts):
-            _check_left(label, module)
-            plan.left[module] = reason
-            continue
-        if full_name(cls) in FAMILY_PARTS and "rotary_emb" in module._modules:
-            _check_decoder(cls)
-            plan.decoders.append(module)
-        if full_name(cls) in FAMILY_PARTS and "lm_head" in module._modules:
-            with _blamed_on(cls.__name__):
-                check_head(module)
-        if part is None:
-            continue
-
-        plan.replacements[module], format = part, None
-        if issubclass(part, _MATRICES):
-            format = _checked_format(label, module, quantize, model.dtype)
-            kept = part is Router or module in heads or name.removesuffix(".base_layer").endswith(_GATES)
-            if quantize and not format and not kept and embeddings.isdisjoint(map(id, module.parameters())):
-                plan.to_quantize[module] = format = quantize
-        with _blamed_on(f"{label} in {format}" if format else label):
-            check_settings(module, part)
-            plan.kernels.update(part.kernels(module, Setting(dtype, format, gdn == "chunked")))
-
-    for dim in {head_dim(layer) for _, layer in attention_layers(model)}:
-        shape = 1, 2, 1, dim
-        plan.kernels.update(runtime.attention_kernels(shape, shape, shape, dtype))
-    if head is not None and not plan.left:
-        plan.kernels.update(runtime.row_kernels("sample", head.out_features, dtype))
-        plan.kernels.update(
-            runtime.row_kernels("log_softmax", head.out_features, dtype, out_dtype="float32", index=True)
-        )
+    walk = list(_walk("", model, False))
+    for name, module, in_lora in walk:
+        if reason := _why_left(plan, module, in_lora):
+            plan.left[module] = f"{reason} ({reasons[module]})" if module in reasons else reason
+            _check_left(f"{name} ({stock_class(module).__name__})", module, list(reasons.values()))
+        elif replacement := lora.PARTS[stock_class(module)] if in_lora else _linear_class(module):
+            plan.replacements[module] = replacement
+    for stack, match in plan.matches.items():
+        _bind(plan, stack, match)
+    _plan_matrices(plan, model, [(name, module) for name, module, _ in walk], quantize)
     return plan
 
 
-@contextlib.contextmanager
-def _blamed_on(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise refusal(f"{label}: {error}") from error
+def is_stack(module: Module) -> bool:
+    """Whether it is a model that has no other model inside it, such as `LlamaModel`."""
+    return isinstance(module, PreTrainedModel) and sum(isinstance(x, PreTrainedModel) for x in module.modules()) == 1
+
+
+def _walk(name: str, module: Module, in_lora: bool) -> Iterator[tuple[str, Module, bool]]:
+    """Each module, and whether it is one of a LoRA layer's own."""
+    yield name, module, in_lora
+    for key, child in module.named_children():
+        is_adapter = full_name(module) == lora.LAYER and key != "base_layer"
+        yield from _walk(f"{name}.{key}".lstrip("."), child, in_lora or is_adapter)
+
+
+def _linear_class(module: Module) -> type[Replacement] | None:
+    return modules.Linear if full_name(module) in matching.LINEARS else None
+
+
+def _why_left(plan: Plan, module: Any, in_lora: bool) -> str | None:
+    cls = stock_class(module)
+    for match in plan.matches.values():
+        if module in match.strangers:
+            return match.strangers[module]
+    if not _is_known(plan, module, in_lora):
+        return cls.__name__
+    if isinstance(module, Replacement) and "stock" not in vars(type(module)):
+        return f"{type(module).__name__}, a subclass of a patched module"
+    if "forward" in vars(module):
+        return f"{cls.__name__} with a replaced forward"
+    if full_name(module) == lora.LAYER and (variants := module.lora_variant):
+        return f"PEFT's {type(next(iter(variants.values()))).__name__}"
+    return None
+
+
+def _is_known(plan: Plan, module: Any, in_lora: bool) -> bool:
+    if in_lora:
+        return stock_class(module) in lora.PARTS
+    if isinstance(module, PreTrainedModel) and module.base_model is not module:
+        return module.base_model in plan.matches and conformance.is_known_head(
+            module, plan.matches[module.base_model].decoder
+        )
+    is_native = any(module in match.native for match in plan.matches.values())
+    return is_native or stock_class(module) in _PLAIN or full_name(module) in (*matching.LINEARS, lora.LAYER)
+
+
+def _check_left(label: str, module: Module, reasons: list[str]) -> None:
+    """A product of matrices may not stay on PyTorch."""
+    if isinstance(module, torch.nn.Embedding) or all(x.ndim < 2 for x in module.parameters(recurse=False)):
+        return
+    if "forward" in vars(module):
+        raise refusal(f"{label}, whose forward was replaced, as offloading or a device_map over several GPUs does")
+    advice = "; load the checkpoint with samebits.hf.load" if type(module).__name__.startswith("Mxfp4") else ""
+    cause = "".join(f"this model ({reason}), because of " for reason in reasons[:1])
+    raise refusal(f"{cause}{label}: it is not a plain nn.Linear, so its products would stay on PyTorch{advice}")
+
+
+def _bind(plan: Plan, stack: Module, match: matching.Match) -> None:
+    if is_whole := plan.left.keys().isdisjoint(stack.modules()):
+        plan.whole.add(stack)
+    for module, part in match.parts.items():
+        if not (is_whole or isinstance(part, _WITH_MATRICES)):
+            continue
+        if strangers := [plan.left[inner] for inner in module.modules() if inner in plan.left]:
+            raise refusal(
+                f"a {stock_class(module).__name__} that would run without its stock pass, with {strangers[0]}"
+            )
+        for inner in module.modules() if not is_whole else [module]:
+            if inner in match.parts:
+                plan.parts[inner] = match.parts[inner]
+                plan.replacements[inner] = modules.bound_class(match.parts[inner], is_whole)
+
+
+def _plan_matrices(plan: Plan, model: Any, named: list[tuple[str, Module]], quantize: str | None) -> None:
+    """Checks their types, and picks those to quantize."""
+    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    head = model.get_output_embeddings() or model._modules.get("score")
+    heads = set() if head is None else set(head.modules())  # an adapter may wrap it
+    for name, module in named:
+        if plan.replacements.get(module) is not modules.Linear and not isinstance(plan.parts.get(module), nn.Experts):
+            continue
+        format = _checked_format(f"{name} ({stock_class(module).__name__})", module, quantize, model.dtype)
+        kept = module in heads or name.removesuffix(".base_layer").endswith(_GATES)
+        if quantize and not format and not kept and embeddings.isdisjoint(map(id, module.parameters())):
+            plan.to_quantize[module] = quantize
 
 
 def _check_options(quantize: object, gdn: object) -> None:
-    formats = list(weights.ACTIVATION_FORMATS)
+    formats = list(nn.weights.INPUT_FORMATS)
     if quantize not in (None, *formats):
         raise ValueError(f"quantize is {quantize!r}; it must be None or one of {', '.join(map(repr, formats))}")
     if gdn not in ("recurrent", "chunked"):
@@ -101,53 +161,6 @@ def _check_type(label: str, dtype: torch.dtype) -> None:
             f"{label} has {dtype} weights, and samebits.hf needs BF16 or FP16: "
             "load the model with from_pretrained(..., dtype=torch.bfloat16)"
         )
-
-
-def _check_decoder(cls: type[nn.Module]) -> None:
-    """Under another name, one of these would slip past `calls.run_stack`."""
-    for name in calls.INPUTS:
-        if name not in arguments.parameters(cls.forward):
-            raise refusal(f"{cls.__name__}, whose forward has no argument {name!r}; upgrade samebits")
-
-
-def _walk(name: str, module: nn.Module, tables: tuple[Parts, ...]) -> Iterator[tuple[str, nn.Module, Parts]]:
-    """Each module, with the table that has its class, or else an empty one."""
-    cls = full_name(stock_class(module))
-    parts = next((table for table in tables if cls in table), {})
-    yield name, module, parts
-    for child_name, child in module.named_children():
-        inner: tuple[Parts, ...] = FAMILY_PARTS, COMMON_PARTS
-        if parts is LORA_PARTS or (cls == LORA and child_name != "base_layer"):
-            inner = (LORA_PARTS,)
-        elif parts and parts is not COMMON_PARTS:
-            inner += (INNER_PARTS,)
-        yield from _walk(f"{name}.{child_name}".lstrip("."), child, inner)
-
-
-def _why_left(module: Any, parts: Parts) -> str | None:
-    cls = stock_class(module)
-    if not parts:
-        return cls.__name__
-    if isinstance(module, Replacement) and "stock" not in vars(type(module)):
-        return f"{type(module).__name__}, a subclass of a patched module"
-    if "forward" in vars(module):
-        return f"{cls.__name__} with a replaced forward"
-    if full_name(cls) == LORA and (variants := module.lora_variant):
-        return f"PEFT's {type(next(iter(variants.values()))).__name__}"
-    part = parts[full_name(cls)]
-    if part and issubclass(part, Rotary) and ("dynamic" in module.rope_type or module.rope_type == "longrope"):
-        return f"{module.rope_type} RoPE, which depends on the batch's longest sequence"
-    return None
-
-
-def _check_left(label: str, module: nn.Module) -> None:
-    """A product of matrices may not stay on PyTorch."""
-    if isinstance(module, nn.Embedding) or all(weight.ndim < 2 for weight in module.parameters(recurse=False)):
-        return
-    if "forward" in vars(module):
-        raise refusal(f"{label}, whose forward was replaced, as offloading or a device_map over several GPUs does")
-    advice = "; load the checkpoint with samebits.hf.load" if type(module).__name__.startswith("Mxfp4") else ""
-    raise refusal(f"{label}: it is not a plain nn.Linear, so its products would stay on PyTorch{advice}")
 
 
 def _checked_format(label: str, module: Any, quantize: str | None, model_dtype: torch.dtype) -> str | None:

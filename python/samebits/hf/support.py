@@ -12,9 +12,7 @@ MAX_HEAD_DIM = 256
 
 STATIC_CACHE = "a static cache; use the default dynamic one"
 CUSTOM_MASK = "a custom or 4-D attention mask; pass a [batch, tokens] mask of ones and zeros"
-PACKED = "packed sequences ({sign}); give each sequence a row of its own, and pad them"
 OUTPUT_ATTENTIONS = "output_attentions: attention weights are never stored"
-SOFTCAP = "attention with a softcap"
 
 
 class PartialPatchWarning(UserWarning):
@@ -43,12 +41,12 @@ def head_dim(layer: Any) -> int:
     return int(layer.config.hidden_size // layer.config.num_attention_heads)
 
 
-def check_model(model: PreTrainedModel, whole: bool) -> None:
-    """One that is not `whole` is a part of another, and may lack attention."""
+def check_model(model: PreTrainedModel, is_root: bool) -> None:
+    """One that is a part of another may lack attention."""
     check_quantization(model.config)
     if model.config.output_attentions:
         raise refusal(OUTPUT_ATTENTIONS)
-    _check_attention_layers(model, whole)
+    _check_attention_layers(model, is_root)
 
 
 def quantization_method(config: PreTrainedConfig) -> str | None:
@@ -68,9 +66,9 @@ def check_fp8_scheme(label: str, blocks: Sequence[int] | None, scheme: str) -> N
         raise refusal(f"{label}, with blocks of {blocks} and {scheme} activations: only 128 x 128 and dynamic")
 
 
-def _check_attention_layers(model: PreTrainedModel, whole: bool) -> None:
+def _check_attention_layers(model: PreTrainedModel, is_root: bool) -> None:
     layers = list(attention_layers(model))
-    if whole and not layers:
+    if is_root and not layers:
         raise refusal(f"{type(model).__name__}, which has no attention layer")
     for name, layer in layers:
         forward = getattr(layer, "stock", type(layer)).forward
@@ -78,5 +76,3 @@ def _check_attention_layers(model: PreTrainedModel, whole: bool) -> None:
             raise refusal(f"{name} ({type(layer).__name__}), which does not use transformers' AttentionInterface")
         if head_dim(layer) > MAX_HEAD_DIM:
             raise refusal(f"head dimension {head_dim(layer)} in {name}: the limit is {MAX_HEAD_DIM}")
-        if getattr(layer, "attn_logit_softcapping", None):
-            raise refusal(f"{SOFTCAP}, as in {name}")

@@ -4,7 +4,7 @@ A quantized matrix NAME keeps its elements in the parameter NAME, and its scales
 modules do. So it follows the model from one device to another. While the model is patched, these tensors are sealed.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,39 +12,12 @@ from torch import nn
 import samebits as sb
 from samebits.hf.sealed import WRITE, Sealed, unsealed
 from samebits.hf.support import refusal
+from samebits.nn.weights import Matrix, bias_name
 
 FP8_MODULES = "transformers.integrations.finegrained_fp8"
-FP8_ATTRIBUTES = frozenset({"block_size", "activation_scheme", "_deepgemm_disabled"})  # which those modules add
 SUFFIXES = "", "_scale_inv", "_global_scale"  # of a quantized matrix's parameters
 _FORMAT = "_samebits_format"
 _SEALED = "_samebits_sealed"
-
-# The activations' format under each format of weights. No scale spans two tokens. Hopper multiplies the block formats
-# in 16 bits, so quantizing their activations would only lose accuracy.
-ACTIVATION_FORMATS = {
-    "fp8_tensor": "fp8_row",
-    "fp8_row": "fp8_row",
-    "fp8_1x128": "fp8_1x128",
-    "fp8_128x128": "fp8_1x128",
-    "mxfp8": None,
-    "mxfp4": None,
-    "nvfp4": None,
-}
-
-
-class Types(NamedTuple):
-    """A product's operands as the runtime's queries name them, and the kernels that quantize its activations."""
-
-    x_dtype: str
-    x_format: str | None
-    w_dtype: str
-    kernels: list[sb.runtime.Kernel]
-
-
-def types(dtype: str, format: str | None) -> Types:
-    if format and (x_format := ACTIVATION_FORMATS[format]):
-        return Types("float8_e4m3fn", x_format, "float8_e4m3fn", sb.runtime.quantize_kernels(dtype, format=x_format))
-    return Types(dtype, None, "float8_e4m3fn" if format else dtype, [])
 
 
 def names(module: nn.Module) -> tuple[str, ...]:
@@ -122,22 +95,22 @@ def operand(module: nn.Module, name: str) -> Any:
     return sb.Quantized(data, scale, format, global_scale=global_scale[0] if global_scale else None)
 
 
-def partner(x: torch.Tensor, weight: torch.Tensor | sb.Quantized) -> torch.Tensor | sb.Quantized:
-    """The activations that multiply this weight."""
-    format = ACTIVATION_FORMATS[weight.format] if isinstance(weight, sb.Quantized) else None
-    return sb.quantize(x, format) if format else x
+def matrix(module: nn.Module, name: str) -> Matrix:
+    """A 16-bit one is as the module stores it."""
+    weight = operand(module, name) if is_sealed(module) or format_of(module) else getattr(module, name)
+    return Matrix.of(weight, getattr(module, bias_name(name), None))
 
 
-def named(name: str, matrix: sb.Quantized) -> dict[str, torch.Tensor]:
-    parts = matrix.data, matrix.scale, matrix.global_scale
+def named(name: str, quantized: sb.Quantized) -> dict[str, torch.Tensor]:
+    parts = quantized.data, quantized.scale, quantized.global_scale
     return {name + end: tensor for end, tensor in zip(SUFFIXES, parts, strict=True) if tensor is not None}
 
 
 def store(module: nn.Module, matrices: dict[str, sb.Quantized]) -> None:
     """Puts these in the place of the module's 16-bit matrices."""
-    for name, matrix in matrices.items():
-        _put(module, named(name, matrix))
-        setattr(module, _FORMAT, matrix.format)
+    for name, quantized in matrices.items():
+        _put(module, named(name, quantized))
+        setattr(module, _FORMAT, quantized.format)
 
 
 def seal(module: nn.Module, name: str, plain: dict[str, torch.Tensor]) -> None:

@@ -62,5 +62,9 @@ class Activation:
     interleaved: bool = False
 
 
+def is_gated(function: str | Activation | None) -> bool:
+    return getattr(function, "kind", function) in _GATED
+
+
 def activated_width(columns: int, function: Activation | None) -> int:
-    return columns // 2 if function is not None and function.kind in _GATED else columns
+    return columns // 2 if is_gated(function) else columns

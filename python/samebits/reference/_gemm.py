@@ -18,6 +18,15 @@ def gemm(
     return out if residual is None else out + values(residual)
 
 
+def merged_gemm(
+    a: Array, first: Array, second: Array, third: Array = None, *, first_bias: Array = None, second_bias: Array = None,
+    third_bias: Array = None, activation: str | sb.Activation | None = None,
+) -> Array:  # fmt: skip
+    parts = (first, first_bias), (second, second_bias), (third, third_bias)
+    out = namespace(values(a)).concatenate([gemm(a, b, bias=bias) for b, bias in parts if b is not None], -1)
+    return _rows.activation(out, activation) if activation else out
+
+
 def grouped_gemm(
     a: Array, b: Array, offsets: Array, *, alpha: float = 1.0, bias: Array = None,
     activation: str | sb.Activation | None = None, residual: Array = None,

@@ -35,6 +35,10 @@ def gate_and_up(x: Array, kind: sb.Activation) -> tuple[Array, Array]:
 def activation(x: Array, kind: str | sb.Activation) -> Array:
     xp, kind = namespace(x), sb.Activation(kind) if isinstance(kind, str) else kind
     x, up = gate_and_up(x, kind)
+    if kind.kind == "sigmoid":
+        return sigmoid(kind.slope * x)
+    if kind.kind == "softcap":
+        return kind.limit * xp.tanh(x / kind.limit)
     if kind.kind == "relu":
         share = x > 0
     elif kind.kind in ("silu", "swiglu"):
@@ -72,6 +76,22 @@ def top_k(x: Array, k: int) -> tuple[Array, Array]:
     xp, x = namespace(x), values(x)
     order = x.shape[-1] - 1 - xp.flip(xp.argsort(xp.flip(x, (-1,)), stable=True), (-1,))[..., :k]
     return gather(x, order), order
+
+
+def route(
+    logits: Array, k: int, *, scoring: str = "softmax", normalize: bool = True, scale: float = 1.0, bias: Array = None,
+    groups: int = 1, top_groups: int = 1,
+) -> tuple[Array, Array]:  # fmt: skip
+    xp, scores = namespace(logits), softmax(logits) if scoring == "softmax" else sigmoid(values(logits))
+    choices = values(logits) if scoring == "softmax" else scores + (0 if bias is None else values(bias))
+    if top_groups < groups:
+        by_group = choices.reshape(len(choices), groups, -1)
+        best = top_k(top_k(by_group, 2)[0].sum(-1), top_groups)[1]
+        is_kept = (best[..., None] == xp.arange(groups, device=logits.device)).any(1)
+        choices = xp.where(is_kept[..., None], by_group, -math.inf).reshape(choices.shape)
+    ids = top_k(choices, k)[1]
+    weights = gather(scores, ids)
+    return scale * (weights / weights.sum(-1)[..., None] if normalize else weights), ids
 
 
 def distribution(

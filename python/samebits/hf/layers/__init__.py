@@ -1,1 +1,0 @@
-"""The forward passes that take the place of transformers' own."""

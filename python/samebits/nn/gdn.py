@@ -1,0 +1,72 @@
+"""The Gated DeltaNet layer of Qwen3-Next and Qwen3.5."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import samebits as sb
+from samebits.nn.batch import Batch
+from samebits.nn.gradients import run
+from samebits.nn.parts import Body, Linear, Norm, project
+from samebits.nn.settings import gated_activation
+from samebits.nn.weights import Weights
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(Body):
+    """Attributes:
+    key_dim: Of a head, as is `value_dim`.
+    group: Value heads for each key head.
+    projections: To q, k and v side by side, to the output's gate, to the step size and to the decay. Or else two,
+        each ordered by key head: one to q, k, v and the gate, and one to the step size and the decay.
+    """
+
+    key_dim: int
+    value_dim: int
+    group: int
+    norm: Norm
+    projections: tuple[Linear, ...]
+    output: Linear = Linear("out_proj")
+
+    @classmethod
+    def of(cls, config: Any, *projections: str) -> "GatedDeltaNet":
+        if gated_activation(config.hidden_act) != "swiglu":
+            raise ValueError(f"its activation is {config.hidden_act!r}; Gated DeltaNet needs 'silu'")
+        dims = config.linear_key_head_dim, config.linear_value_head_dim
+        group = config.linear_num_value_heads // config.linear_num_key_heads
+        return cls("linear_attn", *dims, group, Norm("norm", config.rms_norm_eps), tuple(map(Linear, projections)))
+
+    def compute(self, weights: Weights, x: torch.Tensor, batch: Batch, residual: torch.Tensor | None = None) -> Any:
+        mixed, z, b, a = self._project(weights, batch.packed(x))
+        heads, sequences = b.shape[-1], batch.sequences()
+        conv = weights.child("conv1d").matrix()
+        taps: Any = conv.weight
+        history, state = batch.states(x, (len(taps), taps.shape[-1]), (heads, self.value_dim, self.key_dim))
+        mixed = run(sb.causal_conv1d, mixed, taps[:, 0], history, bias=conv.bias, activation="silu", **sequences)
+
+        qk, v = mixed.split_with_sizes([len(taps) - heads * self.value_dim, heads * self.value_dim], -1)
+        q, k = qk.unflatten(-1, (2, -1, self.key_dim)).unbind(-3)
+        gates = {"a_log": weights.tensor("A_log"), "dt_bias": weights.tensor("dt_bias")}
+        rule = sb.gdn_prefill if batch.chunked else sb.gdn_decode
+        out = run(rule, q, k, v.unflatten(-1, (heads, -1)), a, b, state, **gates, **sequences)
+        out = self.norm(weights, out.view(z.shape), z)
+        return self.output.finish(weights, out.view(*x.shape[:-1], heads * self.value_dim), residual)
+
+    def _project(self, weights: Weights, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        """q, k and v side by side; the output's gate, by head; and the raw step size and decay."""
+        if len(self.projections) == 4:
+            mixed, z = project(weights, self.projections[:2], x)
+            return mixed, z.unflatten(-1, (-1, self.value_dim)), *project(weights, self.projections[2:], x)
+
+        wide, narrow = project(weights, self.projections, x)
+        sizes = [self.key_dim] * 2 + [self.group * self.value_dim] * 2
+        *parts, z = wide.unflatten(-1, (-1, sum(sizes))).split_with_sizes(sizes, -1)
+        heads, start = z.shape[-2], 0
+        mixed = x.new_empty(*x.shape[:-1], heads * sum(sizes[:3]))
+        for part, size in zip(parts, sizes, strict=False):
+            mixed.narrow(-1, start, heads * size).view_as(part).copy_(part)
+            start += heads * size
+        b, a = narrow.unflatten(-1, (heads, 2, -1)).movedim(-2, 0).flatten(-2)
+        return mixed, z.unflatten(-1, (-1, self.value_dim)), b, a

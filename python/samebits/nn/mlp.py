@@ -1,0 +1,121 @@
+"""The dense MLP, and the mixture of experts."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+
+import samebits as sb
+from samebits.nn.batch import Batch
+from samebits.nn.gradients import run
+from samebits.nn.parts import Activation, Body, Linear, Part, add, project_gated, rows_of
+from samebits.nn.settings import gated_activation
+from samebits.nn.weights import Matrix, Weights
+from samebits.ops.options import is_gated
+
+
+@dataclass(frozen=True)
+class Mlp(Body):
+    """Attributes:
+    activation: A kind of `sb.activation`. One that is not gated applies to the first projection alone.
+    projections: To the gates and to the up values, or one to all that the activation takes.
+    """
+
+    activation: Activation = "swiglu"
+    _: KW_ONLY
+    projections: tuple[Linear, ...] = Linear("gate_proj"), Linear("up_proj")
+    output: Linear = Linear("down_proj")
+
+    @classmethod
+    def of(cls, config: Any, name: str = "mlp", **fields: Any) -> "Mlp":
+        """Llama's, with these fields changed."""
+        return cls(name, gated_activation(config.hidden_act), **fields)
+
+    def compute(self, weights: Weights, x: torch.Tensor, batch: Batch, residual: torch.Tensor | None = None) -> Any:
+        first, *others = self.projections
+        if others and is_gated(self.activation):
+            hidden = project_gated(weights, self.projections, x, self.activation)
+        else:
+            hidden = first(weights, x, self.activation)
+            for other in others:
+                hidden = hidden * other(weights, x)
+        return self.output.finish(weights, hidden, residual)
+
+
+@dataclass(frozen=True)
+class Router(Part):
+    """The fields are the options of `sb.route`, and `bias` is the name of its tensor."""
+
+    top_k: int
+    _: KW_ONLY
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    bias: str | None = None
+    groups: int = 1
+    top_groups: int = 1
+
+    def compute(self, weights: Weights, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The logits, and the chosen experts' weights and ids. In BF16, many tokens' logits would tie."""
+        matrix = weights.matrix()
+        weight: Any = matrix.weight
+        if isinstance(weight, torch.Tensor):
+            weight = weight.to(x.dtype)  # transformers holds GLM's in FP32
+        logits = run(sb.gemm, rows_of(x), weight, bias=matrix.bias, out_dtype=torch.float32)
+        options = {"scoring": self.scoring, "normalize": self.normalize, "scale": self.scale}
+        bias = weights.tensor(self.bias) if self.bias else None
+        chosen = run(sb.route, logits, self.top_k, bias=bias, groups=self.groups, top_groups=self.top_groups, **options)
+        return logits, *chosen
+
+
+@dataclass(frozen=True)
+class Experts(Part):
+    """Its matrices are `gate_up_proj` and `down_proj`. If `transposed`, 16-bit ones are stored as `[E, K, N]`."""
+
+    activation: Activation = "swiglu"
+    transposed: bool = False
+
+    def compute(
+        self,
+        weights: Weights,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        shares: torch.Tensor,
+        out_dtype: torch.dtype | None = None,
+    ) -> Any:
+        up, down = weights.matrix("gate_up_proj"), weights.matrix("down_proj")
+        operands = (w.mT if self.transposed and isinstance(w, torch.Tensor) else w for w in (up.weight, down.weight))
+        options = {"gate_up_bias": up.bias, "down_bias": down.bias, "hidden_scale": down.input_scale}
+        out_dtype = out_dtype or x.dtype
+        return run(_moe, x, up, *operands, ids, shares, activation=self.activation, out_dtype=out_dtype, **options)
+
+
+def _moe(x: torch.Tensor, up: Matrix, *args: Any, **options: Any) -> Any:
+    return sb.moe(up.input(x), *args, **options)
+
+
+@dataclass(frozen=True)
+class Moe(Body):
+    """Every token also goes through `shared`, whose result the sigmoid of `shared_gate` multiplies."""
+
+    router: Router
+    experts: Experts
+    shared: Mlp | None = None
+    shared_gate: Linear | None = None
+
+    @classmethod
+    def of(cls, config: Any, shared: Mlp | None = None, shared_gate: Linear | None = None, **routing: Any) -> "Moe":
+        """Mixtral's, with these fields of its router changed."""
+        experts = Experts("experts", gated_activation(config.hidden_act))
+        return cls("mlp", Router("gate", config.num_experts_per_tok, **routing), experts, shared, shared_gate)
+
+    def compute(self, weights: Weights, x: torch.Tensor, batch: Batch, residual: torch.Tensor | None = None) -> Any:
+        rows = rows_of(x)
+        _, shares, ids = self.router(weights, rows)
+        out = self.experts(weights, rows, ids, shares, out_dtype=torch.float32)
+        if self.shared and self.shared_gate:
+            gate = self.shared_gate(weights, rows, "sigmoid", out_dtype=torch.float32)
+            out = out + gate * self.shared(weights, rows, batch)
+        elif self.shared:
+            out = self.shared(weights, rows, batch, out)
+        return add(out.view(x.shape), residual)
