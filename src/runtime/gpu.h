@@ -55,7 +55,7 @@ class Gpu {
   [[nodiscard]] Function function(const auto& config) const { return find(KernelKey(config)); }
 
   /// Launches a kernel whose one argument is `*params`. It may start while the stream's previous kernel drains, so
-  /// every kernel calls `ptx::wait_for_prior_grid()` before it writes to global memory or relies on what is there.
+  /// every kernel calls `ptx::pdl_wait()` before it writes to global memory or relies on what is there.
   void launch(Function function, const LaunchShape& shape, const void* params) const;
 
   /// How many clusters of that launch can run at once. A cluster needs SMs that lie together, and chips differ.

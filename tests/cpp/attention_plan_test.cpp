@@ -52,9 +52,9 @@ std::vector<std::vector<Work>> deal(const Problem& problem, const Route& route, 
   const int workers = plan.launch.blocks / plan.launch.cluster;
   std::vector<std::vector<Work>> dealt(workers);
   for (int worker = 0; worker < workers; ++worker) {
-    for (int round = 0; core::dealt_item(round, worker, workers) < plan.grid.items; ++round) {
+    for (int round = 0; core::serpentine_item(round, worker, workers) < plan.grid.items; ++round) {
       for (int rank = 0; rank < plan.launch.cluster; ++rank) {
-        const auto item = static_cast<int>(core::dealt_item(round, worker, workers));
+        const auto item = static_cast<int>(core::serpentine_item(round, worker, workers));
         const Sequence sequence = problem.sequences[plan.grid.batch_of(item)];
         dealt[worker].push_back(plan.grid.work(sequence, route.heads, item, plan.launch.cluster, rank));
       }
@@ -185,7 +185,7 @@ TEST(AttentionGrid, ReachesTheLastOfTheMostRows) {
   const Route way = route(problem);
   const Tactic chosen = plan(problem, way, {}, h100);
   EXPECT_EQ(chosen.grid.work(problem.sequences[batch - 1], way.heads, batch - 1, 1, 0).q_batch, batch - 1);
-  EXPECT_GE(core::dealt_item(batch / h100.sms + 1, 0, h100.sms), batch);
+  EXPECT_GE(core::serpentine_item(batch / h100.sms + 1, 0, h100.sms), batch);
 }
 
 TEST(AttentionQueue, GivesEveryRowOnceWithAllOfItsKeys) {

@@ -185,7 +185,7 @@ TEST(AttentionSm100, OnlyUnmaskedTilesOnSm103TakeTheFusedMaximumAndNoBitChanges)
     chip.fused_loads = 0;
     Result result = attend(arch, in.q.view(), slice(in.k.view(), 1, 0, keys), slice(in.v.view(), 1, 0, keys),
                            {.causal = true, .scale = scale});
-    return std::pair(std::move(result.out.bytes), chip.fused_loads / (core::tensor_lanes * key_tile / 32));
+    return std::pair(std::move(result.out.bytes), chip.fused_loads / (core::tmem_lanes * key_tile / 32));
   };
   const auto [fused, fused_tiles] = run("sm_103a", 500, 0.1F);
   EXPECT_EQ(fused_tiles, 3);  // of 4
@@ -228,7 +228,7 @@ TEST(AttentionSm100, EveryShapeFitsBothMemories) {
     for (c.qk_dim = 32; c.qk_dim <= 128; c.qk_dim += 32) {
       for (c.v_dim = 64; c.v_dim <= 128; c.v_dim += 64) {
         EXPECT_LE(c.shared().bytes, 1024 * c.shared_kib) << kernel_of(c).name;
-        EXPECT_LE(c.columns(), core::tensor_columns) << kernel_of(c).name;
+        EXPECT_LE(c.columns(), core::tmem_columns) << kernel_of(c).name;
       }
     }
   }

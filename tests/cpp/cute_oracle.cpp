@@ -54,7 +54,7 @@ void operand() {
   const u64 first = UMMA::make_umma_desc<Order>(
       cute::local_tile(tensor, cute::Shape<Int<mn>, Int<step_k>>{}, cute::make_coord(0, 0)));
   for (int step = 0; step < k / step_k; ++step) {
-    const core::SharedDescriptor ours = k_major ? core::along_rows<Tile>(0, step) : core::down_columns<Tile>(0, step);
+    const core::SharedDescriptor ours = k_major ? core::k_major<Tile>(0, step) : core::mn_major<Tile>(0, step);
     report(k_major ? "along_rows" : "down_columns", ours.bits(), first + offset(0, step * step_k) / 16);
   }
   for (int i = 0; i < mn; i += 7) {
@@ -87,7 +87,7 @@ void fragment() {
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 32; ++i) {
       const u64 bit = Load::ValID{}(Load::DstLayout{}(lane, 32 * i));
-      report("fragment", core::tensor_offset(lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2), bit / 32);
+      report("fragment", core::tmem_offset(lane / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2), bit / 32);
     }
   }
 }

@@ -64,7 +64,7 @@ std::vector<Tile> run(const ops::gemm::sm90::Tactic& plan, bool queued, const Cl
   struct Cluster {
     int size;
     int index;
-    int turn = 0;
+    int iteration = 0;
     int item = 0;
   };
   const Schedule& schedule = plan.schedule;
@@ -77,17 +77,17 @@ std::vector<Tile> run(const ops::gemm::sm90::Tactic& plan, bool queued, const Cl
   for (int counter = 0; !running.empty();) {
     const auto cluster = running.begin() + random(0, static_cast<int>(running.size()) - 1);
     const ClusterSet& cluster_set = schedule.cluster_set(cluster->size);
-    if (!queued) cluster->item = cluster_set.fixed_item(cluster->index, cluster->turn);
-    if (queued && cluster_set.part(cluster->turn) == 0) cluster->item = counter++;
+    if (!queued) cluster->item = cluster_set.fixed_item(cluster->index, cluster->iteration);
+    if (queued && cluster_set.part(cluster->iteration) == 0) cluster->item = counter++;
     if (cluster->item >= schedule.items) {
       running.erase(cluster);
       continue;
     }
     for (int rank = 0; rank < cluster->size; ++rank) {
-      tiles.push_back(schedule.tile(schedule.dense_item(cluster->item), cluster_set.place(rank, cluster->turn),
+      tiles.push_back(schedule.tile(schedule.dense_item(cluster->item), cluster_set.place(rank, cluster->iteration),
                                     {plan.config.block_m, plan.config.block_n}, 0));
     }
-    ++cluster->turn;
+    ++cluster->iteration;
   }
   return tiles;
 }
@@ -150,7 +150,7 @@ TEST(GemmPlan, CoversEveryItemOfAGroupOnce) {
     schedule.columns = core::Divisor(columns);
     std::set<std::pair<int, int>> seen;
     for (int index = 0; index < rows * columns; ++index) {
-      const auto [row, column] = schedule.group_cell(index, rows);
+      const auto [row, column] = schedule.group_coord(index, rows);
       ASSERT_TRUE(row >= 0 && row < rows && column >= 0 && column < columns && seen.emplace(row, column).second);
     }
   }

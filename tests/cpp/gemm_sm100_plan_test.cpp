@@ -111,7 +111,7 @@ TEST(Sm100Plan, EveryKindHasATileThatFits) {
       features.b_transposed = (options & 2) != 0 && is_16_bit(b);
       features.row_scales = (options & 4) != 0;
       if ((options & 8) != 0) features.activation = ActivationKind::swiglu;
-      if ((options & 16) != 0) features.out_format = features.dequantized() ? mxfp8 : fp8_1x128;
+      if ((options & 16) != 0) features.out_format = features.dequantizes() ? mxfp8 : fp8_1x128;
       const ops::gemm::Blocks tiles = sm100::blocks(features, pair_size);
       ASSERT_GT(tiles.count, 0);
       for (const ops::gemm::Block tile : tiles.span()) {
@@ -122,8 +122,7 @@ TEST(Sm100Plan, EveryKindHasATileThatFits) {
         // A second block on the SM could wait for ever for tensor memory that its pair's other half holds up.
         const bool fits_once = c.shared().bytes <= 1024 * small_b200.arch->shared_kib &&
                                2 * c.shared().bytes > 1024 * small_b200.arch->shared_kib;
-        ASSERT_TRUE(c.mma().valid() && aligned && fits_once && c.stages() > 2 &&
-                    c.tensor_columns() <= core::tensor_columns)
+        ASSERT_TRUE(c.mma().valid() && aligned && fits_once && c.stages() > 2 && c.tmem_columns() <= core::tmem_columns)
             << kernel_of(c).name;
       }
     }

@@ -200,7 +200,7 @@ TEST_P(GemmSm100, HasTheCpusBits) {
 TEST(GemmSm100Barriers, EveryTileIsDoneOnceUnderAnyMixAndScheduler) {
   Random random;
   chip.takeovers = 0;
-  // The narrow variants are alone and paired, with preparers and without.
+  // The narrow variants are alone and paired, with transform warps and without.
   for (const sm100::Config& config : sm100::variants) {
     if (config.gemm.block_n > 64) continue;
     for (const Mix mix : mixes(config)) {
@@ -215,7 +215,7 @@ TEST(GemmSm100Barriers, EveryTileIsDoneOnceUnderAnyMixAndScheduler) {
 /// kernel has every role, and runs in clusters of 4 and of 2.
 std::string fault_with(Barrier planted, int (*count)(int)) {
   constexpr sm100::Config config = *std::ranges::find_if(
-      sm100::variants, [](const sm100::Config& c) { return c.paired() && c.prepared() && c.gemm.block_n == 64; });
+      sm100::variants, [](const sm100::Config& c) { return c.paired() && c.transforms() && c.gemm.block_n == 64; });
   Random random;
   const Call call(config, random, 1, 512, 128, 256);
   const std::vector<u8> expected = call.on_cpu();
@@ -237,13 +237,13 @@ std::string fault_with(Barrier planted, int (*count)(int)) {
 }
 
 TEST(GemmSm100Barriers, APlantedCountIsCaught) {
-  EXPECT_EQ(fault_with(Barrier::consumed, [](int right) { return right; }), "");
+  EXPECT_EQ(fault_with(Barrier::empty, [](int right) { return right; }), "");
   // The count of one cluster shape in the other: the preferred one's hangs, and the fallback's frees a stage early.
-  EXPECT_EQ(fault_with(Barrier::consumed, [](int) { return 2; }), "deadlock");
-  EXPECT_NE(fault_with(Barrier::consumed, [](int) { return 1; }), "");
+  EXPECT_EQ(fault_with(Barrier::empty, [](int) { return 2; }), "deadlock");
+  EXPECT_NE(fault_with(Barrier::empty, [](int) { return 1; }), "");
   // A pair's count without its second block.
-  EXPECT_NE(fault_with(Barrier::prepared, [](int right) { return right / 2; }), "");
-  EXPECT_NE(fault_with(Barrier::drained, [](int right) { return right / 2; }), "");
+  EXPECT_NE(fault_with(Barrier::transformed, [](int right) { return right / 2; }), "");
+  EXPECT_NE(fault_with(Barrier::tmem_empty, [](int right) { return right / 2; }), "");
   for (int kind = 0; kind < sm100::barrier_kinds; ++kind) {
     EXPECT_NE(fault_with(static_cast<Barrier>(kind), [](int right) { return right + 1; }), "") << kind;
   }

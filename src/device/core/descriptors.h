@@ -1,18 +1,18 @@
-// How tcgen05 is told where its operands lie and what to do with them. Wrong bits compile silently, so this is plain
-// arithmetic that the host holds to CuTe's.
+// The shared-memory and instruction descriptors of tcgen05.mma (UMMA). Wrong bits compile silently, so this is plain
+// arithmetic, which a test on the host compares with CuTe's.
 #pragma once
 
 #include "device/core/layout.h"
 
 namespace samebits::core {
 
-/// Tensor memory has 128 lanes of 512 columns of 32 bits. Warp w reaches the 32 lanes from 32 (w % 4).
-inline constexpr int tensor_lanes = 128;
-inline constexpr int tensor_columns = 512;
+/// Tensor memory (TMEM) has 128 lanes of 512 columns of 32 bits. Warp w reaches the 32 lanes from 32 (w % 4).
+inline constexpr int tmem_lanes = 128;
+inline constexpr int tmem_columns = 512;
 
-constexpr u32 tensor_offset(u32 lane, u32 column) { return lane << 16 | column; }
+constexpr u32 tmem_offset(u32 lane, u32 column) { return lane << 16 | column; }
 
-/// What must be allocated to have `columns`.
+/// TMEM is allocated in powers of 2, from 32 columns up.
 constexpr int allocated_columns(int columns) {
   int allocated = 32;
   while (allocated < columns) allocated *= 2;
@@ -34,22 +34,22 @@ struct SharedDescriptor {
   [[nodiscard]] constexpr u64 bits() const { return u64{high} << 32 | low; }
 };
 
-/// Step `step` of a product that sums along the rows of the tile at `address`: a K-major operand.
+/// The operand for MMA step `step` of the tile at `address`, whose rows run along K.
 template <TileShape Shape>
-constexpr SharedDescriptor along_rows(u32 address, int step) {
+constexpr SharedDescriptor k_major(u32 address, int step) {
   constexpr u32 width = Shape.panel_row_bytes();
   return SharedDescriptor::of(address, offset_in<Shape>(0, step * mma_step_bytes), 16, 8 * width, width);
 }
 
-/// Step `step` of a product that sums down its columns: an MN-major operand, of a 16-bit or an FP8 type.
+/// The same for a transposed tile, whose columns run along K. Its type is a 16-bit or an FP8 one.
 template <TileShape Shape>
-constexpr SharedDescriptor down_columns(u32 address, int step) {
+constexpr SharedDescriptor mn_major(u32 address, int step) {
   constexpr u32 width = Shape.panel_row_bytes();
   return SharedDescriptor::of(address, offset_in<Shape>(step * mma_step_bytes / size_of(Shape.dtype), 0),
                               Shape.panels() > 1 ? Shape.panel_bytes() : 0, 8 * width, width);
 }
 
-/// One-byte block scales reach tensor memory in tiles of 128 rows by 4 scales, which take 4 columns there.
+/// One-byte block scales reach TMEM in tiles of 128 rows by 4 scales, which take 4 columns there.
 inline constexpr int scale_tile_rows = 128;
 inline constexpr int scale_tile_bytes = 4 * scale_tile_rows;
 inline constexpr int scale_tile_columns = 4;
@@ -57,14 +57,14 @@ inline constexpr int scale_tile_columns = 4;
 /// Where the word with a row's 4 scales lies in its tile.
 constexpr u32 scale_word_offset(u32 row) { return row % 32 * 16 + row / 32 * 4; }
 
-/// The tile at `address`, as the source of a copy to tensor memory. It is 16 bytes wide, so only its stride counts.
+/// The tile at `address`, as the source of a copy to TMEM. It is 16 bytes wide, so only its stride counts.
 constexpr SharedDescriptor scale_tile(u32 address) { return SharedDescriptor::of(address, 0, 16, 128, 0); }
 
 /// The instruction's `.kind`. The last three apply block scales.
 enum class MmaKind : u8 { f16, f8, mxf8, mxf4, nvf4 };
 
-/// d[m × n] (+)= a[m × K] · b[n × K]ᵀ in FP32, where K is 32 bytes of elements. With m = 256 a pair of blocks does it:
-/// each holds 128 rows of `a` and of `d`, and half of the rows of `b`.
+/// d[m × n] (+)= a[m × K] · b[n × K]ᵀ in FP32, where K is 32 bytes of elements. With m = 256 a CTA pair does it (2-SM
+/// MMA): each holds 128 rows of `a` and of `d`, and half of the rows of `b`.
 struct Mma {
   MmaKind kind;
   DType a;

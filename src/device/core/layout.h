@@ -14,11 +14,11 @@ inline constexpr int warpgroup_threads = warpgroup_warps * warp_threads;
 inline constexpr int warp_rows = 16;
 inline constexpr int warpgroup_rows = warpgroup_warps * warp_rows;
 
-/// Bytes of each row that one tensor-core step consumes.
+/// The bytes of K that one MMA instruction, a *step*, consumes from each row.
 inline constexpr int mma_step_bytes = 32;
 
-/// A matrix stored as TMA and wgmma want it: cut into equal panels, at most 128 bytes wide, one after another.
-/// Within each 8 rows of a panel the 16-byte chunks are swizzled, so that no access pattern has bank conflicts.
+/// A matrix stored as TMA and wgmma want it. Its columns are cut into equal *panels*, one swizzle atom (at most 128
+/// bytes) wide, which lie one after another. The 16-byte chunks of each 8 rows are swizzled against bank conflicts.
 struct TileShape {
   DType dtype;
   int rows;

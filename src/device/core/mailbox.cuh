@@ -5,7 +5,7 @@
 
 namespace samebits::core {
 
-/// Passes small messages from one warp to others of its block, in order.
+/// A ring whose stages are small messages, such as work tiles. One warp sends them to others of its block, in order.
 template <class Message, int Slots = mailbox_slots>
 class Mailbox {
  public:

@@ -1,11 +1,11 @@
-// The order in which persistent blocks take their work. No result depends on it.
+// Rasterization: the order in which persistent blocks take their work. No result depends on it.
 #pragma once
 
 #include "common/base.h"
 
 namespace samebits::core {
 
-/// Divides numbers under 2^31 by a constant, with a multiplication.
+/// Divides numbers under 2^31 by a constant, with a multiplication, as CUTLASS's FastDivmod does.
 class Divisor {
  public:
   constexpr Divisor() = default;
@@ -26,25 +26,25 @@ class Divisor {
   int shift_ = 31;
 };
 
-struct Cell {
+struct Coord {
   int row;
   int column;
 };
 
-/// Visits a grid in bands of rows, column by column within a band, so that blocks running together share data in L2.
-/// Bands run in alternate directions: each starts where the last one ended, and the final one runs towards column 0.
-class BandOrder {
+/// A swizzled order that visits a grid in *bands* of rows, each column by column, so that concurrent blocks share data
+/// in L2. Bands alternate in direction: each starts where the last ended, and the final one runs towards column 0.
+class RasterOrder {
  public:
-  constexpr BandOrder() = default;
+  constexpr RasterOrder() = default;
   /// The rows are shared out evenly, at most `max_band_rows` to a band.
-  constexpr BandOrder(int rows, int columns, int max_band_rows)
+  constexpr RasterOrder(int rows, int columns, int max_band_rows)
       : columns_(columns),
         band_rows_(static_cast<int>(ceil_div<i64>(rows, ceil_div<i64>(rows, max_band_rows)))),
         last_band_((rows - 1) / band_rows_.value()),
         last_band_rows_(rows - last_band_ * band_rows_.value()),
         band_cells_(band_rows_.value() * columns) {}
 
-  [[nodiscard]] constexpr Cell operator[](int index) const {
+  [[nodiscard]] constexpr Coord operator[](int index) const {
     const int band = band_cells_.quotient(index);
     const int within = index - band * band_cells_.value();
     const Divisor rows = band == last_band_ ? last_band_rows_ : band_rows_;
@@ -61,9 +61,9 @@ class BandOrder {
   Divisor band_cells_;
 };
 
-/// The item that `worker` takes in `round`. Rounds are dealt in alternate directions, so that where the items' costs
-/// rise or fall steadily, every worker's total comes out the same.
-constexpr i64 dealt_item(int round, int worker, int workers) {
+/// The item that `worker` takes in `round`. Rounds run in alternate directions, so that where the items' costs rise or
+/// fall steadily, every worker's total comes out the same.
+constexpr i64 serpentine_item(int round, int worker, int workers) {
   return i64{round} * workers + ((round & 1) == 0 ? worker : workers - 1 - worker);
 }
 

@@ -1,4 +1,4 @@
-// A ring of shared-memory stages together with its barriers. Each role walks its own copy.
+// A producer/consumer pipeline: a ring of shared-memory stages with full and empty mbarriers. Each role has its copy.
 #pragma once
 
 #include "device/core/roles.cuh"
@@ -44,7 +44,7 @@ class Ring {
   SB_INLINE void fill(int bytes, Issue issue) {
     wait_until_empty();
     if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expecting(full_barrier(), bytes);
+      ptx::mbarrier_arrive_expect_tx(full_barrier(), bytes);
       issue(full_barrier());
     }
     advance();
@@ -56,7 +56,7 @@ class Ring {
     if (ptx::elect_one()) ptx::mbarrier_arrive(full_barrier());
   }
 
-  /// Other blocks arrive at this block's barriers, so it must not exit before they are done.
+  /// The producer's tail. Other blocks arrive at this block's barriers, so it must not exit before they are done.
   SB_INLINE void drain() {
 #pragma unroll 1
     for (int i = 0; i < Stages; ++i, advance()) wait_until_empty();

@@ -17,16 +17,10 @@ SB_INLINE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
 
 SB_INLINE int warp_index() { return uniform(static_cast<int>(threadIdx.x / warp_threads)); }
 
-/// In this order, the next kernel can read at its start whatever was written before this one.
-SB_INLINE void follow_prior_grid() {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
-}
-
-/// Runs `set_up()` in every thread while the previous kernel drains. Then it runs `produce(warp)` in the first
+/// Runs `set_up()` in every thread while the previous kernel drains (PDL). Then it runs `produce(warp)` in the first
 /// `ProducerWarps` warps and `consume(warp)` in each consumer warp, both numbered from 0. `set_up` initializes
-/// barriers, and must not touch global memory. Until a role has waited for the previous kernel, it writes
-/// nothing there and relies on nothing that it reads.
+/// barriers, and must not touch global memory. Until a role has called `pdl_wait`, it writes nothing there and relies
+/// on nothing that it reads.
 template <int ProducerWarps, int Consumers, int ConsumerRegisters, int BlocksPerSm = 1, class SetUp, class Produce,
           class Consume>
 SB_INLINE void start_roles(SetUp set_up, Produce produce, Consume consume) {
@@ -44,10 +38,10 @@ SB_INLINE void start_roles(SetUp set_up, Produce produce, Consume consume) {
   }
   const int warp = warp_index();
   if (warp < warpgroup_warps) {
-    if constexpr (trade_registers) ptx::shrink_registers<producer_registers>();
+    if constexpr (trade_registers) ptx::setmaxnreg_dec<producer_registers>();
     if (warp < ProducerWarps) produce(warp);
   } else {
-    if constexpr (trade_registers) ptx::grow_registers<ConsumerRegisters>();
+    if constexpr (trade_registers) ptx::setmaxnreg_inc<ConsumerRegisters>();
     consume(warp - warpgroup_warps);
   }
 }
@@ -57,7 +51,7 @@ template <int ProducerWarps, int Consumers, int ConsumerRegisters, class SetUp, 
 SB_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
   const auto following = [](auto& role) {
     return [&](int warp) {
-      follow_prior_grid();
+      ptx::pdl_wait_and_launch_dependents();
       role(warp);
     };
   };

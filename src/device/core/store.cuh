@@ -1,4 +1,4 @@
-// Writes a warp's 16 rows of FP32 sums to global memory, rounded to the output's type.
+// Writes a warp's 16 rows of FP32 accumulators (*sums*) to global memory, rounded to the output's type.
 #pragma once
 
 #include "device/core/layout.h"
@@ -16,7 +16,7 @@ SB_INLINE float read_float(const Vector& vector, i64 i) {
   return vector.dtype == DType::bf16 ? ptx::widen<DType::bf16>(bits) : ptx::widen<DType::f16>(bits);
 }
 
-/// Two values in the low byte, in E2M1.
+/// Packs two values into the low byte, in E2M1.
 SB_INLINE u32 pack_fp4_pair(float low, float high) {
   return ptx::pack_e2m1([&](int i) { return i == 0 ? low : i == 1 ? high : 0.0F; });
 }
@@ -31,7 +31,7 @@ SB_INLINE void stage_panel(u32 address, const float* sums) {
     for (int column = 0; column < Panel.columns; column += 16, sums += 8) {
       const u32 words[4] = {ptx::pack_pair<type>(sums[0], sums[1]), ptx::pack_pair<type>(sums[2], sums[3]),
                             ptx::pack_pair<type>(sums[4], sums[5]), ptx::pack_pair<type>(sums[6], sums[7])};
-      ptx::store_matrices(address + offset_in<Panel>(lane % 16, 2 * column + lane / 16 * 16), words);
+      ptx::stmatrix(address + offset_in<Panel>(lane % 16, 2 * column + lane / 16 * 16), words);
     }
   } else {
 #pragma unroll
@@ -52,7 +52,7 @@ SB_INLINE void stage_panel(u32 address, const float* sums) {
 /// Waits until the warp's staging memory is free again. A block must not exit before that.
 template <int PendingPanels = 0>
 SB_INLINE void wait_for_staging() {
-  if (ptx::elect_one()) ptx::wait_for_store_reads<PendingPanels>();
+  if (ptx::elect_one()) ptx::tma_store_wait_read<PendingPanels>();
   __syncwarp();
 }
 
@@ -80,7 +80,7 @@ SB_INLINE void send_by_tma(u32 buffer, const TensorMap& map, ptx::Coordinates or
   origin.axis[3] += column;
   if (ptx::elect_one()) {
     ptx::tma_store(map, origin, buffer);
-    ptx::commit_stores();
+    ptx::tma_store_commit();
   }
 }
 

@@ -1,4 +1,4 @@
-// Tiles in shared memory. Their loads and descriptors follow from their shape.
+// Tiles in shared memory. Their TMA loads and wgmma descriptors follow from their shape.
 #pragma once
 
 #include "device/core/layout.h"
@@ -9,7 +9,7 @@
 
 namespace samebits::core {
 
-/// The blocks of a cluster that need the same tile. Each loads one slice of its rows for all of them.
+/// The blocks of a cluster that need the same tile. Each loads one slice of its rows, and multicasts it to all.
 struct Sharers {
   int count = 1;
   int index = 0;  // this block's place among them
@@ -17,7 +17,7 @@ struct Sharers {
 };
 
 template <TileShape Shape>
-struct Tile {
+struct SharedTile {
   u32 address;
 
   /// Starts the load of this block's slice, which is the tensor map's box. The tile's rows run along `RowAxis`. A
@@ -38,7 +38,8 @@ struct Tile {
 
   /// Brings a tile that is one box tall into L2, under a `ptx::l2_policy`.
   static SB_INLINE void prefetch(const TensorMap& map, ptx::Coordinates origin, u64 policy) {
-    Tile{}.for_each_panel<0>(origin, 0, [&](u32 /*to*/, ptx::Coordinates at) { ptx::tma_prefetch(map, at, policy); });
+    SharedTile{}.for_each_panel<0>(origin, 0,
+                                   [&](u32 /*to*/, ptx::Coordinates at) { ptx::tma_prefetch(map, at, policy); });
   }
 
   /// Starts the load of all `slices`, for this block alone.
@@ -56,15 +57,15 @@ struct Tile {
   }
 
   /// The rows from `row` on, a multiple of 8, as a tile that serves as an operand.
-  [[nodiscard]] SB_INLINE Tile from_row(int row) const { return {address + row * Shape.panel_row_bytes()}; }
+  [[nodiscard]] SB_INLINE SharedTile from_row(int row) const { return {address + row * Shape.panel_row_bytes()}; }
 
-  /// Step `step` of a product that sums along the rows.
-  [[nodiscard]] SB_INLINE ptx::Descriptor along_rows(int step) const {
+  /// The operand for MMA step `step`, where the tile's rows run along K.
+  [[nodiscard]] SB_INLINE ptx::Descriptor k_major(int step) const {
     return descriptor(offset_in<Shape>(0, step * mma_step_bytes), 16);
   }
 
-  /// Step `step` of a product that sums down the columns: a transposed operand, for 16-bit types only.
-  [[nodiscard]] SB_INLINE ptx::Descriptor down_columns(int step) const {
+  /// The same for a transposed tile, whose columns run along K. Only 16-bit types allow it.
+  [[nodiscard]] SB_INLINE ptx::Descriptor mn_major(int step) const {
     return descriptor(offset_in<Shape>(step * mma_step_bytes / size_of(Shape.dtype), 0), Shape.panel_bytes());
   }
 

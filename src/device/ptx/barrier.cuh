@@ -1,4 +1,4 @@
-// Transaction barriers in shared memory. Every shared address is a 32-bit integer: NVRTC would hold a pointer in 64.
+// Transaction barriers (mbarriers). Every shared address is a 32-bit integer: NVRTC would hold a pointer in 64.
 #pragma once
 
 #include "device/ptx/grid.cuh"
@@ -26,7 +26,7 @@ SB_INLINE void mbarrier_arrive_at(u32 barrier, u32 rank) {
 }
 
 /// Writes a word to `address` in the cluster's block `rank`, and counts its 4 bytes at that block's `barrier`.
-SB_INLINE void send_word(u32 address, u32 word, u32 barrier, u32 rank) {
+SB_INLINE void dsmem_store_word(u32 address, u32 word, u32 barrier, u32 rank) {
   asm volatile(
       "{ .reg .b32 to, signal; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 signal, %2, %3;"
       "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [signal]; }" ::"r"(address),
@@ -35,7 +35,7 @@ SB_INLINE void send_word(u32 address, u32 word, u32 barrier, u32 rank) {
 }
 
 /// Arrives, and holds the phase open until copies have delivered `bytes`.
-SB_INLINE void mbarrier_arrive_expecting(u32 barrier, int bytes) {
+SB_INLINE void mbarrier_arrive_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 

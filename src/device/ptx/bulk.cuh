@@ -10,7 +10,7 @@ SB_INLINE void bulk_store(void* to, u32 from, int bytes) {
                : "memory");
 }
 
-/// L2 is coherent, so this may come before `wait_for_prior_grid`.
+/// L2 is coherent, so this may come before `pdl_wait`.
 SB_INLINE void bulk_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

@@ -1,4 +1,4 @@
-// Reading the shared memory of other blocks in a cluster.
+// Distributed shared memory (DSMEM): access to the shared memory of other blocks in a cluster.
 #pragma once
 
 #include "device/ptx/grid.cuh"
@@ -15,7 +15,7 @@ SB_INLINE void cluster_share() {
 
 /// What block `rank` has in the place of this block's `*shared`. That block must not have ended.
 template <class T>
-SB_INLINE T load_from_block(const T* shared, int rank) {
+SB_INLINE T dsmem_load(const T* shared, int rank) {
   u32 address = static_cast<u32>(__cvta_generic_to_shared(shared));
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   if constexpr (sizeof(T) == 8) {
@@ -31,7 +31,7 @@ SB_INLINE T load_from_block(const T* shared, int rank) {
 
 /// Writes `value` in the place of `*shared` in block `rank`, and counts its bytes at that block's `barrier`.
 template <class T>
-SB_INLINE void send_to_block(T* shared, const T& value, u32 barrier, int rank) {
+SB_INLINE void dsmem_store(T* shared, const T& value, u32 barrier, int rank) {
   u32 address = static_cast<u32>(__cvta_generic_to_shared(shared));
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));

@@ -1,5 +1,4 @@
-// What Blackwell adds to clusters: hand-overs between blocks, loads that signal a pair's other block, and cluster
-// launch control.
+// What Blackwell adds to clusters: cheap fences, loads that signal a CTA pair, and cluster launch control (CLC).
 #pragma once
 
 #include "device/ptx/barrier.cuh"
@@ -11,7 +10,7 @@ namespace samebits::ptx {
 SB_INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 /// The same place in the shared memory of the cluster's block `rank`.
-SB_INLINE u32 address_in(u32 address, u32 rank) {
+SB_INLINE u32 mapa(u32 address, u32 rank) {
   u32 remote = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
@@ -25,7 +24,7 @@ SB_INLINE void release_to_cluster() {
   asm volatile("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
-/// `barrier` is `address_in` any block. The arrival itself orders nothing.
+/// `barrier` comes from `mapa`, and may lie in any block. The arrival itself orders nothing.
 SB_INLINE void arrive_in_cluster(u32 barrier) {
   asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -39,7 +38,7 @@ SB_INLINE void wait_in_cluster(u32 barrier, u32 parity) {
           : "memory");
 }
 
-/// As `tma_load`, but `barrier` may be `address_in` either block of this one's pair.
+/// As `tma_load`, but `barrier` may lie in either block of this one's pair.
 SB_INLINE void tma_load_for_pair(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -61,7 +60,7 @@ SB_INLINE void tma_load_for_pairs(u32 to, const TensorMap& map, Coordinates at, 
 
 /// Asks to cancel a cluster that has not started. Every block of this cluster gets 16 bytes at `reply`, which count at
 /// its `barrier`.
-SB_INLINE void try_cancel_cluster(u32 reply, u32 barrier) {
+SB_INLINE void clc_try_cancel(u32 reply, u32 barrier) {
 #define SB_CANCEL(TO) \
   "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes" TO ".b128 [%0], [%1];"
   if (cluster_size() > 1) {
@@ -72,7 +71,7 @@ SB_INLINE void try_cancel_cluster(u32 reply, u32 barrier) {
 }
 
 /// The `blockIdx.x` of the cancelled cluster's first block, or −1 if none was left.
-SB_INLINE int cancelled_block(u32 reply) {
+SB_INLINE int clc_cancelled_block(u32 reply) {
   int block = -1;
   asm volatile(
       "{ .reg .b128 reply; .reg .pred cancelled; ld.shared.b128 reply, [%1];\n"

@@ -1,4 +1,4 @@
-// Words that thread blocks pass to each other while they run.
+// Words in global memory that thread blocks pass to each other while they run.
 #pragma once
 
 #include "device/ptx/grid.cuh"
@@ -40,7 +40,7 @@ SB_INLINE void raise_flag(void* address, u32 word) {
   asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
 }
 
-/// Orders nothing.
+/// A relaxed load, which orders nothing.
 SB_INLINE u32 peek_at_flag(const void* address) {
   u32 word = 0;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address));
@@ -48,12 +48,12 @@ SB_INLINE u32 peek_at_flag(const void* address) {
 }
 
 /// Extends the order of this thread's ordinary accesses to global memory to its later bulk copies.
-SB_INLINE void fence_global_for_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+SB_INLINE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-/// Counts the turns of a loop that polls. In tests it turns a deadlock into a launch failure, after many seconds.
-class Patience {
+/// Counts the iterations of a spin loop. In tests it turns a deadlock into a launch failure, after many seconds.
+class SpinTimeout {
  public:
-  SB_INLINE void spend() {
+  SB_INLINE void tick() {
 #ifdef SAMEBITS_BOUNDED_WAITS
     if (++polls_ == 1 << 25) __trap();
 #endif

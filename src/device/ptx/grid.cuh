@@ -14,13 +14,21 @@ inline constexpr bool on_blackwell = true;
 inline constexpr bool on_blackwell = false;
 #endif
 
+// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream drains.
+
 /// Waits until the stream's previous kernel has ended and its writes are visible.
-SB_INLINE void wait_for_prior_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+SB_INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 /// Lets the stream's next kernel start its set-up as soon as an SM has room for it.
-SB_INLINE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+SB_INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-/// The live cluster: 1 and 0 in a launch without clusters.
+/// In this order, the next kernel can read at its start whatever was written before this one.
+SB_INLINE void pdl_wait_and_launch_dependents() {
+  pdl_wait();
+  pdl_launch_dependents();
+}
+
+/// The size and the rank in the cluster as it was launched, which are 1 and 0 in a launch without clusters.
 SB_INLINE int cluster_size() {
   int size = 0;
   asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
@@ -56,21 +64,21 @@ SB_INLINE bool elect_one() {
 }
 
 /// Waits at a named barrier until `threads` have synced or arrived there.
-SB_INLINE void barrier_sync(int id, int threads) {
+SB_INLINE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-SB_INLINE void barrier_arrive(int id, int threads) {
+SB_INLINE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 template <int Registers>
-SB_INLINE void shrink_registers() {
+SB_INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 template <int Registers>
-SB_INLINE void grow_registers() {
+SB_INLINE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 

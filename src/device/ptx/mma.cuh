@@ -1,4 +1,4 @@
-// One warp's matrix products, on blocks of 16 × 16 in registers.
+// One warp's matrix products (mma.sync), on blocks of 16 × 16 in registers.
 //
 // Lane 4r + c holds columns 2c and 2c + 1 of row r in each quarter of 8 × 8. The quarters come in the order upper left,
 // lower left, upper right, lower right: a word each of 16-bit elements, or two FP32 sums.
@@ -27,17 +27,9 @@ SB_INLINE void mma(float (&d)[8], const u32 (&a)[4], const u32 (&b)[4]) {
 }
 
 /// One quarter, transposed.
-SB_INLINE u32 transpose_quarter(u32 word) {
+SB_INLINE u32 movmatrix_trans(u32 word) {
   asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
   return word;
-}
-
-/// From shared memory. Lane 8i + r gives the address of row r of quarter i.
-SB_INLINE void load_quarters(u32 address, u32 (&words)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
 }
 
 }  // namespace samebits::ptx

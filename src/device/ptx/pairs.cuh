@@ -22,7 +22,7 @@ SB_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
 }
 
 /// The low (0) or high value of a pair in both halves. As an operand of the above, it costs no instruction.
-SB_INLINE u32 twice(u32 pair, int half) {
+SB_INLINE u32 broadcast_half(u32 pair, int half) {
   u32 both = 0;
   if (half == 0) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(both) : "r"(pair));
   if (half == 1) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(both) : "r"(pair));

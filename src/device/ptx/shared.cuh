@@ -95,7 +95,7 @@ SB_INLINE void load_u32x4(u32 address, u32 (&words)[4]) {
 // Four matrices of 8 rows of 16 bytes. Lane 8i + r gives the address of row r of matrix i, and word i of lane 4r + c
 // is word c of that row.
 
-SB_INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
+SB_INLINE void stmatrix(u32 address, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
@@ -103,21 +103,21 @@ SB_INLINE void store_matrices(u32 address, const u32 (&words)[4]) {
 }
 
 /// Each matrix is transposed first, as 8 × 8 halves of a word.
-SB_INLINE void load_transposed_matrices(u32 address, u32 (&words)[4]) {
+SB_INLINE void ldmatrix_trans(u32 address, u32 (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");
 }
 
-SB_INLINE void store_transposed_matrices(u32 address, const u32 (&words)[4]) {
+SB_INLINE void stmatrix_trans(u32 address, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
-SB_INLINE void load_matrices(u32 address, u32 (&words)[4]) {
+SB_INLINE void ldmatrix(u32 address, u32 (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)

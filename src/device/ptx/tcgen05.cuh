@@ -1,7 +1,7 @@
-// Blackwell's tensor core, and the tensor memory that holds its sums.
+// Blackwell's tensor core, and the tensor memory (TMEM) that holds its accumulators.
 //
 // One thread issues products, copies and commits. A whole warp allocates, loads and stores. A kernel is `Paired` in all
-// of its instructions or in none. A pair is ranks 2i and 2i + 1 of a cluster, and the even one issues for both.
+// of its instructions or in none. A CTA pair is ranks 2i and 2i + 1 of a cluster, and the even one issues for both.
 #pragma once
 
 #include "device/core/descriptors.h"
@@ -16,33 +16,33 @@ namespace samebits::ptx {
 
 /// Writes the address of `columns` columns to the shared word at `slot`. The block allocates nothing after that.
 template <bool Paired>
-SB_INLINE void tensor_allocate(u32 slot, int columns) {
+SB_INLINE void tmem_alloc(u32 slot, int columns) {
   SB_BY_GROUP(Paired, "tcgen05.alloc", ".sync.aligned.shared::cta.b32 [%0], %1;", "r"(slot), "r"(columns))
   SB_BY_GROUP(Paired, "tcgen05.relinquish_alloc_permit", ".sync.aligned;", )
 }
 
 /// The warp that allocated must do this before the block exits.
 template <bool Paired>
-SB_INLINE void tensor_free(u32 address, int columns) {
+SB_INLINE void tmem_dealloc(u32 address, int columns) {
   SB_BY_GROUP(Paired, "tcgen05.dealloc", ".sync.aligned.b32 %0, %1;", "r"(address), "r"(columns))
 }
 
 /// Arrives once at `barrier` when all products and copies that this thread has issued are done.
 template <bool Paired>
-SB_INLINE void tensor_commit(u32 barrier) {
+SB_INLINE void tcgen05_commit(u32 barrier) {
   SB_BY_GROUP(Paired, "tcgen05.commit", ".mbarrier::arrive::one.shared::cluster.b64 [%0];", "r"(barrier))
 }
 
 /// The same, in each block of the mask `ranks`.
 template <bool Paired>
-SB_INLINE void tensor_commit(u32 barrier, u16 ranks) {
+SB_INLINE void tcgen05_commit(u32 barrier, u16 ranks) {
   SB_BY_GROUP(Paired, "tcgen05.commit", ".mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;",
               "r"(barrier), "h"(ranks))
 }
 
 /// Copies a `core::scale_tile` to 4 columns of every warp's lanes. In a pair, each block copies its own.
 template <bool Paired>
-SB_INLINE void tensor_copy_scales(u32 to, core::SharedDescriptor from) {
+SB_INLINE void tmem_copy_scales(u32 to, core::SharedDescriptor from) {
   SB_BY_GROUP(Paired, "tcgen05.cp", ".32x128b.warpx4 [%0], %1;", "r"(to), "l"(from.bits()))
 }
 
@@ -61,32 +61,32 @@ SB_INLINE void tensor_copy_scales(u32 to, core::SharedDescriptor from) {
   if constexpr (Op.kind == mxf4) { SB_MMA("mxf4.block_scale.block32", A, "[%5], [%6], ", VALUE, "r"(scales.a), "r"(scales.b)) } \
   if constexpr (Op.kind == nvf4) { SB_MMA("mxf4nvf4.block_scale.block16", A, "[%5], [%6], ", VALUE, "r"(scales.a), "r"(scales.b)) }
 
-/// Where a step's block scales lie in tensor memory, and their first byte within each word.
-struct TensorScales {
+/// Where a step's block scales lie in TMEM, and their first byte within each word.
+struct TmemScales {
   u32 a = 0;
   u32 b = 0;
   u32 a_byte = 0;
   u32 b_byte = 0;
 };
 
-/// One step of `Op`, with sums at `d` in tensor memory.
+/// One step of `Op`, with sums at `d` in TMEM.
 template <core::Mma Op>
-SB_INLINE void tensor_mma(u32 d, core::SharedDescriptor a, core::SharedDescriptor b, bool accumulate, TensorScales scales = {}) {
+SB_INLINE void tcgen05_mma(u32 d, core::SharedDescriptor a, core::SharedDescriptor b, bool accumulate, TmemScales scales = {}) {
   SB_MMA_BY_KIND("%4", "l"(a.bits()))
 }
 
-/// The same with `a` in tensor memory: a row to a lane, and 8 columns to a step.
+/// The same with `a` in TMEM: a row to a lane, and 8 columns to a step.
 template <core::Mma Op>
-SB_INLINE void tensor_mma(u32 d, u32 a, core::SharedDescriptor b, bool accumulate, TensorScales scales = {}) {
+SB_INLINE void tcgen05_mma(u32 d, u32 a, core::SharedDescriptor b, bool accumulate, TmemScales scales = {}) {
   SB_MMA_BY_KIND("[%4]", "r"(a))
 }
 
-/// Handing tensor memory to another thread: wait for loads or stores, fence before, and arrive. That thread waits at
-/// the barrier, and fences after.
-SB_INLINE void tensor_wait_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
-SB_INLINE void tensor_wait_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
-SB_INLINE void tensor_fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
-SB_INLINE void tensor_fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+/// To hand TMEM to another thread, wait for loads or stores, fence before, and arrive. That thread waits at the
+/// barrier, and fences after.
+SB_INLINE void tmem_wait_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+SB_INLINE void tmem_wait_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
+SB_INLINE void tcgen05_fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+SB_INLINE void tcgen05_fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
 // An asm statement needs its operands spelled out, so each count of registers is a row of the tables below.
 #define SB_T_1 "%0"
@@ -105,35 +105,35 @@ SB_INLINE void tensor_fence_after_sync() { asm volatile("tcgen05.fence::after_th
 #define SB_V_32(C, i) SB_V_16(C, i), SB_V_16(C, (i) + 16)
 #define SB_V_64(C, i) SB_V_32(C, i), SB_V_32(C, (i) + 32)
 
-// `tensor_load_row` and `tensor_store_row`: lane l of the warp has N columns of the lane l past that of `address`.
+// `tmem_load_row` and `tmem_store_row`: lane l of the warp has N columns of the lane l past that of `address`.
 #define SB_ROW(N)                                                                                                    \
-  SB_INLINE void tensor_load_row(float (&v)[N], u32 address) {                                                       \
+  SB_INLINE void tmem_load_row(float (&v)[N], u32 address) {                                                       \
     asm volatile("tcgen05.ld.sync.aligned.32x32b.x" #N ".b32 {" SB_T_##N "}, [%" #N "];"                             \
                  : SB_V_##N("=f", 0) : "r"(address) : "memory");                                                     \
   }                                                                                                                  \
-  SB_INLINE void tensor_store_row(u32 address, const float (&v)[N]) {                                                \
+  SB_INLINE void tmem_store_row(u32 address, const float (&v)[N]) {                                                \
     asm volatile("tcgen05.st.sync.aligned.32x32b.x" #N ".b32 [%" #N "], {" SB_T_##N "};"                             \
                  :: SB_V_##N("f", 0), "r"(address) : "memory");                                                      \
   }                                                                                                                  \
-  SB_INLINE void tensor_store_row(u32 address, const u32 (&v)[N]) {                                                  \
+  SB_INLINE void tmem_store_row(u32 address, const u32 (&v)[N]) {                                                  \
     asm volatile("tcgen05.st.sync.aligned.32x32b.x" #N ".b32 [%" #N "], {" SB_T_##N "};"                             \
                  :: SB_V_##N("r", 0), "r"(address) : "memory");                                                      \
   }
 
 SB_ROW(1) SB_ROW(2) SB_ROW(4) SB_ROW(8) SB_ROW(16) SB_ROW(32) SB_ROW(64)
 
-// `tensor_load_row_max` and `tensor_load_row_min` also reduce what they load. They need `Architecture::fused_row_max`.
+// `tmem_load_row_max` also reduces what it loads. It needs `Architecture::fused_row_max`.
 #define SB_REDUCED_ROW(OP, N, ADDRESS)                                                                               \
-  SB_INLINE void tensor_load_row_##OP(float (&v)[N], float& reduced, u32 address) {                                  \
+  SB_INLINE void tmem_load_row_##OP(float (&v)[N], float& reduced, u32 address) {                                  \
     asm volatile("tcgen05.ld.red.sync.aligned.32x32b.x" #N "." #OP ".f32 {" SB_T_##N "}, %" #N ", [%" #ADDRESS "];"  \
                  : SB_V_##N("=f", 0), "=f"(reduced) : "r"(address) : "memory");                                      \
   }
 
-SB_REDUCED_ROW(max, 32, 33) SB_REDUCED_ROW(max, 64, 65) SB_REDUCED_ROW(min, 32, 33) SB_REDUCED_ROW(min, 64, 65)
+SB_REDUCED_ROW(max, 32, 33) SB_REDUCED_ROW(max, 64, 65)
 
-// `tensor_load_fragment`: 16 lanes by 2 N columns, held as a warp holds the sums of a wgmma.
+// `tmem_load_fragment`: 16 lanes by 2 N columns, held as a warp holds the sums of a wgmma.
 #define SB_FRAGMENT(N, REPEATS)                                                                                      \
-  SB_INLINE void tensor_load_fragment(float (&v)[N], u32 address) {                                                  \
+  SB_INLINE void tmem_load_fragment(float (&v)[N], u32 address) {                                                  \
     asm volatile("tcgen05.ld.sync.aligned.16x256b.x" #REPEATS ".b32 {" SB_T_##N "}, [%" #N "];"                      \
                  : SB_V_##N("=f", 0) : "r"(address) : "memory");                                                     \
   }

@@ -1,4 +1,4 @@
-// Asynchronous bulk copies. One thread issues each.
+// Asynchronous bulk copies by the tensor memory accelerator (TMA). One thread issues each.
 #pragma once
 
 #include "device/ptx/grid.cuh"
@@ -78,11 +78,11 @@ SB_INLINE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
                : "memory");
 }
 
-SB_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+SB_INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /// Waits until all but this thread's last `Pending` groups of stores have read their shared memory.
 template <int Pending>
-SB_INLINE void wait_for_store_reads() {
+SB_INLINE void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 

@@ -32,19 +32,19 @@ SB_INLINE void wgmma_wait() {
 
 /// Keeps the compiler from moving accesses to these registers across a neighbouring fence or wait.
 template <int Count>
-SB_INLINE void pin(float (&values)[Count]) {
+SB_INLINE void fence_operands(float (&values)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int Count>
-SB_INLINE void pin(u32 (&words)[Count]) {
+SB_INLINE void fence_operands(u32 (&words)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
-/// Whatever a register holds, for rows of `a` whose sums nobody reads.
-SB_INLINE u32 any_word() {
+/// Returns whatever a register holds, for rows of `a` whose sums nobody reads.
+SB_INLINE u32 undefined_word() {
   u32 word = 0;
   asm volatile("" : "=r"(word));
   return word;

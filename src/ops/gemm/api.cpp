@@ -42,7 +42,7 @@ void plan_product_then_quantize(const Arguments& call, const QuantizeOptions& ho
   quantize::plan_quantize(plain.out, call.out, call.options.out_scales.value_or(MutableTensorView()), how, plan);
 }
 
-/// Each element of the residual is the one that `out` puts in its place.
+/// Whether the residual is `out` itself, element for element.
 bool adds_in_place(const Arguments& call) {
   const std::optional<TensorView>& residual = call.options.residual;
   if (!residual || residual->data != call.out.data || residual->dtype != call.out.dtype) return false;

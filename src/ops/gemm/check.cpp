@@ -72,7 +72,7 @@ void check_pair(const Operand& a, const Operand& b) {
   }
 }
 
-/// The width of the output.
+/// Checks the activation, and returns the width of the output.
 i64 activated_width(const Operand& b, const Activation& activation) {
   check::activation(activation);
   const i64 n = b.data.shape[-2];

@@ -50,13 +50,13 @@ struct Problem {
   [[nodiscard]] i64 k() const { return a.elements.shape[3] * (a.elements.dtype == DType::e2m1x2 ? 2 : 1); }
   [[nodiscard]] bool empty() const { return batch() == 0 || m() == 0 || n() == 0; }
   [[nodiscard]] bool grouped() const { return groups.count > 0; }
-  [[nodiscard]] bool dequantized() const {
+  [[nodiscard]] bool dequantizes() const {
     return needs_dequantizing(a.elements.dtype, a.blocks.format, b.elements.dtype, b.blocks.format);
   }
 };
 
-/// Whether the GPU's epilogue can quantize to `format` under a scale that is given or its block's own. A warp must hold
-/// a whole block, and where the operands are dequantized it holds only 32 or 64 columns.
+/// Whether the GPU's epilogue can quantize to `format`, under a scale that is given or its block's own. A warp must
+/// hold a whole block, and under swap-AB it holds only 32 or 64 columns.
 constexpr bool epilogue_quantizes(Format format, bool dequantized) {
   return format == Format::fp8_tensor || scales_elements(format) || (format == Format::fp8_1x128 && !dequantized);
 }

@@ -17,7 +17,7 @@ i64 stride_along(const TensorView& view, int axis) {
   return extent_along(view, axis) > 1 && view.shape[-1] > 0 ? view.strides[axis] : 0;
 }
 
-/// 0 where one scale serves the whole operand.
+/// The stride is 0 where one scale serves the whole operand.
 i64 scale_stride(const Operand& operand, int axis) {
   return operand.scale && is_block_scaled(operand.format) ? stride_along(*operand.scale, axis) : 0;
 }
@@ -61,7 +61,7 @@ struct Axes {
   Axis inner;
   Axis rows;
 
-  /// Of a tensor whose rows are the output's.
+  /// The view of a tensor whose rows are the output's.
   template <class Void>
   [[nodiscard]] View4 view(const BasicTensorView<Void>& whole, DType dtype, Tensor tensor, i64 column_stride) const {
     return {const_cast<void*>(whole.data),
@@ -165,7 +165,7 @@ OutScales out_scales_of(const QuantizeOptions& how, const MutableTensorView& sca
   return result;
 }
 
-/// By integers, because a query's pointers may be null.
+/// It adds to the address as an integer, because a query's pointers may be null.
 template <class T>
 void advance(T*& pointer, i64 elements, DType type) {
   pointer = std::bit_cast<T*>(std::bit_cast<u64>(pointer) + static_cast<u64>(elements * size_of(type)));

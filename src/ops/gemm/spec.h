@@ -5,7 +5,7 @@
 
 namespace samebits::ops::gemm {
 
-/// Partial sums move to FP32 after this much of K, which is also where FP32 block scales apply.
+/// Partial sums are *promoted*, or added to an FP32 total, after this much of K. FP32 block scales apply then.
 inline constexpr int promotion_k = 128;
 
 /// Scales that multiply the whole sum, as (alpha × a's) × b's: a tensor's, a row's, or NVFP4's global one.
@@ -27,7 +27,7 @@ struct BlockScales {
   int rows_log2 = 0;   // 7 where 128 rows share a scale
   Format format = Format::plain;  // or fp8_1x128, fp8_128x128, mxfp8, mxfp4, nvfp4
 
-  /// Of the row's first scale, in elements.
+  /// The offset of the row's first scale, in elements.
   [[nodiscard]] constexpr i64 offset(i64 outer, i64 inner, i64 row) const {
     return outer * stride[0] + inner * stride[1] + (row >> rows_log2) * stride[2];
   }
@@ -44,14 +44,14 @@ constexpr bool scales_partial_sums(Format format) {
 
 constexpr bool scales_elements(Format format) { return format == Format::mxfp8 || is_fp4(format); }
 
-/// What the tensor core multiplies: the operands as they are, or else both dequantized to this type.
+/// Whether the operands are dequantized to `dequantized_type` first, and not multiplied as they are.
 constexpr bool needs_dequantizing(DType a, Format a_blocks, DType b, Format b_blocks) {
   return is_16_bit(a) != is_16_bit(b) || scales_elements(a_blocks) || scales_elements(b_blocks);
 }
 
 constexpr DType dequantized_type(DType a) { return a == DType::f16 ? DType::f16 : DType::bf16; }
 
-/// A row of each matrix of `b`.
+/// A term for each row of `b`. Under groups, each matrix may have its own.
 struct Bias {
   Vector columns;
   i64 group_stride = 0;  // in elements

@@ -24,10 +24,11 @@ SB_EITHER_SIDE float inverse_rms(float sum_of_squares, int length, float eps) {
 
 SB_EITHER_SIDE float gated(float value, float gate) { return value * activation_steps::silu(gate, 1); }
 
-/// A softmax weighs each span of this many elements against the span's own largest, so that it needs one pass.
+/// An element's *weight* is exp((x − maximum) / temperature). To need only one pass, a softmax weighs each span of this
+/// many elements against the span's own maximum, and rescales the spans' sums afterwards.
 inline constexpr int softmax_span = 1024;
 
-/// Of a span or a row: its largest element or NaN, and the sum of its weights against that.
+/// A span's or a row's largest element or NaN, and the sum of its weights against that.
 struct alignas(8) Weights {
   float largest;
   float sum;
@@ -103,7 +104,7 @@ class Softmax {
   float floor_;  // the gap whose weight would be 2^−127, and so is 0
 };
 
-/// An integer that orders values as `top_k` does.
+/// A *key* is an integer that orders values as `top_k` does.
 SB_EITHER_SIDE u32 key_of(float x) {
 #ifdef __CUDA_ARCH__
   const u32 bits = bits_of(__fadd_rn(x, 0));  // the GPU has one NaN
@@ -115,12 +116,12 @@ SB_EITHER_SIDE u32 key_of(float x) {
 
 SB_EITHER_SIDE float value_of_key(u32 key) { return float_of(static_cast<int>(key) < 0 ? key ^ 0x80000000 : ~key); }
 
-/// Orders a row's elements with no ties: of two with one key, the lower index ranks higher.
+/// A *rank* orders a row's elements with no ties: of two with one key, the lower index ranks higher.
 constexpr u64 rank_of(u32 key, int index) { return u64{key} << 32 | ~static_cast<u32>(index); }
 constexpr u32 key_in(u64 rank) { return static_cast<u32>(rank >> 32); }
 constexpr int index_in(u64 rank) { return static_cast<int>(~static_cast<u32>(rank)); }
 
-/// A weight as an integer, whose sums are exact in any order.
+/// A *mass* is a weight in fixed point, so that sums are exact in any order.
 constexpr u64 mass_of(float weight) { return static_cast<u64>(weight * 0x1p40F); }
 
 SB_EITHER_SIDE u64 high_product(u64 a, u64 b) {

@@ -106,7 +106,7 @@ class Grid {
   }
 
   void retire(Block& block) {
-    require(block.tensor_columns == 0, "tensor memory is not freed");
+    require(block.tmem_columns == 0, "tensor memory is not freed");
     for (const auto& [offset, barrier] : block.mbarriers) {
       require(!barrier.unawaited_commit, "a block exits without waiting for a commit");
     }

@@ -127,7 +127,7 @@ struct Block {
   std::vector<int> unfenced = {};  // for each chunk of 16 bytes
 
   std::vector<u32> tensor = {};
-  u32 tensor_columns = 0;  // allocated: the last so many
+  u32 tmem_columns = 0;  // allocated: the last so many
   bool paired = false;
   Pace tma = {};
   Pace tensor_core = {};

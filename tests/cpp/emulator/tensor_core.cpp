@@ -23,7 +23,7 @@ constexpr u32 bits(u64 word, int first, int count) { return static_cast<u32>(wor
 u32* cells(Block& block, u32 address, u32 lane, u32 count) {
   const u32 column = bits(address, 0, 16);
   lane += address >> 16;
-  require(lane < lanes && column >= columns - block.tensor_columns && column + count <= columns,
+  require(lane < lanes && column >= columns - block.tmem_columns && column + count <= columns,
           "a bad address in tensor memory");
   return &block.tensor[lane * columns + column];
 }
@@ -208,7 +208,7 @@ void allocate(bool paired, u32 slot, u32 count) {
   meet_group(paired);
   Block& block = my_block();
   if (block.tensor.empty()) block.tensor.assign(std::size_t{lanes} * columns, garbage);
-  block.tensor_columns = count;
+  block.tmem_columns = count;
   block.paired = paired;
   const u32 address = columns - count;
   std::memcpy(block.at(block.own_offset(slot), 4), &address, 4);
@@ -216,10 +216,10 @@ void allocate(bool paired, u32 slot, u32 count) {
 
 void deallocate(bool paired, u32 address, u32 count) {
   Block& block = my_block();
-  require(paired == block.paired && count == block.tensor_columns && address == columns - count,
+  require(paired == block.paired && count == block.tmem_columns && address == columns - count,
           "what is freed was not allocated");
   meet_group(paired);
-  block.tensor_columns = 0;
+  block.tmem_columns = 0;
   block.tensor = std::vector<u32>();
 }
 

@@ -96,9 +96,9 @@ void store_box(const TensorMap& map, const Origin& origin, u32 from) {
   });
 }
 
-void commit_stores() { me().store_groups.push_back(0); }
+void tma_store_commit() { me().store_groups.push_back(0); }
 
-void wait_for_store_reads(int pending_groups) {
+void tma_store_wait_read(int pending_groups) {
   const std::vector<int>& groups = me().store_groups;
   const auto older = std::max<i64>(std::ssize(groups) - 1 - pending_groups, 0);
   me().store_waiters.wait_until([&] { return std::count(groups.begin(), groups.begin() + older, 0) == older; });

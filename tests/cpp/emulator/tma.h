@@ -20,7 +20,7 @@ TensorMap encode_map(const View4& view, const std::array<int, 4>& box);
 void load_box(u32 to, const TensorMap& map, const Origin& origin, u32 barrier, u32 ranks, bool group_of_2);
 
 void store_box(const TensorMap& map, const Origin& origin, u32 from);
-void commit_stores();
-void wait_for_store_reads(int pending_groups);
+void tma_store_commit();
+void tma_store_wait_read(int pending_groups);
 
 }  // namespace samebits::emulated

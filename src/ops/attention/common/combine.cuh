@@ -53,7 +53,7 @@ SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, 
 template <CombineConfig C>
 __global__ void __launch_bounds__(C.threads, C.blocks_per_sm)
     attention_combine(const __grid_constant__ CombineParams p) {
-  ptx::allow_next_grid();
+  ptx::pdl_launch_dependents();
   __threadfence();  // drops any older plan from L1
   const Results& results = p.results;
   const Slots slots = {p.slots.data, C.v_dim};
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(C.threads, C.blocks_per_sm)
     const int column = task % parts * C.warp_columns + core::lane_index() * 2;
     const bool real = entry.sequence.queries.contains(token);
     const int pieces = real ? entry.peeled + 1 : 0;
-    ptx::wait_for_prior_grid();
+    ptx::pdl_wait();
 
     float values[2] = {};
     const RowTotals totals = fold_pieces(slots, entry.first_slot + row * pieces, pieces, column, values);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(C.threads, C.blocks_per_sm)
     }
   }
   // The next kernel waits for this one alone. Other blocks that have no row make room for it at once.
-  if (blockIdx.x == 0) ptx::wait_for_prior_grid();
+  if (blockIdx.x == 0) ptx::pdl_wait();
 }
 
 }  // namespace samebits::ops::attention

@@ -36,7 +36,7 @@ class Dispatcher {
   /// then, so it reads them again, and keeps the guess only if they are the same.
   SB_INLINE void run() {
     bool early = guesses && p_.early_tiles > 0;
-    if (!early) core::follow_prior_grid();
+    if (!early) ptx::pdl_wait_and_launch_dependents();
     bool guess_may_hold = false;
     Sequence guessed_from;
     u32 parity = 0;
@@ -51,7 +51,7 @@ class Dispatcher {
       guess_may_hold = early && !draws();
       guessed_from = sequence;
       if (early) {
-        core::follow_prior_grid();
+        ptx::pdl_wait_and_launch_dependents();
         early = false;
         continue;
       }
@@ -64,7 +64,7 @@ class Dispatcher {
         ptx::mbarrier_wait(rings_.ask_barrier, parity);
         parity ^= 1;
       }
-      ticket = draws() ? next_ticket() : core::dealt_item(++round, ptx::cluster_index(), ptx::cluster_count());
+      ticket = draws() ? next_ticket() : core::serpentine_item(++round, ptx::cluster_index(), ptx::cluster_count());
     }
   }
 

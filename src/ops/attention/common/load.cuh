@@ -75,7 +75,7 @@ class TileLoader {
     constexpr core::TileShape shape = C.v_stage();
     rings_.v.wait_until_empty();
     if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expecting(barrier_, C.v_bytes());
+      ptx::mbarrier_arrive_expect_tx(barrier_, C.v_bytes());
       rings_.v_stage().template load_alone<1>(p_.v, from, barrier_, ptx::cluster_size());
     }
     ptx::mbarrier_wait(barrier_, parity_);

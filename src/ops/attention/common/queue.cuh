@@ -89,7 +89,7 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
       }
     }
     if (early) {
-      ptx::wait_for_prior_grid();
+      ptx::pdl_wait();
       if (__syncthreads_or(me < count && planner.sequences[me] != entry.sequence ? 1 : 0) != 0) return false;
     }
     if (me < members) {
@@ -111,9 +111,9 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
 /// One block. Lengths seldom come from the kernel just before, so it plans while that one drains.
 template <QueueConfig C>
 __global__ void __launch_bounds__(C.threads) attention_plan_queue(const __grid_constant__ QueueParams p) {
-  ptx::allow_next_grid();
+  ptx::pdl_launch_dependents();
   bool early = p.planner.sequences.count_with_padding() <= C.threads;
-  if (!early) ptx::wait_for_prior_grid();
+  if (!early) ptx::pdl_wait();
 #pragma unroll 1
   while (!try_to_plan<C>(p, early)) early = false;
 }

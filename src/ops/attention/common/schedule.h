@@ -75,14 +75,14 @@ struct Grid {
   int mirrored_runs = 0;  // of a pack; 0 if the grid is not mirrored
   int mirrored_blocks = 0;
   core::Divisor packs_per_batch;
-  core::BandOrder order;  // rows are packs, and columns runs of tokens; under a causal mask, column 0 costs least
+  core::RasterOrder order;  // rows are packs, and columns runs of tokens; under a causal mask, column 0 costs least
 
   [[nodiscard]] constexpr int batch_of(int item) const { return packs_per_batch.quotient(order[item].row); }
 
   /// `sequence` is the item's.
   [[nodiscard]] constexpr Work work(const Sequence& sequence, const Heads& heads, int item, int cluster,
                                     int rank) const {
-    const core::Cell cell = order[item];
+    const core::Coord cell = order[item];
     const int batch = packs_per_batch.quotient(cell.row);
     const int first_head = packs_per_batch.remainder(cell.row) << heads.exact_log2;
     const int left_over = mirrored_runs - mirrored_blocks;

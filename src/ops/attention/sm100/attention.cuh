@@ -17,9 +17,9 @@ namespace samebits::ops::attention::sm100 {
 
 /// The address that the allocation left in shared memory. The block has synchronized since.
 template <Config C>
-SB_INLINE u32 tensor_base(u32 shared) {
-  ptx::tensor_fence_after_sync();
-  return core::uniform(static_cast<int>(ptx::load_u32(shared + C.shared().tensor_address)));
+SB_INLINE u32 tmem_base(u32 shared) {
+  ptx::tcgen05_fence_after_sync();
+  return core::uniform(static_cast<int>(ptx::load_u32(shared + C.shared().tmem_address)));
 }
 
 template <Config C>
@@ -38,26 +38,26 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
       ptx::fill_16_bytes(shared + C.shared().ones + threadIdx.x * 16, 0x38383838);
     ptx::fence_async_proxy();
   }
-  if (core::warp_index() == 0) ptx::tensor_allocate<false>(shared + C.shared().tensor_address, core::tensor_columns);
-  ptx::tensor_fence_before_sync();
+  if (core::warp_index() == 0) ptx::tmem_alloc<false>(shared + C.shared().tmem_address, core::tmem_columns);
+  ptx::tcgen05_fence_before_sync();
 }
 
 template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
   if (warp == 0) Dispatcher<C, Rings<C>>(p, shared).run();
   if (warp == 1) TileLoader<C, Rings<C>>(p, shared).run();
-  if (warp == 2) Issuer<C>(shared, tensor_base<C>(shared)).run();
+  if (warp == 2) Issuer<C>(shared, tmem_base<C>(shared)).run();
   if constexpr (C.block_scaled()) {
     if (warp == 3) copy_scales<C>(p, shared);
   }
 }
 
-/// A warp reaches only its own quarter of tensor memory's lanes, so both warpgroups have the rows in the same order.
+/// A warp reaches only its own quarter of TMEM's lanes, so both warpgroups have the rows in the same order.
 template <Config C>
 SB_INLINE void consume(const Params& p, u32 shared, int warp) {
   const int first_row = warp % C.row_warps * core::warp_threads;
   const int row = first_row + core::lane_index();
-  Rings<C> rings(shared, tensor_base<C>(shared) + core::tensor_offset(first_row, 0));
+  Rings<C> rings(shared, tmem_base<C>(shared) + core::tmem_offset(first_row, 0));
   if (warp < C.row_warps) {
     rings.for_each_item([&](const Work& work) {
       if (!work.tiles.empty()) RowSoftmax<C>(p, rings, work, row).run(work.tiles);
@@ -70,14 +70,14 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
 template <Config C>
 __global__ void __launch_bounds__(C.threads, 1) attention_sm100(const __grid_constant__ Params p) {
   static_assert(core::fits_shared_memory<C.shared().bytes, 1024 * C.shared_kib>());
-  static_assert(C.columns() <= core::tensor_columns);
+  static_assert(C.columns() <= core::tmem_columns);
   const u32 shared = ptx::shared_base();
   core::run_roles<C.producer_warps(), 2, 224>([&] { set_up<C>(p, shared); },
                                               [&](int warp) { produce<C>(p, shared, warp); },
                                               [&](int warp) { consume<C>(p, shared, warp); });
   leave_tensor_memory();
   __syncthreads();
-  if (core::warp_index() == 0) ptx::tensor_free<false>(tensor_base<C>(shared), core::tensor_columns);
+  if (core::warp_index() == 0) ptx::tmem_dealloc<false>(tmem_base<C>(shared), core::tmem_columns);
 }
 
 }  // namespace samebits::ops::attention::sm100

@@ -1,4 +1,4 @@
-// The template argument of Blackwell's attention kernel, and its layouts of shared and tensor memory.
+// The template argument of Blackwell's attention kernel, and its layouts of shared and TMEM.
 #pragma once
 
 #include "device/core/descriptors.h"
@@ -24,7 +24,7 @@ struct SharedLayout {
   int product_barriers;
   int scrub_barrier;
   int ask_barrier;
-  int tensor_address;  // where tensor memory was allocated
+  int tmem_address;  // where TMEM was allocated
   int bytes;
 };
 
@@ -34,7 +34,7 @@ struct Config {
   DType v;  // BF16 under an FP8 q means that q and k are MXFP8
   DType out;
   bool softcap;
-  bool fused_row_max;  // a load from tensor memory can deliver its row's maximum too
+  bool fused_row_max;  // a load from TMEM can deliver its row's maximum too
   u16 qk_dim;          // a multiple of 32. Narrower rows are filled with zeros.
   u16 v_dim;           // 64 or 128
   u16 shared_kib = core::default_shared_kib;
@@ -45,7 +45,7 @@ struct Config {
   static constexpr int max_dim = 128;
   static constexpr int row_warps = core::warpgroup_warps;
   static constexpr int threads = 3 * core::warpgroup_threads;
-  static_assert(block_rows == core::tensor_lanes && block_rows == row_warps * core::warp_threads);
+  static_assert(block_rows == core::tmem_lanes && block_rows == row_warps * core::warp_threads);
 
   /// Whether the weights are.
   SB_CONSTEVAL bool fp8() const { return is_fp8(v); }
@@ -80,9 +80,9 @@ struct Config {
   SB_CONSTEVAL int key_steps() const { return qk_dim * size_of(q) / core::mma_step_bytes; }
   SB_CONSTEVAL int value_steps() const { return key_tile * size_of(v) / core::mma_step_bytes; }
 
-  // Tensor memory, a row to a lane: two tiles of scores, one tile's product with V, the weights, and the product
-  // with the ones or else the block scales, which take the place of the second tile of weights. Nothing shares a
-  // column, so no order between two products is relied on.
+  // TMEM, a row to a lane: two tiles of scores, one tile's product with V, the weights, and the product with the ones
+  // or else the block scales, which take the place of the second tile of weights. Nothing shares a column, so no order
+  // between two products is relied on.
   static constexpr int row_stages = 2;
   static constexpr int product_column = row_stages * key_tile;
   static constexpr int weights_column = product_column + max_dim;
@@ -120,7 +120,7 @@ struct Config {
             .product_barriers = shared.take(core::ring_barrier_bytes(1)),
             .scrub_barrier = shared.take(8),
             .ask_barrier = shared.take(8),
-            .tensor_address = shared.take(4),
+            .tmem_address = shared.take(4),
             .bytes = shared.end()};
   }
 };

@@ -17,7 +17,7 @@ class Issuer {
       if (tiles.empty()) return;
       rings_.q.wait_until_full();
       if constexpr (C.block_scaled()) {
-        ptx::tensor_fence_after_sync();
+        ptx::tcgen05_fence_after_sync();
         if (ptx::elect_one()) copy_scales(C.q_scales);
       }
       for_each_tile<C>(
@@ -39,26 +39,26 @@ class Issuer {
   /// A product waits for the copies before it. The products that read the last scales here have ended, or their stage
   /// could not have been filled again.
   SB_INLINE void copy_scales(int tile) const {
-    ptx::tensor_copy_scales<false>(scales_address(tile), core::scale_tile(shared_ + scale_tile_offset<C>(tile)));
+    ptx::tmem_copy_scales<false>(scales_address(tile), core::scale_tile(shared_ + scale_tile_offset<C>(tile)));
   }
 
   SB_INLINE void multiply_keys(bool ends_item) {
     rings_.k.wait_until_full();
     rings_.scores.wait_until_empty();
-    ptx::tensor_fence_after_sync();
+    ptx::tcgen05_fence_after_sync();
     if (ptx::elect_one()) {
       const int k_scales = C.k_scales(rings_.k.stage());
       if constexpr (C.block_scaled()) copy_scales(k_scales);
 #pragma unroll
       for (int step = 0; step < C.key_steps(); ++step) {
         const u32 block = C.block_scaled() ? step : 0;
-        const ptx::TensorScales scales = {scales_address(C.q_scales), scales_address(k_scales), block, block};
-        ptx::tensor_mma<C.times_keys()>(rings_.scores.address(), core::along_rows<C.q_tile()>(rings_.q.address(), step),
-                                        core::along_rows<C.k_stage()>(rings_.k.address(), step), step > 0, scales);
+        const ptx::TmemScales scales = {scales_address(C.q_scales), scales_address(k_scales), block, block};
+        ptx::tcgen05_mma<C.times_keys()>(rings_.scores.address(), core::k_major<C.q_tile()>(rings_.q.address(), step),
+                                         core::k_major<C.k_stage()>(rings_.k.address(), step), step > 0, scales);
       }
-      ptx::tensor_commit<false>(rings_.scores.full_barrier());
-      ptx::tensor_commit<false>(rings_.k.empty_barrier());
-      if (ends_item) ptx::tensor_commit<false>(rings_.q.empty_barrier());
+      ptx::tcgen05_commit<false>(rings_.scores.full_barrier());
+      ptx::tcgen05_commit<false>(rings_.k.empty_barrier());
+      if (ends_item) ptx::tcgen05_commit<false>(rings_.q.empty_barrier());
     }
     rings_.scores.advance();
     rings_.k.advance();
@@ -69,24 +69,24 @@ class Issuer {
     rings_.v.wait_until_full();
     rings_.weights.wait_until_full();
     rings_.product.wait_until_empty();
-    ptx::tensor_fence_after_sync();
+    ptx::tcgen05_fence_after_sync();
     if (ptx::elect_one()) {
       const auto weights = [&](int step) { return rings_.weights.address() + step * core::mma_step_bytes / 4; };
 #pragma unroll
       for (int step = 0; step < C.value_steps(); ++step) {
-        ptx::tensor_mma<C.times_values()>(rings_.product.address(), weights(step),
-                                          core::down_columns<C.v_stage()>(rings_.v.address(), step), step > 0);
+        ptx::tcgen05_mma<C.times_values()>(rings_.product.address(), weights(step),
+                                           core::mn_major<C.v_stage()>(rings_.v.address(), step), step > 0);
       }
       if constexpr (C.fp8()) {
 #pragma unroll
         for (int step = 0; step < C.value_steps(); ++step) {
-          ptx::tensor_mma<C.times_ones()>(tensor_ + C.ones_column(), weights(step),
-                                          core::along_rows<C.ones()>(shared_ + C.shared().ones, step), step > 0);
+          ptx::tcgen05_mma<C.times_ones()>(tensor_ + C.ones_column(), weights(step),
+                                           core::k_major<C.ones()>(shared_ + C.shared().ones, step), step > 0);
         }
       }
-      ptx::tensor_commit<false>(rings_.product.full_barrier());
-      ptx::tensor_commit<false>(rings_.weights.empty_barrier());
-      ptx::tensor_commit<false>(rings_.v.empty_barrier());
+      ptx::tcgen05_commit<false>(rings_.product.full_barrier());
+      ptx::tcgen05_commit<false>(rings_.weights.empty_barrier());
+      ptx::tcgen05_commit<false>(rings_.v.empty_barrier());
     }
     rings_.product.advance();
     rings_.weights.advance();

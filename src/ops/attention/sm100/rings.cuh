@@ -28,7 +28,7 @@ struct Rings {
   core::Ring<1, C.q_tile().bytes(), false> q;
   core::Ring<C.stages(), C.k_stage().bytes(), false> k;
   core::Ring<C.stages(), C.v_stage().bytes(), false> v;
-  core::Ring<C.row_stages, key_tile, false> scores;  // in tensor memory, an address counts columns
+  core::Ring<C.row_stages, key_tile, false> scores;  // in TMEM, an address counts columns
   core::Ring<C.weight_stages(), C.weight_columns(), false> weights;
   core::Ring<C.row_stages, C.notes_stage_bytes, false> notes;
   core::Ring<1, C.v_dim, false> product;
@@ -59,9 +59,9 @@ struct Rings {
     ptx::mbarrier_init(ask_barrier, 1);
   }
 
-  [[nodiscard]] SB_INLINE core::Tile<C.q_tile()> q_tile() const { return {q.address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.k_stage()> k_stage() const { return {k.address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.v_stage()> v_stage() const { return {v.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.q_tile()> q_tile() const { return {q.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.k_stage()> k_stage() const { return {k.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.v_stage()> v_stage() const { return {v.address()}; }
 
   /// Calls `take(work)` for each of the block's items.
   template <class Take>
@@ -75,20 +75,20 @@ struct Rings {
   }
 };
 
-// A row warp's instructions on tensor memory need all of its lanes together, which a wait at a barrier may have parted.
+// A row warp's instructions on TMEM need all of its lanes together, which a wait at a barrier may have parted.
 
 SB_INLINE void enter_tensor_memory() {
   __syncwarp();
-  ptx::tensor_fence_after_sync();
+  ptx::tcgen05_fence_after_sync();
 }
 
 /// Follows the wait for the warp's loads or stores. Then one lane may arrive for all.
 SB_INLINE void leave_tensor_memory() {
-  ptx::tensor_fence_before_sync();
+  ptx::tcgen05_fence_before_sync();
   __syncwarp();
 }
 
-/// A thread's one row of an item: row r is lane r of tensor memory.
+/// A thread's one row of an item: row r is lane r of TMEM.
 struct Row {
   Range warp_tokens;
   int token;

@@ -57,14 +57,14 @@ class RowSoftmax {
     if constexpr (C.fused_row_max && !C.softcap) {
       if (clear) {
 #pragma unroll
-        for (int i = 0; i < runs; ++i) ptx::tensor_load_row_max(scores[i], highest[i], address_of_run(i));
+        for (int i = 0; i < runs; ++i) ptx::tmem_load_row_max(scores[i], highest[i], address_of_run(i));
         release_scores(scores);
-        ptx::pin(highest);
+        ptx::fence_operands(highest);
         return largest(highest);
       }
     }
 #pragma unroll
-    for (int i = 0; i < runs; ++i) ptx::tensor_load_row(scores[i], address_of_run(i));
+    for (int i = 0; i < runs; ++i) ptx::tmem_load_row(scores[i], address_of_run(i));
     release_scores(scores);
     if constexpr (C.softcap) {
 #pragma unroll
@@ -77,9 +77,9 @@ class RowSoftmax {
   }
 
   SB_INLINE void release_scores(TileScores& scores) {
-    ptx::tensor_wait_loads();
+    ptx::tmem_wait_loads();
 #pragma unroll
-    for (auto& run : scores) ptx::pin(run);
+    for (auto& run : scores) ptx::fence_operands(run);
     leave_tensor_memory();
     rings_.scores.release_and_advance();
   }
@@ -115,9 +115,9 @@ class RowSoftmax {
       }
       u32 words[run_columns];
       pack_words<C.p()>(exact, words);
-      ptx::tensor_store_row(rings_.weights.address() + i * run_columns, words);
+      ptx::tmem_store_row(rings_.weights.address() + i * run_columns, words);
     }
-    ptx::tensor_wait_stores();
+    ptx::tmem_wait_stores();
     leave_tensor_memory();
     rings_.weights.publish();
     rings_.weights.advance();

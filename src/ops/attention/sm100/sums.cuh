@@ -60,9 +60,9 @@ class RowSums {
   template <int Count>
   SB_INLINE void add_columns(int first, float shrink, float* sums) const {
     float product[Count];
-    ptx::tensor_load_row(product, rings_.product.address() + first);
-    ptx::tensor_wait_loads();
-    ptx::pin(product);
+    ptx::tmem_load_row(product, rings_.product.address() + first);
+    ptx::tmem_wait_loads();
+    ptx::fence_operands(product);
 #pragma unroll
     for (int i = 0; i < Count; ++i) sums[i] = __fmaf_rn(sums[i], shrink, product[i]);
   }

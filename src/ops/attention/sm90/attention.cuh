@@ -48,7 +48,7 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
   const Turns<C.consumers> turns(warpgroup);
   Rings<C> rings(shared);
   if (p.early_tiles > 0 && warpgroup == C.consumers - 1) prefetch_tiles<C>(p, rings.guess.receive());
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
 
 #pragma unroll 1
   for (;; rings.work.release()) {
@@ -81,7 +81,7 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
 template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
   if (warp == 0) return Dispatcher<C, Rings<C>>(p, shared).run();
-  ptx::wait_for_prior_grid();
+  ptx::pdl_wait();
   if constexpr (!C.paged) {
     TileLoader<C, Rings<C>>(p, shared).run();
   } else if constexpr (!C.converts_v()) {

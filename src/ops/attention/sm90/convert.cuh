@@ -45,7 +45,7 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
     u32 keys[batch][4];
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      ptx::load_transposed_matrices(from + core::offset_in<From>(first_key + lane, first + 16 * i), keys[i]);
+      ptx::ldmatrix_trans(from + core::offset_in<From>(first_key + lane, first + 16 * i), keys[i]);
     }
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
@@ -53,7 +53,7 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
       const u32 columns[4] = {
           __byte_perm(words[0], words[1], first_bytes), __byte_perm(words[0], words[1], second_bytes),
           __byte_perm(words[2], words[3], first_bytes), __byte_perm(words[2], words[3], second_bytes)};
-      ptx::store_matrices(origin + (first + 16 * i) * To.row_bytes(), columns);
+      ptx::stmatrix(origin + (first + 16 * i) * To.row_bytes(), columns);
     }
   }
 }

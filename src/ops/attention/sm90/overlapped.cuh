@@ -64,7 +64,7 @@ class OverlappedWalk {
   template <int Pending>
   SB_INLINE void receive_scores(Scores& scores, bool last) {
     ptx::wgmma_wait<Pending>();
-    ptx::pin(scores);
+    ptx::fence_operands(scores);
     rings_.k.release_and_advance();
     if constexpr (!C.holds_q()) rings_.q.release(0, last);
   }
@@ -98,13 +98,13 @@ class OverlappedWalk {
       row_totals<true>(closed_reference_, closed_sum_, {}, totals);
       fold_.take(values_, totals);
     }
-    ptx::pin(values_);
+    ptx::fence_operands(values_);
     rings_.multiply_values(values_, weights_.words, !fold_due_);
   }
 
   SB_INLINE void receive_values() {
     ptx::wgmma_wait<0>();
-    ptx::pin(values_);
+    ptx::fence_operands(values_);
     rings_.v.release_and_advance();
   }
 

@@ -40,7 +40,7 @@ class PageLoader {
       };
       for_each_tile<C>(work.tiles, load_k, load_v);
     }
-    ptx::wait_for_copies();
+    ptx::cp_async_wait_all();
   }
 
  private:
@@ -64,7 +64,7 @@ class PageLoader {
                   __shfl_sync(core::all_lanes, mine.row, box * lanes_per_box)};
     };
     const auto load_box = [&](int box, Slot slot, int part) {
-      core::Tile<shape>{ring.address()}
+      core::SharedTile<shape>{ring.address()}
           .from_row(box * C.box_rows)
           .load_box(IsV ? p_.v : p_.k, {slot.page, slot.row, kv_head_, part * shape.columns}, ring.full_barrier(),
                     policy_);
@@ -91,10 +91,10 @@ class PageLoader {
     for (int part = 0; part < parts; ++part, ring.advance()) {
       ring.wait_until_empty();
       copy_boxes<shape>({ring.address()}, view, rows, whole_boxes ^ ((1 << boxes) - 1), part);
-      ptx::hold_for_copies(ring.full_barrier());
+      ptx::cp_async_mbarrier_arrive(ring.full_barrier());
       __syncwarp();
       if (ptx::elect_one())
-        ptx::mbarrier_arrive_expecting(ring.full_barrier(), __popc(whole_boxes) * (shape.bytes() / boxes));
+        ptx::mbarrier_arrive_expect_tx(ring.full_barrier(), __popc(whole_boxes) * (shape.bytes() / boxes));
       for_each_bit(whole_boxes, [&](int box) {
         const Slot slot = slot_of(box);
         if (ptx::elect_one()) load_box(box, slot, part);
@@ -137,8 +137,8 @@ class PageLoader {
 
   /// Neighbouring lanes copy neighbouring bytes, so the rows' addresses are passed around.
   template <core::TileShape Shape>
-  static SB_INLINE void copy_boxes(core::Tile<Shape> stage, const View4& view, const RowAddresses& rows, u32 which,
-                                   int part) {
+  static SB_INLINE void copy_boxes(core::SharedTile<Shape> stage, const View4& view, const RowAddresses& rows,
+                                   u32 which, int part) {
     constexpr int lanes_per_row = greater(Shape.row_bytes() / 16, core::warp_threads / lanes_per_box);
     constexpr int rows_per_copy = core::warp_threads / lanes_per_row;
     const int my_row = core::lane_index() / lanes_per_row;
@@ -165,10 +165,10 @@ class PageLoader {
     if (__any_sync(core::all_lanes, needs_zeros)) {
       for_each_copy([&](u32 to, const u8* row) {
         const bool reads = row != nullptr && bytes > 0;
-        ptx::copy_16_bytes(to, reads ? row + skipped : view.data, reads ? bytes : 0);
+        ptx::cp_async_16(to, reads ? row + skipped : view.data, reads ? bytes : 0);
       });
     } else {
-      for_each_copy([&](u32 to, const u8* row) { ptx::copy_16_bytes(to, row + skipped); });
+      for_each_copy([&](u32 to, const u8* row) { ptx::cp_async_16(to, row + skipped); });
     }
   }
 

@@ -37,9 +37,9 @@ struct Rings {
     ptx::mbarrier_init(ask_barrier, 1);
   }
 
-  [[nodiscard]] SB_INLINE core::Tile<C.q_tile()> q_tile() const { return {q.address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.k_stage()> k_stage() const { return {k.address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.v_stage()> v_stage() const { return {v.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.q_tile()> q_tile() const { return {q.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.k_stage()> k_stage() const { return {k.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.v_stage()> v_stage() const { return {v.address()}; }
 
   // A warp that copies straight into a stage has moved on by the time the bytes land, so their reader does the fencing.
 
@@ -61,7 +61,7 @@ struct Rings {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = part * stage_steps; step < lesser((part + 1) * stage_steps, steps); ++step) {
-      ptx::wgmma<C.q, C.k_stage().dtype>(scores, queries.along_rows(step), k_stage().along_rows(step % stage_steps),
+      ptx::wgmma<C.q, C.k_stage().dtype>(scores, queries.k_major(step), k_stage().k_major(step % stage_steps),
                                          step > 0);
     }
     ptx::wgmma_commit();
@@ -75,7 +75,7 @@ struct Rings {
     int byte = core::lane_index() / core::warp_rows * 16;
 #pragma unroll
     for (auto& words : queries) {
-      ptx::load_matrices(q.address() + core::offset_in<C.q_tile()>(row, byte), words);
+      ptx::ldmatrix(q.address() + core::offset_in<C.q_tile()>(row, byte), words);
       byte += core::mma_step_bytes;
     }
   }
@@ -84,7 +84,7 @@ struct Rings {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < sizeof queries / sizeof queries[0]; ++step) {
-      ptx::wgmma<C.q, C.k>(scores, queries[step], k_stage().along_rows(step), step > 0);
+      ptx::wgmma<C.q, C.k>(scores, queries[step], k_stage().k_major(step), step > 0);
     }
     ptx::wgmma_commit();
   }
@@ -97,8 +97,7 @@ struct Rings {
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
       ptx::wgmma<C.p(), C.v_stage().dtype, !C.fp8()>(
-          sums, weights[step],
-          C.fp8() ? v_stage().from_row(first_column).along_rows(step) : v_stage().down_columns(step),
+          sums, weights[step], C.fp8() ? v_stage().from_row(first_column).k_major(step) : v_stage().mn_major(step),
           accumulate || step > 0);
     }
     ptx::wgmma_commit();
@@ -116,11 +115,11 @@ class Turns {
   /// ptxas moves arithmetic across a barrier at will. To keep some before it, pass the bits of its result, whose sign
   /// must be clear: the barrier's number then depends on them.
   SB_INLINE void take(u32 after = 0) const {
-    if constexpr (Consumers > 1) ptx::barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
+    if constexpr (Consumers > 1) ptx::named_barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
   }
   SB_INLINE void pass(u32 after = 0) const {
     const int next = warpgroup_ == Consumers - 1 ? 0 : warpgroup_ + 1;
-    if constexpr (Consumers > 1) ptx::barrier_arrive(1 + next + static_cast<int>(after >> 31), threads);
+    if constexpr (Consumers > 1) ptx::named_barrier_arrive(1 + next + static_cast<int>(after >> 31), threads);
   }
   SB_INLINE void end() const {
     if (warpgroup_ == 0) take();

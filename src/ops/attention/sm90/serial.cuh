@@ -94,7 +94,7 @@ class SerialWalk {
       rings_.wait_for_k();
       rings_.multiply_keys(scores, warp_ / core::warpgroup_warps, part);
     });
-    ptx::pin(scores);
+    ptx::fence_operands(scores);
   }
 
   /// 16-bit: the tensor core's accumulator carries the segment's sums. `shrink` is 1 unless the reference moved.
@@ -103,14 +103,14 @@ class SerialWalk {
 #pragma unroll
       for (int i = 0; i < C.v_dim / 2; ++i) values_[i] *= softmax_.shrink[half_of(i)];
     }
-    ptx::pin(values_);
+    ptx::fence_operands(values_);
     for_each_part<C.v_parts()>(rings_.v, [&](int part) {
       rings_.wait_for_v();
       rings_.multiply_values(reinterpret_cast<float (&)[part_sums]>(values_[part * part_sums]), weights.words,
                              !starts_segment);
       if (part == 0) turns_.pass();
     });
-    ptx::pin(values_);
+    ptx::fence_operands(values_);
   }
 
   /// An FP8 tensor core keeps only 13 bits, so each tile's product starts from zero, and is added here in FP32. It goes
@@ -140,7 +140,7 @@ class SerialWalk {
   template <int Pending, int Count>
   SB_INLINE void add_chunk(float (&sums)[Count], int index, int stage) {
     ptx::wgmma_wait<Pending>();
-    ptx::pin(sums);
+    ptx::fence_operands(sums);
     if constexpr (Count > chunk_sums) rings_.v.release(stage);
 #pragma unroll
     for (int i = 0; i < chunk_sums; ++i) {
@@ -152,7 +152,7 @@ class SerialWalk {
         rounded_[half] = __fmaf_rn(rounded_[half], softmax_.shrink[half], sums[chunk_sums + 2 * half]);
       }
     }
-    ptx::pin(values_);
+    ptx::fence_operands(values_);
   }
 
   Rings<C>& rings_;

@@ -27,8 +27,8 @@ SB_INLINE u32 gather_byte(u32 a, u32 b, u32 c, u32 d, int index) {
 template <TransposeConfig C>
 __global__ void __launch_bounds__(C.threads()) transpose_v(const __grid_constant__ TransposeParams p) {
   constexpr core::TileShape shape = {DType::e4m3, C.v_dim, key_tile};
-  ptx::allow_next_grid();
-  ptx::wait_for_prior_grid();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   // Neighbouring blocks take neighbouring heads, which are neighbours in memory.
   const int block = static_cast<int>(blockIdx.x);

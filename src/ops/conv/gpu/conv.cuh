@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(threads, C.blocks_per_sm()) causal_conv1d(cons
   // A brief block loads once and ends, so each prefetches for a later one, and the first ones for themselves while the
   // prior kernel drains. That may still be writing the indices, but a wrong one only wastes the prefetch.
   if (C.brief && core::warp_index() == 2 && blockIdx.x < p.resident) body_of(blockIdx.x, 0).prefetch();
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   for (u32 item = blockIdx.x; item < p.items; item += gridDim.x) {
     if (C.brief && core::warp_index() == 1 && item + p.resident / 2 < p.items)
       body_of(item + p.resident / 2, 0).prefetch();

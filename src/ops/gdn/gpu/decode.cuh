@@ -38,7 +38,7 @@ struct Decode {
     return __shfl_xor_sync(core::all_lanes, x, apart * strand_lanes);
   }
 
-  static SB_INLINE void sync() { ptx::barrier_sync(0, C.threads()); }
+  static SB_INLINE void sync() { ptx::named_barrier_sync(0, C.threads()); }
 
   /// What a thread needs of a token to move the state.
   struct Step {
@@ -288,7 +288,7 @@ __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) gdn_decode(con
   // indices, but a wrong one only wastes the prefetch, and they are read again after the wait.
   constexpr bool prefetches = C.split == Split::steps;
   if (prefetches && warp == 2 && blockIdx.x < p.resident) body_of(blockIdx.x).prefetch();
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   for (u32 item = blockIdx.x; item < p.items.count; item += gridDim.x) {
     const Decode<C> body = body_of(item);
     const recurrent::Span& span = body.batches.span;

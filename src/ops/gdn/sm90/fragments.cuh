@@ -58,16 +58,16 @@ struct Fragments {
     return Type == DType::bf16 && i % 2 == 1 ? float_of(word & 0xFFFF0000) : ptx::widen<Type>(word >> i % 2 * 16);
   }
 
-  SB_INLINE void pin() {
+  SB_INLINE void fence_operands() {
 #pragma unroll
-    for (auto& step : words) ptx::pin(step);
+    for (auto& step : words) ptx::fence_operands(step);
   }
 
   /// Issues a warpgroup's sums (+)= this · b, where `b(step)` describes a step, and leaves the group open.
   template <bool Transposed = false, int Count, class Operand>
   SB_INLINE void start(float (&sums)[Count], Operand b, bool accumulate) {
-    pin();
-    if (accumulate) ptx::pin(sums);
+    fence_operands();
+    if (accumulate) ptx::fence_operands(sums);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {

@@ -27,7 +27,7 @@ struct HalfBlock : Fragments<DType::f16, 1> {
   [[nodiscard]] SB_INLINE HalfBlock transposed() const {
     HalfBlock result;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) result.words[0][i] = ptx::transpose_quarter(words[0][i / 2 + i % 2 * 2]);
+    for (int i = 0; i < 4; ++i) result.words[0][i] = ptx::movmatrix_trans(words[0][i / 2 + i % 2 * 2]);
     return result;
   }
 
@@ -64,7 +64,7 @@ template <SolveConfig C>
 struct Solve {
   static_assert(core::fits_shared_memory<C.shared().bytes>());
 
-  using KeyTile = core::Tile<C.key_tile()>;
+  using KeyTile = core::SharedTile<C.key_tile()>;
 
   const PrefillParams& p;
   u32 shared;  // the team's
@@ -139,9 +139,9 @@ struct Solve {
       const u32 offset = core::offset_in<shape>(lane % 16, 32 * step + lane / 16 * 16);
       u32 q[4];
       u32 k[Row + 1][4];
-      ptx::load_quarters(queries().address + offset + Row * block_bytes, q);
+      ptx::ldmatrix(queries().address + offset + Row * block_bytes, q);
 #pragma unroll
-      for (int i = Row; i >= 0; --i) ptx::load_quarters(keys().address + offset + i * block_bytes, k[i]);
+      for (int i = Row; i >= 0; --i) ptx::ldmatrix(keys().address + offset + i * block_bytes, k[i]);
       ptx::mma<C.input>(query_query, q, q);
 #pragma unroll
       for (int i = Row; i >= 0; --i) {
@@ -317,10 +317,10 @@ __global__ void __launch_bounds__(C.warps* core::warp_threads, 1) gdn_solve(cons
     ring.init(turns.team_warps() * core::warp_threads);
     ptx::fence_mbarrier_init();
   }
-  ptx::wait_for_prior_grid();
+  ptx::pdl_wait();
   if (p.overlapped) turns.clear_flags();
   __syncthreads();
-  ptx::allow_next_grid();
+  ptx::pdl_launch_dependents();
 
   for (u32 item = turns.first(); item < p.items.count; item += turns.step()) {
     const SolveTurns::Work work = turns.at(item);

@@ -21,8 +21,8 @@ template <SweepConfig C>
 struct Sweep {
   static_assert(core::fits_shared_memory<C.shared().bytes>() && C.stages() >= 2);
 
-  using KeyTile = core::Tile<C.key_tile()>;
-  using ValueTile = core::Tile<C.value_tile()>;
+  using KeyTile = core::SharedTile<C.key_tile()>;
+  using ValueTile = core::SharedTile<C.value_tile()>;
   using State = float[C.key_dim / 2];
   using Sums = float[chunk_tokens / 2];
   using Operand = Fragments<C.input>;
@@ -68,12 +68,12 @@ struct Sweep {
   /// Waits for the record of `tile`, and returns the first later one that may be unwritten. A lane looks at each.
   static SB_INLINE int wait_for_record(const PrefillParams& p, int tile, int end, int head) {
     const int own = tile + core::lane_index();
-    for (ptx::Patience patience;; patience.spend()) {
+    for (ptx::SpinTimeout timeout;; timeout.tick()) {
       const u32 done =
           __ballot_sync(core::all_lanes, own < end && ptx::load_acquire(p.progress(own, head)) != unwritten);
       if (done % 2 == 0) continue;
       __syncwarp();
-      ptx::fence_global_for_copies();
+      ptx::fence_async_proxy_global();
       return tile + __clz(static_cast<int>(__brev(~done)));
     }
   }
@@ -108,7 +108,7 @@ struct Sweep {
     });
   }
 
-  /// Describes each step of a triangle. The fields are those of `core::Tile`, with no swizzle.
+  /// Describes each step of a triangle. The fields are those of `core::SharedTile`, with no swizzle.
   static SB_INLINE auto steps_of(u32 triangle) {
     return [start = triangle / 16 & 0x3fff](int step) -> ptx::Descriptor {
       return {start + (Record::whole_offset(0, step) / 16 | Record::quarter_bytes / 16 << 16), Record::row_pitch / 16};
@@ -116,7 +116,7 @@ struct Sweep {
   }
 
   static SB_INLINE auto steps_of(KeyTile tile, int first) {
-    return [=](int step) { return tile.along_rows(first + step); };
+    return [=](int step) { return tile.k_major(first + step); };
   }
 
   /// The lane's address for moving a step of the warp's sums to or from a tile of v or the output, transposed.
@@ -134,7 +134,7 @@ struct Sweep {
       if (byte / 128 % chunk_tokens >= count) ptx::fill_16_bytes(stage.keys().address + byte, 0);
     }
     ptx::fence_async_proxy();
-    ptx::barrier_sync(carriers, core::warpgroup_threads);
+    ptx::named_barrier_sync(carriers, core::warpgroup_threads);
   }
 
   /// Takes a state through one sequence.
@@ -184,7 +184,7 @@ struct Sweep {
     template <int Pending>
     static SB_INLINE void wait(auto&... results) {
       ptx::wgmma_wait<Pending>();
-      (ptx::pin(results), ...);
+      (ptx::fence_operands(results), ...);
     }
 
     SB_INLINE void open(int tokens) {
@@ -199,7 +199,7 @@ struct Sweep {
       if constexpr (roomy) {
         halves_[0] = rounded(0);
         halves_[1] = rounded(part_steps);
-        halves_[1].pin();
+        halves_[1].fence_operands();
         halves_[0].start(sums_, steps_of(stage().keys(), 0), false);
         halves_[1].finish(sums_, steps_of(stage().keys(), part_steps));
       } else {
@@ -216,7 +216,7 @@ struct Sweep {
     SB_INLINE void read_values() {
 #pragma unroll
       for (int step = 0; step < chunk_steps; ++step) {
-        ptx::load_transposed_matrices(stage().values().address + transposed_part(warp_, step), values_.words[step]);
+        ptx::ldmatrix_trans(stage().values().address + transposed_part(warp_, step), values_.words[step]);
       }
       key_factors_ = ColumnFactors<>(stage().factors(Record::key_factors));
     }
@@ -228,12 +228,12 @@ struct Sweep {
 #pragma unroll
         for (float& entry : state_) entry *= decay_;
       }
-      ptx::pin(state_);
+      ptx::fence_operands(state_);
       wait<0>(sums_);
     }
 
     SB_INLINE void scale_output(const ColumnFactors<>& query_factors) {
-      ptx::pin(out_);
+      ptx::fence_operands(out_);
 #pragma unroll
       for (int i = 0; i < chunk_tokens / 2; ++i) out_[i] *= query_factors[i];
     }
@@ -256,7 +256,7 @@ struct Sweep {
       wait<roomy ? 1 : 0>(sums_);
       Operand::of([&](int i) {
         return sums_[i] * carry_factors[i];
-      }).template multiply<true>(state_, [&](int step) { return stage().keys().down_columns(step); }, true);
+      }).template multiply<true>(state_, [&](int step) { return stage().keys().mn_major(step); }, true);
       Operand corrections = Operand::of([&](int i) { return sums_[i]; });
       if constexpr (roomy) {
         ptx::wgmma_wait<1>();
@@ -269,13 +269,12 @@ struct Sweep {
     SB_INLINE void hand_over(u32 empty_stage) {
       ptx::mbarrier_arrive(empty_stage);
       const Operand out = Operand::of([&](int i) { return out_[i]; });
-      ptx::barrier_sync(out_empty, out_threads);
+      ptx::named_barrier_sync(out_empty, out_threads);
 #pragma unroll
       for (int step = 0; step < chunk_steps; ++step) {
-        ptx::store_transposed_matrices(ptx::shared_base() + C.shared().out + transposed_part(warp_, step),
-                                       out.words[step]);
+        ptx::stmatrix_trans(ptx::shared_base() + C.shared().out + transposed_part(warp_, step), out.words[step]);
       }
-      ptx::barrier_arrive(out_full, out_threads);
+      ptx::named_barrier_arrive(out_full, out_threads);
     }
 
     State& state_;
@@ -327,14 +326,14 @@ struct Sweep {
     const int column = thread() % 8 * 8;
     recurrent::Packed<C.input, 8> pieces[chunk_tokens / turn_tokens];
     if (!item.span.padding()) {
-      ptx::barrier_sync(out_full, out_threads);
+      ptx::named_barrier_sync(out_full, out_threads);
 #pragma unroll
       for (int token = 0; token < chunk_tokens; token += turn_tokens) {
         ptx::load_u32x4(
             ptx::shared_base() + C.shared().out + core::offset_in<C.value_tile()>(first + token, 2 * column),
             pieces[token / turn_tokens].words);
       }
-      ptx::barrier_arrive(out_empty, out_threads);
+      ptx::named_barrier_arrive(out_empty, out_threads);
     }
     const View4& out = p.operands.out;
     u16* to =
@@ -354,7 +353,7 @@ struct Sweep {
   }
 
   static SB_INLINE void store_chunks(const PrefillParams& p) {
-    ptx::barrier_arrive(out_empty, out_threads);
+    ptx::named_barrier_arrive(out_empty, out_threads);
     for_each_item(p, [&](const Item& item) {
 #pragma unroll 1
       for (int start = 0; start < item.span.length; start += chunk_tokens) store(p, item, start);
@@ -383,11 +382,11 @@ __global__ void __launch_bounds__(C.threads, 1) gdn_sweep(const __grid_constant_
   const u32 shared = ptx::shared_base();
   const typename Body::Ring ring(shared, shared + C.shared().barriers);
   // The solver has waited for all that came before it. An overlapped sweep only has to end after the solver does.
-  const auto start = [&] { p.overlapped ? ptx::allow_next_grid() : core::follow_prior_grid(); };
+  const auto start = [&] { p.overlapped ? ptx::pdl_launch_dependents() : ptx::pdl_wait_and_launch_dependents(); };
   const auto produce = [&](int warp) {
     start();
     warp < 2 ? Body::store_chunks(p) : Body::load_chunks(p, ring);
-    if (blockIdx.x == 0) ptx::wait_for_prior_grid();
+    if (blockIdx.x == 0) ptx::pdl_wait();
   };
   const auto consume = [&](int warp) {
     start();

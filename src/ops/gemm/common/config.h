@@ -10,8 +10,8 @@
 
 namespace samebits::ops::gemm {
 
-/// A consumer warpgroup sums 64 rows of the tile. In a product of dequantized operands it sums 64 columns, or 32 where
-/// those don't divide the tile.
+/// A consumer warpgroup accumulates 64 rows of the tile. Where operands are dequantized (swap-AB) it accumulates 64
+/// columns, or 32 where those don't divide the tile.
 struct Config {
   DType a;
   DType b;
@@ -21,7 +21,7 @@ struct Config {
   Format out_format = Format::plain;
   bool b_transposed = false;  // N is b's dense axis; 16-bit types only
   bool aligned = true;        // the rows of the output, and of any residual, are aligned to 16 bytes
-  bool row_scales = false;    // the scales of the whole sum vary
+  bool row_scales = false;    // the `SumScales` differ between rows or matrices
   bool grouped = false;
   bool queued = false;  // items may come from a counter, as those of a grouped call always may
   ActivationKind activation = ActivationKind::none;
@@ -37,47 +37,48 @@ struct Config {
   bool operator==(const Config&) const = default;
 
   SB_CONSTEVAL bool gated() const { return is_gated(activation); }
-  SB_CONSTEVAL bool dequantized() const { return needs_dequantizing(a, a_blocks, b, b_blocks); }
-  SB_CONSTEVAL bool dequantizes_a() const { return dequantized() && !is_16_bit(a); }
-  /// Fewer rows than a warpgroup's product has.
+  SB_CONSTEVAL bool dequantizes() const { return needs_dequantizing(a, a_blocks, b, b_blocks); }
+  SB_CONSTEVAL bool dequantizes_a() const { return dequantizes() && !is_16_bit(a); }
+  /// A *short* tile has fewer rows than a wgmma does.
   SB_CONSTEVAL bool is_short() const { return block_m < core::warpgroup_rows; }
   /// A table dequantizes FP4 in the fewest instructions, but tall tiles can't spare its traffic in shared memory.
   SB_CONSTEVAL bool looks_up_b() const { return b == DType::e2m1x2 && block_m <= 64; }
-  /// A warp can't dequantize while it issues products. So where one warpgroup spans a short tile, a second takes every
-  /// other stage, and they pass the sums to and fro.
-  SB_CONSTEVAL bool relayed() const {
-    return dequantized() && is_short() && block_n <= 64 && !dequantizes_a() && !scales_partial_sums(b_blocks);
+  /// A warp can't dequantize while it issues wgmma. So where one warpgroup spans a short tile, a second takes every
+  /// other stage, and they hand the sums to and fro. Unlike CUTLASS's ping-pong, they alternate along K, within one
+  /// tile.
+  SB_CONSTEVAL bool ping_pong() const {
+    return dequantizes() && is_short() && block_n <= 64 && !dequantizes_a() && !scales_partial_sums(b_blocks);
   }
   /// The type in which the tensor core gets `a`.
-  SB_CONSTEVAL DType multiplied() const { return dequantized() ? dequantized_type(a) : a; }
+  SB_CONSTEVAL DType mma_type() const { return dequantizes() ? dequantized_type(a) : a; }
 
   SB_CONSTEVAL int out_columns() const { return gated() ? block_n / 2 : block_n; }
   /// What a warp holds in the epilogue: the columns of its sums, and of its outputs.
-  SB_CONSTEVAL int warp_sums() const { return !dequantized() ? block_n : block_n % 64 == 0 ? 64 : 32; }
+  SB_CONSTEVAL int warp_sums() const { return !dequantizes() ? block_n : block_n % 64 == 0 ? 64 : 32; }
   SB_CONSTEVAL int warp_columns() const { return gated() ? warp_sums() / 2 : warp_sums(); }
 
-  /// A stage holds 128 bytes of each row, which in FP8 is also the stretch after which sums move to FP32. A stage's
-  /// barriers and loads take some 150 clocks, which would bind a short tile, so that takes more. Dequantized operands
-  /// take as much of K as their rows of `a` leave room for.
+  /// A stage holds 128 bytes of each row, which in FP8 is also the interval of promotion to FP32. Its barriers and
+  /// loads take some 150 clocks, which would bind a short tile, so such a tile has longer stages. Operands that are
+  /// dequantized take as much of K as their rows of `a` leave room for.
   SB_CONSTEVAL int block_k() const {
-    if (!dequantized()) return (!is_short() ? 128 : block_n <= 32 ? 512 : 256) / size_of(a);
-    if (is_short()) return relayed() && (looks_up_b() || block_n == 32) ? 512 : 256;
+    if (!dequantizes()) return (!is_short() ? 128 : block_n <= 32 ? 512 : 256) / size_of(a);
+    if (is_short()) return ping_pong() && (looks_up_b() || block_n == 32) ? 512 : 256;
     return block_m <= (b == DType::e2m1x2 ? 192 : 160) ? 128 : 64;
   }
   SB_CONSTEVAL int consumers() const {
-    if (relayed()) return 2;
-    return dequantized() ? block_n / warp_sums() : ceil_div<int>(block_m, core::warpgroup_rows);
+    if (ping_pong()) return 2;
+    return dequantizes() ? block_n / warp_sums() : ceil_div<int>(block_m, core::warpgroup_rows);
   }
-  SB_CONSTEVAL int readers_of_stage() const { return relayed() ? core::warpgroup_warps : consumer_warps(); }
+  SB_CONSTEVAL int readers_of_stage() const { return ping_pong() ? core::warpgroup_warps : consumer_warps(); }
   SB_CONSTEVAL int consumer_threads() const { return consumers() * core::warpgroup_threads; }
   SB_CONSTEVAL int consumer_warps() const { return consumers() * core::warpgroup_warps; }
   SB_CONSTEVAL int threads() const { return consumer_threads() + core::warpgroup_threads; }
-  /// One for the scales of `a`, and one for those of each half of b's tile.
+  /// One warp copies the scales of `a`, and one those of each half of b's tile.
   SB_CONSTEVAL int scale_warps() const {
     return (a_blocks != Format::plain ? 1 : 0) + (b_blocks != Format::plain ? 2 : 0);
   }
 
-  SB_CONSTEVAL core::TileShape a_tile() const { return {multiplied(), block_m, block_k()}; }
+  SB_CONSTEVAL core::TileShape a_tile() const { return {mma_type(), block_m, block_k()}; }
   SB_CONSTEVAL core::TileShape a_load() const { return {a, block_m, block_k() / values_in(a)}; }
   SB_CONSTEVAL core::TileShape b_tile() const { return b_columns(block_n); }
   /// What one tensor map loads: all of b's tile, or a gated one's half.
@@ -95,13 +96,12 @@ struct Config {
     if (blocks == Format::plain) return 0;
     return scales_elements(blocks) ? ceil_div(scales_in_stage(blocks) + 3, 4) : scales_in_stage(blocks);
   }
-  /// Where 128 rows of `b` share a scale, whether those of a tile may change anywhere and not just in its middle.
+  /// Whether a tile may cross from one 128-row block of b's scales to the next anywhere but in its middle.
   SB_CONSTEVAL bool straddles() const { return b_blocks == Format::fp8_128x128 && (block_n & (block_n - 1)) != 0; }
   /// Rows of scales for each half of b's tile.
   SB_CONSTEVAL int b_scale_rows() const { return b_blocks == Format::fp8_128x128 ? 1 : block_n / 2; }
 
-  // A stage: a's tile, b's, and `a` as it was loaded if it has to be dequantized. Apart from these: a's scales, then
-  // b's.
+  // A stage holds a's tile, b's, and the loaded `a` if that is to be dequantized. Scales lie apart: a's, then b's.
   SB_CONSTEVAL int a_load_offset() const { return dequantizes_a() ? a_tile().bytes() + b_tile().bytes() : 0; }
   SB_CONSTEVAL int stage_bytes() const {
     return a_tile().bytes() + b_tile().bytes() + (dequantizes_a() ? a_load().bytes() : 0);
@@ -113,11 +113,11 @@ struct Config {
 
   // The epilogue's shared memory: each warp stages its output, and each warpgroup has the columns' bias and scales.
   SB_CONSTEVAL int warp_staging_bytes() const {
-    return is_short() || consumers() > 2 || dequantized() || scale_warps() > 0 || row_scales ? 2048 : 4096;
+    return is_short() || consumers() > 2 || dequantizes() || scale_warps() > 0 || row_scales ? 2048 : 4096;
   }
   SB_CONSTEVAL int columns_bytes() const { return warp_sums() * (row_scales ? 8 : 4); }
-  /// A warpgroup that dequantizes has its sums transposed, and turns them over in shared memory.
-  SB_CONSTEVAL int transposed_rows() const { return dequantized() ? lesser<int>(block_m, 64) : 0; }
+  /// Under swap-AB a warpgroup's sums are transposed, and it turns them back in shared memory.
+  SB_CONSTEVAL int transposed_rows() const { return dequantizes() ? lesser<int>(block_m, 64) : 0; }
   SB_CONSTEVAL int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
 };
 
@@ -127,7 +127,7 @@ struct EpilogueLayout {
   int columns;
 };
 
-/// What goes with the rows of `b`, or of one half of a gated one.
+/// The scales and the bias that go with the rows of `b`, or with one half of a gated `b`.
 struct Columns {
   SumScales scales;
   BlockScales blocks;  // one-byte scales have stride 1 along K
@@ -138,7 +138,7 @@ struct Params {
   TensorMap a;  // unset if K is 0
   TensorMap b;
   TensorMap up;   // set only if `gated`
-  TensorMap out;  // and only if `aligned`
+  TensorMap out;  // set only if `aligned`
   // Hopper's maps for a last slice that is shorter than those before it: see `Slice`.
   TensorMap a_end;
   TensorMap b_end;
@@ -147,8 +147,8 @@ struct Params {
   int n;
   int k;
   int k_blocks;
-  int streams_b;
-  int early_stages;  // of a block's first tile of `b`, that it brings to L2 before the previous kernel has ended
+  int streams_b;        // no row of `b` is loaded twice, so L2 evicts it first
+  int prefetch_stages;  // how many stages of its first `b` a block prefetches to L2 before `pdl_wait`
   float alpha;
   View4 out_view;
   SumScales a_scales;
@@ -159,8 +159,8 @@ struct Params {
   View4 residual;
   OutScales out_scales;
   Groups groups;
-  u32* queue;   // starts at 0. Without one, each cluster has a fixed share.
-  int settled;  // the offsets and the counter don't come from the previous kernel
+  u32* queue;   // the atomic counter, which starts at 0; without one, each cluster has a fixed share
+  int settled;  // the offsets and the counter predate the previous kernel, so they need no `pdl_wait`
 };
 
 }  // namespace samebits::ops::gemm

@@ -1,4 +1,4 @@
-// From pairs of quantized elements to pairs of 16-bit values, in registers.
+// Dequantizes pairs of elements to pairs of 16-bit values, in registers.
 #pragma once
 
 #include "common/blocks.h"
@@ -10,9 +10,9 @@
 
 namespace samebits::ops::gemm {
 
-/// The two E2M1 elements of `byte`, exactly. Their magnitudes go to the low end of the exponent, where the format's one
-/// subnormal lines up too, and a factor that carries the sign brings them back. Each multiplication of integers makes
-/// two shifted copies of the byte, one for each half.
+/// Widens the two E2M1 elements of `byte` exactly. Their magnitudes go to the low end of the exponent, where the
+/// format's one subnormal lines up too, and a factor that carries the sign brings them back. Each multiplication of
+/// integers makes two shifted copies of the byte, one for each half.
 template <DType To>
 SB_INLINE u32 widen_e2m1_pair(u32 byte) {
   constexpr int place = To == DType::bf16 ? 6 : 9;
@@ -47,9 +47,9 @@ struct Dequantizer {
     }
   }
 
-  /// What `widen` gave, times that `half` of the pair `scales`.
+  /// Multiplies what `widen` gave by the low or the high `half` of the pair `scales`.
   static SB_INLINE u32 scale(u32 values, u32 scales, int half) {
-    if constexpr (scales_elements(F)) values = ptx::multiply_pairs<working>(values, ptx::twice(scales, half));
+    if constexpr (scales_elements(F)) values = ptx::multiply_pairs<working>(values, ptx::broadcast_half(scales, half));
     if constexpr (working == To) return values;
     return ptx::pack_pair<To>(ptx::widen<working>(values), ptx::widen<working>(values >> 16));
   }

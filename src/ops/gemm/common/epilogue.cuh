@@ -1,4 +1,4 @@
-// From a warp's finished sums to its rows of the output: scales, bias, activation, residual, quantization.
+// The epilogue turns a warp's accumulators into rows of the output: scales, bias, activation, residual, quantization.
 #pragma once
 
 #include "common/activate.h"
@@ -41,7 +41,7 @@ class Epilogue {
     }
   }
 
-  /// `tensor_scale` is all there is, unless there are row scales.
+  /// `tensor_scale` is the whole factor, unless there are row scales.
   SB_INLINE void finish(Sums& sums, float tensor_scale, u32 shared) const {
     if (C.row_scales || has_bias()) {
       apply_columns(sums, tensor_scale, shared);
@@ -64,7 +64,7 @@ class Epilogue {
       }
     }
     if constexpr (C.has_residual) add_residual(outputs);
-    if (C.grouped && tile_.blank != 0) {
+    if (C.grouped && tile_.zero_fill != 0) {
 #pragma unroll
       for (float& output : outputs) output = 0;
     }
@@ -85,7 +85,7 @@ class Epilogue {
   [[nodiscard]] SB_INLINE bool has_row(int half) const { return own_row(half) < tile_.row_end; }
   [[nodiscard]] SB_INLINE int first_column() const { return tile_.column + column_; }
   [[nodiscard]] SB_INLINE int columns_left() const { return p_.n - first_column(); }
-  /// Of the warp's first column, in a view that has one element for every `columns`.
+  /// The offset of the warp's first column, in a view that has one element for every `columns`.
   [[nodiscard]] SB_INLINE i64 offset(const View4& view, int row, int columns = 1, i64 stride = 1) const {
     return tile_.outer * view.stride[0] + tile_.inner * view.stride[1] + row * view.stride[2] +
            first_column() / columns * stride;
@@ -101,19 +101,19 @@ class Epilogue {
     return row;
   }
 
-  /// sums = sums · scale + bias, with one rounding. The columns' values go around through shared memory.
+  /// sums = sums · scale + bias, with one rounding. The columns' values are broadcast through shared memory.
   SB_INLINE void apply_columns(Sums& sums, float tensor_scale, u32 shared) const {
     const int warpgroup = warp_ / core::warpgroup_warps;
     const u32 biases = shared + Layout.columns + warpgroup * C.columns_bytes();
     const u32 scales = biases + 4 * C.warp_sums();
-    ptx::barrier_sync(1 + warpgroup, core::warpgroup_threads);  // every warp has read the last tile's
+    ptx::named_barrier_sync(1 + warpgroup, core::warpgroup_threads);  // every warp has read the last tile's
 #pragma unroll
     for (int i = 0; i < share; ++i) {
       if (place(i) >= C.warp_sums()) continue;
       ptx::store_f32(biases + 4 * place(i), bias_[i]);
       if constexpr (C.row_scales) ptx::store_f32(scales + 4 * place(i), column_scale_[i]);
     }
-    ptx::barrier_sync(1 + warpgroup, core::warpgroup_threads);
+    ptx::named_barrier_sync(1 + warpgroup, core::warpgroup_threads);
 #pragma unroll
     for (int j = 0; j < C.warp_sums() / 8; ++j) {
       float bias[2];

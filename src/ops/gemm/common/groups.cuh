@@ -25,13 +25,13 @@ class GroupFinder {
         begin = end;
       }
     }
-    chunk_end_ = running_sum(own);
+    chunk_end_ = inclusive_sum(own);
     total_ = __shfl_sync(core::all_lanes, chunk_end_, core::warp_threads - 1);
   }
 
-  /// False if there are not that many. An item outside every group has a negative `matrix`.
+  /// Returns false if `index` is past the last item. An item outside every group has a negative `matrix`.
   SB_INLINE bool find(int index, Item& item) const {
-    const u32 row = p_.schedule.columns.quotient(index);  // of items
+    const u32 row = p_.schedule.columns.quotient(index);  // counted in items
     Rows rows = {};
     u32 first_row = total_;
     int group = -1;
@@ -39,7 +39,7 @@ class GroupFinder {
       const int chunk = __popc(__ballot_sync(core::all_lanes, chunk_end_ <= row));
       const Rows own = rows_of(chunk * chunk_groups() + lane());
       const u32 before = __shfl_sync(core::all_lanes, chunk_end_, chunk - 1);
-      const u32 end = (chunk > 0 ? before : 0) + running_sum(height(own));
+      const u32 end = (chunk > 0 ? before : 0) + inclusive_sum(height(own));
       const int owner = __popc(__ballot_sync(core::all_lanes, end <= row));
       group = chunk * chunk_groups() + owner;
       rows = {__shfl_sync(core::all_lanes, own.begin, owner), __shfl_sync(core::all_lanes, own.end, owner)};
@@ -54,7 +54,7 @@ class GroupFinder {
       if (row >= first_row + height(rows)) return false;
     }
     const int within = index - static_cast<int>(first_row) * p_.schedule.columns.value();
-    item = {0, 0, group, rows.begin, rows.end, p_.schedule.group_cell(within, static_cast<int>(height(rows)))};
+    item = {0, 0, group, rows.begin, rows.end, p_.schedule.group_coord(within, static_cast<int>(height(rows)))};
     return true;
   }
 
@@ -71,7 +71,7 @@ class GroupFinder {
     return round_up(ceil_div(p_.groups.count, core::warp_threads), batch);
   }
 
-  static SB_INLINE u32 running_sum(u32 value) {
+  static SB_INLINE u32 inclusive_sum(u32 value) {
 #pragma unroll
     for (int distance = 1; distance < core::warp_threads; distance *= 2) {
       const u32 earlier = __shfl_up_sync(core::all_lanes, value, distance);
@@ -87,13 +87,13 @@ class GroupFinder {
     return static_cast<int>(clamped<i64>(value, 0, p_.schedule.rows));
   }
 
-  /// None for a group past the last.
+  /// A group past the last has no rows.
   [[nodiscard]] SB_INLINE Rows rows_of(int group) const {
     const int begin = offset(group);
     return {begin, greater(begin, offset(group + 1))};
   }
 
-  /// In items.
+  /// How many rows of items cover `rows`.
   [[nodiscard]] SB_INLINE u32 height(Rows rows) const {
     return (rows.end - rows.begin + (1 << rows_log2_) - 1) >> rows_log2_;
   }
@@ -103,5 +103,21 @@ class GroupFinder {
   u32 total_ = 0;
   u32 chunk_end_ = 0;
 };
+
+/// The same for a dense call.
+struct DenseFinder {
+  const Schedule& schedule;
+
+  SB_INLINE bool find(int index, Item& item) const {
+    item = schedule.dense_item(index);
+    return true;
+  }
+};
+
+template <bool Grouped>
+SB_INLINE auto item_finder(const Params& p, int block_m) {
+  if constexpr (Grouped) return GroupFinder(p, __ffs(block_m * p.schedule.preferred.shape.m) - 1);
+  if constexpr (!Grouped) return DenseFinder{p.schedule};
+}
 
 }  // namespace samebits::ops::gemm

@@ -78,7 +78,7 @@ Schedule schedule_of(const Problem& problem, const Choice& choice, int clusters,
                        .items_per_matrix = core::Divisor(rows * choice.columns),
                        .inner_batch = core::Divisor(static_cast<int>(problem.out.shape[1])),
                        .order = {rows, choice.columns, band_rows}};
-  schedule.deal();
+  schedule.assign_shares();
   return schedule;
 }
 
@@ -88,7 +88,7 @@ Config features_of(const Problem& problem, const Architecture& arch) {
           .b = problem.b.elements.dtype,
           .out = problem.out.dtype,
           .a_blocks = by_rows(problem.a.blocks.format),
-          .b_blocks = problem.dequantized() ? by_rows(problem.b.blocks.format) : problem.b.blocks.format,
+          .b_blocks = problem.dequantizes() ? by_rows(problem.b.blocks.format) : problem.b.blocks.format,
           .out_format = problem.out_scales.format,
           .b_transposed = reads_b_transposed(problem),
           .aligned = tma_can_store(problem.out) && (!problem.residual || runtime::tma_can_address(*problem.residual)),

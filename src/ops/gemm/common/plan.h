@@ -20,6 +20,7 @@ namespace sm90 { extern const Backend<Problem> backend; }
 namespace sm100 { extern const Backend<Problem> backend; }
 // clang-format on
 
+/// The extents along M and N of a tile, in elements, or of a cluster, in tiles.
 struct Block {
   int m;
   int n;
@@ -47,22 +48,22 @@ struct Choice {
     items = p.batch() * dense_rows * columns;
     if (p.grouped()) guess_groups(p, height);
     const i64 expected = p.grouped() ? std::lround(matrices * rows) * columns : items;
-    rounds = ceil_div<i64>(std::max<i64>(expected, 1), clusters);
-    workers = static_cast<int>(p.grouped() ? std::min<i64>(items, clusters) : ceil_div(items, rounds));
+    waves = ceil_div<i64>(std::max<i64>(expected, 1), clusters);
+    workers = static_cast<int>(p.grouped() ? std::min<i64>(items, clusters) : ceil_div(items, waves));
   }
 
   Config config;
   ClusterShape cluster;
-  int columns;     // of items
+  int columns;     // of items in a matrix
   float matrices;  // of `b` that are read
   float rows;      // of items, for each of them
-  i64 items;       // at most
-  i64 rounds;
-  int workers;       // the fewest that finish in as many rounds, which leaves each more power and bandwidth
+  i64 items;       // an upper bound, since groups' sizes are on the device
+  i64 waves;
+  int workers;       // the fewest clusters that finish in as many waves; each then has more power and bandwidth
   float clocks = 0;  // its `cost`, once that is known
 
  private:
-  /// The groups' sizes are on the device. Take the rows as routed at random.
+  /// The groups' sizes are on the device. So assume that the rows are routed at random.
   void guess_groups(const Problem& p, i64 height) {
     const auto m = static_cast<float>(p.m());
     const auto groups = static_cast<float>(p.groups.count);
@@ -85,7 +86,7 @@ template <class... Words>
 
 std::string text_of(Block shape);
 inline bool given(Block shape) { return shape.m != 0 || shape.n != 0; }
-/// The one of `shapes` that the caller asks for.
+/// Narrows `shapes` to the one that the caller's tuning asks for, or throws.
 std::span<const Block> only(std::span<const Block> shapes, Block wanted, const char* name);
 void check_cluster_fits(Block cluster, int sms);
 std::optional<ClusterShape> asked_fallback(const GemmTuning& tuning);
@@ -96,7 +97,7 @@ Schedule schedule_of(const Problem& problem, const Choice& choice, int clusters,
 Config features_of(const Problem& problem, const Architecture& arch);
 Config with_block(Config config, Block block);
 
-/// The elements as the kernel loads them. An absent `up` is empty.
+/// The operands' elements as the kernel loads them. An absent `up` is empty.
 struct Loaded {
   View4 a;
   View4 b;

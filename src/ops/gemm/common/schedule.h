@@ -1,4 +1,5 @@
-// Which block computes which tile. It is plain arithmetic, so the host tests it. No result depends on it.
+// The persistent tile scheduler's arithmetic, which the host can test. No result depends on it. The unit of work is an
+// *item*: one output tile for each block of a cluster of the preferred shape.
 #pragma once
 
 #include "common/base.h"
@@ -6,7 +7,7 @@
 
 namespace samebits::ops::gemm {
 
-/// What a block computes in one turn.
+/// The work tile: the part of the output that a block computes in one iteration.
 struct Tile {
   int outer;  // the two batch indices
   int inner;
@@ -14,8 +15,8 @@ struct Tile {
   int row;
   int row_end;  // a cluster's spare block has no rows or no columns: it only loads its share for the others
   int column;
-  int k_blocks;  // negative once the work is done
-  int blank;     // the rows belong to no group, and get zeros
+  int k_blocks;   // negative once the work is done
+  int zero_fill;  // the rows belong to no group, and get zeros
 };
 
 /// Tiles along M and N, each 1, 2 or 4. Ranks run along M first.
@@ -24,7 +25,7 @@ struct ClusterShape {
   int n = 1;
 
   [[nodiscard]] constexpr int size() const { return m * n; }
-  [[nodiscard]] constexpr core::Cell place(int rank) const { return {rank & (m - 1), rank >> m / 2}; }
+  [[nodiscard]] constexpr core::Coord place(int rank) const { return {rank & (m - 1), rank >> m / 2}; }
 
   /// The ranks that need the same tile of `a` as this one, and those that need the same tile of `b`.
   [[nodiscard]] constexpr u16 same_row(int rank) const {
@@ -36,41 +37,40 @@ struct ClusterShape {
   }
 };
 
-/// The clusters of one shape. An item is one tile for each block of the preferred shape, so a fallback cluster takes
-/// several turns over it.
+/// The clusters of one shape. A fallback cluster is smaller than an item, and does one of its parts in each iteration.
 struct ClusterSet {
   ClusterShape shape;
   ClusterShape parts;  // of an item
   int clusters = 0;
-  // The fixed shares: see `Schedule::deal`.
+  // The fixed shares: see `Schedule::assign_shares`.
   int first = 0;
   int stride = 0;
   int gap = 0;
   int gap_shift = 0;
 
-  [[nodiscard]] constexpr int part(int turn) const { return turn & (parts.size() - 1); }
+  [[nodiscard]] constexpr int part(int iteration) const { return iteration & (parts.size() - 1); }
 
-  [[nodiscard]] constexpr int fixed_item(int cluster, int turn) const {
-    const int round = turn >> parts.size() / 2;
+  [[nodiscard]] constexpr int fixed_item(int cluster, int iteration) const {
+    const int round = iteration >> parts.size() / 2;
     return first + cluster + round * stride + (round >> gap_shift) * gap;
   }
 
   /// The block's tile within its item.
-  [[nodiscard]] constexpr core::Cell place(int rank, int turn) const {
-    const core::Cell of_part = parts.place(part(turn));
-    const core::Cell within = shape.place(rank);
+  [[nodiscard]] constexpr core::Coord place(int rank, int iteration) const {
+    const core::Coord of_part = parts.place(part(iteration));
+    const core::Coord within = shape.place(rank);
     return {of_part.row * shape.m + within.row, of_part.column * shape.n + within.column};
   }
 };
 
-/// An item of the output: some rows of one matrix, and a place among their items.
+/// An item lies at `coord` among the items that cover rows `begin` to `end` of one matrix.
 struct Item {
   int outer;
   int inner;
   int matrix;
   int begin;
   int end;
-  core::Cell cell;
+  core::Coord coord;
 };
 
 /// Items are visited in bands, whatever the mix of shapes, so that those in flight share their operands in L2.
@@ -83,11 +83,11 @@ struct Schedule {
   core::Divisor columns;  // likewise
   core::Divisor items_per_matrix;
   core::Divisor inner_batch;
-  core::BandOrder order;
+  core::RasterOrder order;
 
-  /// While a fallback cluster does one item, a preferred one does several. Each such period starts with the latter's,
-  /// so that a slow cluster never holds up the end.
-  constexpr void deal() {
+  /// While a fallback cluster does one item, a preferred one does several. Each such period starts with the preferred
+  /// clusters' items, so that a slow cluster never holds up the end.
+  constexpr void assign_shares() {
     fallback.parts = {preferred.shape.m / fallback.shape.m, preferred.shape.n / fallback.shape.n};
     const int rounds = fallback.parts.size();
     preferred.stride = preferred.clusters;
@@ -109,7 +109,7 @@ struct Schedule {
   }
 
   /// The place of a group's `index`-th item, where the group has `item_rows` rows of items.
-  [[nodiscard]] constexpr core::Cell group_cell(int index, int item_rows) const {
+  [[nodiscard]] constexpr core::Coord group_coord(int index, int item_rows) const {
     const int first_row = columns.quotient(index) / band_rows * band_rows;
     const int height = lesser(band_rows, item_rows - first_row);
     const int within = index - first_row * columns.value();
@@ -117,16 +117,16 @@ struct Schedule {
   }
 
   /// `place` is the tile's in the item, and `extent` its rows and columns.
-  [[nodiscard]] constexpr Tile tile(const Item& item, core::Cell place, core::Cell extent, int k_blocks) const {
-    const int row = item.begin + (item.cell.row * preferred.shape.m + place.row) * extent.row;
+  [[nodiscard]] constexpr Tile tile(const Item& item, core::Coord place, core::Coord extent, int k_blocks) const {
+    const int row = item.begin + (item.coord.row * preferred.shape.m + place.row) * extent.row;
     return {.outer = item.outer,
             .inner = item.inner,
             .matrix = item.matrix,
             .row = row,
             .row_end = lesser(item.end, row + extent.row),
-            .column = (item.cell.column * preferred.shape.n + place.column) * extent.column,
+            .column = (item.coord.column * preferred.shape.n + place.column) * extent.column,
             .k_blocks = k_blocks,
-            .blank = 0};
+            .zero_fill = 0};
   }
 };
 

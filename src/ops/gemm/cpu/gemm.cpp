@@ -21,7 +21,7 @@ using cpu::panel_rows;
 static_assert(panel_depth == promotion_k, "FP8 sums move to FP32 after each panel");
 
 /// The part of the output that one task computes.
-struct Tile {
+struct Task {
   i64 outer = 0;
   i64 inner = 0;  // or the group, along which only the weights, their scales and the bias have a stride
   i64 row = 0;
@@ -34,40 +34,40 @@ struct Tile {
   }
 };
 
-/// The FP32 scale of one block of K in one of the tile's rows of an operand, or 1 if it has none.
-float block_scale(const BlockScales& blocks, const Tile& tile, i64 row, i64 block) {
+/// The FP32 scale of one block of K in one of the task's rows of an operand, or 1 if it has none.
+float block_scale(const BlockScales& blocks, const Task& task, i64 row, i64 block) {
   if (!scales_partial_sums(blocks.format)) return 1;
-  return static_cast<const float*>(blocks.data)[blocks.offset(tile.outer, tile.inner, row) + block * blocks.stride[3]];
+  return static_cast<const float*>(blocks.data)[blocks.offset(task.outer, task.inner, row) + block * blocks.stride[3]];
 }
 
 /// Adds the partial sums of one block of K to the totals.
-void promote(const BlockScales& a, const BlockScales& b, const Tile& tile, i64 block, const Accumulators& partials,
+void promote(const BlockScales& a, const BlockScales& b, const Task& task, i64 block, const Accumulators& partials,
              Accumulators& totals) {
   if (!scales_partial_sums(a.format) && !scales_partial_sums(b.format)) {  // the same bits, without a call for each
-    for (int i = 0; i < tile.rows; ++i) {
+    for (int i = 0; i < task.rows; ++i) {
       for (int j = 0; j < panel_rows; ++j) totals[i][j] += partials[i][j];
     }
     return;
   }
   float of_b[panel_rows];
-  for (int j = 0; j < tile.columns; ++j) of_b[j] = block_scale(b, tile, tile.column + j, block);
-  for (int i = 0; i < tile.rows; ++i) {
-    const float of_a = block_scale(a, tile, tile.row + i, block);
-    for (int j = 0; j < tile.columns; ++j) totals[i][j] = std::fma(partials[i][j], of_a * of_b[j], totals[i][j]);
+  for (int j = 0; j < task.columns; ++j) of_b[j] = block_scale(b, task, task.column + j, block);
+  for (int i = 0; i < task.rows; ++i) {
+    const float of_a = block_scale(a, task, task.row + i, block);
+    for (int j = 0; j < task.columns; ++j) totals[i][j] = std::fma(partials[i][j], of_a * of_b[j], totals[i][j]);
   }
 }
 
-/// A 16-bit sum stays in the tensor core's accumulator, unless FP32 scales must multiply its parts. FP8's is too narrow
-/// for that, and always starts afresh on each panel.
-void accumulate(const Problem& problem, const Matrices& weights, const Tile& tile, Accumulators& totals) {
-  const DType a_type = problem.dequantized() ? dequantized_type(problem.a.elements.dtype) : problem.a.elements.dtype;
-  const DType b_type = problem.dequantized() ? a_type : weights.elements.dtype;
+/// A 16-bit sum stays in the tensor core's accumulator, unless FP32 scales must multiply its parts. FP8's accumulator
+/// is too narrow for that, so its sums are promoted to FP32 after each panel.
+void accumulate(const Problem& problem, const Matrices& weights, const Task& task, Accumulators& totals) {
+  const DType a_type = problem.dequantizes() ? dequantized_type(problem.a.elements.dtype) : problem.a.elements.dtype;
+  const DType b_type = problem.dequantizes() ? a_type : weights.elements.dtype;
   const int block = is_fp8(a_type) ? cpu::core_fp8.block : cpu::core_16_bit.block;
   const bool promotes = is_fp8(a_type) || scales_partial_sums(weights.blocks.format);
-  PanelReader a(problem.a, a_type, {tile.outer, tile.inner, tile.row, tile.rows, tile.rows});
-  PanelReader b(weights, b_type, {tile.outer, tile.inner, tile.column, tile.columns, panel_rows});
+  PanelReader a(problem.a, a_type, {task.outer, task.inner, task.row, task.rows, task.rows});
+  PanelReader b(weights, b_type, {task.outer, task.inner, task.column, task.columns, panel_rows});
 
-  std::memset(totals, 0, tile.rows * sizeof totals[0]);
+  std::memset(totals, 0, task.rows * sizeof totals[0]);
   for (i64 k = 0; k < problem.k(); k += panel_depth) {
     cpu::allow_interrupt();
     const int depth = round_up(static_cast<int>(lesser<i64>(panel_depth, problem.k() - k)), block);
@@ -76,21 +76,21 @@ void accumulate(const Problem& problem, const Matrices& weights, const Tile& til
       continue;
     }
     Accumulators partials;
-    std::memset(partials, 0, tile.rows * sizeof partials[0]);
+    std::memset(partials, 0, task.rows * sizeof partials[0]);
     cpu::multiply_add(a.read(k, depth), b.read(k, depth), depth, partials);
-    promote(problem.a.blocks, weights.blocks, tile, k / promotion_k, partials, totals);
+    promote(problem.a.blocks, weights.blocks, task, k / promotion_k, partials, totals);
   }
 }
 
 /// alpha · a bᵀ + bias, for all of `b`, or under a gated activation for one half.
-void linear(const Problem& problem, const Matrices& weights, const Bias& bias, const Tile& tile, Accumulators& values) {
-  accumulate(problem, weights, tile, values);
+void linear(const Problem& problem, const Matrices& weights, const Bias& bias, const Task& task, Accumulators& values) {
+  accumulate(problem, weights, task, values);
   const Vector& terms = bias.columns;
-  for (int i = 0; i < tile.rows; ++i) {
-    const float row_scale = problem.alpha * problem.a.scales.of_row(tile.outer, tile.inner, tile.row + i);
-    for (int j = 0; j < tile.columns; ++j) {
-      const float scale = row_scale * weights.scales.of_row(tile.outer, tile.inner, tile.column + j);
-      const i64 at = tile.inner * bias.group_stride + (tile.column + j) * terms.stride;
+  for (int i = 0; i < task.rows; ++i) {
+    const float row_scale = problem.alpha * problem.a.scales.of_row(task.outer, task.inner, task.row + i);
+    for (int j = 0; j < task.columns; ++j) {
+      const float scale = row_scale * weights.scales.of_row(task.outer, task.inner, task.column + j);
+      const i64 at = task.inner * bias.group_stride + (task.column + j) * terms.stride;
       float& value = values[i][j];
       value = terms ? std::fma(value, scale, cpu::load(terms.data, terms.dtype, at)) : value * scale;
     }
@@ -113,12 +113,12 @@ float activated(const Activation& activation, float x, const float& up) {
   return x;
 }
 
-void write(const Problem& problem, const Tile& tile, const Accumulators& values, const Accumulators& ups) {
+void write(const Problem& problem, const Task& task, const Accumulators& values, const Accumulators& ups) {
   const std::optional<View4>& residual = problem.residual;
-  for (int i = 0; i < tile.rows; ++i) {
-    const i64 offset = tile.offset_in(problem.out, tile.row + i) + tile.column;
-    const i64 residual_offset = residual ? tile.offset_in(*residual, tile.row + i) + tile.column : 0;
-    for (int j = 0; j < tile.columns; ++j) {
+  for (int i = 0; i < task.rows; ++i) {
+    const i64 offset = task.offset_in(problem.out, task.row + i) + task.column;
+    const i64 residual_offset = residual ? task.offset_in(*residual, task.row + i) + task.column : 0;
+    for (int j = 0; j < task.columns; ++j) {
       float y = activated(problem.activation, values[i][j], ups[i][j]);
       if (residual) y += cpu::load(residual->data, residual->dtype, residual_offset + j);
       cpu::store(problem.out.data, problem.out.dtype, offset + j, y);
@@ -126,18 +126,18 @@ void write(const Problem& problem, const Tile& tile, const Accumulators& values,
   }
 }
 
-/// The tile that starts at `column` in a band of rows.
-void compute(const Problem& problem, Tile tile, i64 column) {
-  tile.column = column;
-  tile.columns = static_cast<int>(lesser<i64>(panel_rows, problem.n() - column));
+/// Computes the task that starts at `column` in a band of rows.
+void compute(const Problem& problem, Task task, i64 column) {
+  task.column = column;
+  task.columns = static_cast<int>(lesser<i64>(panel_rows, problem.n() - column));
   Accumulators values;
   Accumulators ups;
-  linear(problem, problem.b, problem.bias, tile, values);
-  if (is_gated(problem.activation.kind)) linear(problem, problem.up, problem.up_bias, tile, ups);
-  write(problem, tile, values, ups);
+  linear(problem, problem.b, problem.bias, task, values);
+  if (is_gated(problem.activation.kind)) linear(problem, problem.up, problem.up_bias, task, ups);
+  write(problem, task, values, ups);
 }
 
-Tile band(i64 outer, i64 inner, i64 row, i64 end) {
+Task band(i64 outer, i64 inner, i64 row, i64 end) {
   return {.outer = outer, .inner = inner, .row = row, .rows = static_cast<int>(lesser<i64>(panel_rows, end - row))};
 }
 
@@ -163,7 +163,7 @@ void run_grouped(const Problem& problem) {
   const Groups& groups = problem.groups;
   const auto offset = [&](int group) { return clamped<i64>(groups.offsets.index_or(group, 0), 0, problem.m()); };
   check::rising_on_host("offsets", groups.offsets, groups.count + 1, problem.m());
-  std::vector<Tile> bands;
+  std::vector<Task> bands;
   for (int group = 0; group < groups.count; ++group) {
     const i64 end = offset(group + 1);
     for (i64 row = offset(group); row < end; row += panel_rows) bands.push_back(band(0, group, row, end));

@@ -1,8 +1,8 @@
-// The loader: finds the block's tiles, and has the TMA unit stream its shares of `a` and `b` into the stages.
+// The load warp finds the block's tiles, and has the TMA unit stream its shares of `a` and `b` into the stages.
 #pragma once
 
 #include "ops/gemm/common/groups.cuh"
-#include "ops/gemm/sm100/machine.cuh"
+#include "ops/gemm/sm100/pipeline.cuh"
 
 namespace samebits::ops::gemm::sm100 {
 
@@ -30,7 +30,7 @@ SB_INLINE void load_share(u32 tile, const TensorMap& map, ptx::Coordinates origi
 }
 
 template <Config C>
-SB_INLINE void load_tiles(const Params& params, Machine<C>& m) {
+SB_INLINE void load_tiles(const Params& params, Pipeline<C>& pipe) {
   const gemm::Params& p = params.gemm;
   constexpr bool for_pair = C.protocol().loads_signal_leader();
   constexpr core::TileShape a_load = C.a_load();
@@ -39,24 +39,24 @@ SB_INLINE void load_tiles(const Params& params, Machine<C>& m) {
   constexpr int b_offset = C.b_load_offset();
   constexpr int b_step = C.block_k() / values_in(C.gemm.b);
   const ClusterShape preferred = p.schedule.preferred.shape;
-  const ClusterShape live = p.schedule.cluster_set(m.cluster_size()).shape;
-  const Share of_a = share_of_a(preferred, live, m.rank());
-  const Share of_b = share_of_b(preferred, live, m.rank(), C.paired());
+  const ClusterShape live = p.schedule.cluster_set(pipe.cluster_size()).shape;
+  const Share of_a = share_of_a(preferred, live, pipe.rank());
+  const Share of_b = share_of_b(preferred, live, pipe.rank(), C.paired());
   // A pair's odd block has the second half of b's tile. In a gated one, that is the up values.
-  const bool second_half = C.paired() && m.rank() % 2 == 1;
+  const bool second_half = C.paired() && pipe.rank() % 2 == 1;
   const TensorMap& b_map = C.gemm.gated() && second_half ? p.up : p.b;
   const int first_column = !C.gemm.gated() && second_half ? C.b_rows() : 0;
 
   const auto load = [&](const Tile& tile, int block, int slot) {
     if (!ptx::elect_one()) return;
-    const u32 own = m.barrier(Barrier::loaded, slot);
-    const u32 barrier = for_pair ? ptx::address_in(own, m.protocol().leader(m.rank())) : own;
+    const u32 own = pipe.barrier(Barrier::full, slot);
+    const u32 barrier = for_pair ? ptx::mapa(own, pipe.protocol().leader(pipe.rank())) : own;
     const int column = tile.column + first_column;
     const int k = block * b_step;
     const ptx::Coordinates b = {tile.outer, tile.matrix, C.gemm.b_transposed ? k : column,
                                 C.gemm.b_transposed ? column : k};
     const ptx::Coordinates a = {tile.outer, tile.inner, tile.row, block * a_load.columns};
-    const u32 stage = m.stage(slot);
+    const u32 stage = pipe.stage(slot);
     load_share<b_load, for_pair>(stage + b_offset, b_map, b, of_b, barrier);
     if constexpr (C.b_maps() == 2)
       load_share<b_load, for_pair>(stage + b_offset + C.b_load().bytes(), p.up, b, of_b, barrier);
@@ -64,16 +64,8 @@ SB_INLINE void load_tiles(const Params& params, Machine<C>& m) {
   };
 
   const Work work = {p.schedule, {block_m, C.gemm.out_columns()}, p.k_blocks, params.launch_control != 0};
-  if constexpr (C.gemm.grouped) {
-    const GroupFinder groups(p, __ffs(block_m * preferred.m) - 1);
-    run_loader(m, work, [&](int index, Item& item) { return groups.find(index, item); }, load);
-  } else {
-    const auto find = [&](int index, Item& item) {
-      item = p.schedule.dense_item(index);
-      return true;
-    };
-    run_loader(m, work, find, load);
-  }
+  const auto finder = item_finder<C.gemm.grouped>(p, block_m);
+  run_load_warp(pipe, work, [&](int index, Item& item) { return finder.find(index, item); }, load);
 }
 
 }  // namespace samebits::ops::gemm::sm100

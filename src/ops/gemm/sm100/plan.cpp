@@ -13,7 +13,7 @@ constexpr i64 max_clusters = 1 << 28;
 
 int pair_size_of(ClusterShape cluster) { return cluster.m > 1 ? 2 : 1; }
 
-/// A pair, unless its second block would mostly have no rows.
+/// Prefers a CTA pair, unless its second block would mostly have no rows.
 ClusterShape preferred_shape(const Problem& p, const GemmTuning& tuning, int sms) {
   const Block wanted = {tuning.cluster_m, tuning.cluster_n};
   if (!given(wanted)) return {sms > 1 && p.m() > i64{block_m} * std::max(p.groups.count, 1) ? 2 : 1, 1};
@@ -94,8 +94,8 @@ Blocks blocks(const gemm::Config& features, int pair_size) {
   Blocks result;
   for (const int n : {256, 128, 64}) {
     const Config c = config_of(features, {block_m, n}, pair_size);
-    // Preparers take registers from the finishers, and the tensor core's scales come in tiles of 128 rows.
-    if ((c.prepared() && n > 128) || (c.native() && n != core::scale_tile_rows)) continue;
+    // Transform warps take registers from the epilogue warps, and the MMA's scales come in tiles of 128 rows.
+    if ((c.transforms() && n > 128) || (c.block_scaled() && n != core::scale_tile_rows)) continue;
     // A transposed b comes in panels of 64 columns, and a warp must hold whole blocks of a quantized output.
     if (features.b_transposed && c.b_load().columns < 64) continue;
     if (c.gemm.out_columns() < block_length(features.out_format)) continue;

@@ -1,10 +1,10 @@
-// Who waits for whom in Blackwell's GEMM, and which block computes which tile. It is written against a `Machine`
-// (sm100_machine.cuh), so that it holds no instructions and the host can use it too.
+// Who waits for whom in Blackwell's GEMM, and which block computes which tile. It is written against a `Pipeline`
+// (pipeline.cuh), so that it holds no instructions and the host can use it too.
 //
-//   loader ─loaded→ (preparers ─prepared→) multiplier ─summed→ finishers
-//      ↑────────────── consumed ──────────────┘ ↑──── drained ────┘
+//   load ─full→ (transform ─transformed→) MMA ─tmem_full→ epilogue
+//     ↑──────────────── empty ────────────┘ ↑─── tmem_empty ───┘
 //
-// A pair has one multiplier, in its even block: the leader. The barriers that it waits at are those of that block.
+// A CTA pair issues its MMAs from its even block, the *leader*, whose MMA warp waits at that block's barriers.
 #pragma once
 
 #include "common/base.h"
@@ -12,37 +12,38 @@
 
 namespace samebits::ops::gemm::sm100 {
 
-/// Each stage has one of the first three, and each buffer of sums one of the next two. The last two guard the reply of
-/// cluster launch control.
-enum class Barrier : u8 { loaded, prepared, consumed, summed, drained, replied, reply_read };
+/// Each stage has the first three, and each accumulator buffer the next two. The last two guard CLC's reply.
+enum class Barrier : u8 { full, transformed, empty, tmem_full, tmem_empty, clc_full, clc_empty };
 inline constexpr int barrier_kinds = 7;
 inline constexpr int max_slots = 8;  // of any kind
 
-inline constexpr int preparer_warps = 4;
-inline constexpr int finisher_warps = 8;
+inline constexpr int transform_warps = 4;
+inline constexpr int epilogue_warps = 8;
 inline constexpr int reply_bytes = 16;
 
 struct Protocol {
   int stages;
-  int sum_buffers;
-  int part_stages;  // after so many, the finishers take the sums. 0: after all of K.
-  int load_bytes;   // that land in one block's stage
+  int tmem_buffers;
+  int part_stages;  // the sums are promoted after so many stages; 0 means only after all of K
+  int load_bytes;   // in one block's stage
   bool paired;
-  bool prepared;  // warps work on each stage between its load and its products
+  bool transforms;  // transform warps work on each stage between its load and its MMAs
 
   [[nodiscard]] constexpr int pair_size() const { return paired ? 2 : 1; }
   [[nodiscard]] constexpr int leader(int rank) const { return paired ? rank & ~1 : rank; }
-  /// Whether a pair's loads all signal its leader. Preparers have to learn of their own block's.
-  [[nodiscard]] constexpr bool loads_signal_leader() const { return paired && !prepared; }
-  [[nodiscard]] constexpr int mail_readers() const { return 1 + finisher_warps + (prepared ? preparer_warps : 0); }
+  /// Whether a pair's loads all signal its leader. Transform warps must learn of their own block's loads.
+  [[nodiscard]] constexpr bool loads_signal_leader() const { return paired && !transforms; }
+  [[nodiscard]] constexpr int mailbox_readers() const {
+    return 1 + epilogue_warps + (transforms ? transform_warps : 0);
+  }
 
-  /// What completes a phase. It follows from the live cluster: a count for the launch's other shape would hang.
+  /// The arrivals that complete a phase, in the live cluster. A count for the launch's other shape would hang.
   [[nodiscard]] constexpr int arrivals(Barrier barrier, int cluster_size) const {
     switch (barrier) {
-      case Barrier::prepared: return preparer_warps * pair_size();
-      case Barrier::consumed: return cluster_size / pair_size();
-      case Barrier::drained: return finisher_warps * pair_size();
-      case Barrier::reply_read: return cluster_size;
+      case Barrier::transformed: return transform_warps * pair_size();
+      case Barrier::empty: return cluster_size / pair_size();
+      case Barrier::tmem_empty: return epilogue_warps * pair_size();
+      case Barrier::clc_empty: return cluster_size;
       default: return 1;
     }
   }
@@ -57,7 +58,7 @@ struct Protocol {
 
 /// A role's place in a ring. A fresh barrier counts as having completed the phase before its first, so the side that
 /// starts waits for `parity ^ 1`.
-struct Cursor {
+struct PipelineState {
   int slot = 0;
   u32 parity = 0;
 
@@ -90,116 +91,116 @@ constexpr Share share_of_b(ClusterShape preferred, ClusterShape live, int rank, 
           static_cast<u16>(live.same_column(rank) & 0x5 << rank % 2)};
 }
 
-/// What the loader needs to find its tiles.
+/// What the load warp needs to find its tiles.
 struct Work {
   const Schedule& schedule;
-  core::Cell extent;  // of a tile
+  core::Coord extent;  // of a tile
   int k_blocks;
   bool launch_control;
 };
 
-/// Takes over a cluster of the grid that has not started. The result is the block that this one stands in for, or
-/// negative if there is none, after which nobody may ask again.
-template <class Machine>
-constexpr int take_over_block(Machine& m, Cursor& reply) {
-  m.expect(Barrier::replied, 0, reply_bytes);
-  if (m.rank() == 0) {
-    m.wait(Barrier::reply_read, 0, reply.parity ^ 1);
-    m.ask_for_cluster();
+/// Cancels a cluster that has not started (CLC), to do its work. The result is the block that this one stands in for,
+/// or negative if there is none, after which nobody may ask again.
+template <class Pipeline>
+constexpr int steal_block(Pipeline& pipe, PipelineState& reply) {
+  pipe.expect(Barrier::clc_full, 0, reply_bytes);
+  if (pipe.rank() == 0) {
+    pipe.wait(Barrier::clc_empty, 0, reply.parity ^ 1);
+    pipe.ask_for_cluster();
   }
-  m.wait(Barrier::replied, 0, reply.parity);
-  const int first = m.read_reply();
-  m.arrive(Barrier::reply_read, 0, 0);
+  pipe.wait(Barrier::clc_full, 0, reply.parity);
+  const int first = pipe.read_reply();
+  pipe.arrive(Barrier::clc_empty, 0, 0);
   reply.advance(1);
-  return first < 0 ? first : first + m.rank();
+  return first < 0 ? first : first + pipe.rank();
 }
 
 /// The grid is a row of preferred clusters, which take the items in turn. Where the hardware has put several fallback
 /// clusters in place of one, each does its part of those items. So a tile follows from a block's index alone, and the
 /// items keep their order under any mix. With launch control the row is as long as the items are many.
-template <class Machine, class Find, class Visit>
-constexpr void walk_tiles(Machine& m, const Work& work, Find find, Visit visit) {
+template <class Pipeline, class Find, class Visit>
+constexpr void walk_tiles(Pipeline& pipe, const Work& work, Find find, Visit visit) {
   const Schedule& schedule = work.schedule;
   const int size = schedule.preferred.shape.size();
-  const ClusterSet& cluster_set = schedule.cluster_set(m.cluster_size());
-  Cursor reply;
-  for (int block = m.block(); block >= 0; block = work.launch_control ? take_over_block(m, reply) : -1) {
-    const core::Cell place = cluster_set.place(m.rank(), block % size / m.cluster_size());
+  const ClusterSet& cluster_set = schedule.cluster_set(pipe.cluster_size());
+  PipelineState reply;
+  for (int block = pipe.block(); block >= 0; block = work.launch_control ? steal_block(pipe, reply) : -1) {
+    const core::Coord place = cluster_set.place(pipe.rank(), block % size / pipe.cluster_size());
     Item item = {};
     for (int index = block / size; index < schedule.items && find(index, item); index += schedule.preferred.clusters) {
       Tile tile = schedule.tile(item, place, work.extent, work.k_blocks);
       if (item.matrix < 0) {
         tile.matrix = tile.k_blocks = 0;
-        tile.blank = 1;
+        tile.zero_fill = 1;
       }
       visit(tile);
     }
   }
 }
 
-/// One warp of each block. `load(tile, block, stage)` starts the copies of the block's shares.
-template <class Machine, class Find, class Load>
-constexpr void run_loader(Machine& m, const Work& work, Find find, Load load) {
-  const Protocol protocol = m.protocol();
+/// The load warp's loop. `load(tile, block, stage)` starts the copies of the block's shares.
+template <class Pipeline, class Find, class Load>
+constexpr void run_load_warp(Pipeline& pipe, const Work& work, Find find, Load load) {
+  const Protocol protocol = pipe.protocol();
   const bool for_pair = protocol.loads_signal_leader();
-  Cursor stage;
-  walk_tiles(m, work, find, [&](const Tile& tile) {
-    m.send(tile);
+  PipelineState stage;
+  walk_tiles(pipe, work, find, [&](const Tile& tile) {
+    pipe.send(tile);
     for (int block = 0; block < tile.k_blocks; ++block, stage.advance(protocol.stages)) {
-      m.wait(Barrier::consumed, stage.slot, stage.parity ^ 1);
-      if (!for_pair || m.rank() % 2 == 0)
-        m.expect(Barrier::loaded, stage.slot, protocol.load_bytes * (for_pair ? 2 : 1));
+      pipe.wait(Barrier::empty, stage.slot, stage.parity ^ 1);
+      if (!for_pair || pipe.rank() % 2 == 0)
+        pipe.expect(Barrier::full, stage.slot, protocol.load_bytes * (for_pair ? 2 : 1));
       load(tile, block, stage.slot);
     }
   });
-  m.send_end();
+  pipe.send_end();
   // A commit arrives some time after its thread has moved on, and must find this block still here.
   for (int i = 0; i < protocol.stages; ++i, stage.advance(protocol.stages)) {
-    m.wait(Barrier::consumed, stage.slot, stage.parity ^ 1);
+    pipe.wait(Barrier::empty, stage.slot, stage.parity ^ 1);
   }
 }
 
-/// Each preparer warp, for each stage of a tile. It calls `prepare(stage)`.
-template <class Machine, class Prepare>
-constexpr void prepare_stage(Machine& m, Cursor& stage, Prepare prepare) {
-  const Protocol protocol = m.protocol();
-  m.wait(Barrier::loaded, stage.slot, stage.parity);
-  prepare(stage.slot);
-  m.arrive(Barrier::prepared, stage.slot, protocol.leader(m.rank()));
+/// Each transform warp calls this for each stage of a tile. It calls `transform(stage)`.
+template <class Pipeline, class Transform>
+constexpr void transform_stage(Pipeline& pipe, PipelineState& stage, Transform transform) {
+  const Protocol protocol = pipe.protocol();
+  pipe.wait(Barrier::full, stage.slot, stage.parity);
+  transform(stage.slot);
+  pipe.arrive(Barrier::transformed, stage.slot, protocol.leader(pipe.rank()));
   stage.advance(protocol.stages);
 }
 
-/// One warp of each block. In a leader, `multiply(stage, buffer, accumulate)` issues a stage's products.
-template <class Machine, class Multiply>
-constexpr void run_multiplier(Machine& m, Multiply multiply) {
-  const Protocol protocol = m.protocol();
-  const auto cluster = static_cast<u16>((1 << m.cluster_size()) - 1);
-  const auto pair = static_cast<u16>((protocol.paired ? 3 : 1) << m.rank());
-  Cursor stage;
-  Cursor sums;
-  m.follow([&](const Tile& /*tile*/, int k_blocks) {
-    if (m.rank() != protocol.leader(m.rank())) return;
+/// The MMA warp's loop. In a leader, `multiply(stage, buffer, accumulate)` issues a stage's MMAs.
+template <class Pipeline, class Multiply>
+constexpr void run_mma_warp(Pipeline& pipe, Multiply multiply) {
+  const Protocol protocol = pipe.protocol();
+  const auto cluster = static_cast<u16>((1 << pipe.cluster_size()) - 1);
+  const auto pair = static_cast<u16>((protocol.paired ? 3 : 1) << pipe.rank());
+  PipelineState stage;
+  PipelineState sums;
+  pipe.follow([&](const Tile& /*tile*/, int k_blocks) {
+    if (pipe.rank() != protocol.leader(pipe.rank())) return;
     for (int block = 0; block < k_blocks; ++block, stage.advance(protocol.stages)) {
-      if (protocol.starts_part(block)) m.wait(Barrier::drained, sums.slot, sums.parity ^ 1);
-      m.wait(protocol.prepared ? Barrier::prepared : Barrier::loaded, stage.slot, stage.parity);
+      if (protocol.starts_part(block)) pipe.wait(Barrier::tmem_empty, sums.slot, sums.parity ^ 1);
+      pipe.wait(protocol.transforms ? Barrier::transformed : Barrier::full, stage.slot, stage.parity);
       multiply(stage.slot, sums.slot, !protocol.starts_part(block));
-      m.commit(Barrier::consumed, stage.slot, cluster);
+      pipe.commit(Barrier::empty, stage.slot, cluster);
       if (!protocol.ends_part(block, k_blocks)) continue;
-      m.commit(Barrier::summed, sums.slot, pair);
-      sums.advance(protocol.sum_buffers);
+      pipe.commit(Barrier::tmem_full, sums.slot, pair);
+      sums.advance(protocol.tmem_buffers);
     }
   });
 }
 
-/// Each finisher warp, for one tile. It calls `take(part, buffer)` on each partial sum, or on the whole one.
-template <class Machine, class Take>
-constexpr void take_sums(Machine& m, Cursor& sums, int k_blocks, Take take) {
-  const Protocol protocol = m.protocol();
+/// Each epilogue warp calls this for a tile. It calls `take(part, buffer)` on each partial sum, or on the whole one.
+template <class Pipeline, class Take>
+constexpr void take_sums(Pipeline& pipe, PipelineState& sums, int k_blocks, Take take) {
+  const Protocol protocol = pipe.protocol();
   const int parts = protocol.part_stages > 0 ? ceil_div(k_blocks, protocol.part_stages) : lesser(k_blocks, 1);
-  for (int part = 0; part < parts; ++part, sums.advance(protocol.sum_buffers)) {
-    m.wait(Barrier::summed, sums.slot, sums.parity);
+  for (int part = 0; part < parts; ++part, sums.advance(protocol.tmem_buffers)) {
+    pipe.wait(Barrier::tmem_full, sums.slot, sums.parity);
     take(part, sums.slot);
-    m.arrive(Barrier::drained, sums.slot, protocol.leader(m.rank()));
+    pipe.arrive(Barrier::tmem_empty, sums.slot, protocol.leader(pipe.rank()));
   }
 }
 

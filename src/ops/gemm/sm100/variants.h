@@ -20,12 +20,12 @@ inline constexpr std::array variants = [] {
   const auto paired = [&](u16 width, const gemm::Config& features) { return Config{alone(width, features).gemm, 2}; };
   // clang-format off
   return std::array{
-      // Sums that stay in tensor memory.
+      // Sums that stay in TMEM.
       alone(64, {bf16, bf16, bf16}),
       paired(256, {bf16, bf16, bf16}),
       alone(256, {.a = f16, .b = f16, .out = f32, .b_transposed = true, .aligned = false, .activation = swiglu, .has_residual = true}),
       paired(128, {.a = f16, .b = f16, .out = f16, .b_transposed = true, .grouped = true}),
-      // Sums that move to registers.
+      // Sums that are promoted to registers.
       alone(256, {.a = e5m2, .b = e4m3, .out = f16, .row_scales = true}),
       paired(64, {.a = e4m3, .b = e4m3, .out = e4m3, .out_format = fp8_tensor, .activation = gelu}),
       alone(128, {e4m3, e4m3, bf16, fp8_1x128, fp8_1x128}),

@@ -25,8 +25,8 @@ int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
 /// Whether the planner weighs this cluster unasked. The others have a block that would always be spare, or never win.
 bool may_pay(Block cluster, const Config& c, i64 m) {
   if (m <= i64{cluster.m / 2} * c.block_m) return false;
-  if (cluster.m * cluster.n == 4) return !c.dequantized() && !c.grouped && c.scale_warps() == 0;
-  return cluster.n == 1 || c.dequantized();
+  if (cluster.m * cluster.n == 4) return !c.dequantizes() && !c.grouped && c.scale_warps() == 0;
+  return cluster.n == 1 || c.dequantizes();
 }
 
 Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTraits& gpu) {
@@ -62,42 +62,42 @@ Choice choose(const Problem& p, const GemmTuning& tuning, const runtime::GpuTrai
 ClusterSet fallback_set(const Choice& choice, const GemmTuning& tuning, int spare_sms) {
   const std::optional<ClusterShape> shape = asked_fallback(tuning);
   if (!shape) return {.shape = choice.cluster, .parts = {}};
-  return {.shape = *shape, .parts = {}, .clusters = choice.rounds > 1 ? spare_sms / shape->size() : 0};
+  return {.shape = *shape, .parts = {}, .clusters = choice.waves > 1 ? spare_sms / shape->size() : 0};
 }
 
-/// Early loads keep DRAM busy between two kernels. Asking for too much holds up the first loads that count.
-int early_stages(const Choice& choice, int k_blocks, int sms) {
-  // A grid that leaves half of the SMs free starts at once, and would only be in the previous one's way. But a relay
-  // leaves DRAM idle.
-  if (2 * choice.workers * choice.cluster.size() <= sms) return choice.config.relayed() ? std::min(2, k_blocks) : 0;
+/// Prefetching keeps DRAM busy between two kernels. Asking for too much holds up the first loads that count.
+int prefetch_stages(const Choice& choice, int k_blocks, int sms) {
+  // A grid that leaves half of the SMs free starts at once, and would only be in the previous one's way. But a
+  // ping-pong tile leaves DRAM idle.
+  if (2 * choice.workers * choice.cluster.size() <= sms) return choice.config.ping_pong() ? std::min(2, k_blocks) : 0;
   const i64 stage_bytes = choice.config.b_tile().bytes();
-  const i64 bytes = std::clamp<i64>(choice.rounds * k_blocks * stage_bytes / 6, 32 << 10, 128 << 10);
+  const i64 bytes = std::clamp<i64>(choice.waves * k_blocks * stage_bytes / 6, 32 << 10, 128 << 10);
   return std::min(static_cast<int>(bytes / stage_bytes), k_blocks);
 }
 
 }  // namespace
 
 Blocks blocks(const Config& features) {
-  // A transposed b comes in panels of 64 columns. A warp must hold whole blocks of a quantized output, and a
-  // dequantizing or quantizing one at least 32 columns.
-  const bool needs_32 = features.dequantized() || features.out_format != Format::plain;
+  // A transposed b comes in panels of 64 columns. A warp must hold whole blocks of a quantized output, and at least 32
+  // columns if it dequantizes or quantizes.
+  const bool needs_32 = features.dequantizes() || features.out_format != Format::plain;
   const int column_unit =
       std::max({features.b_transposed ? 64 : 16, needs_32 ? 32 : 0, block_length(features.out_format)});
   // Each half of a gated tile must lie within one block of scales, and quantized outputs must make whole panels.
   const bool shared_scales = features.b_blocks == Format::fp8_128x128;
   const bool needs_power_of_2 = (features.gated() && shared_scales) || features.out_format != Format::plain;
   Blocks result;
-  for (const Block block : features.dequantized() ? std::span<const Block>(dequantized_blocks) : direct_blocks) {
+  for (const Block block : features.dequantizes() ? std::span<const Block>(dequantized_blocks) : direct_blocks) {
     const Config config = with_block(features, block);
     if (config.warp_columns() % column_unit != 0) continue;
     if (needs_power_of_2 && !std::has_single_bit(static_cast<u32>(config.warp_sums()))) continue;
     // A tile may meet only two blocks of scales.
     if (shared_scales && block.n - std::gcd(block.n, 128) > 128) continue;
-    // Groups count their items by shifts, and threads share the dequantizing of `a` evenly.
+    // Groups count their items by shifts, and threads must share a's rows evenly to dequantize them.
     if ((features.grouped || config.dequantizes_a()) && !std::has_single_bit(static_cast<u32>(block.m))) continue;
     // The tallest tiles have no registers for partial sums.
-    if (config.dequantized() && scales_partial_sums(config.b_blocks) && block.m > 128) continue;
-    // Three warpgroups can't share the dequantizing of `a` evenly.
+    if (config.dequantizes() && scales_partial_sums(config.b_blocks) && block.m > 128) continue;
+    // Three warpgroups can't share a's tile evenly to dequantize it.
     if (config.dequantizes_a() && config.consumers() == 3) continue;
     result.all[result.count++] = block;
   }
@@ -119,7 +119,7 @@ Tactic choose_tactic(const Problem& problem, const runtime::GpuTraits& gpu) {
           .schedule = schedule,
           .shared_bytes = layout_of(choice.config).bytes,
           .k_blocks = k_blocks,
-          .early_stages = streams_b ? early_stages(choice, k_blocks, gpu.sms) : 0,
+          .prefetch_stages = streams_b ? prefetch_stages(choice, k_blocks, gpu.sms) : 0,
           .l2_fetch_bytes = problem.grouped() ? 256 : 128,  // groups come from DRAM, which is faster in longer bursts
           .streams_b = streams_b,
           .uses_queue =

@@ -11,7 +11,7 @@ struct Tactic {
   Schedule schedule;
   int shared_bytes;
   int k_blocks;
-  int early_stages;
+  int prefetch_stages;
   int l2_fetch_bytes;
   bool streams_b;  // no row of `b` is loaded twice, so L2 needn't keep it
   bool uses_queue;

@@ -1,4 +1,4 @@
-// Clears the counter of a queue of tiles. Unlike a memset, a kernel lets the product start while earlier work drains.
+// Clears the counter of a queue of tiles. Unlike a memset, a kernel keeps the chain of PDL unbroken.
 #pragma once
 
 #include "device/core/roles.cuh"
@@ -8,7 +8,7 @@ namespace samebits::ops::gemm::sm90 {
 
 template <ClearQueueConfig C>
 __global__ void __launch_bounds__(1) clear_queue(u32* counter) {
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   *counter = 0;
 }
 

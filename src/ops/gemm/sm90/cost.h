@@ -21,13 +21,13 @@ inline float arithmetic_clocks(const Config& c, ClusterShape cluster) {
   const auto m = static_cast<float>(c.block_m);
   const auto n = static_cast<float>(c.block_n);
   const auto warpgroups = static_cast<float>(c.consumers());
-  if (c.relayed()) return 1.91F * n + 1.15F * m;
-  if (c.dequantized()) {
-    // The tensor core's accumulators keep the registers busy, so dequantizing adds to its time and doesn't hide in it.
+  if (c.ping_pong()) return 1.91F * n + 1.15F * m;
+  if (c.dequantizes()) {
+    // The accumulators keep the register file busy, so the time to dequantize adds to the tensor core's.
     const float dequantizing = (c.looks_up_b() ? 2.14F : 2.87F) * n + (c.dequantizes_a() ? 3.6F * m : 0);
     return dequantizing + 1.35F * m * warpgroups + (c.block_k() < 128 ? 66.0F : 0);
   }
-  // A lone warpgroup leaves the tensor core idle while it moves FP8 sums to FP32.
+  // A lone warpgroup leaves the tensor core idle while it promotes FP8 sums.
   const float promotion = (is_fp8(c.a) && c.consumers() == 1 ? 20.0F : 0) + (c.scale_warps() > 0 ? 1.22F * m : 0);
   // A short tile's stages are long, so it hands over fewer.
   const float handover = c.is_short() ? 74 : 203 + (cluster.size() > 1 ? 6 * warpgroups : 0);
@@ -41,7 +41,7 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
   constexpr float out_of_dram = 12.9F;
 
   const Config& c = choice.config;
-  const int line_k = 128 / size_of(c.multiplied());
+  const int line_k = 128 / size_of(c.mma_type());
   const auto lines = [&](DType type) {
     return static_cast<float>(line_k * size_of(type)) / static_cast<float>(128 * values_in(type));
   };
@@ -65,7 +65,7 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
   const float stage =
       slowest(arithmetic_clocks(c, choice.cluster), load, l2) + 0.51F * l2 + (choice.cluster.n > 1 ? 15.6F : 0);
   const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
-  const float between_tiles = 170 + (c.dequantized() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
+  const float between_tiles = 170 + (c.dequantizes() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
 
   // A row of `b` that two clusters need may have to reach both halves of L2.
   const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
@@ -76,7 +76,7 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
   const float streaming = choice.rows > 1 ? 0 : 0.35F * idle_share + 0.184F * b_lines / 256;
   const float dram = stages * (of_a + of_b) / out_of_dram * (1 + streaming);
   const float cluster_start = choice.cluster.size() > 1 ? 208 : 0;
-  return slowest(static_cast<float>(choice.rounds) * (stages * stage + between_tiles), dram) + cluster_start;
+  return slowest(static_cast<float>(choice.waves) * (stages * stage + between_tiles), dram) + cluster_start;
 }
 
 }  // namespace samebits::ops::gemm::sm90

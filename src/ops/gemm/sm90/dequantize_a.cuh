@@ -1,4 +1,4 @@
-// Dequantizes a quantized `a` within its stage, where the tensor core reads its second operand.
+// Dequantizes `a` within its stage, since under swap-AB it is the operand that wgmma reads from shared memory.
 #pragma once
 
 #include "ops/gemm/sm90/dequantize_b.cuh"
@@ -8,7 +8,7 @@ namespace samebits::ops::gemm::sm90 {
 /// All consumer threads call it together, and each takes a stretch of a row. The stage is the tile's `block`-th.
 template <Config C>
 SB_INLINE void dequantize_a(const Params& p, const Tile& tile, const Stages<C>& stages, int block, int thread) {
-  using Of = Dequantizer<C.a, C.a_blocks, C.multiplied()>;
+  using Of = Dequantizer<C.a, C.a_blocks, C.mma_type()>;
   constexpr int own_steps = C.block_k() / step_k * C.block_m / C.consumer_threads();
   static_assert(C.consumer_threads() % C.block_m == 0 &&
                 own_steps * C.consumer_threads() * step_k == C.a_tile().bytes() / 2);

@@ -1,4 +1,4 @@
-// One thread's part in dequantizing `b`: from a stage to the registers that the tensor core takes as its first operand.
+// Dequantizes `b` from a stage into the registers that wgmma takes as its first operand.
 #pragma once
 
 #include "ops/gemm/common/dequantize.cuh"
@@ -12,15 +12,15 @@ using Fragment = u32[4];
 /// Reads a stage in batches of steps, each a batch or two before its turn.
 template <Config C, int Batch>
 class BDequantizer {
-  using Of = Dequantizer<C.b, C.b_blocks, C.multiplied()>;
+  using Of = Dequantizer<C.b, C.b_blocks, C.mma_type()>;
   static constexpr int steps = C.block_k() / step_k;
 
  public:
-  /// Rows of `b` that a thread dequantizes. Dequantizing is what bounds the narrowest tiles, so they leave the second
-  /// unset, and twice as many warps share the work.
+  /// The rows of `b` that a thread dequantizes. That work bounds the narrowest tiles, so they leave the fragment's
+  /// second row unset, and twice as many warps share the work.
   static constexpr int rows = C.warp_sums() / 32;
 
-  /// The values of every byte of FP4, once for each lane, so that no lookup has a bank conflict.
+  /// Writes the values of every byte of FP4, once for each lane, so that no lookup has a bank conflict.
   static SB_INLINE void fill_table(u32 shared, int thread) {
 #pragma unroll 4
     for (int chunk = thread; chunk < table_bytes / 16; chunk += C.consumer_threads()) {
@@ -77,7 +77,7 @@ class BDequantizer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (i % 2 >= rows) {
-          values[step - first][i] = ptx::any_word();
+          values[step - first][i] = ptx::undefined_word();
         } else {
           const u32 pair = C.looks_up_b() ? pairs_[step][i] : Of::widen(pairs_[step][i]);
           values[step - first][i] = Of::scale(pair, scales_[i % rows][scale / 2], scale % 2);
@@ -89,7 +89,7 @@ class BDequantizer {
  private:
   static constexpr int pair_bytes = 2 / values_in(C.b);
 
-  /// Of `byte` plus `lane_bytes` in one of the thread's rows, with the swizzle's few cases apart from the constants.
+  /// The address of `byte` plus `lane_bytes` in one of the thread's rows. The swizzle is kept apart from the constants.
   [[nodiscard]] SB_INLINE u32 address(int row, int byte, int lane_bytes) const {
     constexpr core::TileShape shape = C.b_load();
     constexpr int second_row = C.gated() ? shape.bytes() : 32 * shape.panel_row_bytes();
@@ -132,7 +132,7 @@ class BDequantizer {
   u32 scale_start_[2];
   u32 elements_ = 0;
   Fragment pairs_[steps];
-  u32 scales_[rows][steps / 2] = {};  // the one-byte ones, dequantized in pairs
+  u32 scales_[rows][steps / 2] = {};  // the one-byte scales, widened in pairs
 };
 
 }  // namespace samebits::ops::gemm::sm90

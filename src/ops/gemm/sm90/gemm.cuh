@@ -4,8 +4,8 @@
 #pragma once
 
 #include "device/core/roles.cuh"
-#include "ops/gemm/sm90/dequantizing.cuh"
-#include "ops/gemm/sm90/direct.cuh"
+#include "ops/gemm/sm90/dequantizing_consumer.cuh"
+#include "ops/gemm/sm90/direct_consumer.cuh"
 #include "ops/gemm/sm90/load.cuh"
 
 namespace samebits::ops::gemm::sm90 {
@@ -20,7 +20,7 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
   }
   if constexpr (C.aligned) ptx::prefetch(p.out);
   Stages<C>(shared).init(C.readers_of_stage(), 1 + C.scale_warps());
-  Tiles<C>::init(shared);
+  TileScheduler<C>::init(shared);
 }
 
 template <Config C, class Consumer>
@@ -28,13 +28,13 @@ SB_INLINE void consume(const Params& p, u32 shared, Consumer consumer) {
   const float* scale = threadIdx.x % 2 == 0 ? p.a_scales.data : p.b_columns.scales.data;
   if (threadIdx.x < core::warpgroup_threads + 2 && scale != nullptr) ptx::prefetch_to_l2(scale);
   wait_for_inputs(p);
-  ptx::allow_next_grid();
+  ptx::pdl_launch_dependents();
   const float tensor_scale = p.alpha * p.a_scales.of_row(0, 0, 0) * p.b_columns.scales.of_row(0, 0, 0);
   if constexpr (has_given_scale(C.out_format)) {
     if (blockIdx.x == 0 && threadIdx.x == core::warpgroup_threads) *p.out_scales.used = given_scale(p.out_scales);
   }
   Stages<C> stages(shared);
-  Tiles<C>::follow(p, shared, [&](const Tile& tile) { consumer.compute(tile, stages, tensor_scale); });
+  TileScheduler<C>::follow(p, shared, [&](const Tile& tile) { consumer.compute(tile, stages, tensor_scale); });
   if constexpr (C.aligned) core::wait_for_staging();
 }
 
@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constan
     ptx::cluster_size() > 1 ? load_elements<C, true>(p, shared) : load_elements<C, false>(p, shared);
   };
   const auto run_consumer = [&](int warp) {
-    if constexpr (C.dequantized()) consume<C>(p, shared, DequantizingConsumer<C>(p, shared, warp));
-    if constexpr (!C.dequantized()) consume<C>(p, shared, DirectConsumer<C>(p, shared, warp));
+    if constexpr (C.dequantizes()) consume<C>(p, shared, DequantizingConsumer<C>(p, shared, warp));
+    if constexpr (!C.dequantizes()) consume<C>(p, shared, DirectConsumer<C>(p, shared, warp));
   };
   constexpr int registers = C.consumers() < 3 ? 232 : 152;
   core::start_roles<1 + C.scale_warps(), C.consumers(), registers>([&] { set_up<C>(p, shared); }, produce,

@@ -10,13 +10,13 @@ inline constexpr int ticket_slots = 2;
 /// Each lane has its own copy of the 256 pairs of FP4 values, so that no lookup has a bank conflict.
 inline constexpr int table_bytes = 256 * 4 * core::warp_threads;
 
-/// Offsets. The stages come first.
+/// Offsets in shared memory, but for `stages`, which counts the stages that come first.
 struct SharedLayout {
   int stages;
   EpilogueLayout epilogue;
   int transposed;
-  int relay;  // the sums that two warpgroups pass to and fro
-  int table;  // of FP4's values
+  int handoff;  // the sums that the two ping-pong warpgroups hand to and fro
+  int table;    // of FP4's values
   int mailbox;
   int tickets;
   int scales;  // each stage's block scales
@@ -30,7 +30,7 @@ SB_CONSTEVAL SharedLayout layout_with(Config c, int stages) {
   layout.stages = stages;
   layout.epilogue.staging = shared.take(c.consumer_warps() * c.warp_staging_bytes());
   layout.transposed = shared.take(c.consumers() * c.transposed_bytes());
-  layout.relay = shared.take(c.relayed() ? c.transposed_bytes() : 0);
+  layout.handoff = shared.take(c.ping_pong() ? c.transposed_bytes() : 0);
   layout.table = shared.take(c.looks_up_b() ? table_bytes : 0);
   layout.epilogue.columns = shared.take(c.consumers() * c.columns_bytes());
   layout.mailbox = shared.take(c.queued ? core::mailbox_bytes(sizeof(Tile)) : 0);
@@ -47,7 +47,7 @@ SB_CONSTEVAL SharedLayout layout_of(Config c) {
   return layout_with(c, lesser(room / (c.stage_bytes() + c.stage_scale_bytes()), max_stages));
 }
 
-/// Of `clear_queue`, which has one form.
+/// `clear_queue` has one form, so its `Config` has no fields.
 struct ClearQueueConfig {
   SB_KERNEL(gemm::sm90::clear_queue, "ops/gemm/sm90/clear_queue.cuh");
 };

@@ -5,7 +5,7 @@
 #include "device/ptx/copy.cuh"
 #include "device/ptx/global.cuh"
 #include "ops/gemm/sm90/stages.cuh"
-#include "ops/gemm/sm90/tiles.cuh"
+#include "ops/gemm/sm90/tile_scheduler.cuh"
 
 namespace samebits::ops::gemm::sm90 {
 
@@ -39,22 +39,22 @@ struct Slice {
 template <Config C>
 SB_INLINE void load_b(const TensorMap& map, const Stages<C>& stages, int half, ptx::Coordinates at,
                       core::Sharers sharers, u64 policy) {
-  if constexpr (C.dequantized() || C.b_transposed) {
+  if constexpr (C.dequantizes() || C.b_transposed) {
     stages.loaded_b(half).template load<2>(map, at, stages.full_barrier(), sharers, policy);
   } else {
     constexpr core::TileShape part = {C.b, C.out_columns(), C.b_tile().panel_columns()};
 #pragma unroll
     for (int panel = 0; panel < C.b_tile().panels(); ++panel, at.axis[3] += part.columns) {
-      const core::Tile<part> to = {stages.b().address + panel * C.b_tile().panel_bytes() + half * part.bytes()};
+      const core::SharedTile<part> to = {stages.b().address + panel * C.b_tile().panel_bytes() + half * part.bytes()};
       to.template load<2>(map, at, stages.full_barrier(), sharers, policy);
     }
   }
 }
 
-/// Narrow tiles are bound by this loop, so a block that shares nothing has a form of its own.
+/// The load warp's loop. It binds narrow tiles, so a block without multicast has an instantiation of its own.
 template <Config C, bool Shared>
 SB_INLINE void load_elements(const Params& p, u32 shared) {
-  // Finding a tile takes the whole warp only if it is mailed. A lone lane saves an election for each stage.
+  // Finding a tile takes the whole warp only in a queued kernel. A lone lane saves an election for each stage.
   if (!C.queued && !ptx::elect_one()) return;
   const ClusterShape shape = Shared ? p.schedule.cluster_set(ptx::cluster_size()).shape : ClusterShape{};
   const int rank = ptx::cluster_rank();
@@ -63,12 +63,12 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
   const u64 b_policy = ptx::l2_policy(p.streams_b != 0);
 
   Stages<C> stages(shared);
-  int early_stages = 0;
+  int prefetch_stages = 0;
   // The first stage's scales would queue behind a whole ring of elements, so only a few stages go until it is full.
   constexpr int head_start =
-      C.dequantized() && C.is_short() && (C.looks_up_b() || !C.relayed()) ? lesser(3, layout_of(C).stages) : 0;
+      C.dequantizes() && C.is_short() && (C.looks_up_b() || !C.ping_pong()) ? lesser(3, layout_of(C).stages) : 0;
   int issued = 0;
-  Tiles<C>::lead(p, shared, [&](const Tile& tile) {
+  TileScheduler<C>::lead(p, shared, [&](const Tile& tile) {
     const Slice of_a = C.grouped ? Slice::of_group<C.block_m>(tile.row_end - tile.row, p.schedule.rows, a_sharers)
                                  : Slice::of_matrix<C.block_m>(tile.row, p.schedule.rows, a_sharers);
     const Slice of_b = C.b_transposed ? Slice{.tile_rows = C.out_columns()}
@@ -85,12 +85,12 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
       return {tile.outer, tile.matrix, C.b_transposed ? k : tile.column, C.b_transposed ? tile.column : k};
     };
 #pragma unroll 1
-    for (; !Shared && of_b.exists && early_stages < p.early_stages; ++early_stages) {
+    for (; !Shared && of_b.exists && prefetch_stages < p.prefetch_stages; ++prefetch_stages) {
       if (C.queued && !ptx::elect_one()) continue;
-      core::Tile<C.b_load()>::prefetch(b_map, b_at(early_stages), b_policy);
-      if constexpr (C.gated()) core::Tile<C.b_load()>::prefetch(up_map, b_at(early_stages), b_policy);
+      core::SharedTile<C.b_load()>::prefetch(b_map, b_at(prefetch_stages), b_policy);
+      if constexpr (C.gated()) core::SharedTile<C.b_load()>::prefetch(up_map, b_at(prefetch_stages), b_policy);
       if (!C.grouped && blockIdx.x < 2)
-        core::Tile<C.a_load()>::prefetch(a_map, a_at(early_stages), ptx::l2_policy(false));
+        core::SharedTile<C.a_load()>::prefetch(a_map, a_at(prefetch_stages), ptx::l2_policy(false));
     }
     if (!C.queued && of_a.is_end && of_a.exists && tile.k_blocks > 0) ptx::prefetch(a_map);
     wait_for_inputs(p);
@@ -105,18 +105,18 @@ SB_INLINE void load_elements(const Params& p, u32 shared) {
       stages.wait_until_empty();
       if (C.queued && !ptx::elect_one()) continue;
       const u32 barrier = stages.full_barrier();
-      ptx::mbarrier_arrive_expecting(barrier, bytes);
+      ptx::mbarrier_arrive_expect_tx(barrier, bytes);
       if (of_b.exists) load_b<C>(b_map, stages, 0, b, b_sharers, b_policy);
       if (C.gated() && of_b.exists) load_b<C>(up_map, stages, 1, b, b_sharers, b_policy);
       if (of_a.exists) stages.loaded_a().template load<2>(a_map, a, barrier, a_sharers);
     }
   });
   if constexpr (Shared) stages.drain();
-  ptx::wait_for_prior_grid();  // a second launch ends after the first, so that later work follows both
+  ptx::pdl_wait();  // a second launch ends after the first, so that later work follows both
 }
 
-/// Some rows' block scales, a stage at a time. Neighbouring lanes take the words of one row. Rows past `end` keep
-/// whatever they held, and blocks past K get 0.
+/// Copies some rows' block scales by cp.async, a stage at a time. Neighbouring lanes take the words of one row. Rows
+/// past `end` keep whatever they held, and blocks past K get 0.
 template <Config C, Format F, int Rows>
 class ScaleCopier {
  public:
@@ -153,12 +153,12 @@ class ScaleCopier {
       const bool wanted = i * rows_at_once < rows_left_;
       if constexpr (bytes) {
         const int start = 4 * word() - static_cast<int>(reinterpret_cast<u64>(row) % 4);
-        if (wanted) ptx::copy_4_bytes(to, row + start, clamped(blocks_left_ - start, 0, 4));
+        if (wanted) ptx::cp_async_4(to, row + start, clamped(blocks_left_ - start, 0, 4));
         row += rows_at_once * scales_.stride[2];
       } else if constexpr (words > 1) {
-        if (wanted) ptx::copy_4_bytes(to, from_[i], word() < blocks_left_ ? 4 : 0);
+        if (wanted) ptx::cp_async_4(to, from_[i], word() < blocks_left_ ? 4 : 0);
       } else {
-        if (wanted) ptx::copy_4_bytes(to, from_[i]);
+        if (wanted) ptx::cp_async_4(to, from_[i]);
       }
     }
 #pragma unroll
@@ -185,19 +185,19 @@ class ScaleCopier {
 template <Config C, class CopierOf, class Place>
 SB_INLINE void copy_scales(const Params& p, u32 shared, CopierOf copier_of, Place place) {
   Stages<C> stages(shared);
-  Tiles<C>::follow(p, shared, [&](const Tile& tile) {
+  TileScheduler<C>::follow(p, shared, [&](const Tile& tile) {
     auto copier = copier_of(tile);
-    if constexpr (C.relayed() && !C.queued) copier.prefetch(2);
+    if constexpr (C.ping_pong() && !C.queued) copier.prefetch(2);
     wait_for_inputs(p);
 #pragma unroll 1
     for (int blocks = tile.k_blocks; blocks > 0; --blocks, stages.advance()) {
       stages.wait_until_empty();
       copier.copy_next(place(stages));
-      ptx::hold_for_copies(stages.full_barrier());
+      ptx::cp_async_mbarrier_arrive(stages.full_barrier());
       stages.publish();
     }
   });
-  ptx::wait_for_copies();
+  ptx::cp_async_wait_all();
 }
 
 /// `warp` counts the `scale_warps()`: those of b's halves come first.

@@ -13,7 +13,7 @@ Tactic fresh_tactic(const Problem& problem, const Plan& plan) {
   runtime::GpuTraits traits = plan.traits();
   const Tactic first = choose_tactic(problem, traits);
   if (first.schedule.preferred.shape.size() < 4) return first;
-  // Only the driver knows, and only of a loaded kernel.
+  // Only the driver knows how many clusters of 4 fit, and only for a loaded kernel.
   traits.clusters_of_4 = plan.resident_clusters(first.config, first.launch(first.schedule.preferred));
   return choose_tactic(problem, traits);
 }
@@ -98,7 +98,7 @@ void plan_gemm(const Problem& problem, Plan& plan) {
   params.schedule = tactic.schedule;
   params.k_blocks = tactic.k_blocks;
   params.settled = problem.prior.settled ? 1 : 0;
-  params.early_stages = !config.queued || problem.prior.settled ? tactic.early_stages : 0;
+  params.prefetch_stages = !config.queued || problem.prior.settled ? tactic.prefetch_stages : 0;
   params.streams_b = tactic.streams_b ? 1 : 0;
   const Loaded loaded = set_operands(params, problem, features, plan);
   if (config.aligned) params.out = matrix_map(plan, problem.out, config.out_rows());
@@ -144,7 +144,7 @@ void list_representatives(Plan& plan) {
     const Block tallest = std::ranges::max(tiles.span(), {}, &Block::m);
     const Block widest = std::ranges::max(tiles.span(), {}, &Block::n);
     plan.list(with_block(config, tallest));
-    if (!config.dequantized() && widest.m != tallest.m) plan.list(with_block(config, widest));
+    if (!config.dequantizes() && widest.m != tallest.m) plan.list(with_block(config, widest));
   }
   plan.list(ClearQueueConfig{});
 }

@@ -16,11 +16,13 @@ class Stages : public core::Ring<layout_of(C).stages, C.stage_bytes()> {
       : core::Ring<layout_of(C).stages, C.stage_bytes()>(shared, shared + layout_of(C).barriers),
         scales_(shared + layout_of(C).scales) {}
 
-  [[nodiscard]] SB_INLINE core::Tile<C.a_tile()> a() const { return {this->address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.a_load()> loaded_a() const { return {this->address() + C.a_load_offset()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.b_tile()> b() const { return {this->address() + C.a_tile().bytes()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.a_tile()> a() const { return {this->address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.a_load()> loaded_a() const {
+    return {this->address() + C.a_load_offset()};
+  }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.b_tile()> b() const { return {this->address() + C.a_tile().bytes()}; }
   /// The whole of b's tile, or a gated one's half.
-  [[nodiscard]] SB_INLINE core::Tile<C.b_load()> loaded_b(int half) const {
+  [[nodiscard]] SB_INLINE core::SharedTile<C.b_load()> loaded_b(int half) const {
     return {b().address + half * C.b_load().bytes()};
   }
 

@@ -47,8 +47,7 @@ SB_INLINE void tally_chunk(const Pairs& pairs, int chunk, int split, Tally& tall
 template <CountConfig C>
 __global__ void __launch_bounds__(sort_threads, 1) moe_count(const __grid_constant__ SortParams params) {
   __shared__ Tally tally;
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const int chunk = static_cast<int>(blockIdx.x);
   tally_chunk<C.ids>(params.pairs, chunk, 0, tally);
   if (thread() < params.pairs.experts) params.counts[chunk * params.pairs.experts + thread()] = tally.after[thread()];
@@ -178,8 +177,7 @@ __global__ void __launch_bounds__(sort_threads, 1) moe_sort(const __grid_constan
   const int tokens = lesser(params.block_tokens, pairs.tokens - first_token);
   const int first_pair = first_token * pairs.top_k;
   const int own_pairs = tokens * pairs.top_k;
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
 
   Scatter<C.data_bytes> data(params.data, first_token, tokens);
   Scatter<C.scale_bytes> scales(params.scales, first_token, tokens);

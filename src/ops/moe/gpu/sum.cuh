@@ -28,8 +28,7 @@ __global__ void __launch_bounds__(sum_threads) moe_sum(const __grid_constant__ S
   const int column = static_cast<int>(strip % params.strips()) * strip_columns + lane * length;
   const bool inside = column < params.columns;
   const u8* results = params.results + (inside ? column : 0) * sizeof(u16);
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   if (token >= params.tokens) return;
 
   float sums[length] = {};

@@ -58,8 +58,7 @@ class LoadedCell {
 
 template <DequantizeBlocksConfig C>
 __global__ void __launch_bounds__(cell_threads) dequantize_blocks(const __grid_constant__ BlocksParams params) {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const float global_scale = C.format == Format::nvfp4 ? *params.global_scale : 1.0F;
   const i64 count = params.cells.count;
   constexpr i64 at_once = i64{C.batch()} * cell_threads;

@@ -102,8 +102,7 @@ SB_INLINE u32 weigh(const Values& values) {
 
 template <QuantizeBlocksConfig C>
 __global__ void __launch_bounds__(cell_threads) quantize_blocks(const __grid_constant__ BlocksParams params) {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const Cells& blocks = params.cells;
   const int team = C.fixed_team() > 0 ? C.fixed_team() : row_team(C.held_values(), blocks.length);
   const int teams = cell_threads / team;

@@ -43,8 +43,7 @@ SB_INLINE void for_each_run(const Walk& walk, const void* from, Visit visit) {
 
 template <MeasureConfig C>
 __global__ void __launch_bounds__(threads) quantize_measure(const __grid_constant__ MeasureParams params) {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   u32 largest = 0;
   for_each_run<C.from>(params.walk, params.from, [&](const Run&, const PackedRun<C.from>& elements) {
 #pragma unroll
@@ -65,16 +64,14 @@ SB_INLINE float read_scale(const ScaleSource& source, Rule from_amax) {
 
 template <GlobalScaleConfig C>
 __global__ void __launch_bounds__(threads) quantize_global_scale(const __grid_constant__ GlobalScaleParams params) {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const float scale = read_scale(params.scale, [](float amax) { return global_scale_for(amax); });
   if (threadIdx.x == 0) *params.out = scale;
 }
 
 template <ConvertConfig C>
 __global__ void __launch_bounds__(threads) quantize_convert(const __grid_constant__ ConvertParams params) {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const float scale = read_scale(params.scale, [](float amax) { return scale_for(amax, C.to); });
   if (params.scale_out != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *params.scale_out = scale;
 

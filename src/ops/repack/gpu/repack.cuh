@@ -85,7 +85,7 @@ SB_INLINE void copy(const Params& params) {
 
 template <Config C>
 __global__ void __launch_bounds__(threads) repack(const __grid_constant__ Params params) {
-  ptx::wait_for_prior_grid();
+  ptx::pdl_wait();
   if constexpr (C.element_bytes == 1) copy<u8>(params);
   if constexpr (C.element_bytes == 2) copy<u16>(params);
   if constexpr (C.element_bytes == 4) copy<u32>(params);

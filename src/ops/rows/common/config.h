@@ -45,7 +45,7 @@ struct Tensor {
   }
 };
 
-/// A `PerRow`.
+/// A `PerRow` argument as kernels take it: a tensor, or else one number for all rows.
 template <class Number>
 struct Setting {
   Tensor tensor;
@@ -62,14 +62,14 @@ constexpr i64 value_of(const Setting<i64>& setting, const Row& row) {
 
 /// A block's dynamic shared memory, in this order.
 struct SharedLayout {
-  int table_bytes = 0;      // twice: what the block's warps and its cluster read of each other, in turns
-  int stash_bytes = 0;      // the block's spans of the row, or as many as fit
+  int table_bytes = 0;      // of each of two alternating tables, in which warps and blocks exchange partial results
+  int cache_bytes = 0;      // the block's spans of the row, or as many as fit
   int list_bytes = 0;       // the ranks of a `Shortlist`
   int histogram_bytes = 0;  // two words for each of `mass_bins`, or nothing
   int buffer_bytes = 0;     // a span for each warp, where rows that aren't aligned need it
 
-  [[nodiscard]] constexpr int stash() const { return 2 * table_bytes; }
-  [[nodiscard]] constexpr int list() const { return stash() + stash_bytes; }
+  [[nodiscard]] constexpr int cache() const { return 2 * table_bytes; }
+  [[nodiscard]] constexpr int list() const { return cache() + cache_bytes; }
   [[nodiscard]] constexpr int histogram() const { return list() + list_bytes; }
   [[nodiscard]] constexpr int buffers() const { return histogram() + histogram_bytes; }
   [[nodiscard]] constexpr int bytes() const { return buffers() + buffer_bytes; }
@@ -89,7 +89,7 @@ struct Batch {
   }
 };
 
-/// What a row's team is.
+/// The *team* is the set of threads that share a row.
 enum class Reach : u8 {
   lanes,    // some lanes of a warp, which hold the row in registers
   block,    // a block, whose warps hold one span each in registers
@@ -98,7 +98,8 @@ enum class Reach : u8 {
 
 /// How threads share a row. No result depends on it.
 ///
-/// A row is cut into spans, and a span into runs, which are dealt to its lanes in turn.
+/// A row is cut into *spans*, each the work of up to one warp, and a span into *runs*, each one vectorized access. The
+/// runs go to the span's lanes round-robin.
 struct Shape {
   Reach reach = Reach::lanes;
   u8 lanes = 32;  // in a span
@@ -121,7 +122,7 @@ constexpr int offset_in(int i) {
 
 inline constexpr int max_cluster = 8;
 inline constexpr int cluster_span = 1024;
-inline constexpr int digit_bits = 8;  // of a key, in each pass of a selection
+inline constexpr int digit_bits = 8;  // of a key, in each pass of a radix select
 inline constexpr int digits = 1 << digit_bits;
 inline constexpr int digit_groups = digits / 32;
 inline constexpr int shortlist_length = 1024;
@@ -179,7 +180,7 @@ struct SoftmaxParams {
   Tensor x, out, index;
   Setting<float> temperature;
   SoftmaxForm form = SoftmaxForm::plain;
-  int rows_ahead = 0;  // of its own, that a cluster has L2 fetch; set by the planner
+  int rows_ahead = 0;  // how far ahead of its own row a cluster prefetches to L2; set by the planner
 };
 
 struct TopKConfig {

@@ -85,17 +85,17 @@ constexpr int kib = 1024;
 /// What a kernel asks of its clusters.
 struct Wants {
   int share_bytes;        // of a row, in each block
-  int stash_bytes;        // at most, in each block
+  int cache_bytes;        // at most, in each block
   int warps;              // on an SM
   int table_entries = 0;  // at least
 };
 
-/// A kernel that is bound by memory wants small stashes, so that some of an SM's blocks load while others compute.
-constexpr Wants streaming = {.share_bytes = 40 * kib, .stash_bytes = 108 * kib, .warps = 40};
+/// A kernel that is bound by memory wants small row caches, so that some of an SM's blocks load while others compute.
+constexpr Wants streaming = {.share_bytes = 40 * kib, .cache_bytes = 108 * kib, .warps = 40};
 
-/// One that ranks has many passes, each with a fixed cost in every block, and so wants few blocks.
+/// A kernel that ranks has many passes, each with a fixed cost in every block, and so wants few blocks.
 constexpr Wants ranking = {
-    .share_bytes = 320 * kib, .stash_bytes = 160 * kib, .warps = 32, .table_entries = digits + digit_groups};
+    .share_bytes = 320 * kib, .cache_bytes = 160 * kib, .warps = 32, .table_entries = digits + digit_groups};
 
 Wants wants_of(const NormConfig&) { return streaming; }
 Wants wants_of(const ActivationConfig&) { return streaming; }
@@ -104,7 +104,7 @@ Wants wants_of(const SampleConfig&) { return ranking; }
 
 Wants wants_of(const SoftmaxConfig& c) {
   if (c.form == SoftmaxForm::picked_log) {  // it has no second pass
-    return {.share_bytes = 160 * kib, .stash_bytes = 0, .warps = c.is_light() ? 64 : 32};
+    return {.share_bytes = 160 * kib, .cache_bytes = 0, .warps = c.is_light() ? 64 : 32};
   }
   Wants wants = streaming;
   if (c.is_light()) wants.warps = 64;
@@ -116,11 +116,11 @@ Teams plan_clusters(const Batch& batch, DType x, const Wants& wants, int sms) {
   const int spans = ceil_div(batch.length, cluster_span);
   const int span_bytes = cluster_span * size_of(x);
 
-  // A cluster lies within one group of SMs, so clusters of more than two leave some SMs of each group unused.
+  // A cluster lies within one GPC, so clusters of more than two leave some SMs of each GPC unused.
   const auto usable_sms = [&](int blocks) { return blocks > 2 ? sms * 7 / 8 : sms; };
-  // Without a stash, long rows are cut until each SM gets a dozen blocks, so that the SMs end together.
+  // Without a cache, long rows are cut until each SM gets a dozen blocks, so that the SMs end together.
   const auto is_coarse = [&](int blocks) {
-    return wants.stash_bytes == 0 && i64{batch.rows} * blocks < i64{12} * sms && spans > 32 * blocks;
+    return wants.cache_bytes == 0 && i64{batch.rows} * blocks < i64{12} * sms && spans > 32 * blocks;
   };
   int blocks = 1;
   for (; 2 * blocks <= lesser(max_cluster, sms); blocks *= 2) {
@@ -128,17 +128,17 @@ Teams plan_clusters(const Batch& batch, DType x, const Wants& wants, int sms) {
     if (spans * span_bytes <= blocks * wants.share_bytes && !sms_are_idle && !is_coarse(blocks)) break;
   }
   const int slots = ceil_div(spans, blocks);
-  const int stash_bytes = lesser(slots * span_bytes, wants.stash_bytes);
+  const int cache_bytes = lesser(slots * span_bytes, wants.cache_bytes);
 
   // The blocks on an SM share its warps. Then any warps that wouldn't save a round are dropped.
-  const int room = stash_bytes == 0 ? 4 : 224 * kib / (stash_bytes + 2 * kib);
+  const int room = cache_bytes == 0 ? 4 : 224 * kib / (cache_bytes + 2 * kib);
   const i64 on_an_sm = lesser<i64>(ceil_div<i64>(i64{batch.rows} * blocks, usable_sms(blocks)), room);
   const int most_warps = on_an_sm == 1 ? 32 : clamped(wants.warps / static_cast<int>(on_an_sm), 4, 16);
   const int warps = ceil_div(slots, ceil_div(slots, most_warps));
   return {.count = batch.rows,
           .blocks = blocks,
           .threads = 32 * warps,
-          .shared = {.table_bytes = round_up(greater(spans, wants.table_entries) * 8, 64), .stash_bytes = stash_bytes}};
+          .shared = {.table_bytes = round_up(greater(spans, wants.table_entries) * 8, 64), .cache_bytes = cache_bytes}};
 }
 
 Teams plan_teams(Shape shape, const Batch& batch, DType x, const Wants& wants, int sms) {
@@ -164,7 +164,7 @@ void complete(SoftmaxParams& params, Shape shape, Teams& teams) {
   const int size = size_of(params.x.dtype);
   const int row_bytes = params.batch.length * size;
   const int slots = ceil_div(ceil_div(params.batch.length, cluster_span), teams.blocks);
-  if (teams.shared.stash_bytes == slots * cluster_span * size) {
+  if (teams.shared.cache_bytes == slots * cluster_span * size) {
     params.rows_ahead = bytes_ahead / row_bytes;
   } else if (shape.run == 1) {
     teams.threads = lesser(teams.threads, 512);

@@ -1,10 +1,10 @@
-// Questions about a long row's elements in the order of their ranks or indices, answered without a sort.
+// Searches a long row's elements without a sort: by rank with a radix select, or by index with a prefix sum.
 //
-// Each element has an integer amount: 1 to count, or its mass. With the amounts laid end to end, both questions ask
+// Each element has an integer amount: 1 to count, or its mass. With the amounts laid end to end, both searches ask
 // which element a given point falls on. Every thread of the team calls, and gets the answer.
 #pragma once
 
-#include "ops/rows/gpu/source.cuh"
+#include "ops/rows/gpu/reader.cuh"
 
 namespace samebits::ops::rows {
 
@@ -15,7 +15,7 @@ struct Found {
   u64 amount;  // of that entry
 };
 
-SB_INLINE u64 warp_running_sum(u64 value) {
+SB_INLINE u64 warp_inclusive_sum(u64 value) {
 #pragma unroll
   for (u32 distance = 1; distance < 32; distance *= 2) {
     const u64 before = __shfl_up_sync(~0U, value, distance);
@@ -24,7 +24,7 @@ SB_INLINE u64 warp_running_sum(u64 value) {
   return value;
 }
 
-/// In pieces, whose sums fit 32 bits.
+/// The reduction instruction has 32 bits, so this sums in pieces of 24.
 SB_INLINE u64 warp_sum(u64 value) {
   u64 sum = 0;
 #pragma unroll
@@ -37,7 +37,7 @@ SB_INLINE u64 warp_sum(u64 value) {
 /// Finds `point_of(total)` among the amounts of a warp's lanes.
 template <class PointOf>
 SB_INLINE Found find_lane(u64 amount, const PointOf& point_of) {
-  const u64 end = warp_running_sum(amount);
+  const u64 end = warp_inclusive_sum(amount);
   const u64 point = point_of(__shfl_sync(~0U, end, 31));
   const int lane = __popc(__ballot_sync(~0U, end <= point));
   return {lane, point - __shfl_sync(~0U, end - amount, lane), __shfl_sync(~0U, amount, lane)};
@@ -62,10 +62,11 @@ class Ranking {
     return float_of(((key & sign) != 0 ? key ^ sign : ~key) << (32 - key_bits));
   }
 
-  SB_INLINE Ranking(Team<S>& team, const Source<S, Type>& x) : team_(team), x_(x) {}
+  SB_INLINE Ranking(Team<S>& team, const RowReader<S, Type>& x) : team_(team), x_(x) {}
 
-  /// By rank, from the highest down to `lowest`: the least rank to keep, so that `point_of(total)` is on the last
-  /// element kept. Each pass finds one digit of that element's key, in a histogram of `amount(value)`.
+  /// The radix select, from the highest rank down to `lowest`. It returns the least rank to keep, so that
+  /// `point_of(total)` is on the last element kept. Each pass finds one digit of that element's key, in a histogram of
+  /// `amount(value)`.
   template <class Amount, class PointOf>
   SB_INLINE u64 cut(u64 lowest, const Amount& amount, const PointOf& point_of) {
     u32 known = 0;  // the digits so far, followed by zeros
@@ -83,11 +84,11 @@ class Ranking {
       });
       found = find_digit([&](u64 total) { return shift == key_bits - digit_bits ? point_of(total) : found.point; });
       known |= static_cast<u32>(digits - 1 - found.index) << shift;
-      if (for_all(found.point + 1 == found.amount))
+      if (warp_uniform(found.point + 1 == found.amount))
         return greater(lowest, u64{known} << 32);  // all with these digits are kept
     }
     const u64 each = amount(value_of_key(known));
-    if (for_all(found.amount - found.point <= each)) return greater(lowest, u64{known} << 32);
+    if (warp_uniform(found.amount - found.point <= each)) return greater(lowest, u64{known} << 32);
     return rank_of(known, nth_with_key(known, found.point / each));
   }
 
@@ -96,7 +97,8 @@ class Ranking {
     return cut(0, [](float) { return 1U; }, [&](u64) { return static_cast<u64>(k) - 1; });
   }
 
-  /// By index: the element that `point_of(total)` falls on. `amount(value, index)` is 0 below the key `floor`.
+  /// The search by index, for the element that `point_of(total)` falls on. `amount(value, index)` is 0 below the key
+  /// `floor`.
   template <class Amount, class PointOf>
   SB_INLINE int locate(u32 floor, const Amount& amount, const PointOf& point_of) {
     const u64* table = tally([&](const Span& span) {
@@ -107,14 +109,14 @@ class Ranking {
       });
       return sum;
     });
-    team_.share();
+    team_.sync();
     fill_with_spans(table);
     return search_spans(amount, point_of);
   }
 
   // The steps of `locate`.
 
-  /// A table, yet to be shared, of the sum of `of_lane(span)` for each span.
+  /// Fills a table, for the team to read after `sync`, with the sum of `of_lane(span)` for each span.
   template <class OfLane>
   SB_INLINE const u64* tally(const OfLane& of_lane) {
     auto* table = team_.template next_table<u64>();
@@ -158,7 +160,7 @@ class Ranking {
     __syncthreads();
   }
 
-  /// Between `fill` and a barrier.
+  /// Adds to an amount. Call it after `fill`, and before a barrier.
   static SB_INLINE void add(int entry, u64 amount) {
     add_to(amounts() + entry, amount);
     add_to(totals() + entry / 32, amount);
@@ -174,7 +176,7 @@ class Ranking {
   }
 
  private:
-  static constexpr int part_length = Source<S, Type>::part_length;
+  static constexpr int part_length = RowReader<S, Type>::part_length;
 
   /// Calls `visit(values, index)` for the parts that reach the key `floor`. Element i lies `offset_in<S>(i)` past
   /// `index`.
@@ -260,9 +262,9 @@ class Ranking {
         low[bins + copy] = low[copy] = 0;
       }
       table[32 * group + lane] = sum;
-      if (const u64 total = warp_running_sum(sum); lane == 31) table[digits + group] = total;
+      if (const u64 total = warp_inclusive_sum(sum); lane == 31) table[digits + group] = total;
     }
-    team_.share();
+    team_.sync();
 
     const auto over_blocks = [&](int entry) {
       return team_.sum_over_blocks([&](int block) { return team_.read(table + entry, block); });
@@ -274,7 +276,7 @@ class Ranking {
   }
 
   Team<S>& team_;
-  const Source<S, Type>& x_;
+  const RowReader<S, Type>& x_;
 };
 
 }  // namespace samebits::ops::rows

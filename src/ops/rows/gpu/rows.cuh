@@ -1,17 +1,17 @@
-// The kernels that map a row to a row. Each reads its input from memory once, unless a cluster can't stash it.
+// The kernels that map a row to a row. Each reads its input from memory once, unless a cluster can't cache it.
 #pragma once
 
 #include "ops/rows/gpu/weights.cuh"
 
 namespace samebits::ops::rows {
 
-/// A `Source` of an argument that the kernel may lack.
+/// A `RowReader` of an argument that the kernel may lack.
 template <bool Present, Shape S, DType Type>
-SB_INLINE auto source_if(const Team<S>& team, const void* row) {
+SB_INLINE auto reader_if(const Team<S>& team, const void* row) {
   if constexpr (Present) {
-    return Source<S, Type>(team, row);
+    return RowReader<S, Type>(team, row);
   } else {
-    return [](const Span&) { return Tile<S, Type>(); };
+    return [](const Span&) { return Fragment<S, Type>(); };
   }
 }
 
@@ -21,15 +21,15 @@ __global__ void __launch_bounds__(C.shape.max_threads()) rms_norm(const __grid_c
   Team<S> team(params.batch);
   team.for_each_row([&](const Row& row) {
     // All loads are in flight before the first is used.
-    Source<S, C.x> x(team, params.x.at(row));
-    const auto residual = source_if<C.has_residual, S, C.residual>(team, params.residual.at(row));
-    const auto gate = source_if<C.has_gate, S, C.gate>(team, params.gate.at(row));
-    const auto weight = source_if<C.has_weight, S, C.weight>(team, params.weight.data);
-    x.stash(team);
+    RowReader<S, C.x> x(team, params.x.at(row));
+    const auto residual = reader_if<C.has_residual, S, C.residual>(team, params.residual.at(row));
+    const auto gate = reader_if<C.has_gate, S, C.gate>(team, params.gate.at(row));
+    const auto weight = reader_if<C.has_weight, S, C.weight>(team, params.weight.data);
+    x.cache(team);
 
     const auto input = [&](const Span& span) {
       if constexpr (C.has_residual) {
-        return Tile<S, C.residual>::of([a = x(span), b = residual(span)](int i) { return a[i] + b[i]; });
+        return Fragment<S, C.residual>::of([a = x(span), b = residual(span)](int i) { return a[i] + b[i]; });
       } else {
         return x(span);
       }
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(C.shape.max_threads()) rms_norm(const __grid_c
       if (C.has_residual && params.residual_out.present) {
         values.store(params.residual_out.at(row), span.first, span.left);
       }
-      Tile<S, C.out>::of([&](int i) {
+      Fragment<S, C.out>::of([&](int i) {
         float value = values[i] * scale;
         if constexpr (C.has_weight) value *= weights[i] + params.weight_offset;
         return C.has_gate ? gated(value, gates[i]) : value;
@@ -53,20 +53,20 @@ __global__ void __launch_bounds__(C.shape.max_threads()) rms_norm(const __grid_c
   });
 }
 
-/// One pass weighs the row, and a second writes it. A cluster loads nothing in between, so L2 fetches a later row.
+/// One pass finds the maximum and the sum, and a second writes. In between, a cluster prefetches a later row to L2.
 template <SoftmaxConfig C>
 __global__ void __launch_bounds__(C.shape.max_threads(), C.is_light() ? 2 : 0)
     softmax(const __grid_constant__ SoftmaxParams params) {
   constexpr Shape S = C.shape;
   constexpr bool prefetches = S.reach == Reach::cluster && S.run > 1 && C.form != SoftmaxForm::picked_log;
   Team<S> team(params.batch);
-  // The first rows come while the kernel before this one ends.
+  // The first rows are prefetched while the previous kernel drains (PDL).
   if (prefetches && team.row() < 2U * params.rows_ahead) team.template prefetch<C.x>(params.x, 0);
   team.for_each_row([&](const Row& row) {
-    Source<S, C.x> x(team, params.x.at(row), Padding::minus_infinity);
+    RowReader<S, C.x> x(team, params.x.at(row), Padding::minus_infinity);
     const Softmax scale(value_of(params.temperature, row));
     const i64 index = C.form == SoftmaxForm::picked_log ? params.index.index_or(row, 0) : -1;
-    if constexpr (C.form != SoftmaxForm::picked_log) x.start_stash(team);
+    if constexpr (C.form != SoftmaxForm::picked_log) x.start_caching(team);
     if (prefetches && params.rows_ahead > 0) team.template prefetch<C.x>(params.x, params.rows_ahead);
 
     const Weights weights = weigh_row(team, [&](const Span& span) { return x.on_arrival(team, span); }, scale);
@@ -76,12 +76,12 @@ __global__ void __launch_bounds__(C.shape.max_threads(), C.is_light() ? 2 : 0)
     if constexpr (C.form == SoftmaxForm::picked_log) {
       if (!team.leads()) return;
       const float picked = index >= 0 && index < team.length() ? x[static_cast<int>(index)] : not_a_number();
-      using Single = Tile<Shape{.lanes = 1, .held = 1, .run = 1}, C.out>;
+      using Single = Fragment<Shape{.lanes = 1, .held = 1, .run = 1}, C.out>;
       Single::of([&](int) { return softmax.log_probability(picked, norm); }).store(params.out.at(row), 0, 1);
     } else {
       void* out = params.out.at(row);
       team.for_each_span_backward([&](const Span& span) {
-        const auto results = Tile<S, C.out>::of([&, values = x(span)](int i) {
+        const auto results = Fragment<S, C.out>::of([&, values = x(span)](int i) {
           return C.form == SoftmaxForm::log ? softmax.log_probability(values[i], norm)
                                             : softmax.weight(values[i]) * norm;
         });
@@ -99,20 +99,20 @@ __global__ void __launch_bounds__(C.shape.max_threads(), C.is_light() ? 2 : 0)
 template <ActivationConfig C>
 SB_INLINE auto activated(const ActivationParams& params, const void* row, int first, int left) {
   constexpr Shape S = C.shape;
-  Tile<S, C.x> tiles[2];
+  Fragment<S, C.x> inputs[2];
   if constexpr (C.interleaved) {
     // A run of results comes from two runs side by side.
     for (int half = 0; half < 2; ++half) {
-      tiles[half].load(row, 2 * first + half * S.run, 2 * left, Padding::zero, 2 * S.step());
+      inputs[half].load(row, 2 * first + half * S.run, 2 * left, Padding::zero, 2 * S.step());
     }
   } else {
-    tiles[0].load(row, first, left);
-    if constexpr (is_gated(C.kind)) tiles[1].load(row, params.batch.length + first, left);
+    inputs[0].load(row, first, left);
+    if constexpr (is_gated(C.kind)) inputs[1].load(row, params.batch.length + first, left);
   }
-  return Tile<S, C.out>::of([&](int i) {
+  return Fragment<S, C.out>::of([&](int i) {
     const auto input = [&](int up) {
       const int place = 2 * (i % S.run) + up;
-      return C.interleaved ? tiles[place / S.run][i - i % S.run + place % S.run] : tiles[up][i];
+      return C.interleaved ? inputs[place / S.run][i - i % S.run + place % S.run] : inputs[up][i];
     };
     if constexpr (is_gated(C.kind)) {
       return activate<C.kind>(params.function, input(0), input(1));
@@ -122,13 +122,12 @@ SB_INLINE auto activated(const ActivationParams& params, const void* row, int fi
   });
 }
 
-/// Nothing crosses a row, so the spans of all rows are dealt out as one list.
+/// No reduction crosses a row, so the spans of all rows form one list for a grid-stride loop.
 template <ActivationConfig C>
 __global__ void __launch_bounds__(C.shape.max_threads()) activation(const __grid_constant__ ActivationParams params) {
   constexpr Shape S = C.shape;
   constexpr u32 in_block = S.max_threads() / S.lanes;
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const u32 items = params.batch.rows * params.spans.value();
   for (u32 item = blockIdx.x * in_block + threadIdx.x / S.lanes; item < items; item += gridDim.x * in_block) {
     const Row row = params.batch[params.spans.quotient(static_cast<int>(item))];

@@ -1,4 +1,4 @@
-// The sampler. Two short ways serve nearly all rows, and radix selection the rest. All three draw the same token.
+// The sampler. Two fast paths serve nearly all rows, and a radix select the rest. All three draw the same token.
 #pragma once
 
 #include "ops/rows/gpu/shortlist.cuh"
@@ -26,7 +26,7 @@ class MassHistogram {
   /// Nothing from this bin on has mass.
   static constexpr int massless = 41 * in_octave;
 
-  SB_INLINE void count(const Source<S, Type>& x) const {
+  SB_INLINE void count(const RowReader<S, Type>& x) const {
 #pragma unroll 1
     for (int i = team_.thread(); i < mass_bins; i += team_.threads()) reinterpret_cast<u64*>(low())[i] = 0;
     __syncthreads();
@@ -51,7 +51,7 @@ class MassHistogram {
       sum = warp_sum(sum);
       if (lane == 0) table[octave] = sum << unit_bits(octave);
     }
-    team_.share();
+    team_.sync();
     const Found octave = team_.by_first_warp([&] {
       return find_lane(team_.sum_over_blocks([&](int block) { return team_.read(table + lane, block); }), point_of);
     });
@@ -69,7 +69,7 @@ class MassHistogram {
   /// All of a part go through each stage together, to overlap their latencies.
   template <class Part>
   SB_INLINE void add(const Part& values) const {
-    constexpr int length = Source<S, Type>::part_length;
+    constexpr int length = RowReader<S, Type>::part_length;
     int bins[length];
     u32 units[length];
     u32 before[length];
@@ -101,27 +101,26 @@ class MassHistogram {
   const Softmax& softmax_;
 };
 
-/// One row's draw. The team calls each way as one, and its leader gets the token. A short way may give up, in all
-/// blocks.
+/// One row's draw. The whole team calls a path, and its leader gets the token. A fast path may give up, in all blocks.
 template <Shape S, DType Type>
 class Sampler {
  public:
   static constexpr int gave_up = -1;
 
-  SB_INLINE Sampler(Team<S>& team, const Source<S, Type>& x, const Draw& draw, const Softmax& softmax)
+  SB_INLINE Sampler(Team<S>& team, const RowReader<S, Type>& x, const Draw& draw, const Softmax& softmax)
       : team_(team), x_(x), draw_(draw), softmax_(softmax), ranking_(team, x) {}
 
-  /// For a small `k`, whose winners all reach `bar`. The first block does the rest on a list of those that do.
-  SB_INLINE int among_few(int k, float bar) {
+  /// For a small `k`, whose winners all reach `threshold`. The first block does the rest on a list of those that do.
+  SB_INLINE int by_shortlist(int k, float threshold) {
     Shortlist<S, Type> list(team_, x_);
-    list.add_from(greater(bar, -0x1.FFFFFEp127F), [](float, int) { return true; });  // −∞ has no mass
+    list.add_from(greater(threshold, -0x1.FFFFFEp127F), [](float, int) { return true; });  // −∞ has no mass
     if (!list.gather()) return gave_up;
     if (team_.block() != 0) return 0;
     int kept = lesser(k, list.count());
-    if (for_all(kept > 1 && draw_.top_p < 1)) {
+    if (warp_uniform(kept > 1 && draw_.top_p < 1)) {
       kept = last_kept(list, kept, [&](u64 total) { return draw_.last_point(total); }) + 1;
     }
-    if (for_all(kept == 1)) return index_in(list[0]);
+    if (warp_uniform(kept == 1)) return index_in(list[0]);
 
     const u64* masses = ranking_.amounts();
     ranking_.fill(kept, [&](int i) { return draw_.mass_after_min_p(softmax_.weight(list.value(i))); });
@@ -142,16 +141,16 @@ class Sampler {
     return token;
   }
 
-  /// Without top-k. One pass finds the bin in which top-p cuts, if it does. A second adds up each span's masses above
-  /// that bin, and lists the bin's own elements, of which the first block adds those that are kept.
-  SB_INLINE int among_all() {
+  /// The path without top-k. One pass finds the bin in which top-p cuts, if it does. A second adds up each span's
+  /// masses above that bin, and lists the bin's own elements, of which the first block adds those that are kept.
+  SB_INLINE int by_histogram() {
     MassHistogram<S, Type> histogram(team_, softmax_);
-    const bool cuts = for_all(draw_.top_p < 1);
+    const bool cuts = warp_uniform(draw_.top_p < 1);
     Found bin = {.index = histogram.massless};
     if (cuts) {
       histogram.count(x_);
       bin = histogram.find(ranking_, [&](u64 total) { return draw_.last_point(total); });
-      if (for_all(bin.index >= histogram.rest)) return gave_up;
+      if (warp_uniform(bin.index >= histogram.rest)) return gave_up;
     }
 
     Shortlist<S, Type> list(team_, x_);
@@ -164,7 +163,7 @@ class Sampler {
         if (histogram.level_of(values.largest()) > limit) return;
         u32 bits = 0;
 #pragma unroll
-        for (int i = 0; i < Source<S, Type>::part_length; ++i) {
+        for (int i = 0; i < RowReader<S, Type>::part_length; ++i) {
           const float level = histogram.level_of(values[i]);
           const float weight = softmax_.near_weight(values[i]);
           sum += mass_of(level < limit && weight >= min_p ? weight : 0);
@@ -175,7 +174,7 @@ class Sampler {
       if (cuts) list.add(span, chosen);
       return sum;
     });
-    if (!cuts) team_.share();
+    if (!cuts) team_.sync();
     if (cuts && !list.gather()) return gave_up;
     if (team_.block() != 0) return 0;
 
@@ -190,10 +189,10 @@ class Sampler {
   }
 
   /// Each filter raises the least rank that is kept.
-  SB_INLINE int by_selection(int k) {
+  SB_INLINE int by_radix_select(int k) {
     u64 lowest = 0;
-    if (for_all(k < team_.length())) lowest = ranking_.cut_after(k);
-    if (for_all(draw_.top_p < 1)) {
+    if (warp_uniform(k < team_.length())) lowest = ranking_.cut_after(k);
+    if (warp_uniform(draw_.top_p < 1)) {
       lowest = ranking_.cut(
           lowest, [&](float value) { return mass_of(softmax_.weight(value)); },
           [&](u64 total) { return draw_.last_point(total); });
@@ -216,7 +215,7 @@ class Sampler {
   }
 
   Team<S>& team_;
-  const Source<S, Type>& x_;
+  const RowReader<S, Type>& x_;
   const Draw& draw_;
   const Softmax& softmax_;
   Ranking<S, Type> ranking_;
@@ -226,27 +225,27 @@ template <SampleConfig C>
 __global__ void __launch_bounds__(C.shape.max_threads()) sample(const __grid_constant__ SampleParams params) {
   Team<C.shape> team(params.batch);
   team.for_each_row([&](const Row& row) {
-    Source<C.shape, C.x> x(team, params.x.at(row), Padding::minus_infinity);
+    RowReader<C.shape, C.x> x(team, params.x.at(row), Padding::minus_infinity);
     const Draw draw(params, row);
     // The sampler needs every register, so it reads the options from here. `find_peaks` has the barrier in between.
     Draw& shared_draw = shared_variable<Draw>();
     if (team.thread() == 0) shared_draw = draw;
-    x.stash(team);
+    x.cache(team);
     const int k = draw.temperature == 0 ? 1 : draw.top_k;
     const Peaks peaks = find_peaks(team, x, k);
     const Softmax softmax = Softmax(draw.temperature).of_row(peaks.largest);
 
     int token = -1;
     float sum = 0;
-    if (for_all(softmax.is_defined() && draw.is_in_range())) {
+    if (warp_uniform(softmax.is_defined() && draw.is_in_range())) {
       if (params.logprobs.present) sum = weigh_row(team, x, softmax).sum;
       Sampler<C.shape, C.x> sampler(team, x, shared_draw, softmax);
-      if (for_all(peaks.has_bar)) {
-        token = sampler.among_few(k, peaks.bar);
-      } else if (for_all(k == team.length() && (draw.top_p == 1 || team.shared().histogram_bytes > 0))) {
-        token = sampler.among_all();
+      if (warp_uniform(peaks.has_threshold)) {
+        token = sampler.by_shortlist(k, peaks.threshold);
+      } else if (warp_uniform(k == team.length() && (draw.top_p == 1 || team.shared().histogram_bytes > 0))) {
+        token = sampler.by_histogram();
       }
-      if (for_all(token == sampler.gave_up)) token = sampler.by_selection(k);
+      if (warp_uniform(token == sampler.gave_up)) token = sampler.by_radix_select(k);
     }
     if (!team.leads()) return;
     params.tokens.set_index(row, 0, token);

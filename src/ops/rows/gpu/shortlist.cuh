@@ -5,16 +5,16 @@
 
 namespace samebits::ops::rows {
 
-/// What one pass tells of a row's top.
+/// What one pass tells about a row's highest elements.
 struct Peaks {
-  float largest;  // or NaN
-  float bar;      // at least k elements reach it, and seldom many more
-  bool has_bar;
+  float largest;    // or NaN
+  float threshold;  // at least k elements reach it, and seldom many more
+  bool has_threshold;
 };
 
-/// Cuts the row into up to 256 groups. The k-th highest of their largest elements is the bar.
+/// Cuts the row into up to 256 groups. The k-th highest of their largest elements is the threshold.
 template <Shape S, DType Type>
-SB_INLINE Peaks find_peaks(Team<S>& team, const Source<S, Type>& x, int k) {
+SB_INLINE Peaks find_peaks(Team<S>& team, const RowReader<S, Type>& x, int k) {
   using Keys = Ranking<S, Type>;
   constexpr int most_groups = 256;
   // A group is what some lanes of a warp hold, so the groups in a warp are a power of 2.
@@ -29,7 +29,7 @@ SB_INLINE Peaks find_peaks(Team<S>& team, const Source<S, Type>& x, int k) {
   }
   auto* table = team.template next_table<u32>();
   if (team.lane() < in_warp) table[team.warp() * in_warp + team.lane()] = Keys::key(own);
-  team.share();
+  team.sync();
 
   return team.by_first_warp([&] {
     u32 keys[most_groups / 32];
@@ -46,18 +46,18 @@ SB_INLINE Peaks find_peaks(Team<S>& team, const Source<S, Type>& x, int k) {
     const float largest = Keys::value_of_key(highest);
     if (k == 1 || k > groups - groups / 8) return Peaks{largest, largest, k == 1};
 
-    u32 bar = 0;  // found bit by bit, until few more than k groups reach it
+    u32 threshold = 0;  // found bit by bit, until few more than k groups reach it
 #pragma unroll 1
     for (u32 bit = 1U << (Keys::key_bits - 1); bit != 0; bit /= 2) {
-      if ((bar | bit) > highest) continue;
+      if ((threshold | bit) > highest) continue;
       int reaching = 0;
 #pragma unroll
-      for (const u32 key : keys) reaching += key >= (bar | bit) ? 1 : 0;
+      for (const u32 key : keys) reaching += key >= (threshold | bit) ? 1 : 0;
       reaching = static_cast<int>(__reduce_add_sync(~0U, reaching));
-      if (reaching >= k) bar |= bit;
+      if (reaching >= k) threshold |= bit;
       if (reaching >= k && reaching <= k + k / 8) break;
     }
-    return Peaks{largest, Keys::value_of_key(greater(bar, Keys::key(-infinity()))), true};
+    return Peaks{largest, Keys::value_of_key(greater(threshold, Keys::key(-infinity()))), true};
   });
 }
 
@@ -65,8 +65,8 @@ SB_INLINE Peaks find_peaks(Team<S>& team, const Source<S, Type>& x, int k) {
 template <Shape S, DType Type>
 class Shortlist {
  public:
-  /// A `share` lies between the last list's `gather` and this.
-  SB_INLINE Shortlist(Team<S>& team, const Source<S, Type>& x) : team_(team), x_(x) {
+  /// A `Team::sync` must lie between the last list's `gather` and this.
+  SB_INLINE Shortlist(Team<S>& team, const RowReader<S, Type>& x) : team_(team), x_(x) {
     if (team.thread() == 0) listed() = 0;
     __syncthreads();
   }
@@ -85,18 +85,19 @@ class Shortlist {
     }
   }
 
-  /// Lists the elements that are not below `bar`, if `admits(value, index)`.
+  /// Lists the elements that are not below `threshold`, if `admits(value, index)`.
   template <class Admits>
-  SB_INLINE void add_from(float bar, const Admits& admits) const {
+  SB_INLINE void add_from(float threshold, const Admits& admits) const {
     team_.for_each_span([&](const Span& span) {
-      if (S.run > 1 && x_(span).largest() < bar) return;
+      if (S.run > 1 && x_(span).largest() < threshold) return;
       u32 chosen = 0;
       x_.for_each_part(span, [&](const auto& values, int first) {
-        if (values.largest() < bar) return;
+        if (values.largest() < threshold) return;
         u32 bits = 0;
 #pragma unroll
-        for (int i = 0; i < Source<S, Type>::part_length; ++i) {
-          if (!(values[i] < bar) && admits(values[i], span.first + first * S.lanes + offset_in<S>(i))) bits |= 1U << i;
+        for (int i = 0; i < RowReader<S, Type>::part_length; ++i) {
+          if (!(values[i] < threshold) && admits(values[i], span.first + first * S.lanes + offset_in<S>(i)))
+            bits |= 1U << i;
         }
         chosen |= bits << first;
       });
@@ -106,7 +107,7 @@ class Shortlist {
 
   /// Shares the lists, and tells all blocks whether they fit in one. If so, the first has them, from the highest down.
   SB_INLINE bool gather() {
-    team_.share();
+    team_.sync();
     int ends[max_cluster] = {};
 #pragma unroll
     for (int block = 0; block < max_cluster; ++block) {
@@ -117,7 +118,7 @@ class Shortlist {
       ends[block] = ends[block - 1] + (block < team_.blocks() ? ends[block] : 0);
     }
     count_ = ends[max_cluster - 1];
-    if (for_all(count_ > capacity())) return false;
+    if (warp_uniform(count_ > capacity())) return false;
     if (team_.block() != 0) return true;
 
 #pragma unroll 1
@@ -133,7 +134,7 @@ class Shortlist {
       ranks()[i] = team_.read(ranks() + i - start, owner);
     }
     __syncthreads();
-    for_all(count_ <= lesser(team_.threads(), most_to_count)) ? sort_by_counting() : sort_bitonic();
+    warp_uniform(count_ <= lesser(team_.threads(), most_to_count)) ? sort_by_counting() : sort_bitonic();
     __syncthreads();
     return true;
   }
@@ -186,7 +187,7 @@ class Shortlist {
   }
 
   Team<S>& team_;
-  const Source<S, Type>& x_;
+  const RowReader<S, Type>& x_;
   int count_ = 0;
 };
 

@@ -1,12 +1,12 @@
-// The threads that share a row, and how they fold it. A kernel is written once, as passes over its spans,
-// and `Shape::reach` decides whether a pass is straight-line code on registers or a loop.
+// The threads that share a row, and how they reduce it. A kernel is written once, as passes over its spans, and
+// `Shape::reach` decides whether a pass is straight-line code on registers or a loop.
 #pragma once
 
 #include "device/ptx/barrier.cuh"
 #include "device/ptx/bulk.cuh"
 #include "device/ptx/cluster.cuh"
 #include "device/ptx/shared.cuh"
-#include "ops/rows/gpu/tile.cuh"
+#include "ops/rows/gpu/fragment.cuh"
 
 namespace samebits::ops::rows {
 
@@ -23,14 +23,15 @@ SB_INLINE T& shared_variable() {
 }
 
 /// A condition that is the same in every lane. The vote tells the compiler so, and it then keeps the warp together.
-SB_INLINE bool for_all(bool condition) { return __all_sync(~0U, condition) != 0; }
+SB_INLINE bool warp_uniform(bool condition) { return __all_sync(~0U, condition) != 0; }
 
-/// The balanced tree over `Held · Lanes` terms, where `term(j)` in lane l is number `j · Lanes + l`. All lanes get it.
+/// A butterfly reduction of `Held · Lanes` terms as a balanced tree, where `term(j)` in lane l is number `j · Lanes +
+/// l`. All lanes get it.
 ///
 /// While a lane has several partial sums, it trades half of them with its partner and keeps the rest, so the shuffles
 /// halve at each level. The lane's low bits then say which j it has.
 template <int Held, int Lanes, class Fold, class Term>
-SB_INLINE float tree_across(Fold fold, const Term& term) {
+SB_INLINE float butterfly(Fold fold, const Term& term) {
   float parts[Held];
 #pragma unroll
   for (int j = 0; j < Held; ++j) parts[j] = term(j);
@@ -56,9 +57,9 @@ SB_INLINE float tree_across(Fold fold, const Term& term) {
 
 /// The tree over `term(x)` for a span's elements.
 template <Shape S, DType Type, class Term>
-SB_INLINE float span_sum(const Tile<S, Type>& tile, const Term& term) {
-  return tree_across<S.held, S.lanes>(
-      Plus(), [&](int j) { return tree<S.run>(Plus(), [&](int i) { return term(tile[i]); }, j * S.run); });
+SB_INLINE float span_sum(const Fragment<S, Type>& fragment, const Term& term) {
+  return butterfly<S.held, S.lanes>(
+      Plus(), [&](int j) { return tree<S.run>(Plus(), [&](int i) { return term(fragment[i]); }, j * S.run); });
 }
 
 /// A lane's place in a span.
@@ -79,15 +80,14 @@ class Team {
   SB_INLINE void for_each_row(const Work& work) {
     if (blocks() > 1) {
       if (thread() == 0) {
-        for (int turn = 0; turn < 2; ++turn) ptx::mbarrier_init(mail_barrier(turn), 1);
+        for (int phase = 0; phase < 2; ++phase) ptx::mbarrier_init(gather_barrier(phase), 1);
         ptx::fence_mbarrier_init();
       }
       __syncwarp();
       ptx::cluster_arrive();
       ptx::cluster_wait();
     }
-    ptx::wait_for_prior_grid();
-    ptx::allow_next_grid();
+    ptx::pdl_wait_and_launch_dependents();
     const auto rows = static_cast<u32>(batch_.rows);
     if constexpr (S.reach == Reach::lanes) {
       constexpr u32 in_block = S.max_threads() / S.lanes;
@@ -99,7 +99,7 @@ class Team {
     } else {
       for (; row_ < rows; row_ += gridDim.x >> log2_blocks()) {
         work(batch_[static_cast<int>(row_)]);
-        // A cluster's next row reuses the stash, and the answers of `by_first_warp`.
+        // A cluster's next row reuses the cache, and the answers of `by_first_warp`.
         if (S.reach == Reach::cluster && row_ + (gridDim.x >> log2_blocks()) < rows) __syncthreads();
       }
       if (is_read_ && blocks() > 1) {  // no block may end while another reads its table
@@ -133,40 +133,40 @@ class Team {
   }
 
   /// The sum of `term(x)` over the row, in the order of spec.h. The padding's term is +0.
-  template <class Source, class Term>
-  SB_INLINE float sum(const Source& source, const Term& term) {
-    const auto of_span = [&](const Span& span) { return span_sum(source(span), term); };
+  template <class Reader, class Term>
+  SB_INLINE float sum(const Reader& reader, const Term& term) {
+    const auto of_span = [&](const Span& span) { return span_sum(reader(span), term); };
     if constexpr (S.reach == Reach::lanes) return of_span(span(0));
-    const float* sums = collect(of_span);
+    const float* sums = all_gather(of_span);
     const auto join = [&] { return sum_of_spans([&](int i) { return sums[i]; }); };
     return S.reach == Reach::block ? join() : by_first_warp(join);
   }
 
-  /// Gives every block a table of `of_span(span)` for all the row's spans. It counts as a `share`.
+  /// Gives every block a table of `of_span(span)` for all the row's spans. It counts as a `sync`.
   ///
   /// Warps send their entries as they come, so a block waits for one hop, and may end when it likes. In a cluster, only
   /// each block's first warp waits, and may read the table.
   template <class OfSpan>
-  SB_INLINE auto* collect(const OfSpan& of_span) {
+  SB_INLINE auto* all_gather(const OfSpan& of_span) {
     using Entry = decltype(of_span(span(0)));
     auto* table = next_table<Entry>();
-    const u32 barrier = mail_barrier(collected_ % 2);
+    const u32 barrier = gather_barrier(gathers_ % 2);
     for_each_span([&](const Span& span) {
       const Entry entry = of_span(span);
       Entry* place = table + span.slot * blocks() + block();
       if (blocks() == 1) {
         if (lane() == 0) *place = entry;
       } else if (lane() < blocks()) {
-        ptx::send_to_block(place, entry, barrier, lane());
+        ptx::dsmem_store(place, entry, barrier, lane());
       }
     });
     if (blocks() == 1) {
       __syncthreads();
     } else if (warp_ == 0) {
-      if (lane() == 0) ptx::mbarrier_arrive_expecting(barrier, spans() * sizeof(Entry));
-      ptx::mbarrier_wait(barrier, collected_ / 2 % 2);
+      if (lane() == 0) ptx::mbarrier_arrive_expect_tx(barrier, spans() * sizeof(Entry));
+      ptx::mbarrier_wait(barrier, gathers_ / 2 % 2);
     }
-    ++collected_;
+    ++gathers_;
     return table;
   }
 
@@ -177,7 +177,7 @@ class Team {
       const float value = term(lesser(j * 32 + lane(), spans() - 1));  // no branch between the loads
       return j * 32 + lane() < spans() ? value : 0;
     };
-    if (S.reach == Reach::block || spans() <= 32) return tree_across<1, 32>(Plus(), entry);
+    if (S.reach == Reach::block || spans() <= 32) return butterfly<1, 32>(Plus(), entry);
 
     // The top two levels join up to four groups of 256 spans.
     static_assert(max_length == 4 * 256 * cluster_span);
@@ -185,7 +185,7 @@ class Team {
     float high = 0;
 #pragma unroll 1
     for (int group = 0; group * 256 < spans(); ++group) {
-      const float value = tree_across<8, 32>(Plus(), [&](int j) { return entry(group * 8 + j); });
+      const float value = butterfly<8, 32>(Plus(), [&](int j) { return entry(group * 8 + j); });
       if (group < 2) {
         low += value;
       } else {
@@ -208,7 +208,7 @@ class Team {
     }
   }
 
-  /// What the block's first warp computes, in every thread. A barrier lies between any two calls.
+  /// Broadcasts what the block's first warp computes. A barrier must lie between any two calls.
   template <class Compute>
   SB_INLINE auto by_first_warp(const Compute& compute) const {
     auto& answer = shared_variable<decltype(compute())>();
@@ -220,22 +220,22 @@ class Team {
     return answer;
   }
 
-  /// A table for this block to fill before `share`, and for the team to read after it. There are two, taken in turns:
-  /// whoever has passed the `share` in between knows that all have read this one's last contents.
+  /// A table for this block to fill before `sync`, and for the team to read after it. It is double-buffered: whoever
+  /// has passed the `sync` in between knows that all have read this one's last contents.
   template <class T>
   SB_INLINE T* next_table() {
     table_ = batch_.shared.table_bytes - table_;
     return shared_at<T>(table_);
   }
 
-  SB_INLINE void share() {
+  SB_INLINE void sync() {
     is_read_ = true;
     ptx::cluster_share();
   }
 
   template <class T>
   SB_INLINE T read(const T* entry, int block) const {
-    return S.reach == Reach::cluster ? ptx::load_from_block(entry, block) : *entry;
+    return S.reach == Reach::cluster ? ptx::dsmem_load(entry, block) : *entry;
   }
 
   template <class OfBlock>
@@ -278,17 +278,17 @@ class Team {
     return {.slot = slot, .first = first, .left = length_ - first};
   }
 
-  /// Calls of `collect` take two in turns, as they do tables.
-  static SB_INLINE u32 mail_barrier(int turn) {
+  /// Calls of `all_gather` alternate between two mbarriers, as they do between tables.
+  static SB_INLINE u32 gather_barrier(int phase) {
     __shared__ u64 barriers[2];
-    return static_cast<u32>(__cvta_generic_to_shared(barriers + turn));
+    return static_cast<u32>(__cvta_generic_to_shared(barriers + phase));
   }
 
   const Batch& batch_;
   int length_;
   u32 row_ = blockIdx.x >> log2_blocks();  // of a block or a cluster
   int table_ = 0;
-  u32 collected_ = 0;
+  u32 gathers_ = 0;
   bool is_read_ = false;  // by other blocks
   // The shuffle tells the compiler that a warp takes its loop over spans as one.
   int warp_ = S.reach == Reach::cluster ? __shfl_sync(~0U, thread() / 32, 0) : thread() / 32;

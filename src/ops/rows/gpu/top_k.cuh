@@ -36,10 +36,10 @@ inline constexpr u32 index_mask = 1023;  // of a row that lanes hold
 SB_INLINE u32 short_rank(float value, int index) { return (key_of(value) | index_mask) ^ index; }
 SB_INLINE u64 full_rank(float value, int index) { return rank_of(key_of(value), index); }
 
-/// A router's few winners, one a round. Less the last winner, the ranks below it wrap around to the top, in order.
-/// Each lane takes a winner in turn, and then all call `take(place, index)`.
+/// Finds a router's few winners, one in each round. Once the last winner is subtracted, the ranks below it wrap around
+/// to the top, in order. Each lane takes a winner in turn, and then all call `take(place, index)`.
 template <Shape S, DType Type, class RankOf, class Take>
-SB_INLINE void find_in_rounds(const Tile<S, Type>& values, int k, RankOf rank_of, const Take& take) {
+SB_INLINE void find_in_rounds(const Fragment<S, Type>& values, int k, RankOf rank_of, const Take& take) {
   static_assert(S.span() <= index_mask + 1);
   const int lane = Team<S>::lane();
   using Rank = decltype(rank_of(0, 0));
@@ -65,7 +65,7 @@ SB_INLINE void find_in_rounds(const Tile<S, Type>& values, int k, RankOf rank_of
 
 /// Whether the lanes' winners are in order, and just `count` of the row's elements reach the last of them.
 template <Shape S, DType Type>
-SB_INLINE bool are_winners(const Tile<S, Type>& values, u64 rank, int count) {
+SB_INLINE bool are_winners(const Fragment<S, Type>& values, u64 rank, int count) {
   const u64 lowest = __shfl_sync(~0U, rank, S.lanes - 1, S.lanes);
   const bool in_order = rank >= __shfl_down_sync(~0U, rank, 1, S.lanes);
   float reaching = 0;
@@ -73,12 +73,13 @@ SB_INLINE bool are_winners(const Tile<S, Type>& values, u64 rank, int count) {
   for (int i = 0; i < S.per_lane(); ++i) {
     if (full_rank(values[i], Team<S>::lane() * S.run + offset_in<S>(i)) >= lowest) ++reaching;
   }
-  return tree_across<1, S.lanes>(Plus(), [&](int) { return reaching; }) == static_cast<float>(count) && in_order;
+  return butterfly<1, S.lanes>(Plus(), [&](int) { return reaching; }) == static_cast<float>(count) && in_order;
 }
 
 /// Short ranks seldom misplace an FP32 winner, and their rounds take a sixth of the instructions. So they go first.
 template <Shape S, DType Type>
-SB_INLINE void take_in_rounds(const TopKParams& params, const Team<S>& team, const Source<S, Type>& x, const Row& row) {
+SB_INLINE void take_in_rounds(const TopKParams& params, const Team<S>& team, const RowReader<S, Type>& x,
+                              const Row& row) {
   const auto write = [&](int place, int index) {
     if (place < params.k && team.length() > 0) write_winner<Type>(params, row, place, index);
   };
@@ -91,24 +92,25 @@ SB_INLINE void take_in_rounds(const TopKParams& params, const Team<S>& team, con
       }
       write(place, index);
     });
-    if (!is_16_bit(Type) && !for_all(right)) find_in_rounds(x(span), params.k, full_rank, write);
+    if (!is_16_bit(Type) && !warp_uniform(right)) find_in_rounds(x(span), params.k, full_rank, write);
   });
 }
 
-/// Lists the elements that reach a bar. If there is none, or too many reach it, it finds the least rank that wins.
+/// Lists the elements that reach a threshold. If there is none, or too many reach it, it finds the least rank that
+/// wins.
 template <Shape S, DType Type>
-SB_INLINE void take_from_list(const TopKParams& params, Team<S>& team, const Source<S, Type>& x, const Row& row) {
+SB_INLINE void take_from_list(const TopKParams& params, Team<S>& team, const RowReader<S, Type>& x, const Row& row) {
   Ranking<S, Type> ranking(team, x);
   const Peaks peaks = find_peaks(team, x, params.k);
 #pragma unroll 1
-  for (bool exact = for_all(!peaks.has_bar);; exact = true) {
+  for (bool exact = warp_uniform(!peaks.has_threshold);; exact = true) {
     const u64 lowest = exact ? ranking.cut_after(params.k) : 0;
     Shortlist<S, Type> list(team, x);
     if (exact) {
       list.add_from(ranking.value_of_key(key_in(lowest)),
                     [&](float value, int index) { return ranking.rank(value, index) >= lowest; });
     } else {
-      list.add_from(peaks.bar, [](float, int) { return true; });
+      list.add_from(peaks.threshold, [](float, int) { return true; });
     }
     if (!list.gather()) continue;
     if (team.block() != 0) return;
@@ -122,8 +124,8 @@ template <TopKConfig C>
 __global__ void __launch_bounds__(C.shape.max_threads()) top_k(const __grid_constant__ TopKParams params) {
   Team<C.shape> team(params.batch);
   team.for_each_row([&](const Row& row) {
-    Source<C.shape, C.x> x(team, params.x.at(row), Padding::minus_infinity);
-    x.stash(team);
+    RowReader<C.shape, C.x> x(team, params.x.at(row), Padding::minus_infinity);
+    x.cache(team);
     if constexpr (C.shape.reach == Reach::lanes) {
       take_in_rounds(params, team, x, row);
     } else {

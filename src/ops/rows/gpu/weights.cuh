@@ -1,7 +1,7 @@
-// A row's largest element and the sum of its weights, in one pass.
+// Finds a row's maximum and the sum of its weights in one pass, as an online softmax does.
 #pragma once
 
-#include "ops/rows/gpu/source.cuh"
+#include "ops/rows/gpu/reader.cuh"
 
 namespace samebits::ops::rows {
 
@@ -9,23 +9,23 @@ namespace samebits::ops::rows {
 template <int Lanes>
 SB_INLINE float largest_across(float value) {
   if constexpr (Lanes == 32) return value_of_key(__reduce_max_sync(~0U, key_of(value)));
-  return tree_across<1, Lanes>(Larger(), [&](int) { return value; });
+  return butterfly<1, Lanes>(Larger(), [&](int) { return value; });
 }
 
 /// `scale` gives the temperature.
 template <Shape S, DType Type>
-SB_INLINE Weights weigh_span(const Tile<S, Type>& values, const Softmax& scale) {
+SB_INLINE Weights weigh_span(const Fragment<S, Type>& values, const Softmax& scale) {
   const float largest = largest_across<S.lanes>(values.largest());
   const Softmax own = scale.of_span(largest);
   if constexpr (S.reach == Reach::cluster && is_16_bit(Type)) {
-    if (for_all(own.is_near(values.smallest()))) {
+    if (warp_uniform(own.is_near(values.smallest()))) {
       return {largest, span_sum(values, [&](float value) { return own.near_weight(value); })};
     }
   }
   return {largest, span_sum(values, [&](float value) { return own.weight(value); })};
 }
 
-/// `read(span)` gives a tile, and is called once for each span.
+/// `read(span)` gives a fragment, and is called once for each span.
 template <Shape S, class Read>
 SB_INLINE Weights weigh_row(Team<S>& team, const Read& read, const Softmax& scale) {
   static_assert(S.reach == Reach::lanes || S.span() == softmax_span);
@@ -35,7 +35,7 @@ SB_INLINE Weights weigh_row(Team<S>& team, const Read& read, const Softmax& scal
     team.for_each_span([&](const Span& span) { weights = of_span(span); });
     return weights;
   } else {
-    const Weights* spans = team.collect(of_span);
+    const Weights* spans = team.all_gather(of_span);
     const auto join = [&] {
       float largest = -infinity();
 #pragma unroll 1

@@ -38,7 +38,7 @@ template <class B>
 SB_INLINE void load(const Notice& notice) {
   using In = typename B::In;
   const int bytes = notice.loaded.count * sizeof(In);
-  ptx::mbarrier_arrive_expecting(B::loaded_barrier(), bytes);
+  ptx::mbarrier_arrive_expect_tx(B::loaded_barrier(), bytes);
   if (bytes == 0) return;
   ptx::bulk_load(B::address(lowest<B::step>(B::inputs(notice), notice.loaded)),
                  lowest<B::step>(static_cast<const In*>(notice.x), notice.loaded), bytes, B::loaded_barrier());
@@ -51,8 +51,8 @@ SB_INLINE void store(const Notice& notice) {
   if (notice.stored.count == 0) return;
   ptx::bulk_store(lowest<B::step>(static_cast<Out*>(notice.out), notice.stored),
                   B::address(lowest<B::step>(B::results(notice), notice.stored)), notice.stored.count * sizeof(Out));
-  ptx::commit_stores();
-  ptx::wait_for_store_reads<0>();
+  ptx::tma_store_commit();
+  ptx::tma_store_wait_read<0>();
 }
 
 // A tile waits for the slowest load before it. Left alone, the blocks fall into step: all load, all wait while memory
@@ -67,7 +67,7 @@ SB_INLINE void start_in_turn(const Params& params) {
   const u32 turn = blockIdx.x / params.sms;
   if (turn < turns_fetched && core::lane_index() == 0)
     prefetch<B>(params, Tiles<B::tiling>(params).numbered(blockIdx.x));
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   if (turn > 0) __nanosleep(turn * nanoseconds_apart);
 }
 
@@ -84,11 +84,11 @@ SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Ini
   Tiles<B::tiling> tiles(params);
   if constexpr (B::tiling == Tiling::chained) start_in_turn<B>(params);
   if constexpr (B::tiling == Tiling::segments) {
-    core::follow_prior_grid();
+    ptx::pdl_wait_and_launch_dependents();
     if (offsets_decrease(params)) {
       if (leads) notice.tile.count = 0;
       __syncwarp();
-      ptx::barrier_arrive(announced, block_threads);
+      ptx::named_barrier_arrive(announced, block_threads);
       return;
     }
   }
@@ -100,11 +100,11 @@ SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Ini
     if (!takes_tickets(B::tiling) && first) {
       // So far, all has overlapped the kernel before this one.
       if (leads) prefetch<B>(params, tile);
-      core::follow_prior_grid();
+      ptx::pdl_wait_and_launch_dependents();
     }
     if (leads) load<B>(notice);
     __syncwarp();
-    ptx::barrier_arrive(announced, block_threads);
+    ptx::named_barrier_arrive(announced, block_threads);
     if (tile.count == 0) return;
 
     if (leads) B::init() = init();
@@ -112,8 +112,8 @@ SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Ini
       if (leads) prefetch<B>(params, tiles.numbered(tiles.number() + prefetch_distance<B>(params)));
     }
     look_ahead<B>(params, monoid, notice.tile);
-    ptx::barrier_arrive(carried, block_threads);
-    ptx::barrier_sync(scanned, block_threads);
+    ptx::named_barrier_arrive(carried, block_threads);
+    ptx::named_barrier_sync(scanned, block_threads);
     if (leads) store<B>(notice);
     __syncwarp();
   }
@@ -122,19 +122,19 @@ SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Ini
 template <class B>
 SB_INLINE void work(const Params& params, const typename B::Monoid& monoid) {
   const Notice& notice = B::notice();
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   for (u32 parity = 0;; parity ^= 1) {
-    ptx::barrier_sync(announced, block_threads);
+    ptx::named_barrier_sync(announced, block_threads);
     if (notice.tile.count == 0) return;
     Worker<B> worker(params, monoid, notice);
     gather<B>(params, notice);
     ptx::mbarrier_wait(B::loaded_barrier(), parity);
     worker.reduce();
-    ptx::barrier_sync(carried, block_threads);
+    ptx::named_barrier_sync(carried, block_threads);
     worker.scan();
     ptx::fence_async_proxy();
     scatter<B>(params, notice);
-    ptx::barrier_sync(scanned, block_threads);
+    ptx::named_barrier_sync(scanned, block_threads);
   }
 }
 
@@ -161,8 +161,8 @@ SB_INLINE void prepare(const Params& params) {
   const i64 thread = i64{blockIdx.x} * prepare_threads + threadIdx.x;
   const i64 threads = i64{gridDim.x} * prepare_threads;
   // The scan waits for this kernel's end, and so for the one before. Until then it only has L2 fetch its first tiles.
-  ptx::allow_next_grid();
-  ptx::wait_for_prior_grid();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   for (i64 i = thread; i < board.cleared_words(); i += threads) board.words[i] = 0;
   if constexpr (Segments) {
     const Cuts& cuts = params.cuts;

@@ -62,7 +62,7 @@ struct Sighting {
 /// over a microsecond.
 template <class B>
 SB_INLINE void await_siblings(const u64* board, const u32 (&slots)[outer_levels], u32 levels, int lane) {
-  for (ptx::Patience patience; levels != 0; patience.spend()) {
+  for (ptx::SpinTimeout timeout; levels != 0; timeout.tick()) {
     Sighting<typename B::Value> seen[outer_levels];
 #pragma unroll
     for (int level = 0; level < outer_levels; ++level) {
@@ -88,7 +88,8 @@ SB_INLINE void publish_piece(const Params& params, const Tile& tile, const typen
     const u32 slot = B::address(B::siblings(0) + ptx::cluster_rank());
     for (int rank = ptx::cluster_rank() + 1; rank < ptx::cluster_size(); ++rank) {
 #pragma unroll
-      for (int i = 0; i < words.count; ++i) ptx::send_word(slot + 4 * i, words.word[i], B::siblings_barrier(), rank);
+      for (int i = 0; i < words.count; ++i)
+        ptx::dsmem_store_word(slot + 4 * i, words.word[i], B::siblings_barrier(), rank);
     }
   } else {
     publish(params.board.words + slot_of<Value>(params, tile, 0), total);
@@ -135,7 +136,7 @@ SB_INLINE void look_ahead(const Params& params, const typename B::Monoid& monoid
   } else if constexpr (B::tiling == Tiling::cluster) {
     const int rank = ptx::cluster_rank();
     if (core::lane_index() == 0) {
-      ptx::mbarrier_arrive_expecting(B::siblings_barrier(), rank * sizeof(typename B::Value));
+      ptx::mbarrier_arrive_expect_tx(B::siblings_barrier(), rank * sizeof(typename B::Value));
       ptx::mbarrier_wait(B::siblings_barrier(), 0);
       B::carries()[0] = fold<max_cluster - 1>(monoid, B::siblings(0), rank);
     }

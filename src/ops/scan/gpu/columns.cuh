@@ -148,7 +148,7 @@ __global__ __launch_bounds__(columns_threads, size_of(C.arithmetic.out) <= 4 && 
   using Value = typename Monoid::Value;
   const Layout& layout = params.scan.layout;
   Team<Monoid> team(params.team);
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   const Value init = Monoid::init(params.scan);
 
   for (u32 task = blockIdx.x; task < params.tasks; task += gridDim.x) {

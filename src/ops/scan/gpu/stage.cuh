@@ -156,14 +156,14 @@ SB_INLINE void gather(const Params& params, const Notice& notice) {
         notice.loaded, notice.tile.count, [&](int p) { return x[offset_of(p)]; },
         [&](int p, const auto& element) { stage[p * B::step] = element; });
   });
-  ptx::barrier_sync(among_workers, workers);
+  ptx::named_barrier_sync(among_workers, workers);
 }
 
 /// Takes out what the bulk copy won't.
 template <class B>
 SB_INLINE void scatter(const Params& params, const Notice& notice) {
   if (!B::is_staged || notice.stored.count == notice.tile.count) return;
-  ptx::barrier_sync(among_workers, workers);
+  ptx::named_barrier_sync(among_workers, workers);
   auto* out = static_cast<typename B::Out*>(notice.out);
   const auto* stage = B::results(notice);
   with_offsets<B>(params, in_out, notice.tile.row, [&](auto offset_of) {

@@ -32,12 +32,12 @@ class Worker {
     if constexpr (ragged) {
       const int last_start = heads_.later != 0 ? 32 - __clz(static_cast<int>(heads_.later)) : run_end();
       B::tails()[worker] = fold_positions(monoid_.identity(), last_start, run_length);
-      ptx::barrier_sync(among_workers, workers);
+      ptx::named_barrier_sync(among_workers, workers);
       if (run_end() < run_length) begun_ = B::tails()[worker - 1];
     }
     const Value total = fold_positions(begun_, 0, run_end());
     B::run_totals()[worker] = total;
-    ragged ? ptx::barrier_sync(among_workers, workers) : __syncwarp();
+    ragged ? ptx::named_barrier_sync(among_workers, workers) : __syncwarp();
 
     // The runs of a segment end in consecutive workers, and so its bundles end in consecutive sets of 16.
     const int digit = run() % inner_radix;
@@ -46,7 +46,7 @@ class Worker {
     run_carry_ = fold<inner_radix - 1>(monoid_, B::run_totals() + worker - digit, digit);
     const Value through_run = monoid_(run_carry_, total);
     if (ends_bundle) B::bundle_totals()[worker / inner_radix] = through_run;
-    ptx::barrier_sync(among_workers, workers);
+    ptx::named_barrier_sync(among_workers, workers);
 
     const Value* bundles = B::bundle_totals() + ceil_div(worker - digit, inner_radix) - bundle;
     bundle_carry_ = fold<inner_radix - 1>(monoid_, bundles, bundle);

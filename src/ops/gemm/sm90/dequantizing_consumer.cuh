@@ -1,5 +1,5 @@
-// The consumer for operands that are dequantized to 16 bits. Only the tensor core's first operand can come from
-// registers, so `b` goes there, and a warpgroup sums the transpose of some columns of the tile.
+// The consumer for operands that are dequantized to 16 bits. Only wgmma's first operand can come from registers, so `b`
+// goes there (swap-AB), and a warpgroup accumulates the transpose of some columns of the tile.
 #pragma once
 
 #include "ops/gemm/common/epilogue.cuh"
@@ -16,19 +16,19 @@ class DequantizingConsumer {
   SB_INLINE DequantizingConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {
     if constexpr (C.looks_up_b()) {
       B::fill_table(shared, thread());
-      meet_all();
+      sync_consumers();
     }
-    if (C.relayed() && warpgroup() == 1) ptx::barrier_arrive(turn_barrier(0), C.consumer_threads());
+    if (C.ping_pong() && warpgroup() == 1) ptx::named_barrier_arrive(order_barrier(0), C.consumer_threads());
   }
 
   SB_INLINE void compute(const Tile& tile, Stages<C>& stages, float tensor_scale) {
     const int k_blocks = C.grouped ? core::uniform(tile.k_blocks) : p_.k_blocks;
-    const int first_column = C.relayed() ? 0 : warpgroup() * C.warp_columns();
+    const int first_column = C.ping_pong() ? 0 : warpgroup() * C.warp_columns();
     Epilogue<C, layout_of(C).epilogue> epilogue(p_, tile, warp_, first_column);
     B b(p_, tile, shared_, first_column + column());
     Sums sums = {};
-    if constexpr (C.relayed()) {
-      sum_in_turns(sums, b, stages, k_blocks);
+    if constexpr (C.ping_pong()) {
+      sum_ping_pong(sums, b, stages, k_blocks);
       if (warpgroup() == turn_) return;  // the other one has the sums
     } else if constexpr (scales_partial_sums(C.b_blocks)) {
       sum_with_promotion(sums, b, tile, stages, k_blocks);
@@ -52,20 +52,20 @@ class DequantizingConsumer {
   using Sums = float[C.block_m / 2];
 
   [[nodiscard]] SB_INLINE int warpgroup() const { return warp_ / core::warpgroup_warps; }
-  /// The thread's first among the warpgroup's.
+  /// The thread's first column among the warpgroup's.
   [[nodiscard]] SB_INLINE int column() const { return warp_ % core::warpgroup_warps * 8 + core::lane_index() / 4; }
-  /// Among the consumers.
+  /// The thread's index among the consumers.
   static SB_INLINE int thread() { return static_cast<int>(threadIdx.x) - core::warpgroup_threads; }
-  static SB_INLINE void meet_all() { ptx::barrier_sync(1 + C.consumers(), C.consumer_threads()); }
+  static SB_INLINE void sync_consumers() { ptx::named_barrier_sync(1 + C.consumers(), C.consumer_threads()); }
 
-  /// Where a warpgroup of a relay waits for the sums.
-  static SB_INLINE int turn_barrier(int warpgroup) { return 2 + C.consumers() + warpgroup; }
+  /// The named barrier at which a ping-pong warpgroup waits for the sums.
+  static SB_INLINE int order_barrier(int warpgroup) { return 2 + C.consumers() + warpgroup; }
 
   SB_INLINE void start_stage(B& b, const Tile& tile, const Stages<C>& stages, int block) const {
     stages.wait_until_full();
     if constexpr (C.dequantizes_a()) {
       dequantize_a<C>(p_, tile, stages, block, thread());
-      meet_all();
+      sync_consumers();
     }
     b.start(stages, block);
   }
@@ -73,7 +73,7 @@ class DequantizingConsumer {
   /// The tensor core's accumulator carries the whole sum, and half a stage may be in flight.
   SB_INLINE void sum_in_tensor_core(Sums& sums, B& b, const Tile& tile, Stages<C>& stages, int k_blocks) const {
     int previous = 0;
-    ptx::pin(sums);
+    ptx::fence_operands(sums);
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stages.advance()) {
       start_stage(b, tile, stages, block);
@@ -87,14 +87,14 @@ class DequantizingConsumer {
       previous = stages.stage();
     }
     ptx::wgmma_wait<0>();
-    ptx::pin(sums);
+    ptx::fence_operands(sums);
     stages.release(previous, k_blocks > 0);
   }
 
-  /// A warpgroup dequantizes a whole stage while the other one multiplies. Turns alternate from tile to tile too, so
+  /// A warpgroup dequantizes a whole stage while the other one multiplies. They keep alternating from tile to tile, so
   /// neither can get ahead.
-  SB_INLINE void sum_in_turns(Sums& sums, B& b, Stages<C>& stages, int k_blocks) {
-    const u32 relay = shared_ + layout_of(C).relay + 16 * (thread() % core::warpgroup_threads);
+  SB_INLINE void sum_ping_pong(Sums& sums, B& b, Stages<C>& stages, int k_blocks) {
+    const u32 handoff = shared_ + layout_of(C).handoff + 16 * (thread() % core::warpgroup_threads);
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stages.advance(), turn_ ^= 1) {
       if (warpgroup() != turn_) continue;
@@ -107,38 +107,38 @@ class DequantizingConsumer {
         b.dequantize(values[first / batch], first);
       }
 #pragma unroll
-      for (int step = 0; step < steps; ++step) ptx::pin(values[step / batch][step % batch]);
+      for (int step = 0; step < steps; ++step) ptx::fence_operands(values[step / batch][step % batch]);
 
-      ptx::barrier_sync(turn_barrier(turn_), C.consumer_threads());
+      ptx::named_barrier_sync(order_barrier(turn_), C.consumer_threads());
       constexpr int quads = B::rows * C.block_m / 16;
       float passed[quads][4];
 #pragma unroll
-      for (int i = 0; i < quads; ++i) ptx::load_f32x4(relay + 16 * core::warpgroup_threads * i, passed[i]);
+      for (int i = 0; i < quads; ++i) ptx::load_f32x4(handoff + 16 * core::warpgroup_threads * i, passed[i]);
 #pragma unroll
       for (int i = 0; i < 4 * quads; ++i) sums[place_of(i)] = block > 0 ? passed[i / 4][i % 4] : 0;
-      ptx::pin(sums);
+      ptx::fence_operands(sums);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < steps; ++step) {
-        ptx::wgmma<C.multiplied(), C.multiplied()>(sums, values[step / batch][step % batch],
-                                                   stages.a().along_rows(step), true);
+        ptx::wgmma<C.mma_type(), C.mma_type()>(sums, values[step / batch][step % batch], stages.a().k_major(step),
+                                               true);
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<0>();
-      ptx::pin(sums);
+      ptx::fence_operands(sums);
 #pragma unroll
       for (int i = 0; i < 4 * quads; ++i) passed[i / 4][i % 4] = sums[place_of(i)];
 #pragma unroll
-      for (int i = 0; i < quads; ++i) ptx::store_f32x4(relay + 16 * core::warpgroup_threads * i, passed[i]);
-      ptx::barrier_arrive(turn_barrier(turn_ ^ 1), C.consumer_threads());
+      for (int i = 0; i < quads; ++i) ptx::store_f32x4(handoff + 16 * core::warpgroup_threads * i, passed[i]);
+      ptx::named_barrier_arrive(order_barrier(turn_ ^ 1), C.consumer_threads());
       stages.release(stages.stage());
     }
   }
 
-  /// Of the `i`-th sum that counts.
+  /// The place of the `i`-th sum that counts. With one row of `b` to a thread, half of them don't.
   static SB_INLINE int place_of(int i) { return B::rows == 2 ? i : i / 2 * 4 + i % 2; }
 
-  /// FP32 block scales: each 128 of K is summed from zero, and then scaled.
+  /// Under FP32 block scales, each 128 of K is summed from zero, and then promoted.
   SB_INLINE void sum_with_promotion(Sums& sums, B& b, const Tile& tile, Stages<C>& stages, int k_blocks) const {
     constexpr int part_steps = promotion_k / step_k;
 #pragma unroll 1
@@ -156,12 +156,12 @@ class DequantizingConsumer {
           multiply(partial, b, stages, first, first > part * part_steps);
         }
         ptx::wgmma_wait<0>();
-        ptx::pin(partial);
+        ptx::fence_operands(partial);
         // A part past K must not turn a sum of −0 into +0.
         if (part > 0 && block * C.block_k() + part * promotion_k >= p_.k) scales[0] = scales[1] = -0.0F;
 #pragma unroll
         for (int i = 0; i < C.block_m / 2; ++i) sums[i] = __fmaf_rn(partial[i], scales[i / 2 % 2], sums[i]);
-        ptx::pin(sums);
+        ptx::fence_operands(sums);
       }
     }
   }
@@ -170,37 +170,34 @@ class DequantizingConsumer {
     Fragment values[batch];
     b.dequantize(values, first);
 #pragma unroll
-    for (Fragment& fragment : values) ptx::pin(fragment);
+    for (Fragment& fragment : values) ptx::fence_operands(fragment);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      ptx::wgmma<C.multiplied(), C.multiplied()>(sums, values[i], stages.a().along_rows(first + i),
-                                                 accumulate || i > 0);
+      ptx::wgmma<C.mma_type(), C.mma_type()>(sums, values[i], stages.a().k_major(first + i), accumulate || i > 0);
     }
     ptx::wgmma_commit();
   }
 
-  /// Hands each warp 16 rows of the warpgroup's sums, as the epilogue wants them. In a tile of 16 rows all get the
-  /// same.
+  /// Undoes swap-AB: each warp gets 16 rows of the warpgroup's sums. In a tile of 16 rows all get the same.
   SB_INLINE void transpose(const float* sums, int rows_left,
                            typename Epilogue<C, layout_of(C).epilogue>::Sums& of_warp) const {
     const u32 memory = shared_ + layout_of(C).transposed + warpgroup() * C.transposed_bytes();
     constexpr int row_bytes = 4 * C.warp_sums();
-    // Groups of 8 columns trade places, so that neither side has bank conflicts. It repeats every 8 rows and 32
-    // columns.
+    // Groups of 8 columns are swizzled against bank conflicts. The pattern repeats every 8 rows and 32 columns.
     const auto at = [&](int row, int column) {
       return memory + row * row_bytes + 4 * (column ^ 8 * (row % 4 ^ row / 4));
     };
     const int quad = core::lane_index() / 4;
     const int pair = core::lane_index() % 4 * 2;
 
-    ptx::barrier_sync(1 + warpgroup(), core::warpgroup_threads);  // the last rows have been read
+    ptx::named_barrier_sync(1 + warpgroup(), core::warpgroup_threads);  // the last rows have been read
 #pragma unroll
     for (int i = 0; i < C.transposed_rows() / 2; ++i) {
       if (i / 2 % 2 >= B::rows || 2 * i >= rows_left) continue;
       ptx::store_f32(at(pair + i % 2, column()) + i / 4 * 8 * row_bytes + i / 2 % 2 * 128, sums[i]);
     }
-    ptx::barrier_sync(1 + warpgroup(), core::warpgroup_threads);
+    ptx::named_barrier_sync(1 + warpgroup(), core::warpgroup_threads);
     const int first_row = warp_ * core::warp_rows % C.transposed_rows();
 #pragma unroll
     for (int i = 0; i < C.warp_sums() / 4; ++i) {
@@ -212,7 +209,7 @@ class DequantizingConsumer {
   const Params& p_;
   u32 shared_;
   int warp_;
-  int turn_ = 0;  // the warpgroup of a relay that takes the next stage
+  int turn_ = 0;  // the ping-pong warpgroup that takes the next stage
 };
 
 }  // namespace samebits::ops::gemm::sm90

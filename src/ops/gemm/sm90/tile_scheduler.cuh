@@ -1,5 +1,5 @@
-// How each warp of a block learns its tiles. Dense tiles in fixed shares are plain arithmetic, which every warp does
-// for itself. Any others are found by the loader, once it has asked for the last one's operands, and mailed.
+// The persistent tile scheduler. Dense tiles in fixed shares are plain arithmetic, which every warp does for itself.
+// The load warp finds any others, once it has issued the last one's loads, and sends them through a mailbox.
 #pragma once
 
 #include "device/core/mailbox.cuh"
@@ -11,10 +11,10 @@ namespace samebits::ops::gemm::sm90 {
 /// A mix of cluster shapes is two launches. The second, of fallback clusters, starts only once every block of the first
 /// has passed this point, so it has nothing to wait for.
 SB_INLINE void wait_for_inputs(const Params& p) {
-  if (!p.schedule.is_fallback(ptx::cluster_size())) ptx::wait_for_prior_grid();
+  if (!p.schedule.is_fallback(ptx::cluster_size())) ptx::pdl_wait();
 }
 
-/// Items from the counter. A cluster's first block draws each, and sends it to all.
+/// Dynamic scheduling: a cluster's first block draws each item's index, a *ticket*, from an atomic counter for all.
 class Tickets {
  public:
   SB_INLINE explicit Tickets(u32 memory) : ring_(memory, memory + 4 * ticket_slots) {}
@@ -23,12 +23,12 @@ class Tickets {
 
   SB_INLINE int take(u32* counter) {
     if (ptx::cluster_size() == 1) return draw(counter);
-    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(ring_.full_barrier(), 4);
+    if (ptx::elect_one()) ptx::mbarrier_arrive_expect_tx(ring_.full_barrier(), 4);
     if (ptx::cluster_rank() == 0) {
       ring_.wait_until_empty();
       const int ticket = draw(counter);
       const int rank = core::lane_index();
-      if (rank < ptx::cluster_size()) ptx::send_word(ring_.address(), ticket, ring_.full_barrier(), rank);
+      if (rank < ptx::cluster_size()) ptx::dsmem_store_word(ring_.address(), ticket, ring_.full_barrier(), rank);
     }
     ring_.wait_until_full();
     const int ticket = static_cast<int>(__shfl_sync(core::all_lanes, ptx::load_u32(ring_.address()), 0));
@@ -49,7 +49,7 @@ class Tickets {
 };
 
 template <Config C>
-struct Tiles {
+struct TileScheduler {
   using Mailbox = core::Mailbox<Tile>;
 
   static SB_INLINE void init(u32 shared) {
@@ -59,8 +59,8 @@ struct Tiles {
     }
   }
 
-  /// Has the loader's warp run `visit(tile)` on each of the block's tiles. Where it can, that starts
-  /// before `wait_for_inputs`: a short call feels every step that comes after.
+  /// Has the load warp run `visit(tile)` on each of the block's tiles. Where it can, that starts before
+  /// `wait_for_inputs`: a short call feels every step that comes after.
   template <class Visit>
   static SB_INLINE void lead(const Params& p, u32 shared, Visit visit) {
     Mailbox mailbox(shared + layout_of(C).mailbox);
@@ -86,44 +86,28 @@ struct Tiles {
   }
 
  private:
-  struct Dense {
-    SB_INLINE Dense(const Params& p, int /*rows_log2*/) : schedule(p.schedule) {}
-
-    SB_INLINE bool find(int index, Item& item) const {
-      item = schedule.dense_item(index);
-      return true;
-    }
-
-    const Schedule& schedule;
-  };
-
   template <class Visit>
   static SB_INLINE void walk(const Params& p, u32 shared, Visit visit) {
     const Schedule& schedule = p.schedule;
     const ClusterSet& cluster_set = schedule.cluster_set(ptx::cluster_size());
     if (C.queued && p.settled == 0) wait_for_inputs(p);
-    const auto finder = [&] {
-      if constexpr (C.grouped)
-        return GroupFinder(p, __ffs(C.block_m * schedule.preferred.shape.m) - 1);
-      else
-        return Dense(p, 0);
-    }();
+    const auto finder = item_finder<C.grouped>(p, C.block_m);
     Tickets tickets(shared + layout_of(C).tickets);
     int index = 0;
 #pragma unroll 1
-    for (int turn = 0;; ++turn) {
+    for (int iteration = 0;; ++iteration) {
       if (!C.queued || p.queue == nullptr) {
-        index = cluster_set.fixed_item(ptx::cluster_index(), turn);
-      } else if (cluster_set.part(turn) == 0) {
+        index = cluster_set.fixed_item(ptx::cluster_index(), iteration);
+      } else if (cluster_set.part(iteration) == 0) {
         index = tickets.take(p.queue);
       }
       Item item;
       if (index >= schedule.items || !finder.find(index, item)) break;
-      Tile tile =
-          schedule.tile(item, cluster_set.place(ptx::cluster_rank(), turn), {C.block_m, C.out_columns()}, p.k_blocks);
+      Tile tile = schedule.tile(item, cluster_set.place(ptx::cluster_rank(), iteration), {C.block_m, C.out_columns()},
+                                p.k_blocks);
       if (C.grouped && item.matrix < 0) {
         tile.matrix = tile.k_blocks = 0;
-        tile.blank = 1;
+        tile.zero_fill = 1;
       }
       visit(tile);
     }

@@ -1,10 +1,10 @@
-// The finishers, two warpgroups. A warp takes 16 rows of sums from tensor memory, and runs the epilogue on them while
+// The epilogue warps, two warpgroups. Each warp takes 16 rows of sums from TMEM, and runs the epilogue on them while
 // the tensor core fills another buffer.
 #pragma once
 
 #include "device/ptx/wgmma.cuh"
 #include "ops/gemm/common/epilogue.cuh"
-#include "ops/gemm/sm100/machine.cuh"
+#include "ops/gemm/sm100/pipeline.cuh"
 #include "ops/gemm/sm100/scales.cuh"
 
 namespace samebits::ops::gemm::sm100 {
@@ -34,7 +34,7 @@ class PartScales {
     }
   }
 
-  /// Of the thread's `i`-th sum. All lanes ask together.
+  /// The scale of the thread's `i`-th sum. All lanes call this together.
   [[nodiscard]] SB_INLINE float of_sum(int i) const {
     const float a = a_count > 0 ? of_a_[i / 2 % 2] : 1.0F;
     if constexpr (per_half == 0) return a;
@@ -64,36 +64,36 @@ SB_INLINE void read_sums(u32 address, Use use) {
 #pragma unroll
   for (int column = 0; column < Columns; column += at_once) {
     float sums[at_once / 2];
-    ptx::tensor_load_fragment(sums, address + column);
-    ptx::tensor_wait_loads();
-    ptx::pin(sums);
+    ptx::tmem_load_fragment(sums, address + column);
+    ptx::tmem_wait_loads();
+    ptx::fence_operands(sums);
 #pragma unroll
     for (int i = 0; i < at_once / 2; ++i) use(column / 2 + i, sums[i]);
   }
 }
 
 template <Config C>
-SB_INLINE void finish_tiles(const gemm::Params& p, Machine<C>& m, u32 shared, int warp) {
+SB_INLINE void run_epilogue_warp(const gemm::Params& p, Pipeline<C>& pipe, u32 shared, int warp) {
   constexpr gemm::Config plain = C.epilogue();
   constexpr int columns = plain.block_n;
   // A warp reaches 32 lanes, and shares them with one of the other warpgroup.
   const int row = warp % core::warpgroup_warps * core::warp_threads + warp / core::warpgroup_warps * core::warp_rows;
-  const u32 buffers = m.tensor_memory() + core::tensor_offset(row, 0);
+  const u32 buffers = pipe.tmem() + core::tmem_offset(row, 0);
   const float tensor_scale = p.alpha * p.a_scales.of_row(0, 0, 0) * p.b_columns.scales.of_row(0, 0, 0);
-  Cursor buffer;
-  m.follow([&](const Tile& tile, int k_blocks) {
+  PipelineState buffer;
+  pipe.follow([&](const Tile& tile, int k_blocks) {
     Epilogue<plain, C.shared().epilogue> epilogue(p, tile, warp, 0);
     epilogue.start_rows(row);
     float sums[columns / 2] = {};
     if constexpr (C.promotes()) {
       PartScales<C> scales(p, tile, row);
-      take_sums(m, buffer, k_blocks, [&](int part, int slot) {
+      take_sums(pipe, buffer, k_blocks, [&](int part, int slot) {
         read_sums<columns>(buffers + slot * columns,
                            [&](int i, float sum) { sums[i] = __fmaf_rn(sum, scales.of_sum(i), sums[i]); });
         scales.fetch(part + 1);
       });
     } else {
-      take_sums(m, buffer, k_blocks, [&](int /*part*/, int slot) {
+      take_sums(pipe, buffer, k_blocks, [&](int /*part*/, int slot) {
         read_sums<columns>(buffers + slot * columns, [&](int i, float sum) { sums[i] = sum; });
       });
     }

@@ -1,4 +1,4 @@
-// How a team reads a row.
+// How a team reads a row. A cluster caches the row in shared memory, so that only its first pass reads global memory.
 #pragma once
 
 #include "device/ptx/copy.cuh"
@@ -7,11 +7,11 @@
 
 namespace samebits::ops::rows {
 
-/// A row whose spans are read as tiles. A team that holds its row loads it at once, and a cluster on each call.
+/// A row whose spans are read as fragments. A team that holds its row loads it at once, and a cluster on each call.
 template <Shape S, DType Type>
-class Source {
+class RowReader {
  public:
-  SB_INLINE Source(const Team<S>& team, const void* row, Padding padding = Padding::zero)
+  SB_INLINE RowReader(const Team<S>& team, const void* row, Padding padding = Padding::zero)
       : row_(row), padding_(padding) {
     if constexpr (S.reach == Reach::cluster) {
       asm("" : "+l"(row_));  // or the compiler works the address out again for every span
@@ -22,31 +22,31 @@ class Source {
   }
 
   /// Copies a cluster's spans to shared memory, as far as they fit. A warp reads only those that it has copied.
-  SB_INLINE void stash(const Team<S>& team) {
+  SB_INLINE void cache(const Team<S>& team) {
     if constexpr (S.reach == Reach::cluster) {
       start_copies(team);
-      ptx::wait_for_copies();
+      ptx::cp_async_wait_all();
       __syncwarp();
     }
   }
 
-  /// In place of `stash`, before a pass that takes each span from `on_arrival`.
-  SB_INLINE void start_stash(const Team<S>& team) {
-    if constexpr (S.reach == Reach::cluster) S.run > 1 ? start_copies(team) : claim_stash(team);
+  /// Replaces `cache` before a pass that takes each span from `on_arrival`.
+  SB_INLINE void start_caching(const Team<S>& team) {
+    if constexpr (S.reach == Reach::cluster) S.run > 1 ? start_copies(team) : claim_cache(team);
   }
 
-  /// A span in the first pass, which needn't wait for the rest of the row.
+  /// Reads a span in the first pass, without waiting for the rest of the row.
   SB_INLINE auto on_arrival(const Team<S>& team, const Span& span) const {
     if constexpr (S.reach == Reach::cluster && S.run == 1) {
       return in_runs(team, span);
     } else {
-      if (span.slot < stashed_) {
+      if (span.slot < cached_) {
         if (team.has(span.slot + 2 * team.warps())) {
-          ptx::wait_for_copy_groups<2>();
+          ptx::cp_async_wait<2>();
         } else if (team.has(span.slot + team.warps())) {
-          ptx::wait_for_copy_groups<1>();
+          ptx::cp_async_wait<1>();
         } else {
-          ptx::wait_for_copy_groups<0>();
+          ptx::cp_async_wait<0>();
         }
         __syncwarp();
       }
@@ -54,7 +54,7 @@ class Source {
     }
   }
 
-  SB_INLINE Tile<S, Type> operator()(const Span& span) const {
+  SB_INLINE Fragment<S, Type> operator()(const Span& span) const {
     return S.reach == Reach::cluster ? part<S>(span, 0) : held_;
   }
 
@@ -70,7 +70,7 @@ class Source {
 
   /// What lies `offset` elements past a lane's first, and inside the row.
   [[nodiscard]] SB_INLINE float element(const Span& span, int offset) const {
-    if (span.slot >= stashed_) return (*this)[span.first + offset];
+    if (span.slot >= cached_) return (*this)[span.first + offset];
     return load_element<Type>(place_of(span), Team<S>::lane() * S.run + offset);
   }
 
@@ -82,57 +82,57 @@ class Source {
 
   static SB_INLINE bool is_whole(const Span& span) { return span.left + Team<S>::lane() * S.run >= S.span(); }
 
-  [[nodiscard]] SB_INLINE u8* place_of(const Span& span) const { return shared_at(stash_ + span.slot * span_bytes); }
+  [[nodiscard]] SB_INLINE u8* place_of(const Span& span) const { return shared_at(cache_ + span.slot * span_bytes); }
 
-  /// A cluster's tile of the smaller shape `Part`, from `offset` elements into the span.
+  /// A cluster's fragment of the smaller shape `Part`, from `offset` elements into the span.
   template <Shape Part>
-  [[nodiscard]] SB_INLINE Tile<Part, Type> part(const Span& span, int offset) const {
-    Tile<Part, Type> tile;
-    if (span.slot < stashed_) {
-      tile.load(place_of(span), offset + Team<S>::lane() * S.run, S.span());
+  [[nodiscard]] SB_INLINE Fragment<Part, Type> part(const Span& span, int offset) const {
+    Fragment<Part, Type> fragment;
+    if (span.slot < cached_) {
+      fragment.load(place_of(span), offset + Team<S>::lane() * S.run, S.span());
     } else {
-      tile.load(row_, span.first + offset, span.left - offset, padding_);
+      fragment.load(row_, span.first + offset, span.left - offset, padding_);
     }
-    return tile;
+    return fragment;
   }
 
-  [[nodiscard]] SB_INLINE Tile<S, Type> load(const Span& span) const {
-    Tile<S, Type> tile;
+  [[nodiscard]] SB_INLINE Fragment<S, Type> load(const Span& span) const {
+    Fragment<S, Type> fragment;
     if (S.reach == Reach::cluster && is_whole(span)) {
-      tile.load(row_, span.first, S.span());
+      fragment.load(row_, span.first, S.span());
     } else {
-      tile.load(row_, span.first, span.left, padding_);
+      fragment.load(row_, span.first, span.left, padding_);
     }
-    return tile;
+    return fragment;
   }
 
-  SB_INLINE void claim_stash(const Team<S>& team) {
-    stash_ = team.shared().stash();
-    stashed_ = team.shared().stash_bytes / span_bytes;
+  SB_INLINE void claim_cache(const Team<S>& team) {
+    cache_ = team.shared().cache();
+    cached_ = team.shared().cache_bytes / span_bytes;
   }
 
   /// One group of copies for each of the warp's spans.
   SB_INLINE void start_copies(const Team<S>& team) {
-    claim_stash(team);
+    claim_cache(team);
     __syncwarp();
     team.for_each_span([&](const Span& span) {
-      if (span.slot < stashed_) copy(span);
-      ptx::end_copy_group();
+      if (span.slot < cached_) copy(span);
+      ptx::cp_async_commit();
     });
   }
 
-  /// Stashes a span that moves element by element, and reads it back in runs, whose sums need fewer shuffles. What the
-  /// stash has no room for passes through the warp's own buffer. Meanwhile L2 fetches the warp's next span.
+  /// Caches a span that moves element by element, and reads it back in runs, whose sums need fewer shuffles. What the
+  /// cache has no room for passes through the warp's own buffer. Meanwhile L2 fetches the warp's next span.
   SB_INLINE auto in_runs(const Team<S>& team, const Span& span) const {
     constexpr Shape shape = {.reach = S.reach, .held = 2 * size_of(Type), .run = 16 / size_of(Type)};
     const int lane = team.lane();
     const int next = span.first + team.warps() * team.blocks() * S.span() + lane * (S.per_lane() - 1);
     if (next < team.length()) ptx::prefetch_to_l2(static_cast<const u8*>(row_) + i64{next} * size_of(Type));
-    u8* place = span.slot < stashed_ ? place_of(span) : shared_at(team.shared().buffers() + team.warp() * span_bytes);
+    u8* place = span.slot < cached_ ? place_of(span) : shared_at(team.shared().buffers() + team.warp() * span_bytes);
     __syncwarp();
     load(span).store(place, lane, S.span());
     __syncwarp();
-    Tile<shape, Type> runs;
+    Fragment<shape, Type> runs;
     runs.load(place, lane * shape.run, S.span());
     return runs;
   }
@@ -149,16 +149,16 @@ class Source {
       if (is_whole(span)) {
 #pragma unroll
         for (int byte = 0; byte < span_bytes; byte += 32 * 16) {
-          ptx::copy_16_bytes(to + byte, from + byte);
+          ptx::cp_async_16(to + byte, from + byte);
         }
         return;
       }
 #pragma unroll 1
       for (int byte = 0; byte < span_bytes; byte += 32 * 16) {
         if (byte / size_of(Type) < span.left - shift) {
-          ptx::copy_16_bytes(to + byte, from + byte);
+          ptx::cp_async_16(to + byte, from + byte);
         } else {
-          ptx::fill_16_bytes(to + byte, Tile<S, Type>::word_of(padding_));
+          ptx::fill_16_bytes(to + byte, Fragment<S, Type>::word_of(padding_));
         }
       }
     }
@@ -166,9 +166,9 @@ class Source {
 
   const void* row_;
   Padding padding_;
-  int stash_ = 0;
-  int stashed_ = 0;
-  Tile<S, Type> held_;
+  int cache_ = 0;
+  int cached_ = 0;
+  Fragment<S, Type> held_;
 };
 
 }  // namespace samebits::ops::rows

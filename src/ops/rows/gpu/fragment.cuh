@@ -37,24 +37,24 @@ SB_INLINE float load_element(const void* row, int index) {
 /// What stands for the elements past a row's end.
 enum class Padding : u8 { zero, minus_infinity };
 
-/// One lane's part of a span, packed as in memory. A run is wholly inside its row or wholly outside.
+/// One lane's part of a span, in registers, packed as in memory. A run is wholly inside its row or wholly outside.
 template <Shape S, DType Type>
-class Tile {
+class Fragment {
  public:
   /// Element i is `value(i)`, rounded.
   template <class Value>
-  static SB_INLINE Tile of(const Value& value) {
-    Tile tile;
+  static SB_INLINE Fragment of(const Value& value) {
+    Fragment fragment;
 #pragma unroll
     for (int i = 0; i < S.per_lane(); i += per_word) {
-      u32& word = tile.runs_[i / S.run].words[i % S.run / per_word];
+      u32& word = fragment.runs_[i / S.run].words[i % S.run / per_word];
       if constexpr (Type == DType::f32) {
         word = bits_of(value(i));
       } else {
         word = ptx::pack_pair<Type>(value(i), per_word == 2 ? value(i + per_word - 1) : 0);
       }
     }
-    return tile;
+    return fragment;
   }
 
   static constexpr u32 word_of(Padding padding) {

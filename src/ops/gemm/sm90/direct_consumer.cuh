@@ -53,7 +53,7 @@ class DirectConsumer {
     return C.straddles() ? 128 - tile.column % 128 : C.block_n / 2;
   }
 
-  /// Of the warp's warpgroup, in the tile.
+  /// The first row of the warp's warpgroup, in the tile.
   [[nodiscard]] SB_INLINE int first_row() const { return warp_ / core::warpgroup_warps * core::warpgroup_rows; }
 
   /// Issues `Steps` of a stage's products from `first` on, for the columns that `sums` covers from `column` on. The
@@ -66,17 +66,16 @@ class DirectConsumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = first; step < first + Steps; ++step) {
-      ptx::wgmma<C.a, C.b, C.b_transposed>(sums, a.along_rows(step),
-                                           C.b_transposed ? b.down_columns(step) : b.along_rows(step),
+      ptx::wgmma<C.a, C.b, C.b_transposed>(sums, a.k_major(step), C.b_transposed ? b.mn_major(step) : b.k_major(step),
                                            accumulate || step > first);
     }
     ptx::wgmma_commit();
   }
 
-  /// 16-bit operands: the tensor core's accumulator carries the whole sum. A stage is issued before the last one ends.
+  /// For 16-bit operands the accumulator carries the whole sum. A stage is issued before the last one ends.
   SB_INLINE void sum_in_tensor_core(Sums& sums, Stages<C>& stages, int k_blocks) const {
     int previous = 0;
-    ptx::pin(sums);
+    ptx::fence_operands(sums);
 #pragma unroll 1
     for (int block = 0; block < k_blocks; ++block, stages.advance()) {
       stages.wait_until_full();
@@ -86,12 +85,12 @@ class DirectConsumer {
       previous = stages.stage();
     }
     ptx::wgmma_wait<0>();
-    ptx::pin(sums);
+    ptx::fence_operands(sums);
     stages.release(previous, k_blocks > 0);
   }
 
-  /// FP8 operands: the tensor core keeps only 13 bits, so each stage's sum starts from zero and is added in FP32. The
-  /// other warpgroup has the tensor core meanwhile. The widest tiles go in halves, for want of registers.
+  /// In FP8 the tensor core keeps only 13 bits, so each stage's sum starts from zero and is promoted to FP32. The other
+  /// warpgroup has the tensor core meanwhile. The widest tiles go in halves, for want of registers.
   SB_INLINE void sum_with_promotion(Sums& sums, Stages<C>& stages, int k_blocks, int second) const {
     constexpr int parts = C.block_n > 192 ? 2 : 1;
     constexpr int count = C.block_n / parts / 2;
@@ -113,7 +112,7 @@ class DirectConsumer {
         multiply(partial, current, part * 2 * count, false);
         if (part == parts - 1) next = next_scales(left > 0);
         ptx::wgmma_wait<0>();
-        ptx::pin(partial);
+        ptx::fence_operands(partial);
         if (!by_column && part == parts - 1) stages.release(current.stage());
         promote(sums, part * count, partial, scales, second);
       }
@@ -146,14 +145,14 @@ class DirectConsumer {
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (int part = 0; part < parts; ++part) {
-        ptx::pin(partial[part]);
+        ptx::fence_operands(partial[part]);
         promote(sums, 0, partial[part], scales[part], second);
       }
       __syncwarp();
     }
   }
 
-  /// Those of a stage's `part`-th 128 of K.
+  /// The scales of a stage's `part`-th 128 of K.
   [[nodiscard]] SB_INLINE Scales scales_of(const Stages<C>& stages, int part) const {
     Scales scales = {.columns = stages.b_scales(core::lane_index() % 4 * 2) + 4 * part};
     const int row =
@@ -184,7 +183,7 @@ class DirectConsumer {
       const float scale = other ? scales.a[i / 2 % 2] * scales.b[1] : scales.a[i / 2 % 2] * scales.b[0];
       sums[i] = C.scale_warps() > 0 ? __fmaf_rn(partial[i - first], scale, sums[i]) : sums[i] + partial[i - first];
     }
-    ptx::pin(sums);
+    ptx::fence_operands(sums);
   }
 
   const Params& p_;
