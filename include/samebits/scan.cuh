@@ -58,8 +58,8 @@ cudaError_t scan_with(void* workspace, std::size_t& workspace_bytes, const T* in
   constexpr SharedLayout shared = Custom<T, Op>::shared;
   require(count >= 0 && count <= max_length, "count", count, "be from 0 to 33 * 2^33");
   Params params;
-  params.board = Board(workspace, count, words_of(shared.value_size));
-  const auto needed = static_cast<std::size_t>(params.board.bytes(0));
+  params.states = TileStates(workspace, count, words_of(shared.value_size));
+  const auto needed = static_cast<std::size_t>(params.states.bytes(0));
   if (workspace == nullptr) workspace_bytes = needed;
   if (workspace == nullptr || count == 0) return cudaSuccess;
   const auto address = reinterpret_cast<std::int64_t>(workspace);
@@ -78,7 +78,7 @@ cudaError_t scan_with(void* workspace, std::size_t& workspace_bytes, const T* in
   params.out = out;
   params.exclusive = init.present;
   const Tiling tiling = tiling_for(params.layout, sms);
-  params.tile(tiling, sms);
+  params.count_tiles(tiling, sms);
   const auto blocks = static_cast<int>(lesser<i64>(params.tiles, i64{sms} * shared.blocks_per_sm()));
   const Custom<T, Op> monoid = {op};
   if (tiling == Tiling::cluster) {

@@ -41,7 +41,7 @@ constexpr Encoding encoding_of(DType type) {
 constexpr float power_of_two(int exponent) { return std::bit_cast<float>(static_cast<u32>(exponent + 127) << 23); }
 
 /// The exact value of a code.
-constexpr float decode(DType type, u32 code) {
+constexpr float widen(DType type, u32 code) {
   if (type == DType::f32) return std::bit_cast<float>(code);
   if (type == DType::bf16) return std::bit_cast<float>(code << 16);
   if (type == DType::e8m0) return e8m0_value(code);
@@ -80,13 +80,13 @@ constexpr u32 encode(DType type, float value) {
 }
 
 /// `value` rounded to `type`.
-constexpr float round_to(DType type, float value) { return decode(type, encode(type, value)); }
+constexpr float round_to(DType type, float value) { return widen(type, encode(type, value)); }
 
 /// Element `index` of a floating-point array.
 inline float load(const void* data, DType type, i64 index) {
   const auto read = [&](auto code) {
     std::memcpy(&code, static_cast<const u8*>(data) + index * i64{sizeof code}, sizeof code);
-    return decode(type, code);
+    return widen(type, code);
   };
   return size_of(type) == 1 ? read(u8{}) : is_16_bit(type) ? read(u16{}) : read(u32{});
 }

@@ -49,7 +49,7 @@ __m256i load_codes(const u8* data) {
 
 /// The values of infinities and NaN are left undefined.
 template <DType type>
-Pairs decode_pairs(__m256i codes) {
+Pairs widen_pairs(__m256i codes) {
   constexpr Encoding format = encoding_of(type);
   constexpr short largest = format.largest << (is_fp8(type) ? 8 : 0);
   constexpr short rebias = exponent_offset - format.bias();
@@ -100,7 +100,7 @@ struct RowBlock {
   template <DType type>
   void read(const u8* data) {
     for (i64 p = 0; p < core.block / 2; p += lanes) {
-      const Pairs pairs = decode_pairs<type>(load_codes<type>(data + 2 * p * element_bytes<type>));
+      const Pairs pairs = widen_pairs<type>(load_codes<type>(data + 2 * p * element_bytes<type>));
       __builtin_memcpy(&values[0][p], &pairs.values[0], sizeof(Floats));
       __builtin_memcpy(&values[1][p], &pairs.values[1], sizeof(Floats));
       __builtin_memcpy(&exponents[p], &pairs.exponents, sizeof(Ints));
@@ -122,7 +122,7 @@ struct ColumnBlocks {
         __m256i codes[lanes];
         for (i64 j = 0; j < lanes; ++j) codes[j] = load_codes<type>(corner + j * row_bytes);
         transpose(codes);
-        for (i64 i = 0; i < lanes; ++i) pairs[p + i][g] = decode_pairs<type>(codes[i]);
+        for (i64 i = 0; i < lanes; ++i) pairs[p + i][g] = widen_pairs<type>(codes[i]);
       }
     }
   }

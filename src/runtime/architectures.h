@@ -23,7 +23,7 @@ struct Architecture {
   u16 shared_kib;  // that one block may have
   int most_sms;    // on a whole chip. Workspaces are sized for it.
   int l2_mib;
-  bool launch_control;  // a running cluster can take over one that has not started, and a launch can mix two shapes
+  bool launch_control;  // cluster launch control (CLC), and launches that mix two cluster shapes
   bool fused_row_max;   // tcgen05.ld.red
   bool tested;          // its kernels have been run. The others need the opt-in.
 };

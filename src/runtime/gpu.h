@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <optional>
 
 #include "common/base.h"
@@ -54,7 +53,7 @@ class Gpu {
   [[nodiscard]] Function find(KernelKey key) const;
   [[nodiscard]] Function function(const auto& config) const { return find(KernelKey(config)); }
 
-  /// Launches a kernel whose one argument is `*params`. It may start while the stream's previous kernel drains, so
+  /// Launches a kernel whose one argument is `*params`. Under PDL it may start while the previous kernel drains, so
   /// every kernel calls `ptx::pdl_wait()` before it writes to global memory or relies on what is there.
   void launch(Function function, const LaunchShape& shape, const void* params) const;
 
@@ -77,8 +76,7 @@ class Gpu {
   bool pushed_context_ = false;
 };
 
-/// Whether the last axis is dense, and every row starts on a multiple of 16 bytes. Axes of extent 1 may have any
-/// stride.
+/// Whether the last axis is dense, and every row is aligned to 16 bytes. Axes of extent 1 may have any stride.
 inline bool tma_can_address(const View4& view) {
   constexpr i64 stride_limit = i64{1} << 40;
   bool ok = reinterpret_cast<u64>(view.data) % 16 == 0 && (view.stride[3] == 1 || view.shape[3] <= 1);

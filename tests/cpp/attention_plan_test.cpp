@@ -68,21 +68,21 @@ std::vector<Work> queue(const Planner& planner) {
   float total = 0;
   i64 wanted_slots = 0;
   for (int index = 0; Entry& entry : entries) total += planner.cost(entry = planner.whole(index++));
-  for (Entry& entry : entries) wanted_slots += (entry = planner.peeled(entry, total)).slots(planner.heads);
+  for (Entry& entry : entries) wanted_slots += (entry = planner.split(entry, total)).slots(planner.heads);
 
   std::vector<Work> items;
   for (int slots = 0; Entry& entry : entries) {
     entry = planner.fitted(entry, wanted_slots);
     entry.first_slot = slots;
     slots += static_cast<int>(entry.slots(planner.heads));
-    for (int item = 0; item < entry.blocks(planner.heads) * (entry.peeled + 1); ++item) {
+    for (int item = 0; item < entry.blocks(planner.heads) * (entry.extra_splits + 1); ++item) {
       items.push_back(entry.work(planner.sequences, planner.heads, item));
     }
   }
   return items;
 }
 
-/// Every row is written, its pieces meet all of its tiles last to first and in whole segments, and each has its own
+/// Every row is written, its splits meet all of its tiles last to first and in whole segments, and each has its own
 /// slot.
 void expect_exact_cover(const Problem& problem, const std::vector<Work>& items, int rows_in_block, int slots) {
   std::map<std::tuple<int, int, int>, std::vector<const Work*>> rows;
@@ -96,25 +96,25 @@ void expect_exact_cover(const Problem& problem, const std::vector<Work>& items, 
         ASSERT_EQ(work.kv_head, head / (problem.heads() / problem.kv_heads()));
         rows[{work.q_batch, token, head}].push_back(&work);
         const int row = (token - work.sequence.rows.begin) * problem.heads() + head;
-        const int slot = work.first_slot + row * work.pieces;
-        ASSERT_TRUE(work.pieces == 1 || (slot < slots && used_slots.insert(slot).second));
+        const int slot = work.first_slot + row * work.splits;
+        ASSERT_TRUE(work.splits == 1 || (slot < slots && used_slots.insert(slot).second));
       }
     }
   }
   ASSERT_EQ(std::ssize(rows), problem.q.shape[0] * problem.q.shape[1] * problem.heads());
 
-  for (const auto& [row, pieces] : rows) {
-    ASSERT_EQ(std::ssize(pieces), pieces[0]->pieces);
+  for (const auto& [row, splits] : rows) {
+    ASSERT_EQ(std::ssize(splits), splits[0]->splits);
     const int token = std::get<1>(row);
-    if (!pieces[0]->sequence.queries.contains(token)) continue;
-    Range left = tiles_of_keys(pieces[0]->sequence.visible(token));
+    if (!splits[0]->sequence.queries.contains(token)) continue;
+    Range left = tiles_of_keys(splits[0]->sequence.visible(token));
     const Range needed = left;
-    for (const Work* piece : pieces) {
-      const Range met = intersect(piece->tiles, needed);
+    for (const Work* split : splits) {
+      const Range met = intersect(split->tiles, needed);
       if (met.empty()) continue;
       ASSERT_EQ(met.end, left.end);
       ASSERT_TRUE(met.begin == needed.begin || met.begin % tiles_per_segment == 0);
-      ASSERT_TRUE(piece == pieces[0] || met.size() <= tiles_per_segment);
+      ASSERT_TRUE(split == splits[0] || met.size() <= tiles_per_segment);
       left.end = met.begin;
     }
     ASSERT_TRUE(left.empty());

@@ -17,25 +17,25 @@ class NarrowFormat : public testing::TestWithParam<DType> {};
 INSTANTIATE_TEST_SUITE_P(Formats, NarrowFormat, testing::Values(bf16, f16, e4m3, e5m2),
                          testing::PrintToStringParamName());
 
-TEST_P(NarrowFormat, DecodesEveryFiniteCodeByItsDefinition) {
+TEST_P(NarrowFormat, WidensEveryFiniteCodeByItsDefinition) {
   const Encoding format = encoding_of(GetParam());
   const u32 one = 1U << format.fraction_bits;
   for (u32 code = 0; code <= format.largest; ++code) {
     const int field = static_cast<int>(code / one);
     const double fraction = static_cast<double>(code % one) / one;
     const double value = std::ldexp(field == 0 ? 2 * fraction : 1 + fraction, field - format.bias());
-    ASSERT_EQ(decode(GetParam(), code), value) << code;
-    ASSERT_EQ(decode(GetParam(), code | format.sign()), -value) << code;
+    ASSERT_EQ(widen(GetParam(), code), value) << code;
+    ASSERT_EQ(widen(GetParam(), code | format.sign()), -value) << code;
   }
-  EXPECT_TRUE(std::signbit(decode(GetParam(), format.sign())));
+  EXPECT_TRUE(std::signbit(widen(GetParam(), format.sign())));
 }
 
 TEST_P(NarrowFormat, RoundsToNearestEvenAroundEveryMidpoint) {
   const DType type = GetParam();
   const Encoding format = encoding_of(type);
   for (u32 code = 0; code < format.largest; ++code) {
-    const float low = decode(type, code);
-    const float middle = low + (decode(type, code + 1) - low) / 2;
+    const float low = widen(type, code);
+    const float middle = low + (widen(type, code + 1) - low) / 2;
     ASSERT_EQ(encode(type, low), code);
     ASSERT_EQ(encode(type, std::nextafter(middle, 0.0F)), code);
     ASSERT_EQ(encode(type, middle), code + code % 2);
@@ -46,15 +46,15 @@ TEST_P(NarrowFormat, RoundsToNearestEvenAroundEveryMidpoint) {
 }
 
 TEST(Formats, HaveTheirKnownLimits) {
-  EXPECT_EQ(decode(bf16, 0x7F7F), 0x1.FEp127F);
-  EXPECT_EQ(decode(f16, 0x7BFF), 65504);
-  EXPECT_EQ(decode(e4m3, 0x7E), 448);
-  EXPECT_EQ(decode(e5m2, 0x7B), 57344);
-  EXPECT_EQ(decode(f16, 0xFC00), -HUGE_VALF);
-  EXPECT_EQ(decode(e5m2, 0x7C), HUGE_VALF);
-  EXPECT_TRUE(std::isnan(decode(f16, 0x7C01)));
-  EXPECT_TRUE(std::isnan(decode(e4m3, 0xFF)));
-  EXPECT_TRUE(std::isnan(decode(e5m2, 0x7D)));
+  EXPECT_EQ(widen(bf16, 0x7F7F), 0x1.FEp127F);
+  EXPECT_EQ(widen(f16, 0x7BFF), 65504);
+  EXPECT_EQ(widen(e4m3, 0x7E), 448);
+  EXPECT_EQ(widen(e5m2, 0x7B), 57344);
+  EXPECT_EQ(widen(f16, 0xFC00), -HUGE_VALF);
+  EXPECT_EQ(widen(e5m2, 0x7C), HUGE_VALF);
+  EXPECT_TRUE(std::isnan(widen(f16, 0x7C01)));
+  EXPECT_TRUE(std::isnan(widen(e4m3, 0xFF)));
+  EXPECT_TRUE(std::isnan(widen(e5m2, 0x7D)));
 }
 
 TEST(Formats, SixteenBitsOverflowAndFp8Saturates) {

@@ -44,7 +44,7 @@ struct Tensors {
   void draw(Random& random) {
     for (i64 i = 0; i < data.size(); ++i) {
       if (is_fp4(format)) data.bytes[i] = random(0, 255);
-      if (!is_fp4(format)) data.set(i, cpu::decode(DType::e2m1x2, random(0, 15)));
+      if (!is_fp4(format)) data.set(i, cpu::widen(DType::e2m1x2, random(0, 15)));
     }
     for (i64 i = 0; scale && i < scale->size(); ++i) {
       if (scale->dtype == DType::e8m0) scale->bytes[i] = random(125, 128);

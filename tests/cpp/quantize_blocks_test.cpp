@@ -177,7 +177,7 @@ TEST(QuantizeBlocks, AGivenGlobalScaleMayBeItsOwnOutput) {
   quantize({x.data(), f32, {2}}, {&data, uint8, {1}}, {&scale, e4m3, {1}},
            {.format = Format::nvfp4, .scale = TensorView(global), .global_scale = global});
   EXPECT_EQ(global_scale, 0.5F);
-  EXPECT_EQ(cpu::decode(e4m3, scale), 4);
+  EXPECT_EQ(cpu::widen(e4m3, scale), 4);
   EXPECT_EQ(data, 0xC7);
 }
 

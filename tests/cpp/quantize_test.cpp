@@ -253,7 +253,7 @@ TEST(Dequantize, RoundsTheProductTo16Bits) {
     std::vector<u16> out(256);
     dequantize(x, {out.data(), type, {256}});
     for (int code = 0; code < 256; ++code)
-      EXPECT_EQ(out[code], cpu::encode(type, cpu::decode(e4m3, code) * scale)) << code;
+      EXPECT_EQ(out[code], cpu::encode(type, cpu::widen(e4m3, code) * scale)) << code;
   }
 }
 

@@ -11,8 +11,7 @@ inline constexpr u32 all_lanes = 0xffffffff;
 
 SB_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_threads); }
 
-/// Shows the compiler that a value is the same in all lanes, so that what follows from it, descriptors above all, stays
-/// in uniform registers.
+/// Tells the compiler that a value is warp-uniform, so that descriptors made from it stay in uniform registers.
 SB_INLINE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
 
 SB_INLINE int warp_index() { return uniform(static_cast<int>(threadIdx.x / warp_threads)); }

@@ -18,8 +18,7 @@ SB_INLINE u32 mapa(u32 address, u32 rank) {
 
 // A hand-over between blocks. Its fences cover shared memory alone, and so cost no more than those within a block.
 
-/// Puts what this thread has done in its block's shared memory before the asynchronous work that its next arrival
-/// allows.
+/// Orders this thread's accesses to its block's shared memory before the async work that its next arrival allows.
 SB_INLINE void release_to_cluster() {
   asm volatile("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }

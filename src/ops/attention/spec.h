@@ -147,7 +147,7 @@ struct BlockScales {
 };
 
 /// Where a row of K and V lies along their first two axes.
-struct Slot {
+struct CacheSlot {
   int page;  // negative: there is no such page, and the row reads as zeros
   int row;
 };
@@ -160,7 +160,7 @@ struct Pages {
   core::Divisor size;
 
   /// `row` is one of the sequence's real rows.
-  [[nodiscard]] constexpr Slot find(int kv_batch, int row) const {
+  [[nodiscard]] constexpr CacheSlot find(int kv_batch, int row) const {
     if (!table) return {kv_batch, row};
     const int place = size.quotient(row);
     const i64 id = table.index_at(kv_batch * sequence_stride + static_cast<u32>(place) * table.stride);

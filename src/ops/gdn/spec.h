@@ -27,9 +27,9 @@ struct Operands {
   [[nodiscard]] constexpr int value_dim() const { return static_cast<int>(v.shape[3]); }
 };
 
-// A sum over K has 8 strands. Strand j takes the j-th 16 bytes of every 128 in a row of the state. It sums its even and
-// its odd columns in two chains of FMAs from +0, and adds the two. The strands then meet in a balanced tree of
-// neighbours. So 8 lanes read a row in whole lines, however many rows each of them holds.
+// A sum over K has 8 partial sums, or *strands*, one for each lane. Strand j takes the j-th 16 bytes of every 128 in a
+// row of the state. It sums its even and its odd columns in two chains of FMAs from +0, and adds the two. The strands
+// then meet in a balanced tree of neighbours. So 8 lanes read a row in whole lines, however many rows each holds.
 inline constexpr int strands = 8;
 inline constexpr int piece_bytes = 16;
 
@@ -63,7 +63,7 @@ struct Gates {
   float beta;
 };
 
-/// From the raw projections.
+/// Computes the gates from the raw projections.
 SB_EITHER_SIDE Gates gates_of(float a, float b, float a_log, float dt_bias) {
   using namespace elementary;
   const float x = a + dt_bias;

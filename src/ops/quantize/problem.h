@@ -6,8 +6,7 @@
 
 namespace samebits::ops::quantize {
 
-/// A checked call of `quantize` or `dequantize` in format `fp8_tensor`. It refers to the caller's views, which have one
-/// shape.
+/// A checked call in format `fp8_tensor`. It refers to the caller's views, which have one shape.
 struct Problem {
   const TensorView& from;
   const MutableTensorView& to;

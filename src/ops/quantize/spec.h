@@ -21,8 +21,8 @@ constexpr float scale_for(float amax, DType element) {
   return amax == 0 ? 1.0F : greater(amax / largest_of(element), 0x1p-126F);
 }
 
-/// NVFP4's, which takes `amax` to the largest element under the largest block scale. Its product with the least block
-/// scale, 2^-9, is normal.
+/// NVFP4's global scale takes `amax` to the largest element under the largest block scale. Its product with the least
+/// block scale, 2^-9, is normal.
 constexpr float global_scale_for(float amax) {
   return amax == 0 ? 1.0F : greater(amax / (largest_of(DType::e2m1x2) * largest_of(DType::e4m3)), 0x1p-117F);
 }

@@ -10,7 +10,7 @@ namespace {
 
 using enum Error::Kind;
 
-/// Of tokens, and of sequences. Sums of the two fit an int.
+/// The limit on tokens, and on sequences. Sums of the two fit an int.
 constexpr i64 max_count = i64{1} << 30;
 
 /// The view's first axis, and then those from `rest` on.

@@ -5,7 +5,7 @@
 
 namespace samebits::ops::recurrent {
 
-/// Of a 16-bit type or FP32. It is loaded and stored in the widest pieces that divide its size, and must lie on a
+/// `Type` has 16 or 32 bits. It is loaded and stored in the widest pieces that divide its size, and must lie on a
 /// multiple of those. A load doesn't wait for its data until an element is read.
 template <DType Type, int Count>
 struct Packed {

@@ -6,14 +6,14 @@
 
 namespace samebits::ops::recurrent {
 
-struct Tile {
+struct TokenTile {
   Span span;
   int start;   // within the span
   int length;  // 0 for an unused number
 };
 
 /// The inverse of `Sequences::first_tile`. Each round narrows the spans 32 times.
-SB_INLINE Tile find_tile(const Sequences& sequences, int tile, int size) {
+SB_INLINE TokenTile find_tile(const Sequences& sequences, int tile, int size) {
   int index = 0;
   if (sequences.packed) {
     for (int left = sequences.spans(); left > 1;) {

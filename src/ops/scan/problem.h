@@ -6,7 +6,7 @@
 
 namespace samebits::ops::scan {
 
-/// A checked call. `params` has all but the board and the counts of tiles.
+/// A checked call. `params` has all but the tile states and the counts of tiles.
 struct Problem {
   Arithmetic arithmetic;
   Params params;

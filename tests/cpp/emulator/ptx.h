@@ -35,7 +35,7 @@ inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float log2(float x) { return std::log2(x); }
 inline float tanh(float x) { return std::tanh(x); }
 inline float reciprocal(float x) { return 1 / x; }
-template <DType Type> float widen(u32 bits) { return cpu::decode(Type, bits & ~0U >> (32 - 8 * size_of(Type))); }
+template <DType Type> float widen(u32 bits) { return cpu::widen(Type, bits & ~0U >> (32 - 8 * size_of(Type))); }
 template <DType Type> u32 pack_pair(float low, float high) { return cpu::encode(Type, low) | cpu::encode(Type, high) << 8 * size_of(Type); }
 template <DType Type> u32 pack_quad(float a, float b, float c, float d) { return pack_pair<Type>(a, b) | pack_pair<Type>(c, d) << 16; }
 u32 pack_e2m1(const auto& value) {

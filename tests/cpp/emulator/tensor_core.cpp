@@ -57,14 +57,14 @@ void issue(Task task) {
 }
 
 template <DType Type>
-void decode_chunk(const u8* from, float* to, std::size_t stride) {
+void widen_chunk(const u8* from, float* to, std::size_t stride) {
   for (int i = 0; i < 16 / size_of(Type) * values_in(Type); ++i, to += stride) {
     if constexpr (size_of(Type) == 2) {
       *to = cpu::load(from, Type, i);
     } else {
       static constexpr auto table = [] {
         std::array<float, 256> all = {};
-        for (u32 code = 0; code < 256; ++code) all[code] = cpu::decode(Type, code);
+        for (u32 code = 0; code < 256; ++code) all[code] = cpu::widen(Type, code);
         return all;
       }();
       *to = table[Type == DType::e2m1x2 ? bits(from[i / 2], i % 2 * 4, 4) : from[i]];
@@ -73,13 +73,13 @@ void decode_chunk(const u8* from, float* to, std::size_t stride) {
 }
 
 /// Of 16 bytes.
-void decode_chunk(DType type, const u8* from, float* to, std::size_t stride) {
+void widen_chunk(DType type, const u8* from, float* to, std::size_t stride) {
   switch (type) {
-    case DType::bf16: return decode_chunk<DType::bf16>(from, to, stride);
-    case DType::f16: return decode_chunk<DType::f16>(from, to, stride);
-    case DType::e4m3: return decode_chunk<DType::e4m3>(from, to, stride);
-    case DType::e5m2: return decode_chunk<DType::e5m2>(from, to, stride);
-    default: return decode_chunk<DType::e2m1x2>(from, to, stride);
+    case DType::bf16: return widen_chunk<DType::bf16>(from, to, stride);
+    case DType::f16: return widen_chunk<DType::f16>(from, to, stride);
+    case DType::e4m3: return widen_chunk<DType::e4m3>(from, to, stride);
+    case DType::e5m2: return widen_chunk<DType::e5m2>(from, to, stride);
+    default: return widen_chunk<DType::e2m1x2>(from, to, stride);
   }
 }
 
@@ -105,7 +105,7 @@ class Operand {
       for (u32 start = 0; start < (by_k ? count : depth()); start += per_chunk) {
         const u8* from = chunk(block, line, start / per_chunk * 16);
         float* to = by_k ? &values[line][first + start] : &values[start][first + line];
-        decode_chunk(type_, from, to, by_k ? 1 : row_length);
+        widen_chunk(type_, from, to, by_k ? 1 : row_length);
       }
     }
   }
@@ -123,7 +123,7 @@ class Operand {
       const u32 word = copy(0);
       require(copy(1) == word && copy(2) == word && copy(3) == word, "the copies of a scale differ");
       for (u32 part = 0, k = 0; part < count; ++part) {
-        const float factor = std::abs(cpu::decode(type, word >> 8 * (first_byte + part) & 0xFF));
+        const float factor = std::abs(cpu::widen(type, word >> 8 * (first_byte + part) & 0xFF));
         for (; k < (part + 1) * depth() / count; ++k) values[k][row] *= factor;
       }
     }

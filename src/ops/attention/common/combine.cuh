@@ -1,4 +1,4 @@
-// Folds the pieces of the rows that were spread over several blocks, in the order that one block would have.
+// The last step of split-KV: folds each row's splits, in the order that one block would have.
 #pragma once
 
 #include "ops/attention/common/queue_reader.cuh"
@@ -6,22 +6,22 @@
 
 namespace samebits::ops::attention {
 
-/// Folds a row's totals, and this lane's two columns. It takes 32 pieces at a time, and lane i finds the factors of
-/// piece i: they follow from a running maximum, which is the same in any order.
-SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, int column, float (&sums)[2]) {
+/// Folds a row's totals, and this lane's two columns. It takes 32 splits at a time, and lane i finds the factors of
+/// split i: they follow from a running maximum, which is the same in any order.
+SB_INLINE RowTotals fold_splits(const Slots& slots, int first_slot, int splits, int column, float (&sums)[2]) {
   const int lane = core::lane_index();
   RowTotals totals;
 #pragma unroll 1
-  for (int first = 0; first < pieces; first += core::warp_threads) {
+  for (int first = 0; first < splits; first += core::warp_threads) {
     const float* slot = slots[first_slot + first];
-    // Past the last piece come empty ones, which change nothing.
+    // Past the last split come empty ones, which change nothing.
     float4 mine = {no_maximum, 0, 0, 0};
-    if (first + lane < pieces)
+    if (first + lane < splits)
       mine = __ldcg(reinterpret_cast<const float4*>(slots[first_slot + first + lane] + slots.v_dim));
     float2 values[core::warp_threads] = {};
 #pragma unroll
     for (int i = 0; i < core::warp_threads; ++i) {
-      if (first + i < pieces)
+      if (first + i < splits)
         values[i] = __ldcg(reinterpret_cast<const float2*>(slot + i64{i} * slots.floats() + column));
     }
 
@@ -36,7 +36,7 @@ SB_INLINE RowTotals fold_pieces(const Slots& slots, int first_slot, int pieces, 
     const auto from_lane = [](float value, int i) { return __shfl_sync(core::all_lanes, value, i); };
 #pragma unroll
     for (int i = 0; i < core::warp_threads; ++i) {
-      if (i % 8 == 0 && first + i >= pieces) break;
+      if (i % 8 == 0 && first + i >= splits) break;
       const Merge merge = {from_lane(my_merge.old_factor, i), from_lane(my_merge.added_factor, i)};
       totals.exact = merge(totals.exact, from_lane(mine.y, i));
       totals.rounded = merge(totals.rounded, from_lane(mine.z, i));
@@ -61,24 +61,24 @@ __global__ void __launch_bounds__(C.threads, C.blocks_per_sm)
   const QueueReader<> queue(p.queue, p.sequences, p.heads, p.slots.count, own < 0 ? Sequence{} : p.sequences[own]);
   constexpr int parts = C.v_dim / C.warp_columns;
   constexpr int warps = C.threads / core::warp_threads;
-  const int tasks = queue.total().spread_rows * parts;
+  const int tasks = queue.total().split_rows * parts;
 
 #pragma unroll 1
   for (int task = static_cast<int>(blockIdx.x) * warps + core::warp_index(); task < tasks;
        task += static_cast<int>(gridDim.x) * warps) {
     i64 number = task / parts;
-    const Entry entry = queue.find([](const Queue::Sums& sums) { return sums.spread_rows; }, number);
+    const Entry entry = queue.find([](const Queue::Sums& sums) { return sums.split_rows; }, number);
     const int row = static_cast<int>(number);
     const int batch = p.sequences.q_batch(entry.index);
     const int token = entry.sequence.rows.begin + row / p.heads.count;
     const int head = row % p.heads.count;
     const int column = task % parts * C.warp_columns + core::lane_index() * 2;
     const bool real = entry.sequence.queries.contains(token);
-    const int pieces = real ? entry.peeled + 1 : 0;
+    const int splits = real ? entry.extra_splits + 1 : 0;
     ptx::pdl_wait();
 
     float values[2] = {};
-    const RowTotals totals = fold_pieces(slots, entry.first_slot + row * pieces, pieces, column, values);
+    const RowTotals totals = fold_splits(slots, entry.first_slot + row * splits, splits, column, values);
     const Finish<C.fp8> finish(results, totals, real, head, p.heads.group.quotient(head));
     if (results.lse.data != nullptr && column == 0) {
       static_cast<float*>(results.lse.data)[offset_of(results.lse, batch, token, head)] = finish.lse;

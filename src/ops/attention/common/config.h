@@ -20,7 +20,7 @@ struct TransposedV {
   }
 };
 
-/// Where pieces wait for `combine`. A slot holds a row's sums, and then its totals.
+/// Where split-KV's partial results wait for `attention_combine`. A slot holds a row's sums, and then its totals.
 struct Slots {
   float* data = nullptr;
   int v_dim = 0;
@@ -57,9 +57,9 @@ struct Params {
   Grid grid;  // without items if the call is queued
   Queue queue;
   Slots slots;
-  float* fold;
-  int early_tiles;   // that a block brings to L2 before the previous kernel has ended
-  int loader_warps;  // 1, or one each for K and V
+  float* fold;         // sums over finished segments that have no room in shared memory
+  int prefetch_tiles;  // how many key tiles a block prefetches to L2 before `pdl_wait`
+  int loader_warps;    // 1, or one each for K and V
   float scale;
   float softcap;
   Vector q_scale;

@@ -1,8 +1,8 @@
-// Streams whole tiles of K and V through the TMA unit. One warp does it, and the blocks of a cluster share each load.
+// Streams whole tiles of K and V through the TMA unit. One warp does it, and a cluster's blocks multicast each load.
 #pragma once
 
 #include "device/core/tile.cuh"
-#include "ops/attention/common/dispatch.cuh"
+#include "ops/attention/common/scheduler.cuh"
 
 namespace samebits::ops::attention {
 
@@ -10,7 +10,7 @@ template <auto C, class Rings>
 class TileLoader {
  public:
   SB_INLINE TileLoader(const Params& p, u32 shared)
-      : p_(p), rings_(shared), barrier_(shared + C.shared().scrub_barrier) {}
+      : p_(p), rings_(shared), barrier_(shared + C.shared().masked_v_barrier) {}
 
   SB_INLINE void run() {
 #pragma unroll 1
@@ -20,7 +20,7 @@ class TileLoader {
       for_each_tile<C>(
           work.tiles,
           [&](int tile) {
-            ask_for_work<C>(rings_.ask_barrier, work.tiles, tile);
+            allow_next_claim<C>(rings_.claim_barrier, work.tiles, tile);
 #pragma unroll 1
             for (int part = 0; part < C.k_parts(); ++part) load_k(work, tile, part);
           },
@@ -62,7 +62,7 @@ class TileLoader {
       const Range live = work.sequence.visible_to_any(work.sequence.queries);
       const Range in_tensor = {-work.sequence.key_row, p_.sequences.kv_rows - work.sequence.key_row};
       if (!live.contains(intersect(keys_of_tile(tile), in_tensor))) {
-        return load_scrubbed_v(from, {live.begin - tile * key_tile, live.end - tile * key_tile});
+        return load_masked_v(from, {live.begin - tile * key_tile, live.end - tile * key_tile});
       }
       rings_.v.fill(C.v_bytes(),
                     [&](u32 barrier) { rings_.v_stage().template load<1>(p_.v, from, barrier, cluster()); });
@@ -71,7 +71,7 @@ class TileLoader {
 
   /// A row that no query sees may hold anything, and its weight of 0 would not remove a NaN. So a stage with such rows
   /// lands on the loader's own barrier, and is passed on once they are zeros. A sequence has at most two such tiles.
-  SB_INLINE void load_scrubbed_v(ptx::Coordinates from, Range live_rows) {
+  SB_INLINE void load_masked_v(ptx::Coordinates from, Range live_rows) {
     constexpr core::TileShape shape = C.v_stage();
     rings_.v.wait_until_empty();
     if (ptx::elect_one()) {

@@ -20,10 +20,10 @@ struct Route {
   u16 v_dim;         // likewise
   bool decodes;      // a KV head has so few query rows that one warpgroup reads its keys, once
   bool queued;       // the items are planned on the device
-  bool has_planner;  // by a kernel of its own
-  int segments;      // that a sequence's keys can touch
-  int slots;         // for the pieces of split-KV; with none, no sequence is split
-  i64 most_blocks;   // that could have work
+  bool has_planner;  // a kernel of its own plans them
+  int segments;      // the most that a sequence's keys can touch
+  int slots;         // for split-KV's partial results; with none, no sequence is split
+  i64 most_blocks;   // an upper bound on the blocks that could have work
 };
 
 Route route_of(const Problem& problem, const Architecture& arch);
@@ -34,7 +34,7 @@ Grid grid_of(const Problem& problem, const Heads& heads, int tokens, int cluster
 /// Lists the kernels around the main one, and zeroes `amax`. Returns whether any work is left.
 bool begin_plan(const Problem& problem, const Route& route, Plan& plan);
 
-/// The parameters that all architectures have, with room in the workspace for the queue and the pieces.
+/// The parameters that all architectures have, with room in the workspace for the queue and the slots.
 void set_params(Params& params, const Problem& problem, const Route& route, core::TileShape q_tile, Plan& plan);
 void map_queries(Params& params, const View4& q, const Route& route, core::TileShape q_tile, Plan& plan);
 

@@ -28,8 +28,8 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
   struct Size {
     int tiles;  // of its longest item
     int blocks;
-    int peeled;
-    int spread_rows;
+    int extra_splits;
+    int split_rows;
   };
   __shared__ Size sizes[C.threads];
 
@@ -43,11 +43,11 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
   for (int i = me + C.threads; i < count; i += C.threads) cost += planner.cost(planner.whole(i));
   cost = block_sum<C.threads>(cost);
 
-  Entry entry = planner.peeled(first_whole, cost);
+  Entry entry = planner.split(first_whole, cost);
   i64 wanted_slots = entry.slots(planner.heads);
 #pragma unroll 1
   for (int i = me + C.threads; i < count; i += C.threads) {
-    wanted_slots += planner.peeled(planner.whole(i), cost).slots(planner.heads);
+    wanted_slots += planner.split(planner.whole(i), cost).slots(planner.heads);
   }
   wanted_slots = block_sum<C.threads>(wanted_slots);
 
@@ -56,10 +56,10 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
     int slots = 0;
 
     SB_INLINE void add(const Size& size) {
-      queue.first_pieces += size.blocks;
-      queue.peeled_pieces += size.blocks * size.peeled;
-      queue.spread_rows += size.spread_rows;
-      slots += size.spread_rows * (size.peeled + 1);
+      queue.first_items += size.blocks;
+      queue.extra_items += size.blocks * size.extra_splits;
+      queue.split_rows += size.split_rows;
+      slots += size.split_rows * (size.extra_splits + 1);
     }
   };
   alignas(Sums) __shared__ u8 carried[sizeof(Sums)];
@@ -71,10 +71,10 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
     const int members = lesser(count - first, C.threads);
     Size mine = {};
     if (me < members) {
-      if (first > 0) entry = planner.peeled(planner.whole(first + me), cost);
+      if (first > 0) entry = planner.split(planner.whole(first + me), cost);
       entry = planner.fitted(entry, wanted_slots);
-      sizes[me] = mine = {intersect(entry.last_tiles(planner.heads), entry.share(0)).size(),
-                          entry.blocks(planner.heads), entry.peeled, entry.spread_rows(planner.heads)};
+      sizes[me] = mine = {intersect(entry.last_tiles(planner.heads), entry.tiles_of_split(0)).size(),
+                          entry.blocks(planner.heads), entry.extra_splits, entry.split_rows(planner.heads)};
     }
     __syncthreads();
     Sums before = total;
@@ -108,7 +108,7 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
   return true;
 }
 
-/// One block. Lengths seldom come from the kernel just before, so it plans while that one drains.
+/// One block. Lengths seldom come from the kernel just before, so it plans while that one drains (PDL).
 template <QueueConfig C>
 __global__ void __launch_bounds__(C.threads) attention_plan_queue(const __grid_constant__ QueueParams p) {
   ptx::pdl_launch_dependents();

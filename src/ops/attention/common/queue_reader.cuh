@@ -1,4 +1,4 @@
-// Finds things in the queue. A whole warp does that together.
+// Looks items and rows up in the queue. A whole warp does that together.
 #pragma once
 
 #include "device/core/roles.cuh"
@@ -6,7 +6,7 @@
 
 namespace samebits::ops::attention {
 
-/// `MayPlan`: the queue may be one that is planned in the lanes.
+/// With `MayPlan`, the queue may be one that the warp plans itself, a sequence in each lane.
 template <bool MayPlan = true>
 class QueueReader {
  public:
@@ -22,7 +22,7 @@ class QueueReader {
                         const Sequence& own)
       : queue_(queue), entries_(sequences.count_with_padding()) {
     if (in_lanes(queue)) {
-      plan({.sequences = sequences, .heads = heads, .slots = slots, .peel_eagerly = true}, own);
+      plan({.sequences = sequences, .heads = heads, .slots = slots, .split_eagerly = true}, own);
     } else {
       total_ = queue.before[entries_];
     }
@@ -54,19 +54,20 @@ class QueueReader {
 
  private:
   SB_INLINE void plan(const Planner& planner, const Sequence& own) {
-    own_ = planner.peeled(Entry::whole(own, core::lane_index(), planner.heads), 0);
+    own_ = planner.split(Entry::whole(own, core::lane_index(), planner.heads), 0);
     i64 slots = 0;
-    sum_before(own_.slots(planner.heads), slots);
+    exclusive_sum(own_.slots(planner.heads), slots);
     own_ = planner.fitted(own_, slots);
-    own_.first_slot = static_cast<int>(sum_before(own_.slots(planner.heads), slots));
+    own_.first_slot = static_cast<int>(exclusive_sum(own_.slots(planner.heads), slots));
     const int blocks = own_.blocks(planner.heads);
-    before_ = {sum_before(i64{blocks}, total_.first_pieces), sum_before(blocks * own_.peeled, total_.peeled_pieces),
-               sum_before(own_.spread_rows(planner.heads), total_.spread_rows)};
+    before_ = {exclusive_sum(i64{blocks}, total_.first_items),
+               exclusive_sum(blocks * own_.extra_splits, total_.extra_items),
+               exclusive_sum(own_.split_rows(planner.heads), total_.split_rows)};
   }
 
   /// The sum over the lower lanes.
   template <class T>
-  static SB_INLINE T sum_before(T value, T& total) {
+  static SB_INLINE T exclusive_sum(T value, T& total) {
     T sum = value;
 #pragma unroll
     for (int distance = 1; distance < core::warp_threads; distance *= 2) {
@@ -81,7 +82,7 @@ class QueueReader {
     Sequence& s = entry.sequence;
     const auto fetch = [&](auto&... fields) { ((fields = __shfl_sync(core::all_lanes, fields, lane)), ...); };
     fetch(s.rows.begin, s.rows.end, s.queries.begin, s.queries.end, s.keys.begin, s.keys.end, s.key_row);
-    fetch(s.window.begin, s.window.end, entry.index, entry.pack_log2, entry.peeled, entry.first_slot);
+    fetch(s.window.begin, s.window.end, entry.index, entry.pack_log2, entry.extra_splits, entry.first_slot);
     return entry;
   }
 

@@ -19,7 +19,7 @@ SB_INLINE float negative_infinity() { return __uint_as_float(0xff800000); }
 
 /// Combines each of two values over the four lanes that share its row.
 template <class Combine>
-SB_INLINE void across_row(float (&values)[2], Combine combine) {
+SB_INLINE void quad_reduce(float (&values)[2], Combine combine) {
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {
     const float upper = __shfl_xor_sync(core::all_lanes, values[0], distance);

@@ -1,9 +1,9 @@
-// Cuts a call into items, each a block's work: a run of tokens, for a pack of heads that share a KV head, over a range
-// of key tiles. No result depends on the cut.
+// Cuts a call into items, each a block's work: a run of tokens, for a pack of heads that share a KV head (PackGQA),
+// over a range of key tiles. No result depends on the cut.
 //
 // Where the host can see that the shapes balance, items follow from their number (`Grid`). Otherwise a small kernel
-// reads the lengths and plans a queue (`Planner`), which may also give a long sequence's segments to several blocks. In
-// a decode step of a few sequences each block does that for itself.
+// reads the lengths and plans a queue (`Planner`), which may also give a long sequence's segments to several blocks:
+// split-KV. In a decode step of a few sequences each block does that for itself.
 #pragma once
 
 #include "common/base.h"
@@ -27,7 +27,7 @@ struct alignas(16) Work {
   int first_token;
   Sequence sequence;
   Range tiles;     // the whole cluster's
-  int pieces = 1;  // of each row. If there are several, this one goes to a slot, for `combine`.
+  int splits = 1;  // of each row's keys. If there are several, this one's result goes to a slot.
   int first_slot = 0;
   int jump = 0;  // added to the tokens of the second warpgroup
 
@@ -82,11 +82,11 @@ struct Grid {
   /// `sequence` is the item's.
   [[nodiscard]] constexpr Work work(const Sequence& sequence, const Heads& heads, int item, int cluster,
                                     int rank) const {
-    const core::Coord cell = order[item];
-    const int batch = packs_per_batch.quotient(cell.row);
-    const int first_head = packs_per_batch.remainder(cell.row) << heads.exact_log2;
+    const core::Coord coord = order[item];
+    const int batch = packs_per_batch.quotient(coord.row);
+    const int first_head = packs_per_batch.remainder(coord.row) << heads.exact_log2;
     const int left_over = mirrored_runs - mirrored_blocks;
-    const int first = left_over + cell.column * cluster;
+    const int first = left_over + coord.column * cluster;
     // A run past the last has no rows.
     const auto start = [&](int run) { return (run < 0 ? mirrored_runs : run) * tokens; };
     return {.q_batch = batch,
@@ -102,24 +102,24 @@ struct Grid {
   }
 };
 
-/// A sequence in the queue. Its first `peeled` segments are each a piece of their own. Piece 0 is all the others: they
-/// come first in the order of folding, so one block can fold them.
+/// A sequence in the queue. Under split-KV, each of its first `extra_splits` segments is a split of its own. Split 0 is
+/// all the others: they come first in the order of folding, so one block can fold them.
 struct alignas(16) Entry {
   Sequence sequence;
   int index = 0;
   int pack_log2 = 0;
-  int peeled = 0;
-  int first_slot = 0;  // slots run over tokens, then heads, then pieces
+  int extra_splits = 0;
+  int first_slot = 0;  // slots run over tokens, then heads, then splits
 
   static constexpr Entry whole(const Sequence& sequence, int index, const Heads& heads) {
     return {.sequence = sequence, .index = index, .pack_log2 = heads.best_pack_log2(sequence.rows.size())};
   }
 
   [[nodiscard]] constexpr int blocks(const Heads& heads) const { return heads.blocks(sequence.rows.size(), pack_log2); }
-  [[nodiscard]] constexpr int spread_rows(const Heads& heads) const {
-    return peeled > 0 ? sequence.rows.size() * heads.count : 0;
+  [[nodiscard]] constexpr int split_rows(const Heads& heads) const {
+    return extra_splits > 0 ? sequence.rows.size() * heads.count : 0;
   }
-  [[nodiscard]] constexpr i64 slots(const Heads& heads) const { return i64{spread_rows(heads)} * (peeled + 1); }
+  [[nodiscard]] constexpr i64 slots(const Heads& heads) const { return i64{split_rows(heads)} * (extra_splits + 1); }
 
   /// The tiles that the block with the first query walks, and the one with the last.
   [[nodiscard]] constexpr Range first_tiles(const Heads& heads) const {
@@ -129,19 +129,19 @@ struct alignas(16) Entry {
     return tiles_of_run(heads, sequence.queries.end - heads.run_tokens(pack_log2));
   }
 
-  /// The tiles of one piece.
-  [[nodiscard]] constexpr Range share(int piece) const {
+  /// The tiles of one split.
+  [[nodiscard]] constexpr Range tiles_of_split(int split) const {
     const int first_segment = sequence.visible_to_any(sequence.queries).begin / key_segment;
-    const int begin = (first_segment + peeled - piece) * tiles_per_segment;
-    return {begin, piece == 0 ? max_length : begin + tiles_per_segment};
+    const int begin = (first_segment + extra_splits - split) * tiles_per_segment;
+    return {begin, split == 0 ? max_length : begin + tiles_per_segment};
   }
 
-  /// Items run over pieces, then runs from the last, which costs most under a causal mask, then packs.
+  /// Items run over splits, then runs from the last, which costs most under a causal mask, then packs.
   [[nodiscard]] constexpr Work work(const Sequences& sequences, const Heads& heads, u32 item) const {
     const u32 packs = heads.packs(pack_log2);
     const u32 runs = heads.runs(sequence.rows.size(), pack_log2);
     const u32 packs_per_kv_head = heads.packs_per_kv_head(pack_log2);
-    const int piece = static_cast<int>(item / packs / runs);
+    const int split = static_cast<int>(item / packs / runs);
     const int run = static_cast<int>(runs - 1 - item / packs % runs);
     const int kv_head = static_cast<int>(item % packs / packs_per_kv_head);
     const int first_head =
@@ -154,9 +154,9 @@ struct alignas(16) Entry {
             .pack_log2 = pack_log2,
             .first_token = first_token,
             .sequence = sequence,
-            .tiles = intersect(tiles_of_run(heads, first_token), share(piece)),
-            .pieces = peeled + 1,
-            .first_slot = first_slot + piece};
+            .tiles = intersect(tiles_of_run(heads, first_token), tiles_of_split(split)),
+            .splits = extra_splits + 1,
+            .first_slot = first_slot + split};
   }
 
  private:
@@ -169,9 +169,9 @@ struct alignas(16) Entry {
 struct Planner {
   Sequences sequences;
   Heads heads;
-  float fraction = 1;         // of the work, for one worker
-  int slots = 0;              // the workspace's
-  bool peel_eagerly = false;  // whether or not it pays
+  float fraction = 1;          // of the work, for one worker
+  int slots = 0;               // the workspace's
+  bool split_eagerly = false;  // whether or not it pays
 
   [[nodiscard]] constexpr Entry whole(int index) const { return Entry::whole(sequences[index], index, heads); }
 
@@ -181,40 +181,40 @@ struct Planner {
     return static_cast<float>(heads.blocks(entry.sequence.queries.size(), entry.pack_log2)) * ends / 2;
   }
 
-  /// Peels segments until no block has much more than a worker's fair share. The pieces of a few rows cost next to
+  /// Splits segments off until no block has much more than a worker's fair share. The splits of a few rows cost next to
   /// nothing, so those are cut finer, which lets all workers end together.
-  [[nodiscard]] constexpr Entry peeled(Entry entry, float total_cost) const {
+  [[nodiscard]] constexpr Entry split(Entry entry, float total_cost) const {
     const bool few_rows = i64{entry.sequence.rows.size()} * heads.group.value() <= core::warpgroup_rows;
     const float fair_segments = total_cost * fraction * (few_rows ? 0.125F : 1.0F) / tiles_per_segment;
-    const int kept = peel_eagerly ? 1 : 1 + static_cast<int>(lesser(fair_segments, 1e6F));
+    const int kept = split_eagerly ? 1 : 1 + static_cast<int>(lesser(fair_segments, 1e6F));
     const Range tiles =
-        peel_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries)) : entry.first_tiles(heads);
-    entry.peeled = greater(ceil_div(tiles.end, tiles_per_segment) - tiles.begin / tiles_per_segment - kept, 0);
+        split_eagerly ? tiles_of_keys(entry.sequence.visible_to_any(entry.sequence.queries)) : entry.first_tiles(heads);
+    entry.extra_splits = greater(ceil_div(tiles.end, tiles_per_segment) - tiles.begin / tiles_per_segment - kept, 0);
     return entry;
   }
 
-  /// If the slots run short, every sequence gives up the same share of its pieces.
+  /// If the slots run short, every sequence gives up the same share of its splits.
   [[nodiscard]] constexpr Entry fitted(Entry entry, i64 wanted_slots) const {
     if (wanted_slots > slots) {
-      entry.peeled = greater(static_cast<int>(i64{entry.peeled + 1} * slots / wanted_slots) - 1, 0);
+      entry.extra_splits = greater(static_cast<int>(i64{entry.extra_splits + 1} * slots / wanted_slots) - 1, 0);
     }
     return entry;
   }
 };
 
-/// The plan, in the workspace. Each 256 entries are sorted, the longest items first. The queue holds piece 0 of each,
-/// and then the peeled pieces, whose small size evens out the end.
+/// The plan, in the workspace. Each 256 entries are sorted, the longest items first. The queue holds split 0 of each,
+/// and then the extra splits, whose small size evens out the end.
 ///
 /// With null pointers it stands for a plan that each warp makes in its lanes. That one is not sorted, and has no
-/// tickets: it peels every segment, so that blocks can have fixed shares.
+/// tickets: it splits off every segment, so that blocks can have fixed shares.
 struct Queue {
   static constexpr int max_entries_in_lanes = core::warp_threads;
 
   /// What the entries before one add up to.
   struct alignas(16) Sums {
-    i64 first_pieces = 0;
-    int peeled_pieces = 0;
-    int spread_rows = 0;
+    i64 first_items = 0;
+    int extra_items = 0;
+    int split_rows = 0;
   };
 
   unsigned long long* tickets = nullptr;  // items taken, beyond each block's first

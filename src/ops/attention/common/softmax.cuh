@@ -1,4 +1,4 @@
-// The running softmax of a thread's two rows over one segment, in base 2.
+// The online softmax of a thread's two rows over one segment, in base 2.
 //
 // Every decision is a row's own, and a tile that a row can't see multiplies its sums by exactly 1 and adds exactly 0.
 // That is why a row's bits don't depend on the rows that it is computed with.
@@ -11,7 +11,7 @@
 
 namespace samebits::ops::attention {
 
-/// A tile's weights, rounded and laid out as the left operand of the product with V.
+/// A tile's *weights* (P, the unnormalized probabilities), rounded and laid out as the left operand of P·V.
 template <DType Type>
 struct Weights {
   static constexpr int steps = key_tile * size_of(Type) / core::mma_step_bytes;
@@ -32,8 +32,8 @@ struct Weights {
   }
 };
 
-/// A row's reference, raised so that a tile's weights fit their type. FP8 has no range to spare, so there the largest
-/// weight so far is always the same power of 2.
+/// A row's *reference* stands in for its running maximum. It is raised so that a tile's weights fit their type. FP8 has
+/// no range to spare, so there the largest weight so far is always the same power of 2.
 template <DType Type>
 SB_INLINE float raised_reference(float reference, float tile_max, float scale) {
   float raised = fmaxf(reference, no_maximum);
@@ -50,13 +50,13 @@ template <DType Type>
 class Softmax {
  public:
   float reference[2] = {negative_infinity(), negative_infinity()};
-  float sum[2] = {};     // this lane's share of the weights, before they are rounded
-  float shrink[2] = {};  // what the last `raise` multiplies earlier sums by
+  float sum[2] = {};      // this lane's share of the weights, before they are rounded
+  float rescale[2] = {};  // what the last `raise` multiplies earlier sums by
 
   /// `scale` is positive.
   SB_INLINE explicit Softmax(float scale) : scale_(scale) {}
 
-  /// The next `raise` then gives a `shrink` of 0, which forgets every sum.
+  /// The next `raise` then gives a `rescale` of 0, which forgets every sum.
   SB_INLINE void start_segment() { reference[0] = reference[1] = negative_infinity(); }
 
   SB_INLINE void raise(const Scores& scores) {
@@ -64,11 +64,11 @@ class Softmax {
 #pragma unroll
     for (int i = 4; i < key_tile / 2; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
     float tile_max[2] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
-    across_row(tile_max, [](float a, float b) { return fmaxf(a, b); });
+    quad_reduce(tile_max, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float raised = raised_reference<Type>(reference[half], tile_max[half], scale_);
-      shrink[half] = ptx::exp2(reference[half] - raised);
+      rescale[half] = ptx::exp2(reference[half] - raised);
       reference[half] = raised;
     }
   }
@@ -77,13 +77,13 @@ class Softmax {
   SB_INLINE void weigh(const Scores& scores, Weights<Type>& weights) {
     float tile_sum[2];
     exponentiate(scores, weights, tile_sum);
-    sum[0] = __fmaf_rn(sum[0], shrink[0], tile_sum[0]);
-    sum[1] = __fmaf_rn(sum[1], shrink[1], tile_sum[1]);
+    sum[0] = __fmaf_rn(sum[0], rescale[0], tile_sum[0]);
+    sum[1] = __fmaf_rn(sum[1], rescale[1], tile_sum[1]);
   }
 
-  /// Does the work of `raise` and `weigh` without looking for the maximum, if that would move no reference in this
-  /// warp. A weight that called for a raise would show in its lane's sum. Where it returns false, only `weights` has
-  /// changed.
+  /// Conditional rescaling: does the work of `raise` and `weigh` without looking for the maximum, if that would move no
+  /// reference in this warp. A weight that called for a raise would show in its lane's sum. Where it returns false,
+  /// only `weights` has changed.
   SB_INLINE bool weigh_without_raise(const Scores& scores, Weights<Type>& weights) {
     constexpr float limit = 1 << (static_cast<int>(lazy_headroom_log2) - 1);
     float tile_sum[2];

@@ -1,5 +1,5 @@
 // A row's arithmetic after its tiles: folding segments, and the step from sums to results. A block that has all of a
-// row and `combine`, which gets it in pieces, both use this, and so return the same bits.
+// row and `attention_combine` both use this, and so split-KV changes no bit.
 #pragma once
 
 #include "device/core/store.cuh"
@@ -24,7 +24,7 @@ SB_INLINE void row_totals(const float (&reference)[2], const float (&lane_sums)[
   if constexpr (WithExact) {
     exact[0] = lane_sums[0];
     exact[1] = lane_sums[1];
-    across_row(exact, [](float a, float b) { return a + b; });
+    quad_reduce(exact, [](float a, float b) { return a + b; });
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) totals[half] = {reference[half], exact[half], rounded[half]};
@@ -54,11 +54,11 @@ class Finish {
     const float sink = results.sinks ? core::read_float(results.sinks, head) : negative_infinity();
     const float max = fmaxf(row.reference, sink * log2_e);
     const bool lost = is_beyond_precision(row.reference);
-    const float shrink = lost ? __uint_as_float(0x7fffffff) : ptx::exp2(row.reference - max);
+    const float rescale = lost ? __uint_as_float(0x7fffffff) : ptx::exp2(row.reference - max);
     const float sink_weight = ptx::exp2(sink * log2_e - max);
     blank = (weights == 0.0F && !lost) || !real;
-    lse = blank ? sink : (max + ptx::log2(__fmaf_rn(row.exact, shrink, sink_weight))) * ln_2;
-    factor_ = shrink * ptx::reciprocal(__fmaf_rn(weights, shrink, sink_weight)) * results.v_scale.f32_or(kv_head, 1);
+    lse = blank ? sink : (max + ptx::log2(__fmaf_rn(row.exact, rescale, sink_weight))) * ln_2;
+    factor_ = rescale * ptx::reciprocal(__fmaf_rn(weights, rescale, sink_weight)) * results.v_scale.f32_or(kv_head, 1);
   }
 
   /// The output before `out_scale`, unless the row is blank. Adding +0 gives every zero one sign, whatever number of

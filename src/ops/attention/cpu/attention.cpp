@@ -86,7 +86,7 @@ std::vector<Share> share_out(const Problem& problem) {
       shares.push_back({index, first, lesser(rows_per_task, rows.end * group - first)});
     }
   }
-  std::ranges::reverse(shares);  // the longest causal rows first
+  std::ranges::reverse(shares);  // the longest causal rows go first
   return shares;
 }
 
@@ -213,7 +213,7 @@ StepRules step_rules(DType weights, int head_dim, int value_dim, float scale, fl
       .fp8 = is_fp8(weights),
       .least_normal = cpu::power_of_two(format.min_exponent()),
       .rounder = cpu::power_of_two(23 - format.fraction_bits),
-      .largest = cpu::decode(weights, format.largest),
+      .largest = cpu::widen(weights, format.largest),
       .overflow = cpu::round_to(weights, HUGE_VALF),
   };
 }

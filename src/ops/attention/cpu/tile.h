@@ -42,7 +42,7 @@ StepRules step_rules(DType weights, int head_dim, int value_dim, float scale, fl
 /// Adds the keys in `visible`, which counts from the tile's start and is not empty. No other key reaches the result.
 using Step = void(const StepRules& rules, const float* query, const KeyTile& tile, Range visible, Partial& partial);
 
-/// Two builds of cpu_step.h, with the same bits.
+/// Two builds of step.h, with the same bits.
 Step step_portable, step_avx2;
 
 }  // namespace samebits::ops::attention

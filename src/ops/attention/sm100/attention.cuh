@@ -1,17 +1,17 @@
 // Attention for Blackwell, dense and packed. Persistent blocks take the same items as Hopper's, 128 query rows at a
-// time, and walk their key tiles last to first. sm100_rings.cuh lists who waits for whom.
+// time, and walk their key tiles last to first. rings.cuh lists who waits for whom.
 //
-// Of the producer warpgroup, one warp finds the items, one loads K and V, one issues the products, and for MXFP8
-// one copies block scales. The next warpgroup does the softmax, and the last keeps the sums.
+// The producer warpgroup has the scheduler, load and MMA warps, and for MXFP8 one that copies block scales. The next
+// warpgroup does the softmax, and the last the correction: it rescales and adds up the products with V.
 #pragma once
 
 #include "device/core/roles.cuh"
-#include "ops/attention/common/dispatch.cuh"
 #include "ops/attention/common/load.cuh"
-#include "ops/attention/sm100/issue.cuh"
+#include "ops/attention/common/scheduler.cuh"
+#include "ops/attention/sm100/correction.cuh"
+#include "ops/attention/sm100/mma.cuh"
 #include "ops/attention/sm100/scales.cuh"
 #include "ops/attention/sm100/softmax.cuh"
-#include "ops/attention/sm100/sums.cuh"
 
 namespace samebits::ops::attention::sm100 {
 
@@ -31,7 +31,7 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
       ptx::prefetch(p.v);
     }
     Rings<C>(shared).init();
-    ptx::mbarrier_init(shared + C.shared().scrub_barrier, 1);
+    ptx::mbarrier_init(shared + C.shared().masked_v_barrier, 1);
   }
   if constexpr (C.fp8()) {
     if (threadIdx.x < C.ones().bytes() / 16)
@@ -44,9 +44,9 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
 
 template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
-  if (warp == 0) Dispatcher<C, Rings<C>>(p, shared).run();
+  if (warp == 0) Scheduler<C, Rings<C>>(p, shared).run();
   if (warp == 1) TileLoader<C, Rings<C>>(p, shared).run();
-  if (warp == 2) Issuer<C>(shared, tmem_base<C>(shared)).run();
+  if (warp == 2) MmaWarp<C>(shared, tmem_base<C>(shared)).run();
   if constexpr (C.block_scaled()) {
     if (warp == 3) copy_scales<C>(p, shared);
   }
@@ -63,7 +63,7 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
       if (!work.tiles.empty()) RowSoftmax<C>(p, rings, work, row).run(work.tiles);
     });
   } else {
-    rings.for_each_item([&](const Work& work) { RowSums<C>(rings, shared, row).run(p, work); });
+    rings.for_each_item([&](const Work& work) { RowCorrection<C>(rings, shared, row).run(p, work); });
   }
 }
 
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(C.threads, 1) attention_sm100(const __grid_con
   core::run_roles<C.producer_warps(), 2, 224>([&] { set_up<C>(p, shared); },
                                               [&](int warp) { produce<C>(p, shared, warp); },
                                               [&](int warp) { consume<C>(p, shared, warp); });
-  leave_tensor_memory();
+  leave_tmem();
   __syncthreads();
   if (core::warp_index() == 0) ptx::tmem_dealloc<false>(tmem_base<C>(shared), core::tmem_columns);
 }

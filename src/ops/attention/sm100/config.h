@@ -1,4 +1,4 @@
-// The template argument of Blackwell's attention kernel, and its layouts of shared and TMEM.
+// The template argument of Blackwell's attention kernel, and its layouts of shared memory and TMEM.
 #pragma once
 
 #include "device/core/descriptors.h"
@@ -13,17 +13,17 @@ struct SharedLayout {
   int ones;
   int scales;
   int fold;  // each row's sum over finished segments
-  int notes;
+  int stats;
   int mailbox;
   int q_barriers;
   int k_barriers;
   int v_barriers;
   int scores_barriers;
   int weights_barriers;
-  int notes_barriers;
+  int stats_barriers;
   int product_barriers;
-  int scrub_barrier;
-  int ask_barrier;
+  int masked_v_barrier;
+  int claim_barrier;
   int tmem_address;  // where TMEM was allocated
   int bytes;
 };
@@ -47,14 +47,14 @@ struct Config {
   static constexpr int threads = 3 * core::warpgroup_threads;
   static_assert(block_rows == core::tmem_lanes && block_rows == row_warps * core::warp_threads);
 
-  /// Whether the weights are.
+  /// Whether the weights are FP8.
   SB_CONSTEVAL bool fp8() const { return is_fp8(v); }
   SB_CONSTEVAL DType p() const { return fp8() ? DType::e4m3 : v; }
   SB_CONSTEVAL bool block_scaled() const { return is_fp8(q) && !fp8(); }
-  /// The dispatcher, the loader, the issuer, and perhaps one that copies block scales.
+  /// The scheduler, load and MMA warps, and perhaps one that copies block scales.
   SB_CONSTEVAL int producer_warps() const { return block_scaled() ? 4 : 3; }
 
-  // What the dispatcher and the loader ask. A stage is a whole tile, and the tensor core reads V as it lies.
+  // `Scheduler` and `TileLoader` ask these. A stage is a whole tile, and the tensor core reads V as it lies.
   static constexpr bool takes_queue() { return true; }
   static constexpr bool plans_in_lanes() { return true; }
   static constexpr bool overlaps() { return true; }
@@ -80,9 +80,9 @@ struct Config {
   SB_CONSTEVAL int key_steps() const { return qk_dim * size_of(q) / core::mma_step_bytes; }
   SB_CONSTEVAL int value_steps() const { return key_tile * size_of(v) / core::mma_step_bytes; }
 
-  // TMEM, a row to a lane: two tiles of scores, one tile's product with V, the weights, and the product with the ones
-  // or else the block scales, which take the place of the second tile of weights. Nothing shares a column, so no order
-  // between two products is relied on.
+  // TMEM has a row in each lane. It holds two tiles of scores, one tile's product with V, the weights, and the product
+  // with the ones or else the block scales, which take the place of the second tile of weights. Nothing shares a
+  // column, so no order between two products is relied on.
   static constexpr int row_stages = 2;
   static constexpr int product_column = row_stages * key_tile;
   static constexpr int weights_column = product_column + max_dim;
@@ -97,9 +97,9 @@ struct Config {
   static constexpr int q_scales = 0;
   static constexpr int k_scales(int stage) { return 1 + stage; }
 
-  /// With each tile's weights goes a note for each row: its reference, and the sum of those weights.
-  static constexpr int note_bytes = 8;
-  static constexpr int notes_stage_bytes = block_rows * note_bytes;
+  /// With each tile's weights go the softmax's stats for each row: its reference, and the sum of those weights.
+  static constexpr int stat_bytes = 8;
+  static constexpr int stats_stage_bytes = block_rows * stat_bytes;
 
   SB_CONSTEVAL int stages() const { return fp8() || (qk_dim <= 64 && v_dim == 64) ? 4 : 2; }
   SB_CONSTEVAL SharedLayout shared() const {
@@ -109,17 +109,17 @@ struct Config {
             .ones = shared.take(ones().bytes()),
             .scales = shared.take(scale_tiles() * core::scale_tile_bytes),
             .fold = shared.take(block_rows * v_dim * 4),
-            .notes = shared.take(row_stages * notes_stage_bytes),
+            .stats = shared.take(row_stages * stats_stage_bytes),
             .mailbox = shared.take(core::mailbox_bytes(sizeof(Work))),
             .q_barriers = shared.take(core::ring_barrier_bytes(1)),
             .k_barriers = shared.take(core::ring_barrier_bytes(stages())),
             .v_barriers = shared.take(core::ring_barrier_bytes(stages())),
             .scores_barriers = shared.take(core::ring_barrier_bytes(row_stages)),
             .weights_barriers = shared.take(core::ring_barrier_bytes(weight_stages())),
-            .notes_barriers = shared.take(core::ring_barrier_bytes(row_stages)),
+            .stats_barriers = shared.take(core::ring_barrier_bytes(row_stages)),
             .product_barriers = shared.take(core::ring_barrier_bytes(1)),
-            .scrub_barrier = shared.take(8),
-            .ask_barrier = shared.take(8),
+            .masked_v_barrier = shared.take(8),
+            .claim_barrier = shared.take(8),
             .tmem_address = shared.take(4),
             .bytes = shared.end()};
   }

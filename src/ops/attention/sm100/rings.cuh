@@ -1,13 +1,13 @@
 // What the warps of Blackwell's attention kernel pass each other.
 //
 //   ring      lies in         filled by                 emptied by
-//   work      shared memory   the dispatcher            the loader, the issuer and the 8 row warps
-//   q         shared memory   the dispatcher's TMA      the issuer's commit
-//   k, v      shared memory   the loader's TMA          the issuer's commit
-//   scores    tensor memory   the issuer's commit       the 4 softmax warps
-//   weights   tensor memory   the 4 softmax warps       the issuer's commit
-//   notes     shared memory   the 4 softmax warps       the 4 summing warps
-//   product   tensor memory   the issuer's commit       the 4 summing warps
+//   work      shared memory   the scheduler warp        the load and MMA warps, and the 8 row warps
+//   q         shared memory   the scheduler's TMA       the MMA warp's commit
+//   k, v      shared memory   the load warp's TMA       the MMA warp's commit
+//   scores    TMEM            the MMA warp's commit     the 4 softmax warps
+//   weights   TMEM            the 4 softmax warps       the MMA warp's commit
+//   stats     shared memory   the 4 softmax warps       the 4 correction warps
+//   product   TMEM            the MMA warp's commit     the 4 correction warps
 //
 // An item with tiles takes one stage of `q`, and each of its tiles one stage of every ring below that. With MXFP8, the
 // scale copier also takes the work, and fills a part of each stage of `q` and `k`.
@@ -30,21 +30,21 @@ struct Rings {
   core::Ring<C.stages(), C.v_stage().bytes(), false> v;
   core::Ring<C.row_stages, key_tile, false> scores;  // in TMEM, an address counts columns
   core::Ring<C.weight_stages(), C.weight_columns(), false> weights;
-  core::Ring<C.row_stages, C.notes_stage_bytes, false> notes;
+  core::Ring<C.row_stages, C.stats_stage_bytes, false> stats;
   core::Ring<1, C.v_dim, false> product;
-  u32 ask_barrier;
+  u32 claim_barrier;
 
-  /// `tensor` is the first column, in the first lane that this warp addresses.
-  SB_INLINE explicit Rings(u32 shared, u32 tensor = 0)
+  /// `tmem` is the first column, in the first lane that this warp addresses.
+  SB_INLINE explicit Rings(u32 shared, u32 tmem = 0)
       : work(shared + C.shared().mailbox),
         q(shared, shared + C.shared().q_barriers),
         k(shared + C.shared().k, shared + C.shared().k_barriers),
         v(shared + C.shared().v, shared + C.shared().v_barriers),
-        scores(tensor, shared + C.shared().scores_barriers),
-        weights(tensor + C.weights_column, shared + C.shared().weights_barriers),
-        notes(shared + C.shared().notes, shared + C.shared().notes_barriers),
-        product(tensor + C.product_column, shared + C.shared().product_barriers),
-        ask_barrier(shared + C.shared().ask_barrier) {}
+        scores(tmem, shared + C.shared().scores_barriers),
+        weights(tmem + C.weights_column, shared + C.shared().weights_barriers),
+        stats(shared + C.shared().stats, shared + C.shared().stats_barriers),
+        product(tmem + C.product_column, shared + C.shared().product_barriers),
+        claim_barrier(shared + C.shared().claim_barrier) {}
 
   SB_INLINE void init() const {
     constexpr int commit = 1;
@@ -54,9 +54,9 @@ struct Rings {
     v.init(commit);
     scores.init(C.row_warps, commit);
     weights.init(commit, C.row_warps);
-    notes.init(C.row_warps, C.row_warps);
+    stats.init(C.row_warps, C.row_warps);
     product.init(C.row_warps, commit);
-    ptx::mbarrier_init(ask_barrier, 1);
+    ptx::mbarrier_init(claim_barrier, 1);
   }
 
   [[nodiscard]] SB_INLINE core::SharedTile<C.q_tile()> q_tile() const { return {q.address()}; }
@@ -77,13 +77,13 @@ struct Rings {
 
 // A row warp's instructions on TMEM need all of its lanes together, which a wait at a barrier may have parted.
 
-SB_INLINE void enter_tensor_memory() {
+SB_INLINE void enter_tmem() {
   __syncwarp();
   ptx::tcgen05_fence_after_sync();
 }
 
 /// Follows the wait for the warp's loads or stores. Then one lane may arrive for all.
-SB_INLINE void leave_tensor_memory() {
+SB_INLINE void leave_tmem() {
   ptx::tcgen05_fence_before_sync();
   __syncwarp();
 }

@@ -1,4 +1,4 @@
-// The warps that turn scores into weights. A thread has a whole row of a tile, so it needs nothing from another.
+// The softmax warps turn scores into weights. A thread has a whole row of a tile, so it needs nothing from another.
 #pragma once
 
 #include "ops/attention/common/softmax.cuh"
@@ -23,7 +23,7 @@ class RowSoftmax {
     }
     const bool any_signed = !C.softcap && __any_sync(core::all_lanes, scale <= 0);
     const Range all = work.sequence.visible_to_all(row.warp_tokens);
-    if (!all.empty() && !any_signed) clear_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
+    if (!all.empty() && !any_signed) unmasked_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
     visible_ = work.sequence.visible(row.token);
   }
 
@@ -35,10 +35,10 @@ class RowSoftmax {
       const float tile_max = take_scores(scores, tile);
       reference = raised_reference<C.p()>(starts_segment(tile) ? no_maximum : reference, tile_max, scale_);
       const float sum = give_weights(scores, reference);
-      rings_.notes.wait_until_empty();
-      ptx::store_f32x2(rings_.notes.address() + index_ * C.note_bytes, reference, sum);
-      rings_.notes.publish();
-      rings_.notes.advance();
+      rings_.stats.wait_until_empty();
+      ptx::store_f32x2(rings_.stats.address() + index_ * C.stat_bytes, reference, sum);
+      rings_.stats.publish();
+      rings_.stats.advance();
     }
   }
 
@@ -47,15 +47,15 @@ class RowSoftmax {
   static constexpr int runs = key_tile / run_keys;
   using TileScores = float[runs][run_keys];
 
-  /// Returns the largest. A maximum is exact in any order, so both ways to it give the same bits. The fused one sees
-  /// the scores as they lie, so it serves only where none is hidden, negated or capped.
+  /// Loads a tile's scores, and returns the largest. A maximum is exact in any order, so both ways to it give the same
+  /// bits. The fused one sees the scores as they lie, so it serves only where none is hidden, negated or capped.
   SB_INLINE float take_scores(TileScores& scores, int tile) {
-    const bool clear = clear_tiles_.contains(tile);  // the same in the whole warp
+    const bool unmasked = unmasked_tiles_.contains(tile);  // the same in the whole warp
     float highest[runs];
     rings_.scores.wait_until_full();
-    enter_tensor_memory();
+    enter_tmem();
     if constexpr (C.fused_row_max && !C.softcap) {
-      if (clear) {
+      if (unmasked) {
 #pragma unroll
         for (int i = 0; i < runs; ++i) ptx::tmem_load_row_max(scores[i], highest[i], address_of_run(i));
         release_scores(scores);
@@ -70,7 +70,7 @@ class RowSoftmax {
 #pragma unroll
       for (int key = 0; key < key_tile; ++key) at(scores, key) = ptx::tanh(at(scores, key) * factor_);
     }
-    if (!clear) mask(scores, tile);
+    if (!unmasked) mask(scores, tile);
 #pragma unroll
     for (int i = 0; i < runs; ++i) highest[i] = largest(scores[i]);
     return largest(highest);
@@ -80,7 +80,7 @@ class RowSoftmax {
     ptx::tmem_wait_loads();
 #pragma unroll
     for (auto& run : scores) ptx::fence_operands(run);
-    leave_tensor_memory();
+    leave_tmem();
     rings_.scores.release_and_advance();
   }
 
@@ -104,7 +104,7 @@ class RowSoftmax {
     constexpr int run_columns = C.weight_columns() / runs;
     float sums[4] = {};
     rings_.weights.wait_until_empty();
-    enter_tensor_memory();
+    enter_tmem();
 #pragma unroll
     for (int i = 0; i < runs; ++i) {
       float exact[run_keys];
@@ -118,7 +118,7 @@ class RowSoftmax {
       ptx::tmem_store_row(rings_.weights.address() + i * run_columns, words);
     }
     ptx::tmem_wait_stores();
-    leave_tensor_memory();
+    leave_tmem();
     rings_.weights.publish();
     rings_.weights.advance();
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
@@ -138,9 +138,9 @@ class RowSoftmax {
 
   Rings<C>& rings_;
   int index_;
-  float factor_;       // of a score: before the cap, or else its sign
-  float scale_;        // turns a readied score into a logit in base 2. It is positive.
-  Range clear_tiles_;  // those that hide nothing from the warp's real rows
+  float factor_;          // multiplies a score before the cap; without a cap, it is the scale's sign
+  float scale_;           // turns a capped and masked score into a logit in base 2. It is positive.
+  Range unmasked_tiles_;  // those that hide nothing from the warp's real rows
   Range visible_;
 };
 

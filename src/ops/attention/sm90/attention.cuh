@@ -1,13 +1,12 @@
 // Attention for Hopper: prefill and decode, dense, packed and paged. Persistent blocks take 128 or 192 query rows at a
 // time, and walk their key tiles last to first.
 //
-// The producer warpgroup's first warp finds the items, and the others load K and V. Each consumer warpgroup has
-// 64 of the rows.
+// The producer warpgroup has the scheduler warp and those that load K and V. A consumer warpgroup has 64 rows.
 #pragma once
 
 #include "device/core/roles.cuh"
-#include "ops/attention/common/dispatch.cuh"
 #include "ops/attention/common/load.cuh"
+#include "ops/attention/common/scheduler.cuh"
 #include "ops/attention/sm90/config.h"
 #include "ops/attention/sm90/convert.cuh"
 #include "ops/attention/sm90/epilogue.cuh"
@@ -18,9 +17,9 @@
 
 namespace samebits::ops::attention::sm90 {
 
-/// Lets stages of `ring` go by unread.
+/// Releases stages of `ring` unread.
 template <class Ring>
-SB_INLINE void let_by(Ring& ring, int stages) {
+SB_INLINE void skip_stages(Ring& ring, int stages) {
 #pragma unroll 1
   for (int i = 0; i < stages; ++i) {
     ring.wait_until_full();
@@ -29,15 +28,15 @@ SB_INLINE void let_by(Ring& ring, int stages) {
   }
 }
 
-/// A warpgroup sits out the tiles that none of its rows sees: all of them, as the second one in decoding.
+/// A warpgroup skips the tiles that none of its rows sees, but still takes its turns in the ping-pong.
 template <Config C>
-SB_INLINE void sit_out(Rings<C>& rings, const Turns<C.consumers>& turns, int tiles) {
+SB_INLINE void skip_tiles(Rings<C>& rings, const PingPong<C.consumers>& ping_pong, int tiles) {
 #pragma unroll 1
   for (; tiles > 0; --tiles) {
-    let_by(rings.k, C.k_parts());
-    turns.take();
-    turns.pass();
-    let_by(rings.v, C.v_parts());
+    skip_stages(rings.k, C.k_parts());
+    ping_pong.wait_turn();
+    ping_pong.pass_turn();
+    skip_stages(rings.v, C.v_parts());
   }
 }
 
@@ -45,9 +44,9 @@ template <Config C>
 SB_INLINE void consume(const Params& p, u32 shared, int warp) {
   const int warpgroup = warp / core::warpgroup_warps;
   const Range block_share = {warpgroup * core::warpgroup_rows, (warpgroup + 1) * core::warpgroup_rows};
-  const Turns<C.consumers> turns(warpgroup);
+  const PingPong<C.consumers> ping_pong(warpgroup);
   Rings<C> rings(shared);
-  if (p.early_tiles > 0 && warpgroup == C.consumers - 1) prefetch_tiles<C>(p, rings.guess.receive());
+  if (p.prefetch_tiles > 0 && warpgroup == C.consumers - 1) prefetch_guess<C>(p, rings.guess.receive());
   ptx::pdl_wait_and_launch_dependents();
 
 #pragma unroll 1
@@ -56,31 +55,32 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
     if (work.q_batch < 0) break;
     float values[C.v_dim / 2] = {};
     RowTotals totals[2];
-    // Its walk starts at the last tile that it sees.
+    // Its main loop starts at the last tile that it sees.
     const Range seen = intersect(tiles_of_keys(work.sequence.visible_to_any(work.tokens(block_share))), work.tiles);
     const Range tiles = {work.tiles.begin, core::uniform(seen.empty() ? work.tiles.begin : seen.end)};
-    if (tiles.empty()) let_by(rings.q, work.tiles.empty() ? 0 : 1);
-    sit_out(rings, turns, core::uniform(work.tiles.end - tiles.end));
+    if (tiles.empty()) skip_stages(rings.q, work.tiles.empty() ? 0 : 1);
+    skip_tiles(rings, ping_pong, core::uniform(work.tiles.end - tiles.end));
     if (!tiles.empty()) {
       const Fold<C> fold(p, shared, warp);
-      if constexpr (C.overlaps()) OverlappedWalk<C>(rings, turns, warp, fold, values).run(p, work, tiles, totals);
-      if constexpr (!C.overlaps()) SerialWalk<C>(rings, turns, warp, fold, values).run(p, work, tiles, totals);
+      if constexpr (C.overlaps())
+        OverlappedMainloop<C>(rings, ping_pong, warp, fold, values).run(p, work, tiles, totals);
+      if constexpr (!C.overlaps()) SerialMainloop<C>(rings, ping_pong, warp, fold, values).run(p, work, tiles, totals);
     }
 
     const Rows rows(work, warp);
-    if (C.takes_queue() && work.pieces > 1) {
-      write_pieces<C>(p, values, totals, work, rows);
+    if (C.takes_queue() && work.splits > 1) {
+      write_splits<C>(p, values, totals, work, rows);
     } else if (rows.warp_tokens.begin < work.sequence.rows.end) {
       write_results<C>(p, values, totals, work, rows, shared + C.shared().warps + warp * C.warp_bytes());
     }
   }
-  turns.end();
+  ping_pong.drain();
   core::wait_for_staging();
 }
 
 template <Config C>
 SB_INLINE void produce(const Params& p, u32 shared, int warp) {
-  if (warp == 0) return Dispatcher<C, Rings<C>>(p, shared).run();
+  if (warp == 0) return Scheduler<C, Rings<C>>(p, shared).run();
   ptx::pdl_wait();
   if constexpr (!C.paged) {
     TileLoader<C, Rings<C>>(p, shared).run();
@@ -103,7 +103,7 @@ SB_INLINE void set_up(const Params& p, u32 shared) {
     }
     if (p.tma_store) ptx::prefetch(p.out);
     Rings<C>(shared).init(C.converts_v() ? C.moving_warps() - p.loader_warps : 0);
-    ptx::mbarrier_init(shared + C.shared().scrub_barrier, 1);
+    ptx::mbarrier_init(shared + C.shared().masked_v_barrier, 1);
   }
   if constexpr (C.fp8()) {
     constexpr u32 ones = C.v == DType::e4m3 ? 0x38383838 : 0x3c3c3c3c;

@@ -15,11 +15,11 @@ bool transposes_in_place(const Problem& problem, const Heads& heads, int chip_sm
 
 /// A third warpgroup fills the gaps in the others' softmax, so a block takes little longer for half as many rows again.
 int consumers_for(const Problem& problem, const Heads& heads, int sms) {
-  const auto rounds = [&](int consumers) {
+  const auto waves = [&](int consumers) {
     const int runs = ceil_div(problem.sequences.q_rows, consumers * core::warpgroup_rows >> heads.exact_log2);
     return static_cast<float>(ceil_div<i64>(i64{problem.batch()} * heads.packs(heads.exact_log2) * runs, sms));
   };
-  return rounds(3) * 1.3F < rounds(2) ? 3 : 2;
+  return waves(3) * 1.3F < waves(2) ? 3 : 2;
 }
 
 /// A pair of blocks halves the traffic from L2. But it walks the tiles that either block needs, and it has a spare
@@ -58,7 +58,7 @@ Grid mirrored_grid(const Problem& problem, const Heads& heads, int blocks, int c
 
 /// A decode step is bound by memory, so it fetches as much ahead as leaves its loads' way clear. Any other call only
 /// saves its first wait, and can't tell where that is before a planner has run.
-int early_tiles_for(const Route& route, const Config& config) {
+int prefetch_tiles_for(const Route& route, const Config& config) {
   if (route.decodes) return config.wide() && !route.has_planner ? 1 : 2;
   return route.has_planner ? 0 : 1;
 }
@@ -121,7 +121,7 @@ Tactic choose_tactic(const Problem& problem, const Route& route, const runtime::
   }
   return {.config = config,
           .grid = grid,
-          .early_tiles = early_tiles_for(route, config),
+          .prefetch_tiles = prefetch_tiles_for(route, config),
           .loader_warps = loader_warps_for(problem, config),
           .fold_floats = fold_bytes / 4,
           .launch = {.blocks = route.queued ? sms : std::min(grid.items, sms / cluster) * cluster,

@@ -8,14 +8,14 @@ namespace samebits::ops::attention::sm90 {
 
 struct Tactic {
   Config config;
-  Grid grid;        // unless queued
-  int early_tiles;  // these two as in `Params`
+  Grid grid;           // unset in a queued call
+  int prefetch_tiles;  // these two as in `Params`
   int loader_warps;
   i64 fold_floats;  // of workspace, for sums over segments that have no room in shared memory. The SMs don't change it.
   runtime::LaunchShape launch;
 };
 
-/// `reads_once`: few blocks read each key, or the host can't tell.
+/// `reads_once` says that few blocks read each key, or that the host can't tell.
 Config config_for(const Problem& problem, const Route& route, const Architecture& arch, bool reads_once);
 /// Whether the registers allow a third consumer warpgroup.
 bool has_room_for_three(const Config& config);

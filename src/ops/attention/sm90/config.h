@@ -5,10 +5,10 @@
 
 namespace samebits::ops::attention::sm90 {
 
-/// Offsets. Q comes first.
+/// Offsets in shared memory. Q comes first.
 struct SharedLayout {
   int warps;  // each consumer warp's own
-  int inbox;
+  int raw;
   int k;
   int v;
   int mailbox;
@@ -16,9 +16,9 @@ struct SharedLayout {
   int q_barriers;
   int k_barriers;
   int v_barriers;
-  int inbox_barriers;
-  int scrub_barrier;
-  int ask_barrier;
+  int raw_barriers;
+  int masked_v_barrier;
+  int claim_barrier;
   int bytes;
 };
 
@@ -67,7 +67,7 @@ struct Config {
   SB_CONSTEVAL bool takes_queue() const { return consumers <= queue_consumers && !transposes_v(); }
 
   SB_CONSTEVAL bool converts_v() const { return paged && is_fp8(v); }
-  /// The producer's warps beside the dispatcher. Those that don't load convert.
+  /// The producer's warps beside the scheduler warp. Those that don't load convert.
   SB_CONSTEVAL int moving_warps() const { return converts_v() ? 3 : paged ? 2 : 1; }
 
   // A tile of K or V passes through shared memory in stages. A stage is all of a narrow tile, and 128 bytes of each of
@@ -89,17 +89,17 @@ struct Config {
   /// One warp's part of the output.
   SB_CONSTEVAL core::TileShape out_rows() const { return {out, core::warp_rows, v_dim}; }
 
-  /// A stage's worth of K and V as they lie in memory. If that must be converted, it lands in the inbox.
+  /// A stage's worth of K and V as they lie in memory. If that must be converted, it lands in the `raw` ring first.
   SB_CONSTEVAL core::TileShape stored_k() const { return {k, key_tile, k_columns()}; }
   SB_CONSTEVAL core::TileShape stored_v() const { return {v, key_tile, v_columns()}; }
-  SB_CONSTEVAL int inbox_stage_bytes() const { return key_tile * greater(k_columns(), v_columns()); }
-  SB_CONSTEVAL int inbox_stages() const {
-    return converts_v() ? (blocks_per_sm() == 2 ? 32 : 48) * 1024 / inbox_stage_bytes() : 0;
+  SB_CONSTEVAL int raw_stage_bytes() const { return key_tile * greater(k_columns(), v_columns()); }
+  SB_CONSTEVAL int raw_stages() const {
+    return converts_v() ? (blocks_per_sm() == 2 ? 32 : 48) * 1024 / raw_stage_bytes() : 0;
   }
   static constexpr int box_rows = 16;  // of the page loader's TMA boxes
 
-  /// A thread's sums over finished segments that have room in shared memory. The others live in the workspace, and so
-  /// in L2, which takes far longer. Whole tiles need stages for one tile each of K and V; decoding needs more.
+  /// How many of a thread's sums over finished segments have room in shared memory. The others live in the workspace,
+  /// and so in L2, which takes far longer. Whole tiles need stages for one tile each of K and V; decoding needs more.
   SB_CONSTEVAL int shared_sums() const {
     constexpr int least = 16;
     if (blocks_per_sm() == 2) return 2 * least;
@@ -119,7 +119,7 @@ struct Config {
 
   /// Each block that shares an SM costs it 1 KiB more.
   SB_CONSTEVAL int shared_budget() const { return 1024 * (shared_kib + 1) / blocks_per_sm() - 1024; }
-  /// The last KiB is for the mail and the barriers.
+  /// The last KiB is for the mailboxes and the barriers.
   SB_CONSTEVAL int usable_bytes() const { return shared_budget() - 1024; }
   // The stages take what the rest leaves.
   SB_CONSTEVAL int stage_room() const { return usable_bytes() - shared_with(0, 0).k; }
@@ -134,7 +134,7 @@ struct Config {
   SB_CONSTEVAL SharedLayout shared_with(int k_count, int v_count) const {
     Allocator shared(q_tile().bytes());
     return {.warps = shared.take(consumer_warps() * warp_bytes()),
-            .inbox = shared.take(inbox_stages() * inbox_stage_bytes()),
+            .raw = shared.take(raw_stages() * raw_stage_bytes()),
             .k = shared.take(k_count * k_stage().bytes()),
             .v = shared.take(v_count * v_stage().bytes()),
             .mailbox = shared.take(core::mailbox_bytes(sizeof(Work))),
@@ -142,9 +142,9 @@ struct Config {
             .q_barriers = shared.take(core::ring_barrier_bytes(1)),
             .k_barriers = shared.take(core::ring_barrier_bytes(k_count)),
             .v_barriers = shared.take(core::ring_barrier_bytes(v_count)),
-            .inbox_barriers = shared.take(core::ring_barrier_bytes(inbox_stages())),
-            .scrub_barrier = shared.take(8),
-            .ask_barrier = shared.take(8),
+            .raw_barriers = shared.take(core::ring_barrier_bytes(raw_stages())),
+            .masked_v_barrier = shared.take(8),
+            .claim_barrier = shared.take(8),
             .bytes = shared.end()};
   }
 };

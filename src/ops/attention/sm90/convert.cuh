@@ -3,7 +3,7 @@
 
 #include "device/ptx/convert.cuh"
 #include "device/ptx/shared.cuh"
-#include "ops/attention/common/dispatch.cuh"
+#include "ops/attention/common/scheduler.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
 namespace samebits::ops::attention::sm90 {
@@ -30,8 +30,8 @@ SB_INLINE void widen_keys(u32 from, u32 to, int first_key) {
   }
 }
 
-/// Transposes 32 keys, into the order of transpose.cuh. A transposing load of 16-bit pairs gives lane 4g + c the
-/// columns 2g and 2g + 1 of keys 2c and 2c + 1. Two such words hold each column's keys 2c, 2c + 1, 2c + 8 and 2c + 9.
+/// Transposes 32 keys, into the order of transpose.cuh. `ldmatrix.trans` gives lane 4g + c the columns 2g and 2g + 1 of
+/// keys 2c and 2c + 1. Two such words hold each column's keys 2c, 2c + 1, 2c + 8 and 2c + 9.
 template <core::TileShape From, core::TileShape To>
 SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
   const u32 lane = core::lane_index();
@@ -58,7 +58,7 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
   }
 }
 
-/// One of the warps that empty the inbox. They share each stage's keys.
+/// One of the warps that empty the `raw` ring. They share each stage's keys.
 template <Config C>
 class Converter {
  public:
@@ -83,15 +83,15 @@ class Converter {
 #pragma unroll 1
     for (int part = 0; part < parts; ++part, ring.advance()) {
       ring.wait_until_empty();
-      rings_.inbox.wait_until_full();
+      rings_.raw.wait_until_full();
 #pragma unroll 1
       for (int key = warp_ * core::warp_threads; key < key_tile; key += warps_ * core::warp_threads) {
-        if constexpr (C.widens()) widen_keys<From, To>(rings_.inbox.address(), ring.address(), key);
-        if constexpr (!C.widens()) transpose_keys<From, To>(rings_.inbox.address(), ring.address(), key);
+        if constexpr (C.widens()) widen_keys<From, To>(rings_.raw.address(), ring.address(), key);
+        if constexpr (!C.widens()) transpose_keys<From, To>(rings_.raw.address(), ring.address(), key);
       }
       ptx::fence_async_proxy();
       ring.publish();
-      rings_.inbox.release_and_advance();
+      rings_.raw.release_and_advance();
     }
   }
 

@@ -1,5 +1,4 @@
-// Where a warp's folded sums go: to its rows of the output, the LSE and amax, or, as one piece of several, to their
-// slots.
+// The epilogue writes a warp's rows of the output, the LSE and amax, or under split-KV their partial results.
 #pragma once
 
 #include "device/core/store.cuh"
@@ -46,13 +45,13 @@ SB_INLINE void write_results(const Params& p, float (&values)[C.v_dim / 2], cons
 }
 
 template <Config C>
-SB_INLINE void write_pieces(const Params& p, const float (&values)[C.v_dim / 2], const RowTotals (&totals)[2],
+SB_INLINE void write_splits(const Params& p, const float (&values)[C.v_dim / 2], const RowTotals (&totals)[2],
                             const Work& work, const Rows& rows) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (!rows.within(work.sequence.queries, half)) continue;
     const int row = (rows.token[half] - work.sequence.rows.begin) * p.heads.count + rows.head[half];
-    float* slot = p.slots[work.first_slot + row * work.pieces];
+    float* slot = p.slots[work.first_slot + row * work.splits];
 #pragma unroll
     for (int j = 0; j < C.v_dim / 8; ++j) {
       reinterpret_cast<float2*>(slot)[4 * j + core::lane_index() % 4] = {values[4 * j + 2 * half],

@@ -6,8 +6,8 @@
 
 namespace samebits::ops::attention::sm90 {
 
-/// Readies a thread's scores for the softmax: caps them, and hides keys. Only edge tiles pay for the mask: the others
-/// hide nothing from the whole warp.
+/// Applies the softcap and the mask to a thread's scores. Only edge tiles pay for the mask: the others hide nothing
+/// from the whole warp.
 template <Config C>
 class Logits {
  public:
@@ -26,21 +26,21 @@ class Logits {
     if constexpr (!C.head_scales) scale_ = __shfl_sync(core::all_lanes, scale_, 0);
     const Range all = work.sequence.visible_to_all(rows.warp_tokens);
     if (intersect(rows.warp_tokens, work.sequence.queries).empty()) {
-      clear_tiles_ = work.tiles;
+      unmasked_tiles_ = work.tiles;
     } else if (!all.empty() && !signed_) {
-      clear_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
+      unmasked_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
     }
   }
 
-  /// What turns a readied score into a logit in base 2. It is positive.
+  /// What turns a capped and masked score into a logit in base 2. It is positive.
   [[nodiscard]] SB_INLINE float scale() const { return scale_; }
 
-  SB_INLINE void ready(Scores& scores, int tile) const {
+  SB_INLINE void cap_and_mask(Scores& scores, int tile) const {
     if constexpr (C.softcap) {
 #pragma unroll
       for (float& score : scores) score = ptx::tanh(score * before_cap_);
     }
-    if (clear_tiles_.contains(tile)) return;
+    if (unmasked_tiles_.contains(tile)) return;
     const Rows rows(work_, warp_);
     if (signed_) {
       const float scale = natural_scale(rows);
@@ -83,7 +83,7 @@ class Logits {
   float before_cap_ = 0;
   bool signed_ = false;
   float scale_;
-  Range clear_tiles_;
+  Range unmasked_tiles_;
 };
 
 }  // namespace samebits::ops::attention::sm90

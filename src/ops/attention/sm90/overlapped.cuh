@@ -1,5 +1,5 @@
-// A walk over an item's tiles that issues the next tile's scores together with the last tile's product with V, so that
-// the tensor cores get both in one turn. It is for narrow 16-bit heads.
+// The main loop with intra-warpgroup overlap: it issues the next tile's scores together with the last tile's product
+// with V, so that the tensor cores get both in one turn. It is for narrow 16-bit heads.
 #pragma once
 
 #include "ops/attention/common/softmax.cuh"
@@ -10,13 +10,13 @@
 namespace samebits::ops::attention::sm90 {
 
 template <Config C>
-class OverlappedWalk {
+class OverlappedMainloop {
  public:
   using Values = float[C.v_dim / 2];
 
-  SB_INLINE OverlappedWalk(Rings<C>& rings, const Turns<C.consumers>& turns, int warp, const Fold<C>& fold,
-                           Values& values)
-      : rings_(rings), turns_(turns), warp_(warp), fold_(fold), values_(values) {}
+  SB_INLINE OverlappedMainloop(Rings<C>& rings, const PingPong<C.consumers>& ping_pong, int warp, const Fold<C>& fold,
+                               Values& values)
+      : rings_(rings), ping_pong_(ping_pong), warp_(warp), fold_(fold), values_(values) {}
 
   /// Leaves the rows' sums of weighted values in `values`, which starts as zeros.
   SB_INLINE void run(const Params& p, const Work& work, Range tiles, RowTotals (&totals)[2]) {
@@ -24,13 +24,13 @@ class OverlappedWalk {
     rings_.q.wait_until_full();
     if constexpr (C.holds_q()) rings_.read_queries(queries_, warp_);
     issue_scores(first);
-    turns_.pass();
+    ping_pong_.pass_turn();
     const Logits<C> logits(p, work, warp_);
     Softmax<C.p()> softmax(logits.scale());
     core::wait_for_staging();  // the last item's output leaves the fold's memory
     receive_scores<0>(first, tiles.size() == 1);
     if constexpr (C.holds_q()) rings_.q.release(0);
-    logits.ready(first, tiles.end - 1);
+    logits.cap_and_mask(first, tiles.end - 1);
     softmax.raise(first);
     softmax.weigh(first, weights_);
 
@@ -39,9 +39,9 @@ class OverlappedWalk {
       Scores scores;
       issue_scores(scores);
       issue_values(softmax);
-      turns_.pass();
+      ping_pong_.pass_turn();
       receive_scores<1>(scores, tile == tiles.begin);
-      logits.ready(scores, tile);
+      logits.cap_and_mask(scores, tile);
       receive_values();
       weigh(softmax, scores, tile);
     }
@@ -55,7 +55,7 @@ class OverlappedWalk {
  private:
   SB_INLINE void issue_scores(Scores& scores) const {
     rings_.wait_for_k();
-    turns_.take();
+    ping_pong_.wait_turn();
     if constexpr (C.holds_q()) rings_.multiply_keys(scores, queries_);
     if constexpr (!C.holds_q()) rings_.multiply_keys(scores, warp_ / core::warpgroup_warps, 0);
   }
@@ -91,7 +91,7 @@ class OverlappedWalk {
     rings_.wait_for_v();
     if (raised_) {
 #pragma unroll
-      for (int i = 0; i < C.v_dim / 2; ++i) values_[i] *= softmax.shrink[half_of(i)];
+      for (int i = 0; i < C.v_dim / 2; ++i) values_[i] *= softmax.rescale[half_of(i)];
     }
     if (fold_due_) {
       RowTotals totals[2];
@@ -109,7 +109,7 @@ class OverlappedWalk {
   }
 
   Rings<C>& rings_;
-  const Turns<C.consumers>& turns_;
+  const PingPong<C.consumers>& ping_pong_;
   int warp_;
   Fold<C> fold_;
   typename Rings<C>::Queries queries_;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "device/ptx/copy.cuh"
-#include "ops/attention/common/dispatch.cuh"
+#include "ops/attention/common/scheduler.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
 namespace samebits::ops::attention::sm90 {
@@ -29,13 +29,13 @@ class PageLoader {
       policy_ = ptx::l2_policy(alone);
       const auto load_k = [&](int tile) {
         if (!loads_k) return;
-        ask_for_work<C>(rings_.ask_barrier, work.tiles, tile);
-        if constexpr (C.widens()) load<false>(rings_.inbox, tile);
+        allow_next_claim<C>(rings_.claim_barrier, work.tiles, tile);
+        if constexpr (C.widens()) load<false>(rings_.raw, tile);
         if constexpr (!C.widens()) load<false>(rings_.k, tile);
       };
       const auto load_v = [&](int tile) {
         if (!loads_v) return;
-        if constexpr (C.converts_v()) load<true>(rings_.inbox, tile);
+        if constexpr (C.converts_v()) load<true>(rings_.raw, tile);
         if constexpr (!C.converts_v()) load<true>(rings_.v, tile);
       };
       for_each_tile<C>(work.tiles, load_k, load_v);
@@ -56,14 +56,14 @@ class PageLoader {
     constexpr int parts = IsV ? C.v_parts() : C.k_parts();
     const View4& view = IsV ? p_.v_view : p_.k_view;
     const int first = tile * key_tile + core::lane_index() / lanes_per_box * C.box_rows;
-    const Slot mine = find(first);
+    const CacheSlot mine = find(first);
     const bool whole = live_.contains(Range{first, first + C.box_rows}) && mine.page >= 0 &&
                        mine.row + C.box_rows <= static_cast<int>(view.shape[1]);
     const auto slot_of = [&](int box) {
-      return Slot{__shfl_sync(core::all_lanes, mine.page, box * lanes_per_box),
-                  __shfl_sync(core::all_lanes, mine.row, box * lanes_per_box)};
+      return CacheSlot{__shfl_sync(core::all_lanes, mine.page, box * lanes_per_box),
+                       __shfl_sync(core::all_lanes, mine.row, box * lanes_per_box)};
     };
-    const auto load_box = [&](int box, Slot slot, int part) {
+    const auto load_box = [&](int box, CacheSlot slot, int part) {
       core::SharedTile<shape>{ring.address()}
           .from_row(box * C.box_rows)
           .load_box(IsV ? p_.v : p_.k, {slot.page, slot.row, kv_head_, part * shape.columns}, ring.full_barrier(),
@@ -71,7 +71,7 @@ class PageLoader {
     };
 
     if (__all_sync(core::all_lanes, whole)) {
-      Slot slots[boxes];
+      CacheSlot slots[boxes];
 #pragma unroll
       for (int box = 0; box < boxes; ++box) slots[box] = slot_of(box);
 #pragma unroll 1
@@ -96,7 +96,7 @@ class PageLoader {
       if (ptx::elect_one())
         ptx::mbarrier_arrive_expect_tx(ring.full_barrier(), __popc(whole_boxes) * (shape.bytes() / boxes));
       for_each_bit(whole_boxes, [&](int box) {
-        const Slot slot = slot_of(box);
+        const CacheSlot slot = slot_of(box);
         if (ptx::elect_one()) load_box(box, slot, part);
       });
     }
@@ -109,14 +109,14 @@ class PageLoader {
   }
 
   /// A tile has a live key. Looking that one up in place of a dead one keeps the look-ups free of branches.
-  [[nodiscard]] SB_INLINE Slot find(int position) const {
+  [[nodiscard]] SB_INLINE CacheSlot find(int position) const {
     return p_.pages.find(kv_batch_, clamped(position, live_.begin, live_.end - 1) + key_row_);
   }
 
   /// Finds every fourth row from `first` on. Null stands for zeros: a row that no query sees may hold NaN, which its
   /// weight of 0 would not remove.
   SB_INLINE void find_rows(const View4& view, int first, RowAddresses& rows) const {
-    Slot slots[rows_per_lane];
+    CacheSlot slots[rows_per_lane];
     const auto find_each = [&] {
 #pragma unroll
       for (int i = 0; i < rows_per_lane; ++i) slots[i] = find(first + i * lanes_per_box);
@@ -175,7 +175,7 @@ class PageLoader {
   const Params& p_;
   Rings<C> rings_;
 
-  // The item's.
+  // These describe the current item.
   Range live_;  // the keys that any query of the sequence sees
   int kv_batch_ = 0;
   int kv_head_ = 0;

@@ -25,7 +25,7 @@ void map_inputs(Params& params, const Problem& problem, const Route& route, cons
   if (!has_keys(problem)) return;
 
   const int slices = config.paged ? key_tile / Config::box_rows : tactic.launch.cluster;
-  params.early_tiles = tactic.early_tiles;
+  params.prefetch_tiles = tactic.prefetch_tiles;
   params.k_view = repack::addressable(problem.k, plan);
   params.k = token_map(plan, params.k_view, config.stored_k(), 1, slices);
   if (config.transposes_v()) return plan_transpose(params, problem, config, plan);

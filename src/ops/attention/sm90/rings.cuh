@@ -1,4 +1,4 @@
-// What the warps of Hopper's attention kernel pass each other: work, Q, the stages of K and V, and turns.
+// What the warps of Hopper's attention kernel pass each other: work, Q, the stages of K and V, and ping-pong turns.
 #pragma once
 
 #include "device/core/mailbox.cuh"
@@ -11,12 +11,12 @@ namespace samebits::ops::attention::sm90 {
 template <Config C>
 struct Rings {
   core::Mailbox<Work> work;
-  core::Mailbox<Work, 1> guess;  // at the first item
+  core::Mailbox<Work, 1> guess;  // a guess at the first item, made before `pdl_wait`
   core::Ring<1, C.q_tile().bytes(), false> q;
   core::Ring<C.k_stages(), C.k_stage().bytes(), !C.paged> k;
   core::Ring<C.v_stages(), C.v_stage().bytes(), !C.paged> v;
-  core::Ring<C.inbox_stages(), C.inbox_stage_bytes(), false> inbox;
-  u32 ask_barrier;
+  core::Ring<C.raw_stages(), C.raw_stage_bytes(), false> raw;
+  u32 claim_barrier;
 
   SB_INLINE explicit Rings(u32 shared)
       : work(shared + C.shared().mailbox),
@@ -24,8 +24,8 @@ struct Rings {
         q(shared, shared + C.shared().q_barriers),
         k(shared + C.shared().k, shared + C.shared().k_barriers),
         v(shared + C.shared().v, shared + C.shared().v_barriers),
-        inbox(shared + C.shared().inbox, shared + C.shared().inbox_barriers),
-        ask_barrier(shared + C.shared().ask_barrier) {}
+        raw(shared + C.shared().raw, shared + C.shared().raw_barriers),
+        claim_barrier(shared + C.shared().claim_barrier) {}
 
   SB_INLINE void init(int converter_warps) const {
     work.init(C.consumer_warps() + C.moving_warps());
@@ -33,8 +33,8 @@ struct Rings {
     q.init(C.consumer_warps());
     k.init(C.consumer_warps(), C.widens() ? converter_warps : 1);
     v.init(C.consumer_warps(), C.converts_v() ? converter_warps : 1);
-    inbox.init(converter_warps);
-    ptx::mbarrier_init(ask_barrier, 1);
+    raw.init(converter_warps);
+    ptx::mbarrier_init(claim_barrier, 1);
   }
 
   [[nodiscard]] SB_INLINE core::SharedTile<C.q_tile()> q_tile() const { return {q.address()}; }
@@ -104,25 +104,25 @@ struct Rings {
   }
 };
 
-/// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has
-/// the tensor cores. Warpgroup w waits at named barrier 1 + w.
+/// FlashAttention-3's ping-pong: the consumer warpgroups take one turn each for every tile, so that one has the
+/// exponential unit while another has the tensor cores. Warpgroup w waits at named barrier 1 + w.
 template <int Consumers>
-class Turns {
+class PingPong {
  public:
-  SB_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == Consumers - 1) pass();
+  SB_INLINE explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == Consumers - 1) pass_turn();
   }
   /// ptxas moves arithmetic across a barrier at will. To keep some before it, pass the bits of its result, whose sign
   /// must be clear: the barrier's number then depends on them.
-  SB_INLINE void take(u32 after = 0) const {
+  SB_INLINE void wait_turn(u32 after = 0) const {
     if constexpr (Consumers > 1) ptx::named_barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
   }
-  SB_INLINE void pass(u32 after = 0) const {
+  SB_INLINE void pass_turn(u32 after = 0) const {
     const int next = warpgroup_ == Consumers - 1 ? 0 : warpgroup_ + 1;
     if constexpr (Consumers > 1) ptx::named_barrier_arrive(1 + next + static_cast<int>(after >> 31), threads);
   }
-  SB_INLINE void end() const {
-    if (warpgroup_ == 0) take();
+  SB_INLINE void drain() const {
+    if (warpgroup_ == 0) wait_turn();
   }
 
  private:

@@ -1,5 +1,5 @@
-// A walk over an item's tiles that holds one product at a time: scores, then softmax, then the product with V. Another
-// warpgroup has the tensor cores during the softmax. It is for FP8 operands, and wide heads.
+// The main loop that holds one product at a time: scores, then softmax, then the product with V. Another warpgroup has
+// the tensor cores during the softmax. It is for FP8 operands, and wide heads.
 #pragma once
 
 #include "ops/attention/common/softmax.cuh"
@@ -10,12 +10,13 @@
 namespace samebits::ops::attention::sm90 {
 
 template <Config C>
-class SerialWalk {
+class SerialMainloop {
  public:
   using Values = float[C.v_dim / 2];
 
-  SB_INLINE SerialWalk(Rings<C>& rings, const Turns<C.consumers>& turns, int warp, const Fold<C>& fold, Values& values)
-      : rings_(rings), turns_(turns), warp_(warp), fold_(fold), values_(values) {}
+  SB_INLINE SerialMainloop(Rings<C>& rings, const PingPong<C.consumers>& ping_pong, int warp, const Fold<C>& fold,
+                           Values& values)
+      : rings_(rings), ping_pong_(ping_pong), warp_(warp), fold_(fold), values_(values) {}
 
   /// Leaves the rows' sums of weighted values in `values`, which starts as zeros.
   SB_INLINE void run(const Params& p, const Work& work, Range tiles, RowTotals (&totals)[2]) {
@@ -56,16 +57,17 @@ class SerialWalk {
     rings_.q.release(0, ends_item);
 
     Weights<C.p()> weights;
-    logits.ready(scores, tile);
-    if constexpr (!passes_early) turns_.take();
+    logits.cap_and_mask(scores, tile);
+    if constexpr (!passes_early) ping_pong_.wait_turn();
     softmax_.raise(scores);
-    if constexpr (passes_early) turns_.take(__float_as_uint(softmax_.shrink[0]) | __float_as_uint(softmax_.shrink[1]));
+    if constexpr (passes_early)
+      ping_pong_.wait_turn(__float_as_uint(softmax_.rescale[0]) | __float_as_uint(softmax_.rescale[1]));
     softmax_.weigh(scores, weights);
     if constexpr (passes_early) {
       u32 most = 0;
 #pragma unroll
       for (int i = 0; i < 3 * weights.steps; ++i) most |= weights.words[i / 4][i % 4];
-      turns_.pass(most);
+      ping_pong_.pass_turn(most);
     }
 
     if constexpr (C.fp8()) promote_values(weights);
@@ -97,18 +99,18 @@ class SerialWalk {
     ptx::fence_operands(scores);
   }
 
-  /// 16-bit: the tensor core's accumulator carries the segment's sums. `shrink` is 1 unless the reference moved.
+  /// In 16 bits the tensor core's accumulator carries the segment's sums. `rescale` is 1 unless the reference moved.
   SB_INLINE void accumulate_values(const Weights<C.p()>& weights, bool starts_segment) {
-    if (!starts_segment && __any_sync(core::all_lanes, softmax_.shrink[0] != 1.0F || softmax_.shrink[1] != 1.0F)) {
+    if (!starts_segment && __any_sync(core::all_lanes, softmax_.rescale[0] != 1.0F || softmax_.rescale[1] != 1.0F)) {
 #pragma unroll
-      for (int i = 0; i < C.v_dim / 2; ++i) values_[i] *= softmax_.shrink[half_of(i)];
+      for (int i = 0; i < C.v_dim / 2; ++i) values_[i] *= softmax_.rescale[half_of(i)];
     }
     ptx::fence_operands(values_);
     for_each_part<C.v_parts()>(rings_.v, [&](int part) {
       rings_.wait_for_v();
       rings_.multiply_values(reinterpret_cast<float (&)[part_sums]>(values_[part * part_sums]), weights.words,
                              !starts_segment);
-      if (part == 0) turns_.pass();
+      if (part == 0) ping_pong_.pass_turn();
     });
     ptx::fence_operands(values_);
   }
@@ -128,15 +130,14 @@ class SerialWalk {
       if constexpr (two_chunks && !pipelined) add_chunk<0>(first, part * part_sums, stage);
       if (part > 0) add_chunk<pipelined ? 1 : 0>(last, part * part_sums - chunk_sums, stage);
       rings_.multiply_values(last, weights.words, false, 2 * (part_sums - chunk_sums));
-      if (part == 0 && !passes_early) turns_.pass();
+      if (part == 0 && !passes_early) ping_pong_.pass_turn();
       stage = rings_.v.stage();
       if constexpr (two_chunks && pipelined) add_chunk<1>(first, part * part_sums, stage);
     }
     add_chunk<0>(last, C.v_dim / 2 - chunk_sums, stage);
   }
 
-  /// Adds sums to the values from `index` on. `Pending` products were issued after them. A stage's last chunk releases
-  /// it.
+  /// Adds sums to the values from `index` on, with `Pending` later products in flight. The last chunk frees a stage.
   template <int Pending, int Count>
   SB_INLINE void add_chunk(float (&sums)[Count], int index, int stage) {
     ptx::wgmma_wait<Pending>();
@@ -144,19 +145,19 @@ class SerialWalk {
     if constexpr (Count > chunk_sums) rings_.v.release(stage);
 #pragma unroll
     for (int i = 0; i < chunk_sums; ++i) {
-      values_[index + i] = __fmaf_rn(values_[index + i], softmax_.shrink[half_of(i)], sums[i]);
+      values_[index + i] = __fmaf_rn(values_[index + i], softmax_.rescale[half_of(i)], sums[i]);
     }
     if constexpr (Count > chunk_sums) {
 #pragma unroll
       for (int half = 0; half < 2 && index < part_sums; ++half) {
-        rounded_[half] = __fmaf_rn(rounded_[half], softmax_.shrink[half], sums[chunk_sums + 2 * half]);
+        rounded_[half] = __fmaf_rn(rounded_[half], softmax_.rescale[half], sums[chunk_sums + 2 * half]);
       }
     }
     ptx::fence_operands(values_);
   }
 
   Rings<C>& rings_;
-  const Turns<C.consumers>& turns_;
+  const PingPong<C.consumers>& ping_pong_;
   int warp_;
   Softmax<C.p()> softmax_{1};
   Fold<C> fold_;

@@ -11,7 +11,7 @@
 namespace samebits::ops::conv {
 
 template <Config C>
-struct Sm90 {
+struct Convolver {
   static constexpr int channels = C.channels();
   static constexpr int size = size_of(C.x);
   static constexpr int batch = C.batch();
@@ -21,10 +21,10 @@ struct Sm90 {
   using History = Run[C.history];
 
   const Params& p;
-  recurrent::Tile tile;
+  recurrent::TokenTile tile;
   int channel;
 
-  /// Of the tile's first token.
+  /// The address of the tile's first token.
   [[nodiscard]] SB_INLINE u8* start_of(const View4& view) const {
     return recurrent::at(view, tile.span.batch, tile.span.first + tile.start, channel, size);
   }
@@ -171,18 +171,18 @@ template <Config C>
 __global__ void __launch_bounds__(threads, C.blocks_per_sm()) causal_conv1d(const __grid_constant__ Params p) {
   constexpr int block_channels = threads * C.channels();
   const int channels = static_cast<int>(p.x.shape[2]);
-  const auto body_of = [&](u32 item, int first_channel) -> Sm90<C> {
+  const auto body_of = [&](u32 item, int first_channel) -> Convolver<C> {
     return {p, recurrent::find_tile(p.sequences, p.slices.quotient(static_cast<int>(item)), tile_tokens),
             p.slices.remainder(static_cast<int>(item)) * block_channels + first_channel};
   };
   // A brief block loads once and ends, so each prefetches for a later one, and the first ones for themselves while the
-  // prior kernel drains. That may still be writing the indices, but a wrong one only wastes the prefetch.
+  // previous kernel drains. That may still be writing the indices, but a wrong one only wastes the prefetch.
   if (C.brief && core::warp_index() == 2 && blockIdx.x < p.resident) body_of(blockIdx.x, 0).prefetch();
   ptx::pdl_wait_and_launch_dependents();
   for (u32 item = blockIdx.x; item < p.items; item += gridDim.x) {
     if (C.brief && core::warp_index() == 1 && item + p.resident / 2 < p.items)
       body_of(item + p.resident / 2, 0).prefetch();
-    const Sm90<C> body = body_of(item, static_cast<int>(threadIdx.x) * C.channels());
+    const Convolver<C> body = body_of(item, static_cast<int>(threadIdx.x) * C.channels());
     if (body.tile.length == 0 || body.channel >= channels) continue;
     body.tile.span.padding() ? body.write_zeros() : body.convolve();
   }

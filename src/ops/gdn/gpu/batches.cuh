@@ -104,7 +104,8 @@ struct Batches {
 
   static SB_INLINE Token* at(int start) {
     extern __shared__ float4 token_memory[];
-    return reinterpret_cast<Token*>(token_memory) + (C.served() ? start / C.batch_tokens() % 2 * C.served_places() : 0);
+    return reinterpret_cast<Token*>(token_memory) +
+           (C.has_producer() ? start / C.batch_tokens() % 2 * C.buffer_places() : 0);
   }
 
   // In a pass, 8 lanes take a token's k and 8 its q. A warp stays whole, for its shuffles, and repeats the span's last

@@ -10,7 +10,7 @@ namespace samebits::ops::gdn {
 /// How `gdn_decode` shares out a head's state. The bits are the same. A K of 256 halves the rows.
 enum class Split : u8 {
   steps,   // 64 rows to a block: for a few tokens
-  narrow,  // 32 rows, and a second warpgroup that serves tokens to the first: for one prompt to fill the GPU
+  narrow,  // 32 rows, and a producer warpgroup that prepares their tokens: for one prompt to fill the GPU
   wide,    // 128 rows, which share the cost of each token: for many prompts
 };
 
@@ -24,7 +24,7 @@ struct DecodeConfig {
 
   SB_KERNEL(gdn::gdn_decode, "ops/gdn/gpu/decode.cuh", input, state, snapshots, split, key_dim);
 
-  static constexpr int teams = core::warpgroup_threads / strands;              // each shares some rows
+  static constexpr int teams = core::warpgroup_threads / strands;  // a team is the 8 lanes that share some rows
   static constexpr int pass_tokens = core::warpgroup_threads / (2 * strands);  // prepared at once
 
   SB_CONSTEVAL int by_split(int steps, int narrow, int wide) const {
@@ -38,24 +38,24 @@ struct DecodeConfig {
   SB_CONSTEVAL int team_rows() const { return by_split(4, 2, 8) / (key_dim > 128 ? 2 : 1); }
   SB_CONSTEVAL int rows() const { return teams * team_rows(); }
 
-  /// Each strand holds its team's rows in an order of its own. A sum over the strands then takes fewer shuffles, but
-  /// the state's loads no longer take whole lines.
+  /// Each strand holds its team's rows in an order of its own. A sum over the strands is then a reduce-scatter, with
+  /// fewer shuffles, but the state's loads no longer take whole lines.
   SB_CONSTEVAL bool scattered() const { return split == Split::wide; }
 
-  SB_CONSTEVAL bool served() const { return split == Split::narrow; }
-  SB_CONSTEVAL int threads() const { return (served() ? 2 : 1) * core::warpgroup_threads; }
-  /// As many as leave enough registers.
+  SB_CONSTEVAL bool has_producer() const { return split == Split::narrow; }
+  SB_CONSTEVAL int threads() const { return (has_producer() ? 2 : 1) * core::warpgroup_threads; }
+  /// As many blocks as leave enough registers.
   SB_CONSTEVAL int blocks_per_sm() const { return by_split(key_dim > 128 || snapshots ? 3 : 4, 1, 2); }
   SB_CONSTEVAL int passes() const { return by_split(1, 4, 2); }
   SB_CONSTEVAL int batch_tokens() const { return passes() * pass_tokens; }
-  /// Of each of the two batches that are served in turn. The last is only read, ahead of a token that never comes.
-  SB_CONSTEVAL int served_places() const { return batch_tokens() + 1; }
+  /// The places in each of the producer's two buffers. The last is only read, ahead of a token that never comes.
+  SB_CONSTEVAL int buffer_places() const { return batch_tokens() + 1; }
 
-  /// Between two strands' sums. The gap keeps their stores in different banks.
+  /// The distance between two strands' sums. The gap keeps their stores in different banks.
   SB_CONSTEVAL int sums_pitch() const { return rows() + greater(4, 2 * team_rows()); }
   SB_CONSTEVAL int token_bytes() const { return 4 * (2 * key_dim + rows() + strands * sums_pitch() + 4); }
   SB_CONSTEVAL int shared_bytes(int tokens) const {
-    return by_split(lesser(round_up(tokens, 2), batch_tokens()), 2 * served_places(), batch_tokens()) * token_bytes();
+    return by_split(lesser(round_up(tokens, 2), batch_tokens()), 2 * buffer_places(), batch_tokens()) * token_bytes();
   }
 };
 
@@ -74,7 +74,7 @@ struct DecodeParams {
   core::Divisor ratio;
   u32 resident = 0;     // blocks that run at once
   u32 lead = 0;         // how many items ahead a block prefetches
-  int long_tokens = 0;  // or more make a span a long one
+  int long_tokens = 0;  // a span is long from this many tokens on
   Spans spans = Spans::all;
   bool aligned = false;  // every row of q, k, v and the output starts on a multiple of 16 bytes
 };

@@ -29,7 +29,7 @@ struct Decode {
   Batches<C> batches;
 
   // The two lanes of a pair read the same k and q, which halves the time that shared memory takes for them.
-  static constexpr int strand_lanes = 2;  // from one to the next
+  static constexpr int strand_lanes = 2;  // from one strand to the next
   static SB_INLINE int thread() { return Batches<C>::thread(); }
   static SB_INLINE int strand() { return thread() / strand_lanes % strands; }
   static SB_INLINE int team() { return thread() / (strand_lanes * strands) * strand_lanes + thread() % strand_lanes; }
@@ -54,7 +54,7 @@ struct Decode {
     }
   };
 
-  /// To the state's type, which a token's output doesn't wait for.
+  /// Rounds to the state's type. A token's output doesn't wait for that.
   static SB_INLINE void round(State& to, const State& from) {
     const auto rounded = [](float x) {
       return C.state == DType::f32 ? x : float_of(ptx::pack_pair<DType::bf16>(0, x));
@@ -111,7 +111,7 @@ struct Decode {
     if (C.snapshots && token.snapshot != nullptr) store(state, token.snapshot, p.operands.sequences.snapshots);
   }
 
-  SB_INLINE void advance_in_turn(State& state, Token* batch, int start, int count) const {
+  SB_INLINE void advance_serial(State& state, Token* batch, int start, int count) const {
 #pragma unroll 1
     for (Token* token = batch; token != batch + count; ++token) {
       const Step step = Step::of(*token);
@@ -153,8 +153,8 @@ struct Decode {
   SB_INLINE void advance(State& state, int start) const {
     const recurrent::Sequences& sequences = p.operands.sequences;
     const int count = lesser(batches.span.length - start, C.batch_tokens());
-    if constexpr (C.served()) advance_overlapped(state, batches.at(start), count);
-    if constexpr (!C.served()) advance_in_turn(state, batches.at(start), start, count);
+    if constexpr (C.has_producer()) advance_overlapped(state, batches.at(start), count);
+    if constexpr (!C.has_producer()) advance_serial(state, batches.at(start), start, count);
     if (start + count == batches.span.length && sequences.update_state) store(state, own_slot(), sequences.state);
   }
 
@@ -216,8 +216,7 @@ struct Decode {
     ptx::prefetch_to_l2(recurrent::at(o.v, span.batch, token, batches.head, 2) + i64{2} * batches.first_row);
   }
 
-  /// One warpgroup takes all three steps. Other blocks on the SM hide its loads, the first of which `meanwhile`
-  /// follows.
+  /// One warpgroup takes all three steps, and other blocks hide its loads. `meanwhile` runs after the first loads.
   SB_INLINE void run_alone(auto meanwhile) const {
     RawBatch batch;
     RawState raw;
@@ -257,7 +256,7 @@ struct Decode {
   }
 
   /// While the state moves through one batch, finishes the one before it, prepares the next, and loads a fourth.
-  SB_INLINE void serve_tokens() const {
+  SB_INLINE void produce_tokens() const {
     constexpr int size = C.batch_tokens();
     RawBatch batch;
     batches.load(batch, 0);
@@ -277,15 +276,16 @@ __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) gdn_decode(con
   const int warp = core::warp_index();
   const auto body_of = [&](u32 item) -> Decode<C> {
     const auto [rank, head, slice] = p.items.at(item);
-    const int index =
-        C.served() && p.spans == Spans::long_ones ? recurrent::find_long_span(sequences, rank, p.long_tokens) : rank;
+    const int index = C.has_producer() && p.spans == Spans::long_ones
+                          ? recurrent::find_long_span(sequences, rank, p.long_tokens)
+                          : rank;
     return {p,
             {p, index < 0 ? recurrent::Span() : sequences.span(index), static_cast<u32>(head),
              static_cast<u32>(slice * C.rows()), warp % core::warpgroup_warps}};
   };
   // A block's loads come in a burst, and it computes in between. To keep DRAM busy meanwhile, each block prefetches for
-  // a later one. The first ones do so for themselves while the prior kernel drains. That may still be writing the
-  // indices, but a wrong one only wastes the prefetch, and they are read again after the wait.
+  // a later one. The first ones do so for themselves while the previous kernel drains (PDL). That may still be writing
+  // the indices, but a wrong one only wastes the prefetch, and they are read again after the wait.
   constexpr bool prefetches = C.split == Split::steps;
   if (prefetches && warp == 2 && blockIdx.x < p.resident) body_of(blockIdx.x).prefetch();
   ptx::pdl_wait_and_launch_dependents();
@@ -295,8 +295,8 @@ __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) gdn_decode(con
     if (span.length == 0 || (p.spans == Spans::short_ones && span.length >= p.long_tokens)) continue;
     if (span.padding()) {
       if (warp < core::warpgroup_warps) body.batches.write_zeros();
-    } else if constexpr (C.served()) {
-      warp < core::warpgroup_warps ? body.serve_tokens() : body.carry_state();
+    } else if constexpr (C.has_producer()) {
+      warp < core::warpgroup_warps ? body.produce_tokens() : body.carry_state();
     } else {
       body.run_alone([&] {
         if (prefetches && warp == 0 && item + p.lead < p.items.count) body_of(item + p.lead).prefetch();

@@ -16,7 +16,7 @@ DecodeConfig decode_config(const Operands& o, Split split) {
 /// The rows of a wide block may be more than a head has.
 bool fits(const Operands& o, Split split) { return o.value_dim() % decode_config(o, split).rows() == 0; }
 
-/// Of one sequence.
+/// The blocks that one sequence takes.
 i64 decode_blocks(const Operands& o, Split split) {
   return i64{o.heads()} * (o.value_dim() / decode_config(o, split).rows());
 }

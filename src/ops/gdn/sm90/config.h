@@ -7,8 +7,8 @@
 
 namespace samebits::ops::gdn::sm90 {
 
-/// What the first kernel of a prefill leaves the second, for one chunk and value head: two lower triangles, and
-/// factors. G is the running sum of the log decay, and each factor includes the inverse norm of its token's k or q.
+/// What `gdn_solve` leaves for `gdn_sweep`, for one chunk and value head: two lower triangles, and factors. G is the
+/// running sum of the log decay, and each factor includes the inverse norm of its token's k or q.
 ///
 /// The triangles lie as the tensor core reads them without a swizzle: in steps of 16 columns, and within a step each 8
 /// rows have two quarters of 8 × 8 of one triangle, and then of the other. In the workspace a step starts at the
@@ -26,7 +26,7 @@ struct Record {
   static constexpr int decay = 3 * factor_bytes;              // exp(G64), repeated to the end of a line
   static constexpr int progress = decay + quarter_bytes - 4;  // but for this word, which holds a `Progress`
 
-  // Of a block of 16 × 16.
+  // The offset of a block of 16 × 16: in shared memory, and in the workspace.
   static constexpr int whole_offset(int row, int column) { return (column * chunk_steps + row) * 2 * row_pitch; }
   static constexpr int packed_offset(int row, int column) {
     return whole_offset(row - column * (column + 1) / 2, column);
@@ -48,8 +48,8 @@ struct SolveConfig {
 
   SB_KERNEL(gdn::sm90::gdn_solve, "ops/gdn/sm90/solve.cuh", input, key_steps);
 
-  static constexpr int heads = 4;   // of a team at most, with a warp each
-  static constexpr int warps = 12;  // of an SM, for their registers
+  static constexpr int heads = 4;   // the most that a team has, with a warp each
+  static constexpr int warps = 12;  // the most that an SM has registers for
   static constexpr int warp_bytes = 4 * Record::factor_bytes;
 
   SB_CONSTEVAL core::TileShape key_tile() const { return {input, chunk_tokens, 16 * key_steps}; }

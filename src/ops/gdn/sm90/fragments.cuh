@@ -7,7 +7,7 @@
 
 namespace samebits::ops::gdn::sm90 {
 
-/// Of sum `i`, in the `block`-th 16 rows.
+/// The row and the column of sum `i`, in the `block`-th 16 rows.
 SB_INLINE int row_of(int block, int i) { return block * core::warp_rows + core::lane_index() / 4 + i / 2 % 2 * 8; }
 SB_INLINE int column_of(int i) { return i / 4 * 8 + core::lane_index() % 4 * 2 + i % 2; }
 

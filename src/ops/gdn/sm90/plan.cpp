@@ -47,8 +47,7 @@ void plan_prefill(const Problem& problem, Plan& plan) {
                .shared_bytes = teams * solve.shared().bytes},
               params);
 
-  // Blocks that stay load their next item while they finish the last. Items of unequal lengths are better dealt out by
-  // the hardware.
+  // Persistent blocks load their next item while they finish the last, but the hardware balances unequal ones better.
   params.items = Items::of(sequences.spans(), o.heads(), o.value_dim() / SweepConfig::rows);
   plan.launch(sweep,
               {.blocks = plan.blocks(sequences.packed ? params.items.count : lesser<i64>(params.items.count, sms)),

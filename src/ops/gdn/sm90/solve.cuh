@@ -1,9 +1,9 @@
 // The half of a prefill that needs no state, and so spreads over every chunk of every sequence at once.
 //
-// Within a chunk the corrections U satisfy (I + L) U = diag(beta) R, where Lij = beta_i · exp(Gi − Gj) · ki·kj for
-// j < i. One warp inverts I + L for one value head, and writes a `Record`. It works down the triangle in blocks of
-// 16 × 16, all in registers, so it waits for no other warp. The tensor cores get q and k as they are, and the norms go
-// into FP32 factors.
+// Within a chunk the corrections U satisfy (I + L) U = diag(beta) R, where Lij = beta_i · exp(Gi − Gj) · ki·kj for j <
+// i. One warp inverts I + L for one value head (the UT transform), and writes a `Record`. It works down the triangle in
+// blocks of 16 × 16, all in registers, so it waits for no other warp. The tensor cores get q and k as they are, and the
+// norms go into FP32 factors.
 #pragma once
 
 #include "device/core/ring.cuh"
@@ -69,7 +69,7 @@ struct Solve {
   const PrefillParams& p;
   u32 shared;  // the team's
   u32 own;     // the warp's factors
-  recurrent::Tile chunk;
+  recurrent::TokenTile chunk;
   u8* record;
 
   [[nodiscard]] SB_INLINE KeyTile queries() const { return {shared}; }
@@ -114,7 +114,7 @@ struct Solve {
     ptx::store_f32x2(betas().of(first), beta[0], beta[1]);
   }
 
-  /// From the diagonal of x xᵀ. A zero vector gets 0, since a large factor might overflow FP16 before it met the zeros.
+  /// Takes the norms from the diagonal of x xᵀ. A zero vector gets 0, lest a large factor overflow FP16 first.
   SB_INLINE void write_norms(Factors norms, int block, const BlockSums& products, float scale) const {
     const int lane = core::lane_index();
 #pragma unroll
@@ -239,9 +239,8 @@ struct Solve {
   }
 };
 
-/// A warp's turns over the items. A team has a warp for each value head that reads its key head, up to
-/// `SolveConfig::heads`.
-class SolveTurns {
+/// Gives a warp its items. A team has a warp for each value head that reads its key head, up to `SolveConfig::heads`.
+class SolveScheduler {
  public:
   struct Work {
     int tile;
@@ -249,7 +248,7 @@ class SolveTurns {
     int head;  // negative if the item has none for this warp
   };
 
-  SB_INLINE explicit SolveTurns(const PrefillParams& p)
+  SB_INLINE explicit SolveScheduler(const PrefillParams& p)
       : p_(p),
         team_warps_(lesser(p.operands.ratio, SolveConfig::heads)),
         team_(core::warp_index() / team_warps_),
@@ -289,7 +288,7 @@ class SolveTurns {
 
 /// Holds a warp back while it is far ahead of a running sweep, which then still finds q, k and the records in L2. It
 /// gives up after a while.
-SB_INLINE void keep_pace(const PrefillParams& p, const SolveTurns::Work& work, int chunk) {
+SB_INLINE void throttle(const PrefillParams& p, const SolveScheduler::Work& work, int chunk) {
   constexpr int most_ahead = 12;  // chunks
   if (chunk < most_ahead) return;
   const auto is_taken = [&](int behind) {
@@ -307,29 +306,29 @@ SB_INLINE void keep_pace(const PrefillParams& p, const SolveTurns::Work& work, i
 /// waits for records always gets them, on any number of SMs.
 template <SolveConfig C>
 __global__ void __launch_bounds__(C.warps* core::warp_threads, 1) gdn_solve(const __grid_constant__ PrefillParams p) {
-  const SolveTurns turns(p);
-  const u32 shared = ptx::shared_base() + turns.team() * C.shared().bytes;
-  const u32 own = shared + C.shared().factors + core::warp_index() % turns.team_warps() * C.warp_bytes;
+  const SolveScheduler scheduler(p);
+  const u32 shared = ptx::shared_base() + scheduler.team() * C.shared().bytes;
+  const u32 own = shared + C.shared().factors + core::warp_index() % scheduler.team_warps() * C.warp_bytes;
   core::Ring<1, 0, false> ring(shared, shared + C.shared().barriers);
-  if (turns.leads() && core::lane_index() == 0) {
+  if (scheduler.leads() && core::lane_index() == 0) {
     ptx::prefetch(p.q);
     ptx::prefetch(p.k);
-    ring.init(turns.team_warps() * core::warp_threads);
+    ring.init(scheduler.team_warps() * core::warp_threads);
     ptx::fence_mbarrier_init();
   }
   ptx::pdl_wait();
-  if (p.overlapped) turns.clear_flags();
+  if (p.overlapped) scheduler.clear_flags();
   __syncthreads();
   ptx::pdl_launch_dependents();
 
-  for (u32 item = turns.first(); item < p.items.count; item += turns.step()) {
-    const SolveTurns::Work work = turns.at(item);
+  for (u32 item = scheduler.first(); item < p.items.count; item += scheduler.step()) {
+    const SolveScheduler::Work work = scheduler.at(item);
     const Solve<C> body = {p, shared, own, recurrent::find_tile(p.operands.sequences, work.tile, chunk_tokens),
                            p.record(work.tile, work.head)};
     if (body.chunk.length == 0 || body.chunk.span.padding()) continue;
 
-    if (p.overlapped && turns.leads()) keep_pace(p, work, body.chunk.start / chunk_tokens);
-    if (turns.leads()) {
+    if (p.overlapped && scheduler.leads()) throttle(p, work, body.chunk.start / chunk_tokens);
+    if (scheduler.leads()) {
       auto loader = ring;
       loader.fill(2 * C.key_tile().bytes(), [&](u32 barrier) { body.load(work.key_head, barrier); });
     }

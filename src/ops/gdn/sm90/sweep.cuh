@@ -4,12 +4,11 @@
 //   R = Vᵀ − S Kᵀ · key_factors      U = R · solverᵀ      S ← decay · S + U · carry_factors · K
 //   outᵀ = S Qᵀ · query_factors + U · scoresᵀ
 //
-// One warpgroup, the carrier, keeps S in its sums. Each product of the first line waits for the one before, and that
-// chain is the kernel's time, so those of the second are issued in its gaps. One warp loads, and two store the output.
+// The consumer warpgroup keeps S in its accumulators. Each product of the first line waits for the one before, and that
+// chain is the kernel's time, so those of the second are issued in its gaps. One warp loads, and two store.
 #pragma once
 
 #include "device/core/ring.cuh"
-#include "device/ptx/bulk.cuh"
 #include "device/ptx/exchange.cuh"
 #include "device/ptx/global.cuh"
 #include "ops/gdn/sm90/fragments.cuh"
@@ -32,7 +31,7 @@ struct Sweep {
   static constexpr int storer_threads = 2 * core::warp_threads;
 
   // Named barriers. The last two guard the tile of output.
-  static constexpr int carriers = 1;
+  static constexpr int among_consumers = 1;
   static constexpr int out_full = 2;
   static constexpr int out_empty = 3;
   static constexpr int out_threads = core::warpgroup_threads + storer_threads;
@@ -134,17 +133,17 @@ struct Sweep {
       if (byte / 128 % chunk_tokens >= count) ptx::fill_16_bytes(stage.keys().address + byte, 0);
     }
     ptx::fence_async_proxy();
-    ptx::named_barrier_sync(carriers, core::warpgroup_threads);
+    ptx::named_barrier_sync(among_consumers, core::warpgroup_threads);
   }
 
   /// Takes a state through one sequence.
-  class Carrier {
+  class Consumer {
    public:
-    SB_INLINE Carrier(State& state, Ring& ring, int warp) : state_(state), ring_(ring), warp_(warp) {}
+    SB_INLINE Consumer(State& state, Ring& ring, int warp) : state_(state), ring_(ring), warp_(warp) {}
 
     SB_INLINE void run(int length) {
       open(length);
-      recall();
+      read_state();
       wait<0>(sums_);  // or else ptxas serializes every product
       decay();
 #pragma unroll 1
@@ -154,29 +153,29 @@ struct Sweep {
         const u32 last = ring_.empty_barrier();
         ring_.advance();
         open(left);
-        if constexpr (roomy) {
+        if constexpr (holds_state) {
           wait<1>(state_);
-          recall();
+          read_state();
           wait<1>(out_);
-          hand_over(last);
+          stage_output(last);
         } else {
           wait<0>(state_, out_);
-          hand_over(last);
-          recall();
+          stage_output(last);
+          read_state();
         }
         decay();
       }
       correct();
       update();
       wait<0>(state_, out_);
-      hand_over(ring_.empty_barrier());
+      stage_output(ring_.empty_barrier());
       ring_.advance();
     }
 
    private:
-    /// There are registers to keep all of the rounded state, and so to put S Qᵀ off until the gaps.
-    static constexpr bool roomy = key_steps <= 8;
-    static constexpr int part_steps = roomy ? key_steps / 2 : 4;
+    /// Whether there are registers to keep all of the rounded state, and so to put S Qᵀ off until the gaps.
+    static constexpr bool holds_state = key_steps <= 8;
+    static constexpr int part_steps = holds_state ? key_steps / 2 : 4;
     using Part = Fragments<C.input, part_steps>;
 
     [[nodiscard]] SB_INLINE Stage stage() const { return {ring_.address()}; }
@@ -194,9 +193,9 @@ struct Sweep {
     }
 
     /// Issues S Kᵀ, and for a wide state S Qᵀ.
-    SB_INLINE void recall() {
+    SB_INLINE void read_state() {
       const auto rounded = [&](int first) { return Part::of([&](int i) { return state_[8 * first + i]; }); };
-      if constexpr (roomy) {
+      if constexpr (holds_state) {
         halves_[0] = rounded(0);
         halves_[1] = rounded(part_steps);
         halves_[1].fence_operands();
@@ -221,9 +220,9 @@ struct Sweep {
       key_factors_ = ColumnFactors<>(stage().factors(Record::key_factors));
     }
 
-    /// While S Kᵀ runs. The branch keeps ptxas from putting this off until the next product waits for it.
+    /// Decays the state while S Kᵀ runs. The branch keeps ptxas from putting that off until the next product waits.
     SB_INLINE void decay() {
-      if constexpr (roomy) read_values();
+      if constexpr (holds_state) read_values();
       if (decay_ != 1) {
 #pragma unroll
         for (float& entry : state_) entry *= decay_;
@@ -240,25 +239,25 @@ struct Sweep {
 
     /// Issues U, with half of S Qᵀ on either side.
     SB_INLINE void correct() {
-      if constexpr (roomy) halves_[0].multiply(out_, steps_of(stage().queries(), 0), false);
-      if constexpr (!roomy) read_values();
+      if constexpr (holds_state) halves_[0].multiply(out_, steps_of(stage().queries(), 0), false);
+      if constexpr (!holds_state) read_values();
       Operand::of([&](int i) {
         return __fmaf_rn(-key_factors_[i], sums_[i], values_[i]);
       }).multiply(sums_, steps_of(stage().record() + Record::solver), false);
-      if constexpr (!roomy) scale_output(ColumnFactors<>(stage().factors(Record::query_factors)));
+      if constexpr (!holds_state) scale_output(ColumnFactors<>(stage().factors(Record::query_factors)));
     }
 
     /// Issues the new state, and then the rest of the output.
     SB_INLINE void update() {
       const ColumnFactors<> carry_factors(stage().factors(Record::carry_factors));
-      if constexpr (roomy) halves_[1].finish(out_, steps_of(stage().queries(), part_steps));
+      if constexpr (holds_state) halves_[1].finish(out_, steps_of(stage().queries(), part_steps));
       const ColumnFactors<> query_factors(stage().factors(Record::query_factors));
-      wait<roomy ? 1 : 0>(sums_);
+      wait<holds_state ? 1 : 0>(sums_);
       Operand::of([&](int i) {
         return sums_[i] * carry_factors[i];
       }).template multiply<true>(state_, [&](int step) { return stage().keys().mn_major(step); }, true);
       Operand corrections = Operand::of([&](int i) { return sums_[i]; });
-      if constexpr (roomy) {
+      if constexpr (holds_state) {
         ptx::wgmma_wait<1>();
         scale_output(query_factors);
       }
@@ -266,7 +265,7 @@ struct Sweep {
     }
 
     /// The output goes through shared memory, for the transposition.
-    SB_INLINE void hand_over(u32 empty_stage) {
+    SB_INLINE void stage_output(u32 empty_stage) {
       ptx::mbarrier_arrive(empty_stage);
       const Operand out = Operand::of([&](int i) { return out_[i]; });
       ptx::named_barrier_sync(out_empty, out_threads);
@@ -313,7 +312,7 @@ struct Sweep {
           state[i + 1] = pair[1];
         });
       }
-      Carrier(state, ring, warp).run(item.span.length);
+      Consumer(state, ring, warp).run(item.span.length);
       if (!p.operands.sequences.update_state) return;
       for_own_pairs(p, item, warp, [&](int i, u8* to) { Pair::of([&](int j) { return state[i + j]; }).store(to); });
     });
@@ -321,17 +320,17 @@ struct Sweep {
 
   /// One chunk's output, or zeros for padding. TMA could not stop at a packed sequence's end.
   static SB_INLINE void store(const PrefillParams& p, const Item& item, int start) {
-    constexpr int turn_tokens = storer_threads / 8;
+    constexpr int pass_tokens = storer_threads / 8;
     const int first = thread() % storer_threads / 8;
     const int column = thread() % 8 * 8;
-    recurrent::Packed<C.input, 8> pieces[chunk_tokens / turn_tokens];
+    recurrent::Packed<C.input, 8> pieces[chunk_tokens / pass_tokens];
     if (!item.span.padding()) {
       ptx::named_barrier_sync(out_full, out_threads);
 #pragma unroll
-      for (int token = 0; token < chunk_tokens; token += turn_tokens) {
+      for (int token = 0; token < chunk_tokens; token += pass_tokens) {
         ptx::load_u32x4(
             ptx::shared_base() + C.shared().out + core::offset_in<C.value_tile()>(first + token, 2 * column),
-            pieces[token / turn_tokens].words);
+            pieces[token / pass_tokens].words);
       }
       ptx::named_barrier_arrive(out_empty, out_threads);
     }
@@ -340,9 +339,9 @@ struct Sweep {
         reinterpret_cast<u16*>(recurrent::at(out, item.span.batch, item.span.first + start + first, item.head, 2)) +
         item.first_row + column;
 #pragma unroll
-    for (int token = 0; token < chunk_tokens; token += turn_tokens, to += turn_tokens * out.stride[1]) {
+    for (int token = 0; token < chunk_tokens; token += pass_tokens, to += pass_tokens * out.stride[1]) {
       if (start + first + token >= item.span.length) break;
-      const auto& piece = pieces[token / turn_tokens];
+      const auto& piece = pieces[token / pass_tokens];
       if (p.aligned) {
         ptx::store_streaming(to, piece.words);
       } else {

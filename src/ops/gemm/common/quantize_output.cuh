@@ -28,7 +28,7 @@ SB_INLINE void quantize_row(float (&outputs)[Count], int half, const OutScales& 
       u32 amax = 0;
 #pragma unroll
       for (int i = block * own; i < (block + 1) * own; ++i) {
-        if (i / 2 * 8 + i % 2 < columns - 2 * member) amax = greater(amax, quantize::weight_of(F, bits_of(value(i))));
+        if (i / 2 * 8 + i % 2 < columns - 2 * member) amax = greater(amax, quantize::amax_term(F, bits_of(value(i))));
       }
       amax = greater(amax, __shfl_xor_sync(core::all_lanes, amax, 1));
       amax = greater(amax, __shfl_xor_sync(core::all_lanes, amax, 2));

@@ -20,8 +20,8 @@ struct DequantizeTable {
 
   DequantizeTable() {
     for (u32 scale_code = 0; scale_code < 256; ++scale_code) {
-      const float factor = cpu::decode(scale, scale_code);
-      const auto scaled = [&](u32 code) { return cpu::encode(to, cpu::decode(element, code) * factor); };
+      const float factor = cpu::widen(scale, scale_code);
+      const auto scaled = [&](u32 code) { return cpu::encode(to, cpu::widen(element, code) * factor); };
       for (u32 byte = 0; byte < 256; ++byte) {
         codes[scale_code][byte] = pairs ? scaled(byte & 0xF) | scaled(byte >> 4) << 16 : scaled(byte);
       }

@@ -2,7 +2,7 @@
 //
 // A block owns a few consecutive tokens. A pair's row is the number of pairs with a lesser expert, plus those with the
 // same expert that come before it. Every block works these counts out for itself, so none waits for another. Up to one
-// chunk of pairs that is the only launch; beyond it, `count` first tallies each chunk.
+// chunk of pairs that is the only launch; beyond it, `moe_count` first tallies each chunk.
 #pragma once
 
 #include "device/ptx/grid.cuh"

@@ -1,6 +1,6 @@
 // The rule that gives a block of values its scale, for every kernel that quantizes and for the CPU:
 //
-//   amax    = the largest `weight_of` the block's values
+//   amax    = the largest `amax_term` of the block's values
 //   scale   = block_scale(amax), which `scale_type(format)` holds exactly
 //   element = value × `reciprocal_of` the scale, rounded to nearest even and saturating
 #pragma once
@@ -13,7 +13,7 @@ namespace samebits::ops::quantize {
 
 /// What a value adds to its block's amax, both as FP32 bits, which order as integers. An FP8 element keeps its own NaN.
 /// FP4 has none, so there a NaN outweighs everything, and makes the scale NaN.
-constexpr u32 weight_of(Format format, u32 bits) {
+constexpr u32 amax_term(Format format, u32 bits) {
   return is_fp4(format) && (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFFFFF : finite_magnitude(bits);
 }
 

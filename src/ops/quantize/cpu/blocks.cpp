@@ -37,7 +37,7 @@ template <DType Values, DType Element>
   };
   u32 amax = 0;
   for (int row = 0; row < block.rows; ++row) {
-    for (i64 i = 0; i < block.length; ++i) amax = greater(amax, weight_of(format, bits_of(value(row, i))));
+    for (i64 i = 0; i < block.length; ++i) amax = greater(amax, amax_term(format, bits_of(value(row, i))));
   }
   const float scale = block_scale(format, Element, amax, global_scale_of(params));
   store_scale(params, format, block.first.scale, scale);
@@ -64,7 +64,7 @@ template <DType Values, DType Element>
     for (int row = 0; row < cell.rows; ++row) {
       const u32 byte =
           static_cast<const u8*>(params.data)[cell.first.data + row * down.data + (pairs ? i / 2 : i) * along.data];
-      const float element = cpu::decode(Element, pairs ? byte >> (i % 2 * 4) & 0xF : byte);
+      const float element = cpu::widen(Element, pairs ? byte >> (i % 2 * 4) & 0xF : byte);
       cpu::store(params.values, Values, cell.first.values + row * down.values + i * along.values,
                  dequantized(format, element, scale, global_scale_of(params)));
     }

@@ -8,7 +8,7 @@
 
 namespace samebits::ops::quantize {
 
-/// A cell's elements and scales in registers. `load` decodes nothing, so it does not wait for the memory.
+/// A cell's elements and scales in registers. `load` converts nothing, so it does not wait for the memory.
 template <DequantizeBlocksConfig C>
 class LoadedCell {
  public:

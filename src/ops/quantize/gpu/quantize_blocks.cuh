@@ -65,9 +65,9 @@ class Share {
   }
 
  private:
-  [[nodiscard]] SB_INLINE Place place(i64 turn) const {
+  [[nodiscard]] SB_INLINE Place place(i64 pass) const {
     const Cells& cells = params_.cells;
-    const u64 run = turn * team_ + member_;
+    const u64 run = pass * team_ + member_;
     constexpr bool square = block_rows(C.format) > 1;
     constexpr u64 runs_in_row = square ? block_length(C.format) / long_run_length : 1;
     const i64 row = square ? run / runs_in_row : 0;
@@ -89,14 +89,14 @@ class Share {
   Values held_[C.held_runs()];
 };
 
-/// The largest `weight_of` a run's values. That is their largest magnitude unless one is not finite, which is rare.
+/// The largest `amax_term` of a run's values. That is their largest magnitude unless one is not finite, which is rare.
 template <Format F, class Values>
-SB_INLINE u32 weigh(const Values& values) {
+SB_INLINE u32 amax_of(const Values& values) {
   u32 amax = values.largest();
   if (amax < 0x7F800000) return amax;
   amax = 0;
 #pragma unroll
-  for (int i = 0; i < long_run_length; ++i) amax = greater(amax, weight_of(F, __float_as_uint(values[i])));
+  for (int i = 0; i < long_run_length; ++i) amax = greater(amax, amax_term(F, __float_as_uint(values[i])));
   return amax;
 }
 
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(cell_threads) quantize_blocks(const __grid_con
     const float global_scale = C.format == Format::nvfp4 ? *params.global_scale : 1.0F;
 
     u32 amax = 0;
-    share.for_each_run([&](const auto&, const auto& values) { amax = greater(amax, weigh<C.format>(values)); });
+    share.for_each_run([&](const auto&, const auto& values) { amax = greater(amax, amax_of<C.format>(values)); });
     const float scale = block_scale(C.format, C.element, team_max(amax, team), global_scale);
     if (member == 0 && index < blocks.count) store_scale<scale_type(C.format)>(params.scale, block.first.scale, scale);
 

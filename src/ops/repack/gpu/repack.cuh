@@ -7,12 +7,12 @@
 namespace samebits::ops::repack {
 
 /// Where a tile starts in both tensors, in elements, and how much of it lies inside them.
-struct Tile {
+struct TileBounds {
   i64 from, to;
   int rows, columns;
 };
 
-SB_INLINE Tile tile_at(const Params& params, i64 index) {
+SB_INLINE TileBounds tile_at(const Params& params, i64 index) {
   const i64* shape = params.to.shape;
   const i64 column = index % params.tiles_along(3) * tile;
   index /= params.tiles_along(3);
@@ -35,7 +35,7 @@ struct Staged {
 
 /// A line is a row or a column, whichever is denser in the source. A thread reads one place in every fourth line.
 template <class Element>
-SB_INLINE void stage(const Params& params, const Tile& at, Staged<Element>& staged) {
+SB_INLINE void stage(const Params& params, const TileBounds& at, Staged<Element>& staged) {
   constexpr int line_step = threads / tile;
   const int first_line = static_cast<int>(threadIdx.x) / tile;
   const int place = static_cast<int>(threadIdx.x) % tile;
@@ -61,7 +61,7 @@ SB_INLINE void stage(const Params& params, const Tile& at, Staged<Element>& stag
 
 /// A row's last word may reach into its padding, which means nothing.
 template <class Element>
-SB_INLINE void write_rows(const Params& params, const Tile& at, const Staged<Element>& staged) {
+SB_INLINE void write_rows(const Params& params, const TileBounds& at, const Staged<Element>& staged) {
   constexpr int row_words = Staged<Element>::row_words;
   const int word = static_cast<int>(threadIdx.x) % row_words;
   if (word * Staged<Element>::per_word >= at.columns) return;
@@ -75,7 +75,7 @@ template <class Element>
 SB_INLINE void copy(const Params& params) {
   __shared__ Staged<Element> staged;
   for (i64 index = blockIdx.x; index < params.tiles(); index += gridDim.x) {
-    const Tile at = tile_at(params, index);
+    const TileBounds at = tile_at(params, index);
     stage(params, at, staged);
     __syncthreads();
     write_rows(params, at, staged);

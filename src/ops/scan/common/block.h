@@ -6,7 +6,7 @@
 
 namespace samebits::ops::scan {
 
-// A worker for each run of a tile, and a guide warp. Several blocks share an SM, so that some load while others wait.
+// A block has a worker thread for each run of a tile, and a producer warp.
 inline constexpr int workers = piece_runs;
 inline constexpr int block_threads = workers + core::warp_threads;
 
@@ -16,7 +16,8 @@ struct Span {
   int count = 0;
 };
 
-struct Tile {
+/// The positions that a tile covers.
+struct TileRange {
   int count = 0;      // of positions; 0 ends the block's work
   bool full = false;  // it is one whole piece
   int piece = 0;      // the number of its first piece, in the row or segment
@@ -26,9 +27,9 @@ struct Tile {
   i64 end_cut = 0;
 };
 
-/// What the guide tells the workers.
-struct Notice {
-  Tile tile;
+/// What the producer tells the workers.
+struct TileMessage {
+  TileRange tile;
   const void* x = nullptr;  // the tile's first element
   void* out = nullptr;
   int x_shift = 0;  // of each stage, so that it is aligned as its tensor is
@@ -52,8 +53,8 @@ struct SharedLayout {
   SB_CONSTEVAL int stage_bytes(int size) const { return staged() ? piece_length * size + 2 * alignment : 0; }
 
   SB_CONSTEVAL int out_stage() const { return one_stage() ? 0 : stage_bytes(x_size); }
-  SB_CONSTEVAL int notice() const { return out_stage() + stage_bytes(out_size); }
-  SB_CONSTEVAL int barriers() const { return notice() + static_cast<int>(sizeof(Notice)); }
+  SB_CONSTEVAL int message() const { return out_stage() + stage_bytes(out_size); }
+  SB_CONSTEVAL int barriers() const { return message() + static_cast<int>(sizeof(TileMessage)); }
   SB_CONSTEVAL int key_changes() const { return barriers() + 16; }  // a bit for each position
   SB_CONSTEVAL int tails() const { return round_up(key_changes() + piece_length / 8, alignment); }
   SB_CONSTEVAL int run_totals() const { return tails() + workers * value_size; }
@@ -63,7 +64,7 @@ struct SharedLayout {
   SB_CONSTEVAL int carries() const { return siblings() + outer_levels * outer_radix * value_size; }
   SB_CONSTEVAL int bytes() const { return carries() + (outer_levels + 1) * value_size; }
 
-  /// As many as shared memory holds, and as leave each thread the registers that its values need.
+  /// Several blocks share an SM, so that some load while others wait: as many as shared memory and registers allow.
   SB_CONSTEVAL int blocks_per_sm() const {
     return clamped(1024 * core::default_shared_kib / (bytes() + 1024), 1,
                    value_size <= 4   ? 5

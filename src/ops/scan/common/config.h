@@ -40,7 +40,7 @@ struct Config {
   }
 };
 
-/// Clears the board, and finds the segment at the start of each window.
+/// Clears the tile states, and finds the segment at the start of each window.
 struct PrepareConfig {
   bool segments = false;
 

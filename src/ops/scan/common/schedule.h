@@ -110,19 +110,19 @@ constexpr Boundary boundary_at(const Cuts& cuts, i64 position) {
 inline constexpr int prepare_threads = 1024;
 inline constexpr int max_prepare_blocks = 128;
 
-/// The workspace of a tiling that takes tickets.
+/// The workspace of the look-back, for a tiling that draws its tiles' numbers (*tickets*) from an atomic counter.
 ///
 /// A full piece or group publishes its total, as words of 32 bits with a flag each. Full pieces don't overlap, so the
 /// position of one's start, in all rows laid end to end and over `piece_length`, is a slot of its own. A group's slot
 /// is likewise that of its first piece over the pieces that it has. So siblings have consecutive slots.
-struct Board {
+struct TileStates {
   static constexpr int ticket_words = 16;  // a cache line of its own
 
-  u64* words = nullptr;  // the ticket, the totals by level, and for segments the verdicts and boundaries
+  u64* words = nullptr;  // the ticket, the totals by level, and for segments the order flags and boundaries
   i64 level_start[outer_levels + 1] = {};  // in words; the last is the end of what must be cleared
 
-  Board() = default;
-  constexpr Board(void* workspace, i64 elements, int words_per_total) : words(static_cast<u64*>(workspace)) {
+  TileStates() = default;
+  constexpr TileStates(void* workspace, i64 elements, int words_per_total) : words(static_cast<u64*>(workspace)) {
     level_start[0] = ticket_words;
     for (int level = 0; level < outer_levels; ++level) {
       const i64 slots = (elements / piece_length >> (outer_radix_bits * level)) + 1;
@@ -131,9 +131,9 @@ struct Board {
   }
 
   [[nodiscard]] constexpr i64 cleared_words() const { return level_start[outer_levels]; }
-  /// One for each block of `prepare`: not 0 if it saw offsets that decrease.
-  [[nodiscard]] constexpr u64* verdicts() const { return words + cleared_words(); }
-  [[nodiscard]] constexpr void* boundaries() const { return verdicts() + max_prepare_blocks; }
+  /// A word for each block of `prepare`, which is not 0 if that saw offsets that decrease.
+  [[nodiscard]] constexpr u64* order_flags() const { return words + cleared_words(); }
+  [[nodiscard]] constexpr void* boundaries() const { return order_flags() + max_prepare_blocks; }
 
   [[nodiscard]] constexpr i64 bytes(i64 boundaries) const {
     return 8 * (cleared_words() + (boundaries > 0 ? max_prepare_blocks : 0)) + boundaries * i64{sizeof(Boundary)};
@@ -148,7 +148,7 @@ struct Params {
   void* out = nullptr;
   Vector keys;
   Cuts cuts;
-  Board board;
+  TileStates states;
   i64 row_tiles = 1;  // pieces or windows in a row
   i64 tiles = 0;
   int tile_rows = 1;
@@ -157,10 +157,10 @@ struct Params {
   bool linear[tensors] = {};  // the positions of a tile lie at equal steps
   bool exclusive = false;
   u64 init = 0;                          // an accumulator's bits, for the built-in operators
-  const void* init_on_device = nullptr;  // in their place
+  const void* init_on_device = nullptr;  // replaces `init`
 
   /// Sets the counts of tiles, given the layout and the cuts.
-  constexpr void tile(Tiling tiling, int usable_sms) {
+  constexpr void count_tiles(Tiling tiling, int usable_sms) {
     sms = usable_sms;
     if (tiling == Tiling::packed) {
       tile_rows = static_cast<int>(piece_length / layout.length());
@@ -170,13 +170,13 @@ struct Params {
       tiles = layout.rows * row_tiles;
     }
     for (u8 i = 0; i < tensors; ++i) linear[i] = tile_rows == 1 || layout.rows_abut(static_cast<Tensor>(i));
-    const i64 chores = greater(greater(cuts.count / 4, row_tiles), board.cleared_words());
+    const i64 chores = greater(greater(cuts.count / 4, row_tiles), states.cleared_words());
     prepare_blocks = static_cast<int>(clamped<i64>(ceil_div<i64>(chores, prepare_threads), 1, max_prepare_blocks));
   }
 };
 
-/// For rows without cuts. Clusters save a launch and the tickets, but take a block for every tile. Rows share tiles
-/// only if there are many, since a ragged tile takes longer.
+/// Picks the tiling of rows without cuts. Clusters save a launch and the tickets, but take a block for every tile. Rows
+/// share tiles only if there are many, since a ragged tile takes longer.
 constexpr Tiling tiling_for(const Layout& layout, i64 most_blocks) {
   constexpr int few_rows = 128;
   const i64 pieces = ceil_div<i64>(layout.length(), piece_length);

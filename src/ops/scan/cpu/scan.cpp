@@ -1,4 +1,4 @@
-// The order of spec.h, said directly. A thread scans a row or segment one piece at a time.
+// The CPU follows the order of spec.h literally. A thread scans a row or segment one piece at a time.
 #include <algorithm>
 #include <cstring>
 #include <vector>

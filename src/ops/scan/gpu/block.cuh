@@ -1,16 +1,16 @@
 // The body of the scan kernel, for any operator: one pass over memory, a tile at a time.
 //
-// The guide warp takes a tile, starts its bulk copy, and looks ahead for its carries. Meanwhile the workers find the
-// tile's total and publish it. Once both are done the workers scan the tile, and the guide stores it.
+// The producer warp takes a tile, starts its bulk copy, and looks back for its carries. Meanwhile the workers find the
+// tile's total and publish it. Once both are done the workers scan the tile, and the producer stores it.
 #pragma once
 
-#include "ops/scan/gpu/tiles.cuh"
+#include "ops/scan/gpu/tile_scheduler.cuh"
 #include "ops/scan/gpu/worker.cuh"
 
 namespace samebits::ops::scan {
 
 template <class B>
-SB_INLINE Notice notice_of(const Params& params, const Tile& tile) {
+SB_INLINE TileMessage message_of(const Params& params, const TileRange& tile) {
   const auto* x = static_cast<const typename B::In*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
   auto* out = static_cast<typename B::Out*>(params.out) + params.layout.offset(in_out, tile.row, tile.begin);
   const auto shift = [](const void* at) {
@@ -28,29 +28,29 @@ SB_INLINE Notice notice_of(const Params& params, const Tile& tile) {
 
 /// Has L2 fetch a tile that some block will soon load.
 template <class B>
-SB_INLINE void prefetch(const Params& params, const Tile& tile) {
+SB_INLINE void prefetch(const Params& params, const TileRange& tile) {
   const auto* x = static_cast<const typename B::In*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
   const Span span = bulk_span<B::step>(params, in_x, x, tile.count);
   if (span.count > 0) ptx::bulk_prefetch(lowest<B::step>(x, span), span.count * sizeof(*x));
 }
 
 template <class B>
-SB_INLINE void load(const Notice& notice) {
+SB_INLINE void load(const TileMessage& message) {
   using In = typename B::In;
-  const int bytes = notice.loaded.count * sizeof(In);
+  const int bytes = message.loaded.count * sizeof(In);
   ptx::mbarrier_arrive_expect_tx(B::loaded_barrier(), bytes);
   if (bytes == 0) return;
-  ptx::bulk_load(B::address(lowest<B::step>(B::inputs(notice), notice.loaded)),
-                 lowest<B::step>(static_cast<const In*>(notice.x), notice.loaded), bytes, B::loaded_barrier());
+  ptx::bulk_load(B::address(lowest<B::step>(B::inputs(message), message.loaded)),
+                 lowest<B::step>(static_cast<const In*>(message.x), message.loaded), bytes, B::loaded_barrier());
 }
 
 /// Returns once the stage is free.
 template <class B>
-SB_INLINE void store(const Notice& notice) {
+SB_INLINE void store(const TileMessage& message) {
   using Out = typename B::Out;
-  if (notice.stored.count == 0) return;
-  ptx::bulk_store(lowest<B::step>(static_cast<Out*>(notice.out), notice.stored),
-                  B::address(lowest<B::step>(B::results(notice), notice.stored)), notice.stored.count * sizeof(Out));
+  if (message.stored.count == 0) return;
+  ptx::bulk_store(lowest<B::step>(static_cast<Out*>(message.out), message.stored),
+                  B::address(lowest<B::step>(B::results(message), message.stored)), message.stored.count * sizeof(Out));
   ptx::tma_store_commit();
   ptx::tma_store_wait_read<0>();
 }
@@ -66,27 +66,27 @@ SB_INLINE void start_in_turn(const Params& params) {
   constexpr u32 turns_fetched = sizeof(typename B::In) <= 4 ? 2 : 1;  // while `prepare` runs
   const u32 turn = blockIdx.x / params.sms;
   if (turn < turns_fetched && core::lane_index() == 0)
-    prefetch<B>(params, Tiles<B::tiling>(params).numbered(blockIdx.x));
+    prefetch<B>(params, TileScheduler<B::tiling>(params).numbered(blockIdx.x));
   ptx::pdl_wait_and_launch_dependents();
   if (turn > 0) __nanosleep(turn * nanoseconds_apart);
 }
 
-/// In tiles: about 33 KB of input for each SM. Twice as much is evicted before its use.
+/// The distance counts tiles, and comes to about 33 KB of input for each SM. Twice as much is evicted before its use.
 template <class B>
 SB_INLINE u32 prefetch_distance(const Params& params) {
   return params.sms * 8 / greater<u32>(sizeof(typename B::In) + sizeof(typename B::Out), 4);
 }
 
 template <class B, class Init>
-SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Init init) {
+SB_INLINE void produce(const Params& params, const typename B::Monoid& monoid, Init init) {
   const bool leads = core::lane_index() == 0;
-  Notice& notice = B::notice();
-  Tiles<B::tiling> tiles(params);
+  TileMessage& message = B::message();
+  TileScheduler<B::tiling> tiles(params);
   if constexpr (B::tiling == Tiling::chained) start_in_turn<B>(params);
   if constexpr (B::tiling == Tiling::segments) {
     ptx::pdl_wait_and_launch_dependents();
     if (offsets_decrease(params)) {
-      if (leads) notice.tile.count = 0;
+      if (leads) message.tile.count = 0;
       __syncwarp();
       ptx::named_barrier_arrive(announced, block_threads);
       return;
@@ -94,15 +94,15 @@ SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Ini
   }
 
   for (bool first = true;; first = false) {
-    const Tile tile = tiles.next(notice.tile);
+    const TileRange tile = tiles.next(message.tile);
     __syncwarp();
-    if (leads) notice = notice_of<B>(params, tile);
+    if (leads) message = message_of<B>(params, tile);
     if (!takes_tickets(B::tiling) && first) {
       // So far, all has overlapped the kernel before this one.
       if (leads) prefetch<B>(params, tile);
       ptx::pdl_wait_and_launch_dependents();
     }
-    if (leads) load<B>(notice);
+    if (leads) load<B>(message);
     __syncwarp();
     ptx::named_barrier_arrive(announced, block_threads);
     if (tile.count == 0) return;
@@ -111,29 +111,29 @@ SB_INLINE void guide(const Params& params, const typename B::Monoid& monoid, Ini
     if constexpr (B::tiling == Tiling::chained) {
       if (leads) prefetch<B>(params, tiles.numbered(tiles.number() + prefetch_distance<B>(params)));
     }
-    look_ahead<B>(params, monoid, notice.tile);
+    look_back<B>(params, monoid, message.tile);
     ptx::named_barrier_arrive(carried, block_threads);
     ptx::named_barrier_sync(scanned, block_threads);
-    if (leads) store<B>(notice);
+    if (leads) store<B>(message);
     __syncwarp();
   }
 }
 
 template <class B>
 SB_INLINE void work(const Params& params, const typename B::Monoid& monoid) {
-  const Notice& notice = B::notice();
+  const TileMessage& message = B::message();
   ptx::pdl_wait_and_launch_dependents();
   for (u32 parity = 0;; parity ^= 1) {
     ptx::named_barrier_sync(announced, block_threads);
-    if (notice.tile.count == 0) return;
-    Worker<B> worker(params, monoid, notice);
-    gather<B>(params, notice);
+    if (message.tile.count == 0) return;
+    Worker<B> worker(params, monoid, message);
+    gather<B>(params, message);
     ptx::mbarrier_wait(B::loaded_barrier(), parity);
     worker.reduce();
     ptx::named_barrier_sync(carried, block_threads);
     worker.scan();
     ptx::fence_async_proxy();
-    scatter<B>(params, notice);
+    scatter<B>(params, message);
     ptx::named_barrier_sync(scanned, block_threads);
   }
 }
@@ -151,30 +151,30 @@ SB_INLINE void run_block(const Params& params, const typename B::Monoid& monoid,
     ptx::cluster_arrive();
     ptx::cluster_wait();
   }
-  core::warp_index() < workers / core::warp_threads ? work<B>(params, monoid) : guide<B>(params, monoid, init);
+  core::warp_index() < workers / core::warp_threads ? work<B>(params, monoid) : produce<B>(params, monoid, init);
 }
 
 /// Runs before a kernel that takes tickets.
 template <bool Segments>
 SB_INLINE void prepare(const Params& params) {
-  const Board& board = params.board;
+  const TileStates& states = params.states;
   const i64 thread = i64{blockIdx.x} * prepare_threads + threadIdx.x;
   const i64 threads = i64{gridDim.x} * prepare_threads;
   // The scan waits for this kernel's end, and so for the one before. Until then it only has L2 fetch its first tiles.
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  for (i64 i = thread; i < board.cleared_words(); i += threads) board.words[i] = 0;
+  for (i64 i = thread; i < states.cleared_words(); i += threads) states.words[i] = 0;
   if constexpr (Segments) {
     const Cuts& cuts = params.cuts;
     // A search is a chain of misses, so the blocks share them out.
     for (i64 i = i64{threadIdx.x} * gridDim.x + blockIdx.x; i <= params.row_tiles; i += threads) {
-      static_cast<Boundary*>(board.boundaries())[i] = boundary_at(cuts, lesser(i * window_length, cuts.length));
+      static_cast<Boundary*>(states.boundaries())[i] = boundary_at(cuts, lesser(i * window_length, cuts.length));
     }
     int disordered = 0;
 #pragma unroll 4
     for (i64 i = thread + 1; i < cuts.count; i += threads) disordered |= cuts[i] < cuts[i - 1] ? 1 : 0;
     disordered = __syncthreads_or(disordered);
-    if (threadIdx.x == 0) board.verdicts()[blockIdx.x] = disordered;
+    if (threadIdx.x == 0) states.order_flags()[blockIdx.x] = disordered;
   }
 }
 

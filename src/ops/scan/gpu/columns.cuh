@@ -1,8 +1,7 @@
 // The scan along an outer axis. Neighbouring rows are neighbours in memory, so the lanes of a warp take one each.
 //
 // A team of threads shares each row, a run apiece, and walks down it one bundle at a step. No block waits for another:
-// where there are too few rows to go round, a first launch finds every bundle's total, so that a team can start
-// anywhere.
+// where there are too few rows to go round, a first launch finds every bundle's total, so a team can start anywhere.
 #pragma once
 
 #include "device/core/roles.cuh"

@@ -1,4 +1,4 @@
-// Where rows, segments and keys start among a worker's positions.
+// The head flags of a segmented scan: where rows, segments and keys start among a worker's positions.
 //
 // Worker w always holds the `run_length` positions from w × run_length, wherever segments start. So it holds the end of
 // one run, which the worker before it may have begun, and the start of the next.
@@ -20,7 +20,7 @@ SB_INLINE Heads row_heads(int first, int length) {
   return heads;
 }
 
-SB_INLINE Heads segment_heads(int first, const Cuts& cuts, const Tile& tile) {
+SB_INLINE Heads segment_heads(int first, const Cuts& cuts, const TileRange& tile) {
   const i64 position = tile.begin + first;
   i64 index = cuts.after(position, tile.first_cut, tile.end_cut);
   Heads heads = {.start = index > tile.first_cut ? static_cast<int>(cuts[index - 1] - tile.begin) : 0};
@@ -37,7 +37,7 @@ SB_INLINE Heads segment_heads(int first, const Cuts& cuts, const Tile& tile) {
 
 /// Bit j is set if the key changes at the worker's position j. A warp reads its workers' keys together.
 template <class B>
-SB_INLINE u64 key_heads(const Params& params, const Tile& tile) {
+SB_INLINE u64 key_heads(const Params& params, const TileRange& tile) {
   const int lane = core::lane_index();
   const int warp_first = (worker_index() - lane) * run_length;
   u32* words = B::key_changes() + warp_first / 32;

@@ -1,4 +1,4 @@
-// The built-in operators, as sm90_stage.cuh wants them.
+// The built-in operators, in the form of stage.cuh's `Monoid`.
 #pragma once
 
 #include "device/ptx/convert.cuh"

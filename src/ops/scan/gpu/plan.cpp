@@ -17,7 +17,7 @@ bool goes_by_columns(const Problem& problem) {
   return outer && layout.across[0].extent >= 4 && (layout.rows >= 8 || layout.length() <= bundle_length);
 }
 
-/// Only one block for each SM holds a kernel to some of them.
+/// To keep a kernel to some of the SMs, its grid must have only one block for each.
 int most_blocks(const Plan& plan) { return plan.traits().sms < plan.all_sms() ? plan.traits().sms : 1 << 30; }
 
 /// Cutting rows into stretches reads `x` twice, so it pays only where whole rows would leave most SMs idle.
@@ -42,13 +42,13 @@ void plan_columns(const Problem& problem, Plan& plan) {
   plan.launch(ColumnsConfig{problem.arithmetic, false}, shape, params);
 }
 
-/// Rows of several tiles always get a board, since the SMs decide whether they need it.
-Board take_board(const Problem& problem, Plan& plan) {
+/// Rows of several tiles always get tile states, since the SMs decide whether they need them.
+TileStates take_tile_states(const Problem& problem, Plan& plan) {
   const i64 length = problem.params.layout.length();
   if (!problem.segmented && length <= piece_length) return {};
   const int words = words_of(config_of(problem, Tiling::chained).shared().value_size);
   const i64 boundaries = problem.segmented ? ceil_div<i64>(length, window_length) + 1 : 0;
-  return {plan.take(Board(nullptr, problem.elements(), words).bytes(boundaries)), problem.elements(), words};
+  return {plan.take(TileStates(nullptr, problem.elements(), words).bytes(boundaries)), problem.elements(), words};
 }
 
 void plan_tiles(const Problem& problem, Plan& plan) {
@@ -56,9 +56,9 @@ void plan_tiles(const Problem& problem, Plan& plan) {
   Params params = problem.params;
   const Tiling tiling = problem.segmented ? Tiling::segments : tiling_for(params.layout, most_blocks(plan));
   const Config config = config_of(problem, tiling);
-  const Board board = take_board(problem, plan);
-  if (takes_tickets(tiling)) params.board = board;
-  params.tile(tiling, sms);
+  const TileStates states = take_tile_states(problem, plan);
+  if (takes_tickets(tiling)) params.states = states;
+  params.count_tiles(tiling, sms);
   runtime::LaunchShape shape = {.blocks = static_cast<int>(lesser<i64>(params.tiles, most_blocks(plan))),
                                 .threads = block_threads,
                                 .cluster = tiling == Tiling::cluster ? static_cast<int>(params.row_tiles) : 1,

@@ -40,7 +40,7 @@ struct Block {
     return reinterpret_cast<T*>(scan_shared + Offset + shift);
   }
 
-  SB_INLINE static Notice& notice() { return *at<Notice, shared.notice()>(); }
+  SB_INLINE static TileMessage& message() { return *at<TileMessage, shared.message()>(); }
   SB_INLINE static u32* key_changes() { return at<u32, shared.key_changes()>(); }
   SB_INLINE static Value* tails() { return at<Value, shared.tails()>(); }
   SB_INLINE static Value* run_totals() { return at<Value, shared.run_totals()>(); }
@@ -55,14 +55,14 @@ struct Block {
 
   // Position p of the tile is element `p * step` of these.
 
-  SB_INLINE static In* inputs(const Notice& notice) {
-    if constexpr (!is_staged) return static_cast<In*>(const_cast<void*>(notice.x));
-    return at<In, 0>(notice.x_shift) + (Backward ? piece_length : 0);
+  SB_INLINE static In* inputs(const TileMessage& message) {
+    if constexpr (!is_staged) return static_cast<In*>(const_cast<void*>(message.x));
+    return at<In, 0>(message.x_shift) + (Backward ? piece_length : 0);
   }
 
-  SB_INLINE static Out* results(const Notice& notice) {
-    if constexpr (!is_staged) return static_cast<Out*>(notice.out);
-    return at<Out, shared.out_stage()>(notice.out_shift) + (Backward ? piece_length : 0);
+  SB_INLINE static Out* results(const TileMessage& message) {
+    if constexpr (!is_staged) return static_cast<Out*>(message.out);
+    return at<Out, shared.out_stage()>(message.out_shift) + (Backward ? piece_length : 0);
   }
 
   static constexpr bool is_staged = shared.staged();
@@ -147,13 +147,13 @@ SB_INLINE void copy_outside(Span span, int count, Read read, Write write) {
 
 /// Brings in what the bulk copy doesn't.
 template <class B>
-SB_INLINE void gather(const Params& params, const Notice& notice) {
-  if (!B::is_staged || notice.loaded.count == notice.tile.count) return;
-  const auto* x = static_cast<const typename B::In*>(notice.x);
-  auto* stage = B::inputs(notice);
-  with_offsets<B>(params, in_x, notice.tile.row, [&](auto offset_of) {
+SB_INLINE void gather(const Params& params, const TileMessage& message) {
+  if (!B::is_staged || message.loaded.count == message.tile.count) return;
+  const auto* x = static_cast<const typename B::In*>(message.x);
+  auto* stage = B::inputs(message);
+  with_offsets<B>(params, in_x, message.tile.row, [&](auto offset_of) {
     copy_outside<offset_of.in_flight>(
-        notice.loaded, notice.tile.count, [&](int p) { return x[offset_of(p)]; },
+        message.loaded, message.tile.count, [&](int p) { return x[offset_of(p)]; },
         [&](int p, const auto& element) { stage[p * B::step] = element; });
   });
   ptx::named_barrier_sync(among_workers, workers);
@@ -161,14 +161,14 @@ SB_INLINE void gather(const Params& params, const Notice& notice) {
 
 /// Takes out what the bulk copy won't.
 template <class B>
-SB_INLINE void scatter(const Params& params, const Notice& notice) {
-  if (!B::is_staged || notice.stored.count == notice.tile.count) return;
+SB_INLINE void scatter(const Params& params, const TileMessage& message) {
+  if (!B::is_staged || message.stored.count == message.tile.count) return;
   ptx::named_barrier_sync(among_workers, workers);
-  auto* out = static_cast<typename B::Out*>(notice.out);
-  const auto* stage = B::results(notice);
-  with_offsets<B>(params, in_out, notice.tile.row, [&](auto offset_of) {
+  auto* out = static_cast<typename B::Out*>(message.out);
+  const auto* stage = B::results(message);
+  with_offsets<B>(params, in_out, message.tile.row, [&](auto offset_of) {
     copy_outside<offset_of.in_flight>(
-        notice.stored, notice.tile.count, [&](int p) { return stage[p * B::step]; },
+        message.stored, message.tile.count, [&](int p) { return stage[p * B::step]; },
         [&](int p, const auto& element) { out[offset_of(p)] = element; });
   });
 }

@@ -1,8 +1,8 @@
 // A worker's two passes over its positions of a tile: one for the totals, and one that applies the carries.
 #pragma once
 
-#include "ops/scan/gpu/carries.cuh"
 #include "ops/scan/gpu/heads.cuh"
+#include "ops/scan/gpu/look_back.cuh"
 
 namespace samebits::ops::scan {
 
@@ -19,11 +19,11 @@ class Worker {
 
  public:
   /// Looks at no element, so it runs while the tile loads.
-  SB_INLINE Worker(const Params& params, const Monoid& monoid, const Notice& notice)
-      : params_(params), monoid_(monoid), notice_(notice), held_(notice.tile.count - first()) {
+  SB_INLINE Worker(const Params& params, const Monoid& monoid, const TileMessage& message)
+      : params_(params), monoid_(monoid), message_(message), held_(message.tile.count - first()) {
     if constexpr (B::tiling == Tiling::packed) heads_ = row_heads(first(), static_cast<int>(params.layout.length()));
-    if constexpr (B::tiling == Tiling::segments) heads_ = segment_heads(first(), params.cuts, notice.tile);
-    if constexpr (Monoid::keyed) key_heads_ = key_heads<B>(params, notice.tile);
+    if constexpr (B::tiling == Tiling::segments) heads_ = segment_heads(first(), params.cuts, message.tile);
+    if constexpr (Monoid::keyed) key_heads_ = key_heads<B>(params, message.tile);
   }
 
   /// Finds the carries within the piece, and publishes its total.
@@ -53,11 +53,11 @@ class Worker {
     next_run_carry_ = ends_bundle ? monoid_.identity() : through_run;
     next_bundle_carry_ = ends_bundle ? monoid_(bundle_carry_, through_run) : bundle_carry_;
     if constexpr (B::levels > 0) {
-      if (worker == workers - 1 && notice_.tile.full) publish_piece<B>(params_, notice_.tile, next_bundle_carry_);
+      if (worker == workers - 1 && message_.tile.full) publish_piece<B>(params_, message_.tile, next_bundle_carry_);
     }
   }
 
-  /// Writes the results to the stage, once the guide has found the carries from other tiles.
+  /// Writes the results to the stage, once the producer has found the carries from other tiles.
   SB_INLINE void scan() {
     if (held_ <= 0) return;
     const Value init = B::init();
@@ -67,8 +67,8 @@ class Worker {
     bool in_first_piece = heads_.start == 0;
     // Where the next run starts, unless a new segment has by then.
     const int next_run = (heads_.later & ((u64{1} << run_end()) - 1)) == 0 ? run_end() : run_length;
-    const auto* inputs = B::inputs(notice_) + first() * B::step;
-    auto* results = B::results(notice_) + first() * B::step;
+    const auto* inputs = B::inputs(message_) + first() * B::step;
+    auto* results = B::results(message_) + first() * B::step;
 
     Value within_run = begun_;
     if constexpr (carries_once) within_run = under_carries(outer, true, within_run);
@@ -131,7 +131,7 @@ class Worker {
 
   [[nodiscard]] SB_INLINE Value fold_positions(Value total, int from, int to) const {
     if (held_ <= 0) return total;
-    const auto* inputs = B::inputs(notice_) + first() * B::step;
+    const auto* inputs = B::inputs(message_) + first() * B::step;
 #pragma unroll unrolled
     for (int j = 0; j < run_length; ++j) {
       if (j >= from && j < to && holds(j)) total = monoid_(at_key(total, j), monoid_.read(inputs[j * B::step]));
@@ -141,7 +141,7 @@ class Worker {
 
   const Params& params_;
   const Monoid& monoid_;
-  const Notice& notice_;
+  const TileMessage& message_;
   int index_ = worker_index();
   int held_;  // positions from the worker's first to the tile's end
   Heads heads_;

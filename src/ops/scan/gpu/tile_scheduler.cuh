@@ -1,4 +1,4 @@
-// Which tile a block takes next.
+// The persistent tile scheduler.
 //
 // A tile waits only for tiles of lower number. Where it waits for blocks outside its cluster, every number comes from a
 // ticket, so each of those tiles belongs to a block that is running, however few the GPU lets run.
@@ -9,24 +9,24 @@
 
 namespace samebits::ops::scan {
 
-/// Segments that overlap would wait for totals that nobody publishes. The guide warp calls this as one.
+/// Segments that overlap would wait for totals that nobody publishes. The whole producer warp calls this.
 SB_INLINE bool offsets_decrease(const Params& params) {
-  u64 verdicts = 0;
+  u64 order_flags = 0;
 #pragma unroll
   for (int first = 0; first < max_prepare_blocks; first += core::warp_threads) {
     const int block = first + core::lane_index();
-    if (block < params.prepare_blocks) verdicts |= params.board.verdicts()[block];
+    if (block < params.prepare_blocks) order_flags |= params.states.order_flags()[block];
   }
-  return __any_sync(core::all_lanes, verdicts != 0) != 0;
+  return __any_sync(core::all_lanes, order_flags != 0) != 0;
 }
 
 template <Tiling TheTiling>
-class Tiles {
+class TileScheduler {
  public:
-  SB_INLINE explicit Tiles(const Params& params) : params_(params) {}
+  SB_INLINE explicit TileScheduler(const Params& params) : params_(params) {}
 
-  /// The block's next tile, given its last if it has had one. The guide warp calls this as one.
-  [[nodiscard]] SB_INLINE Tile next(const Tile& last) {
+  /// The block's next tile, given its last if it has had one. The whole producer warp calls this.
+  [[nodiscard]] SB_INLINE TileRange next(const TileRange& last) {
     if constexpr (TheTiling == Tiling::segments) {
       return rest_ > 0 ? rest_of_window(last) : next_window();
     } else {
@@ -39,7 +39,7 @@ class Tiles {
 
   [[nodiscard]] SB_INLINE i64 number() const { return number_; }
 
-  [[nodiscard]] SB_INLINE Tile numbered(i64 number) const {
+  [[nodiscard]] SB_INLINE TileRange numbered(i64 number) const {
     if (number >= params_.tiles) return {};
     const Layout& layout = params_.layout;
     if constexpr (TheTiling == Tiling::packed) {
@@ -68,18 +68,18 @@ class Tiles {
 
   [[nodiscard]] SB_INLINE i64 ticket() const {
     u64 ticket = 0;
-    if (core::lane_index() == 0) ticket = ptx::fetch_and_increment(params_.board.words);
+    if (core::lane_index() == 0) ticket = ptx::fetch_and_increment(params_.states.words);
     return __shfl_sync(core::all_lanes, static_cast<i64>(ticket), 0);
   }
 
   /// From the piece that holds a window's first position, up to the one that holds the next window's. The pieces after
   /// the first are shorter than a window, so none of them is full. A window inside one piece has no tile.
-  [[nodiscard]] SB_INLINE Tile next_window() {
+  [[nodiscard]] SB_INLINE TileRange next_window() {
     while (true) {
       const i64 number = ticket();
       if (number >= params_.tiles) return {};
       const Place place = at(number);
-      const Boundary* here = static_cast<const Boundary*>(params_.board.boundaries()) + place.index;
+      const Boundary* here = static_cast<const Boundary*>(params_.states.boundaries()) + place.index;
       const Boundary from = here[0];
       const Boundary to = here[1];
       const auto count = static_cast<int>(to.begin - from.begin);
@@ -91,8 +91,9 @@ class Tiles {
     }
   }
 
-  [[nodiscard]] SB_INLINE Tile rest_of_window(const Tile& first) {
-    const Tile rest = {rest_, false, rest_piece_, first.row, first.begin + first.count, first.first_cut, first.end_cut};
+  [[nodiscard]] SB_INLINE TileRange rest_of_window(const TileRange& first) {
+    const TileRange rest = {rest_,           false,        rest_piece_, first.row, first.begin + first.count,
+                            first.first_cut, first.end_cut};
     rest_ = 0;
     return rest;
   }

@@ -1,16 +1,16 @@
-// The warp that finds a block's items, announces each, and loads its Q; and the order in which the others load.
+// The persistent scheduler: one warp finds a block's items, announces each in a mailbox, and loads its Q.
 #pragma once
 
 #include "ops/attention/common/queue_reader.cuh"
 
 namespace samebits::ops::attention {
 
-/// The loader of K calls this before each tile. Near an item's end it lets the dispatcher claim the next: soon enough
-/// to hide the claim, but not so soon that a slow block sits on work which an idle one could do.
+/// The loader of K calls this before each tile. Near an item's end it lets the scheduler warp claim the next: soon
+/// enough to hide the claim, but not so soon that a slow block sits on work which an idle one could do.
 template <auto C>
-SB_INLINE void ask_for_work(u32 ask_barrier, Range tiles, int tile) {
+SB_INLINE void allow_next_claim(u32 claim_barrier, Range tiles, int tile) {
   if (C.takes_queue() && tile == lesser(tiles.begin + 2, tiles.end - 1) && ptx::elect_one()) {
-    ptx::mbarrier_arrive(ask_barrier);
+    ptx::mbarrier_arrive(claim_barrier);
   }
 }
 
@@ -28,14 +28,14 @@ SB_INLINE void for_each_tile(Range tiles, K k, V v) {
 
 /// `C` and `Rings` are those of either architecture's kernel.
 template <auto C, class Rings>
-class Dispatcher {
+class Scheduler {
  public:
-  SB_INLINE Dispatcher(const Params& p, u32 shared) : p_(p), rings_(shared) {}
+  SB_INLINE Scheduler(const Params& p, u32 shared) : p_(p), rings_(shared) {}
 
-  /// It may guess its first item while the previous kernel drains, for `prefetch_tiles`. The lengths may still change
-  /// then, so it reads them again, and keeps the guess only if they are the same.
+  /// Under PDL it may guess its first item while the previous kernel drains, for `prefetch_guess`. The lengths may
+  /// still change then, so it reads them again, and keeps the guess only if they are the same.
   SB_INLINE void run() {
-    bool early = guesses && p_.early_tiles > 0;
+    bool early = guesses && p_.prefetch_tiles > 0;
     if (!early) ptx::pdl_wait_and_launch_dependents();
     bool guess_may_hold = false;
     Sequence guessed_from;
@@ -61,7 +61,7 @@ class Dispatcher {
       if (work.q_batch < 0) return;
       if (!work.tiles.empty()) load_q(work);
       if (draws() && !work.tiles.empty()) {
-        ptx::mbarrier_wait(rings_.ask_barrier, parity);
+        ptx::mbarrier_wait(rings_.claim_barrier, parity);
         parity ^= 1;
       }
       ticket = draws() ? next_ticket() : core::serpentine_item(++round, ptx::cluster_index(), ptx::cluster_count());
@@ -92,7 +92,7 @@ class Dispatcher {
   }
 
   [[nodiscard]] SB_INLINE bool is_queued() const { return C.takes_queue() && p_.grid.items == 0; }
-  /// Whether another kernel plans the queue, and blocks draw tickets for its items.
+  /// Whether another kernel plans the queue, and blocks draw its items from an atomic counter.
   [[nodiscard]] SB_INLINE bool draws() const { return is_queued() && !Reader::in_lanes(p_.queue); }
   /// Such a queue has no plan yet. But decoding is bound by memory, so it helps to fetch any keys that it will read.
   [[nodiscard]] SB_INLINE bool guesses_blindly(bool early) const { return C.plans_in_lanes() && early && draws(); }
@@ -120,12 +120,11 @@ class Dispatcher {
       item = blockIdx.x % kv_heads();
     } else {
       const Reader queue(p_.queue, p_.sequences, p_.heads, p_.slots.count, sequence);
-      const bool peeled = ticket >= queue.total().first_pieces;
-      i64 number = peeled ? ticket - queue.total().first_pieces : ticket;
-      if (peeled && number >= queue.total().peeled_pieces) return {.q_batch = -1};
-      entry =
-          queue.find([&](const Queue::Sums& sums) { return peeled ? sums.peeled_pieces : sums.first_pieces; }, number);
-      item = static_cast<int>(number) + (peeled ? entry.blocks(p_.heads) : 0);
+      const bool extra = ticket >= queue.total().first_items;
+      i64 number = extra ? ticket - queue.total().first_items : ticket;
+      if (extra && number >= queue.total().extra_items) return {.q_batch = -1};
+      entry = queue.find([&](const Queue::Sums& sums) { return extra ? sums.extra_items : sums.first_items; }, number);
+      item = static_cast<int>(number) + (extra ? entry.blocks(p_.heads) : 0);
     }
     return entry.work(p_.sequences, p_.heads, item);
   }

@@ -1,7 +1,6 @@
-// The warps that add up a row's products with V in FP32, fold its segments, and write its results.
+// The correction warps rescale and add up a row's products with V in FP32, fold its segments, and write its results.
 //
-// No sum stays in the tensor core for longer than a tile, so the accuracy at long context doesn't rest on how it
-// rounds.
+// No sum stays in the tensor core for longer than a tile, so long contexts don't depend on how it rounds.
 #pragma once
 
 #include "ops/attention/common/totals.cuh"
@@ -11,9 +10,9 @@ namespace samebits::ops::attention::sm100 {
 
 /// One item's sums, a row to a thread.
 template <Config C>
-class RowSums {
+class RowCorrection {
  public:
-  SB_INLINE RowSums(Rings<C>& rings, u32 shared, int index)
+  SB_INLINE RowCorrection(Rings<C>& rings, u32 shared, int index)
       : rings_(rings), index_(index), fold_(shared + C.shared().fold + index * 16) {}
 
   SB_INLINE void run(const Params& p, const Work& work) {
@@ -29,8 +28,8 @@ class RowSums {
       } while (tile >= tiles.begin && !starts_segment(tile));
       if (!first_segment) fold_later_segments();
     }
-    if (work.pieces > 1) {
-      write_piece(p, work);
+    if (work.splits > 1) {
+      write_split(p, work);
     } else {
       write_results(p, work);
     }
@@ -39,32 +38,32 @@ class RowSums {
  private:
   /// A tile that the row can't see leaves its reference alone, and has a product of 0.
   SB_INLINE void add_tile() {
-    float note[2];
-    rings_.notes.wait_until_full();
-    ptx::load_f32x2(rings_.notes.address() + index_ * C.note_bytes, note);
+    float stats[2];
+    rings_.stats.wait_until_full();
+    ptx::load_f32x2(rings_.stats.address() + index_ * C.stat_bytes, stats);
     __syncwarp();
-    rings_.notes.release_and_advance();
-    const float shrink = ptx::exp2(totals_.reference - note[0]);
-    totals_.reference = note[0];
-    totals_.exact = __fmaf_rn(totals_.exact, shrink, note[1]);
+    rings_.stats.release_and_advance();
+    const float rescale = ptx::exp2(totals_.reference - stats[0]);
+    totals_.reference = stats[0];
+    totals_.exact = __fmaf_rn(totals_.exact, rescale, stats[1]);
 
     rings_.product.wait_until_full();
-    enter_tensor_memory();
+    enter_tmem();
 #pragma unroll
-    for (int column = 0; column < C.v_dim; column += 32) add_columns<32>(column, shrink, values_ + column);
-    if constexpr (C.fp8()) add_columns<1>(C.ones_column() - C.product_column, shrink, &totals_.rounded);
-    leave_tensor_memory();
+    for (int column = 0; column < C.v_dim; column += 32) add_columns<32>(column, rescale, values_ + column);
+    if constexpr (C.fp8()) add_columns<1>(C.ones_column() - C.product_column, rescale, &totals_.rounded);
+    leave_tmem();
     rings_.product.release_and_advance();
   }
 
   template <int Count>
-  SB_INLINE void add_columns(int first, float shrink, float* sums) const {
+  SB_INLINE void add_columns(int first, float rescale, float* sums) const {
     float product[Count];
     ptx::tmem_load_row(product, rings_.product.address() + first);
     ptx::tmem_wait_loads();
     ptx::fence_operands(product);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] = __fmaf_rn(sums[i], shrink, product[i]);
+    for (int i = 0; i < Count; ++i) sums[i] = __fmaf_rn(sums[i], rescale, product[i]);
   }
 
   /// The later segments' values from `column` on wait here. A thread reads only what it wrote.
@@ -92,11 +91,11 @@ class RowSums {
     }
   }
 
-  SB_INLINE void write_piece(const Params& p, const Work& work) const {
+  SB_INLINE void write_split(const Params& p, const Work& work) const {
     const Row row(work, index_);
     if (!row.within(work.sequence.queries)) return;
     const int place = (row.token - work.sequence.rows.begin) * p.heads.count + row.head;
-    auto* slot = reinterpret_cast<float4*>(p.slots[work.first_slot + place * work.pieces]);
+    auto* slot = reinterpret_cast<float4*>(p.slots[work.first_slot + place * work.splits]);
 #pragma unroll
     for (int i = 0; i < C.v_dim; i += 4) slot[i / 4] = {values_[i], values_[i + 1], values_[i + 2], values_[i + 3]};
     slot[C.v_dim / 4] = {totals_.reference, totals_.exact, totals_.rounded, 0};

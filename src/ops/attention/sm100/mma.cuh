@@ -1,15 +1,15 @@
-// The warp that issues every product. It runs a tile ahead with the scores, so that the softmax never waits for them.
+// The MMA warp issues every product. It runs a tile ahead with the scores, so that the softmax never waits for them.
 #pragma once
 
-#include "ops/attention/common/dispatch.cuh"
+#include "ops/attention/common/scheduler.cuh"
 #include "ops/attention/sm100/rings.cuh"
 
 namespace samebits::ops::attention::sm100 {
 
 template <Config C>
-class Issuer {
+class MmaWarp {
  public:
-  SB_INLINE Issuer(u32 shared, u32 tensor) : rings_(shared, tensor), shared_(shared), tensor_(tensor) {}
+  SB_INLINE MmaWarp(u32 shared, u32 tmem) : rings_(shared, tmem), shared_(shared), tmem_(tmem) {}
 
   SB_INLINE void run() {
     rings_.for_each_item([&](const Work& work) {
@@ -33,7 +33,7 @@ class Issuer {
 
  private:
   [[nodiscard]] SB_INLINE u32 scales_address(int tile) const {
-    return tensor_ + (C.scales_column() + tile * core::scale_tile_columns);
+    return tmem_ + (C.scales_column() + tile * core::scale_tile_columns);
   }
 
   /// A product waits for the copies before it. The products that read the last scales here have ended, or their stage
@@ -80,7 +80,7 @@ class Issuer {
       if constexpr (C.fp8()) {
 #pragma unroll
         for (int step = 0; step < C.value_steps(); ++step) {
-          ptx::tcgen05_mma<C.times_ones()>(tensor_ + C.ones_column(), weights(step),
+          ptx::tcgen05_mma<C.times_ones()>(tmem_ + C.ones_column(), weights(step),
                                            core::k_major<C.ones()>(shared_ + C.shared().ones, step), step > 0);
         }
       }
@@ -95,7 +95,7 @@ class Issuer {
 
   Rings<C> rings_;
   u32 shared_;
-  u32 tensor_;
+  u32 tmem_;
 };
 
 }  // namespace samebits::ops::attention::sm100
