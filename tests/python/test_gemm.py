@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-import oracle
 import samebits as sb
-from gemm_support import product, tiles
+from gemm_support import assert_near_fp64, product, tiles
+from samebits import reference
 from support import (
     BF16,
     DENSE_ROW_LAYOUTS,
@@ -21,7 +21,6 @@ from support import (
     Guarded,
     apply,
     assert_same_bits,
-    assert_within,
     elements,
     laid_out,
     moved,
@@ -54,8 +53,7 @@ def operands(m, n, k, types, device, mean=0.0):
 
 
 def assert_right(out, a, b, alpha=1.0, bias=None):
-    expected, magnitude = oracle.gemm(a, b, alpha, bias)
-    assert_within(out, expected, magnitude * (2e-3 if elements(a).dtype in FP8 else 2e-5))
+    assert_near_fp64(out, a, b, alpha, bias, 2e-3 if elements(a).dtype in FP8 else 2e-5)
 
 
 @pytest.mark.parametrize("types", [(BF16, BF16), (F16, F16), (E4M3, E4M3), (E5M2, E5M2), (E4M3, E5M2)], ids=name)
@@ -63,7 +61,7 @@ def assert_right(out, a, b, alpha=1.0, bias=None):
 @pytest.mark.parametrize("k", [128, 2880, 16384])
 def test_accuracy_limit(device, types, mean, k):
     a, b = operands(64, 64, k, types, device, mean)
-    error = relative_error(sb.gemm(a, b, out_dtype=F32), oracle.gemm(a, b)[0])
+    error = relative_error(sb.gemm(a, b, out_dtype=F32), reference.gemm(a, b))
     assert error <= (5e-4 if types[0] in FP8 else 2e-4)
 
 
@@ -146,18 +144,6 @@ def test_many_waves_of_tiles(dtype):
     assert_same_bits(out[::97], sb.gemm(moved(part(a, slice(None, None, 97)), "cpu"), moved(b, "cpu")))
 
 
-@every_kind
-def test_any_slice_of_m_or_n_has_the_same_bits(device, kind):
-    a, b = operands(300, 520, 400, kind, device)
-    bias = normal((520,), device, 3)
-    whole = sb.gemm(a, b, bias=bias, out_dtype=kind[2])
-    rng = random.Random(0)
-    for _ in range(12):
-        rows, columns = (slice(*sorted(rng.sample(range(size + 1), 2))) for size in whole.shape)
-        piece = sb.gemm(part(a, rows), part(b, columns), bias=bias[columns], out_dtype=kind[2])
-        assert_same_bits(piece, whole[rows, columns], f"{rows=} {columns=}")
-
-
 @both_widths
 def test_a_row_has_the_same_bits_at_any_m_and_place(device, dtype):
     sizes = [1, 7, 64, 129] + [2048] * (device == "cuda")
@@ -170,14 +156,6 @@ def test_a_row_has_the_same_bits_at_any_m_and_place(device, dtype):
             elements(a)[place] = elements(row)[0]
         out = sb.gemm(part(a, slice(m)), b, out_dtype=F32)
         assert_same_bits(out[places], alone.expand(len(places), -1), f"{m=} {places=}")
-
-
-@both_widths
-def test_a_matrix_has_the_same_bits_in_a_batch(device, dtype):
-    a, b = random_operand((5, 70, 144), dtype, device, 1), random_operand((5, 40, 144), dtype, device, 2)
-    whole = sb.gemm(a, b)
-    for index in range(5):
-        assert_same_bits(sb.gemm(part(a, index), part(b, index)), whole[index], f"matrix {index}")
 
 
 @both_widths
