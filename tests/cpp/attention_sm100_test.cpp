@@ -292,7 +292,7 @@ TEST_P(AttentionSm100Barriers, AWrongCountIsCaught) {
   EXPECT_TRUE(caught(c.shared().k_barriers + 8 * c.stages(), +1));
   EXPECT_TRUE(caught(c.shared().scores_barriers + 8 * c.row_stages, -1));
   EXPECT_TRUE(caught(c.shared().weights_barriers, -1));
-  EXPECT_TRUE(caught(c.shared().notes_barriers, -1));
+  EXPECT_TRUE(caught(c.shared().stats_barriers, -1));
   EXPECT_TRUE(caught(c.shared().product_barriers + 8, -1));
   // Without the scale copier's arrival.
   EXPECT_TRUE(!c.block_scaled() || (caught(c.shared().q_barriers, -1) && caught(c.shared().k_barriers, -1)));
