@@ -1,7 +1,6 @@
 """One call of a stack of layers. What can be refused is refused before the first layer, so the cache stays as it is."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +45,7 @@ def run_stack(
     """`forward` is the stock function, whose arguments these are."""
     given = _checked_arguments(stack, forward, args, kwargs)
     if "samebits_batch" in given:  # as from `decoding.Decoder`, which brings its own cache
-        return _run_whole(model, stack, forward, given, None)
+        return _run_whole(model, stack, given, None)
 
     cache = given.pop(name) if (name := arguments.find_cache(given)) else None
     if cache is not None and cache.is_compileable:
@@ -62,7 +61,7 @@ def run_stack(
 
     with caches.advancing(cache, len(stack.decoder.layers) if stack.decoder else 0):
         if stack.whole:
-            return _run_whole(model, stack, forward, given, cache)
+            return _run_whole(model, stack, given, cache)
         return forward(model, **given, **{name: cache} if name else {})
 
 
@@ -167,9 +166,9 @@ def _wants_cache(model: Any, given: dict[str, Any]) -> bool:
     return bool(wanted) and not (model.gradient_checkpointing and model.training and torch.is_grad_enabled())
 
 
-def _run_whole(model: Any, stack: Stack, forward: Callable[..., Any], given: dict[str, Any], cache: Any) -> Any:
-    dense = inspect.signature(forward).return_annotation is BaseModelOutputWithPast
-    output = BaseModelOutputWithPast if dense else MoeModelOutputWithPast
+def _run_whole(model: Any, stack: Stack, given: dict[str, Any], cache: Any) -> Any:
+    has_routers = "router_logits" in (model._can_record_outputs or ())
+    output = MoeModelOutputWithPast if has_routers else BaseModelOutputWithPast
     recorded = {name: given[name] for name in _RECORDED if name in given}
     return _recorded_pass(model, stack.decoder, given, output, cache, **recorded)
 

@@ -3,7 +3,7 @@
 
 #include "device/ptx/convert.cuh"
 #include "device/ptx/shared.cuh"
-#include "ops/attention/common/dispatch.cuh"
+#include "ops/attention/common/scheduler.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
 namespace samebits::ops::attention::sm90 {
@@ -30,8 +30,8 @@ SB_INLINE void widen_keys(u32 from, u32 to, int first_key) {
   }
 }
 
-/// Transposes 32 keys, into the order of transpose.cuh. A transposing load of 16-bit pairs gives lane 4g + c the
-/// columns 2g and 2g + 1 of keys 2c and 2c + 1. Two such words hold each column's keys 2c, 2c + 1, 2c + 8 and 2c + 9.
+/// Transposes 32 keys, into the order of transpose.cuh. `ldmatrix.trans` gives lane 4g + c the columns 2g and 2g + 1 of
+/// keys 2c and 2c + 1. Two such words hold each column's keys 2c, 2c + 1, 2c + 8 and 2c + 9.
 template <core::TileShape From, core::TileShape To>
 SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
   const u32 lane = core::lane_index();
@@ -45,7 +45,7 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
     u32 keys[batch][4];
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      ptx::load_transposed_matrices(from + core::offset_in<From>(first_key + lane, first + 16 * i), keys[i]);
+      ptx::ldmatrix_trans(from + core::offset_in<From>(first_key + lane, first + 16 * i), keys[i]);
     }
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
@@ -53,12 +53,12 @@ SB_INLINE void transpose_keys(u32 from, u32 to, int first_key) {
       const u32 columns[4] = {
           __byte_perm(words[0], words[1], first_bytes), __byte_perm(words[0], words[1], second_bytes),
           __byte_perm(words[2], words[3], first_bytes), __byte_perm(words[2], words[3], second_bytes)};
-      ptx::store_matrices(origin + (first + 16 * i) * To.row_bytes(), columns);
+      ptx::stmatrix(origin + (first + 16 * i) * To.row_bytes(), columns);
     }
   }
 }
 
-/// One of the warps that empty the inbox. They share each stage's keys.
+/// One of the warps that empty the `raw` ring. They share each stage's keys.
 template <Config C>
 class Converter {
  public:
@@ -83,15 +83,15 @@ class Converter {
 #pragma unroll 1
     for (int part = 0; part < parts; ++part, ring.advance()) {
       ring.wait_until_empty();
-      rings_.inbox.wait_until_full();
+      rings_.raw.wait_until_full();
 #pragma unroll 1
       for (int key = warp_ * core::warp_threads; key < key_tile; key += warps_ * core::warp_threads) {
-        if constexpr (C.widens()) widen_keys<From, To>(rings_.inbox.address(), ring.address(), key);
-        if constexpr (!C.widens()) transpose_keys<From, To>(rings_.inbox.address(), ring.address(), key);
+        if constexpr (C.widens()) widen_keys<From, To>(rings_.raw.address(), ring.address(), key);
+        if constexpr (!C.widens()) transpose_keys<From, To>(rings_.raw.address(), ring.address(), key);
       }
       ptx::fence_async_proxy();
       ring.publish();
-      rings_.inbox.release_and_advance();
+      rings_.raw.release_and_advance();
     }
   }
 

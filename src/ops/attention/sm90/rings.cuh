@@ -1,4 +1,4 @@
-// What the warps of Hopper's attention kernel pass each other: work, Q, the stages of K and V, and turns.
+// What the warps of Hopper's attention kernel pass each other: work, Q, the stages of K and V, and ping-pong turns.
 #pragma once
 
 #include "device/core/mailbox.cuh"
@@ -11,12 +11,12 @@ namespace samebits::ops::attention::sm90 {
 template <Config C>
 struct Rings {
   core::Mailbox<Work> work;
-  core::Mailbox<Work, 1> guess;  // at the first item
+  core::Mailbox<Work, 1> guess;  // a guess at the first item, made before `pdl_wait`
   core::Ring<1, C.q_tile().bytes(), false> q;
   core::Ring<C.k_stages(), C.k_stage().bytes(), !C.paged> k;
   core::Ring<C.v_stages(), C.v_stage().bytes(), !C.paged> v;
-  core::Ring<C.inbox_stages(), C.inbox_stage_bytes(), false> inbox;
-  u32 ask_barrier;
+  core::Ring<C.raw_stages(), C.raw_stage_bytes(), false> raw;
+  u32 claim_barrier;
 
   SB_INLINE explicit Rings(u32 shared)
       : work(shared + C.shared().mailbox),
@@ -24,8 +24,8 @@ struct Rings {
         q(shared, shared + C.shared().q_barriers),
         k(shared + C.shared().k, shared + C.shared().k_barriers),
         v(shared + C.shared().v, shared + C.shared().v_barriers),
-        inbox(shared + C.shared().inbox, shared + C.shared().inbox_barriers),
-        ask_barrier(shared + C.shared().ask_barrier) {}
+        raw(shared + C.shared().raw, shared + C.shared().raw_barriers),
+        claim_barrier(shared + C.shared().claim_barrier) {}
 
   SB_INLINE void init(int converter_warps) const {
     work.init(C.consumer_warps() + C.moving_warps());
@@ -33,13 +33,13 @@ struct Rings {
     q.init(C.consumer_warps());
     k.init(C.consumer_warps(), C.widens() ? converter_warps : 1);
     v.init(C.consumer_warps(), C.converts_v() ? converter_warps : 1);
-    inbox.init(converter_warps);
-    ptx::mbarrier_init(ask_barrier, 1);
+    raw.init(converter_warps);
+    ptx::mbarrier_init(claim_barrier, 1);
   }
 
-  [[nodiscard]] SB_INLINE core::Tile<C.q_tile()> q_tile() const { return {q.address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.k_stage()> k_stage() const { return {k.address()}; }
-  [[nodiscard]] SB_INLINE core::Tile<C.v_stage()> v_stage() const { return {v.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.q_tile()> q_tile() const { return {q.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.k_stage()> k_stage() const { return {k.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.v_stage()> v_stage() const { return {v.address()}; }
 
   // A warp that copies straight into a stage has moved on by the time the bytes land, so their reader does the fencing.
 
@@ -61,7 +61,7 @@ struct Rings {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = part * stage_steps; step < lesser((part + 1) * stage_steps, steps); ++step) {
-      ptx::wgmma<C.q, C.k_stage().dtype>(scores, queries.along_rows(step), k_stage().along_rows(step % stage_steps),
+      ptx::wgmma<C.q, C.k_stage().dtype>(scores, queries.k_major(step), k_stage().k_major(step % stage_steps),
                                          step > 0);
     }
     ptx::wgmma_commit();
@@ -75,7 +75,7 @@ struct Rings {
     int byte = core::lane_index() / core::warp_rows * 16;
 #pragma unroll
     for (auto& words : queries) {
-      ptx::load_matrices(q.address() + core::offset_in<C.q_tile()>(row, byte), words);
+      ptx::ldmatrix(q.address() + core::offset_in<C.q_tile()>(row, byte), words);
       byte += core::mma_step_bytes;
     }
   }
@@ -84,7 +84,7 @@ struct Rings {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < sizeof queries / sizeof queries[0]; ++step) {
-      ptx::wgmma<C.q, C.k>(scores, queries[step], k_stage().along_rows(step), step > 0);
+      ptx::wgmma<C.q, C.k>(scores, queries[step], k_stage().k_major(step), step > 0);
     }
     ptx::wgmma_commit();
   }
@@ -97,33 +97,32 @@ struct Rings {
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
       ptx::wgmma<C.p(), C.v_stage().dtype, !C.fp8()>(
-          sums, weights[step],
-          C.fp8() ? v_stage().from_row(first_column).along_rows(step) : v_stage().down_columns(step),
+          sums, weights[step], C.fp8() ? v_stage().from_row(first_column).k_major(step) : v_stage().mn_major(step),
           accumulate || step > 0);
     }
     ptx::wgmma_commit();
   }
 };
 
-/// The consumer warpgroups take one turn each for every tile, so that one has the exponential unit while another has
-/// the tensor cores. Warpgroup w waits at named barrier 1 + w.
+/// FlashAttention-3's ping-pong: the consumer warpgroups take one turn each for every tile, so that one has the
+/// exponential unit while another has the tensor cores. Warpgroup w waits at named barrier 1 + w.
 template <int Consumers>
-class Turns {
+class PingPong {
  public:
-  SB_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == Consumers - 1) pass();
+  SB_INLINE explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == Consumers - 1) pass_turn();
   }
   /// ptxas moves arithmetic across a barrier at will. To keep some before it, pass the bits of its result, whose sign
   /// must be clear: the barrier's number then depends on them.
-  SB_INLINE void take(u32 after = 0) const {
-    if constexpr (Consumers > 1) ptx::barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
+  SB_INLINE void wait_turn(u32 after = 0) const {
+    if constexpr (Consumers > 1) ptx::named_barrier_sync(1 + warpgroup_ + static_cast<int>(after >> 31), threads);
   }
-  SB_INLINE void pass(u32 after = 0) const {
+  SB_INLINE void pass_turn(u32 after = 0) const {
     const int next = warpgroup_ == Consumers - 1 ? 0 : warpgroup_ + 1;
-    if constexpr (Consumers > 1) ptx::barrier_arrive(1 + next + static_cast<int>(after >> 31), threads);
+    if constexpr (Consumers > 1) ptx::named_barrier_arrive(1 + next + static_cast<int>(after >> 31), threads);
   }
-  SB_INLINE void end() const {
-    if (warpgroup_ == 0) take();
+  SB_INLINE void drain() const {
+    if (warpgroup_ == 0) wait_turn();
   }
 
  private:

@@ -4,12 +4,11 @@
 //   R = Vᵀ − S Kᵀ · key_factors      U = R · solverᵀ      S ← decay · S + U · carry_factors · K
 //   outᵀ = S Qᵀ · query_factors + U · scoresᵀ
 //
-// One warpgroup, the carrier, keeps S in its sums. Each product of the first line waits for the one before, and that
-// chain is the kernel's time, so those of the second are issued in its gaps. One warp loads, and two store the output.
+// The consumer warpgroup keeps S in its accumulators. Each product of the first line waits for the one before, and that
+// chain is the kernel's time, so those of the second are issued in its gaps. One warp loads, and two store.
 #pragma once
 
 #include "device/core/ring.cuh"
-#include "device/ptx/bulk.cuh"
 #include "device/ptx/exchange.cuh"
 #include "device/ptx/global.cuh"
 #include "ops/gdn/sm90/fragments.cuh"
@@ -21,8 +20,8 @@ template <SweepConfig C>
 struct Sweep {
   static_assert(core::fits_shared_memory<C.shared().bytes>() && C.stages() >= 2);
 
-  using KeyTile = core::Tile<C.key_tile()>;
-  using ValueTile = core::Tile<C.value_tile()>;
+  using KeyTile = core::SharedTile<C.key_tile()>;
+  using ValueTile = core::SharedTile<C.value_tile()>;
   using State = float[C.key_dim / 2];
   using Sums = float[chunk_tokens / 2];
   using Operand = Fragments<C.input>;
@@ -32,7 +31,7 @@ struct Sweep {
   static constexpr int storer_threads = 2 * core::warp_threads;
 
   // Named barriers. The last two guard the tile of output.
-  static constexpr int carriers = 1;
+  static constexpr int among_consumers = 1;
   static constexpr int out_full = 2;
   static constexpr int out_empty = 3;
   static constexpr int out_threads = core::warpgroup_threads + storer_threads;
@@ -68,12 +67,12 @@ struct Sweep {
   /// Waits for the record of `tile`, and returns the first later one that may be unwritten. A lane looks at each.
   static SB_INLINE int wait_for_record(const PrefillParams& p, int tile, int end, int head) {
     const int own = tile + core::lane_index();
-    for (ptx::Patience patience;; patience.spend()) {
+    for (ptx::SpinTimeout timeout;; timeout.tick()) {
       const u32 done =
           __ballot_sync(core::all_lanes, own < end && ptx::load_acquire(p.progress(own, head)) != unwritten);
       if (done % 2 == 0) continue;
       __syncwarp();
-      ptx::fence_global_for_copies();
+      ptx::fence_async_proxy_global();
       return tile + __clz(static_cast<int>(__brev(~done)));
     }
   }
@@ -108,7 +107,7 @@ struct Sweep {
     });
   }
 
-  /// Describes each step of a triangle. The fields are those of `core::Tile`, with no swizzle.
+  /// Describes each step of a triangle. The fields are those of `core::SharedTile`, with no swizzle.
   static SB_INLINE auto steps_of(u32 triangle) {
     return [start = triangle / 16 & 0x3fff](int step) -> ptx::Descriptor {
       return {start + (Record::whole_offset(0, step) / 16 | Record::quarter_bytes / 16 << 16), Record::row_pitch / 16};
@@ -116,7 +115,7 @@ struct Sweep {
   }
 
   static SB_INLINE auto steps_of(KeyTile tile, int first) {
-    return [=](int step) { return tile.along_rows(first + step); };
+    return [=](int step) { return tile.k_major(first + step); };
   }
 
   /// The lane's address for moving a step of the warp's sums to or from a tile of v or the output, transposed.
@@ -134,17 +133,17 @@ struct Sweep {
       if (byte / 128 % chunk_tokens >= count) ptx::fill_16_bytes(stage.keys().address + byte, 0);
     }
     ptx::fence_async_proxy();
-    ptx::barrier_sync(carriers, core::warpgroup_threads);
+    ptx::named_barrier_sync(among_consumers, core::warpgroup_threads);
   }
 
   /// Takes a state through one sequence.
-  class Carrier {
+  class Consumer {
    public:
-    SB_INLINE Carrier(State& state, Ring& ring, int warp) : state_(state), ring_(ring), warp_(warp) {}
+    SB_INLINE Consumer(State& state, Ring& ring, int warp) : state_(state), ring_(ring), warp_(warp) {}
 
     SB_INLINE void run(int length) {
       open(length);
-      recall();
+      read_state();
       wait<0>(sums_);  // or else ptxas serializes every product
       decay();
 #pragma unroll 1
@@ -154,29 +153,29 @@ struct Sweep {
         const u32 last = ring_.empty_barrier();
         ring_.advance();
         open(left);
-        if constexpr (roomy) {
+        if constexpr (holds_state) {
           wait<1>(state_);
-          recall();
+          read_state();
           wait<1>(out_);
-          hand_over(last);
+          stage_output(last);
         } else {
           wait<0>(state_, out_);
-          hand_over(last);
-          recall();
+          stage_output(last);
+          read_state();
         }
         decay();
       }
       correct();
       update();
       wait<0>(state_, out_);
-      hand_over(ring_.empty_barrier());
+      stage_output(ring_.empty_barrier());
       ring_.advance();
     }
 
    private:
-    /// There are registers to keep all of the rounded state, and so to put S Qᵀ off until the gaps.
-    static constexpr bool roomy = key_steps <= 8;
-    static constexpr int part_steps = roomy ? key_steps / 2 : 4;
+    /// Whether there are registers to keep all of the rounded state, and so to put S Qᵀ off until the gaps.
+    static constexpr bool holds_state = key_steps <= 8;
+    static constexpr int part_steps = holds_state ? key_steps / 2 : 4;
     using Part = Fragments<C.input, part_steps>;
 
     [[nodiscard]] SB_INLINE Stage stage() const { return {ring_.address()}; }
@@ -184,7 +183,7 @@ struct Sweep {
     template <int Pending>
     static SB_INLINE void wait(auto&... results) {
       ptx::wgmma_wait<Pending>();
-      (ptx::pin(results), ...);
+      (ptx::fence_operands(results), ...);
     }
 
     SB_INLINE void open(int tokens) {
@@ -194,12 +193,12 @@ struct Sweep {
     }
 
     /// Issues S Kᵀ, and for a wide state S Qᵀ.
-    SB_INLINE void recall() {
+    SB_INLINE void read_state() {
       const auto rounded = [&](int first) { return Part::of([&](int i) { return state_[8 * first + i]; }); };
-      if constexpr (roomy) {
+      if constexpr (holds_state) {
         halves_[0] = rounded(0);
         halves_[1] = rounded(part_steps);
-        halves_[1].pin();
+        halves_[1].fence_operands();
         halves_[0].start(sums_, steps_of(stage().keys(), 0), false);
         halves_[1].finish(sums_, steps_of(stage().keys(), part_steps));
       } else {
@@ -216,49 +215,49 @@ struct Sweep {
     SB_INLINE void read_values() {
 #pragma unroll
       for (int step = 0; step < chunk_steps; ++step) {
-        ptx::load_transposed_matrices(stage().values().address + transposed_part(warp_, step), values_.words[step]);
+        ptx::ldmatrix_trans(stage().values().address + transposed_part(warp_, step), values_.words[step]);
       }
       key_factors_ = ColumnFactors<>(stage().factors(Record::key_factors));
     }
 
-    /// While S Kᵀ runs. The branch keeps ptxas from putting this off until the next product waits for it.
+    /// Decays the state while S Kᵀ runs. The branch keeps ptxas from putting that off until the next product waits.
     SB_INLINE void decay() {
-      if constexpr (roomy) read_values();
+      if constexpr (holds_state) read_values();
       if (decay_ != 1) {
 #pragma unroll
         for (float& entry : state_) entry *= decay_;
       }
-      ptx::pin(state_);
+      ptx::fence_operands(state_);
       wait<0>(sums_);
     }
 
     SB_INLINE void scale_output(const ColumnFactors<>& query_factors) {
-      ptx::pin(out_);
+      ptx::fence_operands(out_);
 #pragma unroll
       for (int i = 0; i < chunk_tokens / 2; ++i) out_[i] *= query_factors[i];
     }
 
     /// Issues U, with half of S Qᵀ on either side.
     SB_INLINE void correct() {
-      if constexpr (roomy) halves_[0].multiply(out_, steps_of(stage().queries(), 0), false);
-      if constexpr (!roomy) read_values();
+      if constexpr (holds_state) halves_[0].multiply(out_, steps_of(stage().queries(), 0), false);
+      if constexpr (!holds_state) read_values();
       Operand::of([&](int i) {
         return __fmaf_rn(-key_factors_[i], sums_[i], values_[i]);
       }).multiply(sums_, steps_of(stage().record() + Record::solver), false);
-      if constexpr (!roomy) scale_output(ColumnFactors<>(stage().factors(Record::query_factors)));
+      if constexpr (!holds_state) scale_output(ColumnFactors<>(stage().factors(Record::query_factors)));
     }
 
     /// Issues the new state, and then the rest of the output.
     SB_INLINE void update() {
       const ColumnFactors<> carry_factors(stage().factors(Record::carry_factors));
-      if constexpr (roomy) halves_[1].finish(out_, steps_of(stage().queries(), part_steps));
+      if constexpr (holds_state) halves_[1].finish(out_, steps_of(stage().queries(), part_steps));
       const ColumnFactors<> query_factors(stage().factors(Record::query_factors));
-      wait<roomy ? 1 : 0>(sums_);
+      wait<holds_state ? 1 : 0>(sums_);
       Operand::of([&](int i) {
         return sums_[i] * carry_factors[i];
-      }).template multiply<true>(state_, [&](int step) { return stage().keys().down_columns(step); }, true);
+      }).template multiply<true>(state_, [&](int step) { return stage().keys().mn_major(step); }, true);
       Operand corrections = Operand::of([&](int i) { return sums_[i]; });
-      if constexpr (roomy) {
+      if constexpr (holds_state) {
         ptx::wgmma_wait<1>();
         scale_output(query_factors);
       }
@@ -266,16 +265,15 @@ struct Sweep {
     }
 
     /// The output goes through shared memory, for the transposition.
-    SB_INLINE void hand_over(u32 empty_stage) {
+    SB_INLINE void stage_output(u32 empty_stage) {
       ptx::mbarrier_arrive(empty_stage);
       const Operand out = Operand::of([&](int i) { return out_[i]; });
-      ptx::barrier_sync(out_empty, out_threads);
+      ptx::named_barrier_sync(out_empty, out_threads);
 #pragma unroll
       for (int step = 0; step < chunk_steps; ++step) {
-        ptx::store_transposed_matrices(ptx::shared_base() + C.shared().out + transposed_part(warp_, step),
-                                       out.words[step]);
+        ptx::stmatrix_trans(ptx::shared_base() + C.shared().out + transposed_part(warp_, step), out.words[step]);
       }
-      ptx::barrier_arrive(out_full, out_threads);
+      ptx::named_barrier_arrive(out_full, out_threads);
     }
 
     State& state_;
@@ -314,7 +312,7 @@ struct Sweep {
           state[i + 1] = pair[1];
         });
       }
-      Carrier(state, ring, warp).run(item.span.length);
+      Consumer(state, ring, warp).run(item.span.length);
       if (!p.operands.sequences.update_state) return;
       for_own_pairs(p, item, warp, [&](int i, u8* to) { Pair::of([&](int j) { return state[i + j]; }).store(to); });
     });
@@ -322,28 +320,28 @@ struct Sweep {
 
   /// One chunk's output, or zeros for padding. TMA could not stop at a packed sequence's end.
   static SB_INLINE void store(const PrefillParams& p, const Item& item, int start) {
-    constexpr int turn_tokens = storer_threads / 8;
+    constexpr int pass_tokens = storer_threads / 8;
     const int first = thread() % storer_threads / 8;
     const int column = thread() % 8 * 8;
-    recurrent::Packed<C.input, 8> pieces[chunk_tokens / turn_tokens];
+    recurrent::Packed<C.input, 8> pieces[chunk_tokens / pass_tokens];
     if (!item.span.padding()) {
-      ptx::barrier_sync(out_full, out_threads);
+      ptx::named_barrier_sync(out_full, out_threads);
 #pragma unroll
-      for (int token = 0; token < chunk_tokens; token += turn_tokens) {
+      for (int token = 0; token < chunk_tokens; token += pass_tokens) {
         ptx::load_u32x4(
             ptx::shared_base() + C.shared().out + core::offset_in<C.value_tile()>(first + token, 2 * column),
-            pieces[token / turn_tokens].words);
+            pieces[token / pass_tokens].words);
       }
-      ptx::barrier_arrive(out_empty, out_threads);
+      ptx::named_barrier_arrive(out_empty, out_threads);
     }
     const View4& out = p.operands.out;
     u16* to =
         reinterpret_cast<u16*>(recurrent::at(out, item.span.batch, item.span.first + start + first, item.head, 2)) +
         item.first_row + column;
 #pragma unroll
-    for (int token = 0; token < chunk_tokens; token += turn_tokens, to += turn_tokens * out.stride[1]) {
+    for (int token = 0; token < chunk_tokens; token += pass_tokens, to += pass_tokens * out.stride[1]) {
       if (start + first + token >= item.span.length) break;
-      const auto& piece = pieces[token / turn_tokens];
+      const auto& piece = pieces[token / pass_tokens];
       if (p.aligned) {
         ptx::store_streaming(to, piece.words);
       } else {
@@ -354,7 +352,7 @@ struct Sweep {
   }
 
   static SB_INLINE void store_chunks(const PrefillParams& p) {
-    ptx::barrier_arrive(out_empty, out_threads);
+    ptx::named_barrier_arrive(out_empty, out_threads);
     for_each_item(p, [&](const Item& item) {
 #pragma unroll 1
       for (int start = 0; start < item.span.length; start += chunk_tokens) store(p, item, start);
@@ -383,11 +381,11 @@ __global__ void __launch_bounds__(C.threads, 1) gdn_sweep(const __grid_constant_
   const u32 shared = ptx::shared_base();
   const typename Body::Ring ring(shared, shared + C.shared().barriers);
   // The solver has waited for all that came before it. An overlapped sweep only has to end after the solver does.
-  const auto start = [&] { p.overlapped ? ptx::allow_next_grid() : core::follow_prior_grid(); };
+  const auto start = [&] { p.overlapped ? ptx::pdl_launch_dependents() : ptx::pdl_wait_and_launch_dependents(); };
   const auto produce = [&](int warp) {
     start();
     warp < 2 ? Body::store_chunks(p) : Body::load_chunks(p, ring);
-    if (blockIdx.x == 0) ptx::wait_for_prior_grid();
+    if (blockIdx.x == 0) ptx::pdl_wait();
   };
   const auto consume = [&](int warp) {
     start();

@@ -12,7 +12,7 @@ struct Tactic {
   int resident_clusters;  // of the preferred shape, that can run at once
   int shared_bytes;
   int k_blocks;
-  int early_stages;
+  int prefetch_stages;
   int l2_fetch_bytes;
   bool streams_b;  // no row of `b` is loaded twice, so L2 needn't keep it
   bool uses_queue;

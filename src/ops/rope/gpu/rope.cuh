@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(threads) rope(const __grid_constant__ Params p
   static_assert(threads >= max_dim / 2);
   __shared__ Tables tables;
   const Problem& p = params.problem;
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
   for (int i = static_cast<int>(threadIdx.x); C.normalizes && i < 2 * C.lanes * run; i += threads) {
     const int channel = i % (C.lanes * run);
     const int part = i / (C.lanes * run);

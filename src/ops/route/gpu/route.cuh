@@ -102,7 +102,7 @@ SB_INLINE void route_token(const Problem& p, i64 token) {
 
 template <Config C>
 __global__ void __launch_bounds__(warps* strands) route(const __grid_constant__ Problem p) {
-  core::follow_prior_grid();
+  ptx::pdl_wait_and_launch_dependents();
 #pragma unroll 1
   for (i64 token = i64{blockIdx.x} * warps + core::warp_index(); token < p.tokens; token += i64{gridDim.x} * warps) {
     route_token<C>(p, token);
