@@ -15,7 +15,7 @@ namespace samebits {
 std::string_view version();
 
 /// A result's bits change only when this number does.
-inline constexpr int numerics_version = 2;
+inline constexpr int numerics_version = 3;
 
 struct GpuInfo {
   int index = 0;

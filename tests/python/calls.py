@@ -12,7 +12,7 @@ from support import BF16, E4M3, E5M2, F16, F32, indices, normal, random_operand
 
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=0.5, up_offset=1.0, interleaved=True)
 FORMATS = ("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
-WRITTEN = ("out", "residual_out", "state", "snapshots")
+WRITTEN = ("out", "residual_out", "state", "snapshots", "k_cache", "v_cache")
 
 
 @dataclass

@@ -37,7 +37,7 @@ MXFP8, MXFP4, NVFP4 = MICRO = "mxfp8", "mxfp4", "nvfp4"
 FORMATS = (TENSOR, ROW, STRIP, SQUARE, *MICRO)
 FP4 = (MXFP4, NVFP4)
 GATED = ("swiglu", "geglu", "geglu_tanh")
-KINDS = ("relu", "gelu", "gelu_tanh", "silu", *GATED)
+KINDS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", *GATED)
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-30, 3e38]
 CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]

@@ -142,6 +142,8 @@ EXPECTED = {
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
     r"(rms_norm|activation|softmax|top_k|sample)_.*_run\.[48]_": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
     r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
+    r"(rope|route)_": {"no approximate function": lacks(r"MUFU\.(EX2|LG2|TANH|SIN|COS)")},
+    r"rope_.*_aligned": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
     r"gdn_sweep_": MATRIX_KERNEL,
     r"gdn_solve_": {"a product on the tensor core": has("HMMA")},
     "scan_tiles_": {

@@ -149,7 +149,9 @@ def test_data_and_scales_broadcast_apart(device, side, shared):
 
 
 @pytest.mark.parametrize(
-    "activation", [*map(sb.Activation, KINDS), sb.Activation("silu", slope=0.01), GPT_OSS], ids=str
+    "activation",
+    [*map(sb.Activation, KINDS), sb.Activation("silu", slope=0.01), sb.Activation("softcap", limit=30.0), GPT_OSS],
+    ids=str,
 )
 def test_activations_over_all_of_fp32(device, activation):
     """The product is zero, so the activation sees the bias."""

@@ -6,6 +6,8 @@ import pickle
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
 import samebits as sb
@@ -22,6 +24,7 @@ def assert_as_close_as_stock(ours, stock, exact):
         return float(((out.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
 
     assert error(ours) <= 2 * error(stock) < 0.15
+    assert torch.dist(ours.float(), exact) <= 1.25 * torch.dist(stock.float(), exact)
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +50,11 @@ LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "
         ("llama", {"dtype": torch.float16}),
         ("llama", {"hidden_act": "gelu_pytorch_tanh", "attention_bias": True, "mlp_bias": True}),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3_ROPE}}),
+        ("llama", {"hidden_act": "relu", "rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+        ("mistral", {"is_causal": False}),
+        ("qwen3_moe", {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 5}),
         ("qwen3_next", {"gdn": "chunked"}),
+        ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False}),
     ],
 )
 def test_variants(family, changes, device):
@@ -55,14 +62,17 @@ def test_variants(family, changes, device):
     assert_as_close_as_stock(*(m(ids).logits for m in three_models(family, device, **changes)))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "mixtral", "olmoe", "glm4_moe"]
+)
 def test_routers_choose_as_the_stock_ones_do(family):
     def route(model):
         router = next(module for module in model.modules() if type(module).__name__.endswith("Router"))
-        return router(x.to(model.dtype))
+        logits, weights, ids = router(x.to(model.dtype))
+        return logits, torch.zeros_like(logits).scatter(1, ids, weights)
 
     x = torch.randn(50, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    ours, _, exact = three_models(family, "cpu", num_experts_per_tok=2)
+    ours, _, exact = three_models(family, "cpu", num_experts_per_tok=2, topk_group=2)
     torch.testing.assert_close(route(ours), route(exact), atol=1e-4, rtol=1e-4)
 
 
@@ -116,10 +126,8 @@ def test_a_prompt_in_chunks(family, side, device):
 
 
 def test_attention_keeps_its_bits_under_left_padding_and_a_trimmed_cache(device, monkeypatch):
-    """In the first layer, whose inputs pass through no norm that could depend on the batch's other rows."""
-    model = make("mistral", device, sliding_window=150, num_hidden_layers=1)
-    model.model.layers[0].input_layernorm = torch.nn.Identity()
-    hf.patch(model)
+    """In FP32, where rounding can't hide a difference."""
+    model = hf.patch(make("mistral", device, sliding_window=150, num_hidden_layers=1))
     outs, attention = [], sb.attention
 
     def record_in_fp32(*args, **kwargs):
@@ -146,8 +154,37 @@ def test_every_product_runs_on_samebits(family):
     assert "aten::embedding" in called
     assert not called & {"aten::linear", "aten::mm", "aten::addmm", "aten::scaled_dot_product_attention"}
     if family in WHOLE:
-        risky = "bmm", "conv1d", "mean", "rsqrt", "silu", "exp", "cos", "sin", "softmax", "topk", "index_add_"
-        assert not called & {f"aten::{name}" for name in risky}
+        assert_only_exact_arithmetic(lambda: model(ids, attention_mask=mask), divides_by_one=family == "granite")
+
+
+def assert_only_exact_arithmetic(call, divides_by_one):
+    """Whatever PyTorch does to floating-point tensors moves them, rounds them, or takes one sum or product of each."""
+    done = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if not op.is_view and any(torch.is_tensor(x) and x.is_floating_point() for x in tree_leaves(result)):
+                done.add(op.overloadpacket.__name__)
+            return result
+
+    with Watch():
+        call()
+    moves = {
+        "embedding",
+        "cat",
+        "clone",
+        "copy_",
+        "_to_copy",
+        "_unsafe_view",
+        "index",
+        "full",
+        "zeros_like",
+        "new_zeros",
+    }
+    assert "embedding" in done
+    done.discard("div" if divides_by_one else "")
+    assert not {name for name in done - moves - {"add", "mul", "zeros"} if "empty" not in name}
 
 
 def test_reads_of_the_device_do_not_grow_with_depth():
@@ -208,6 +245,9 @@ def test_inference_mode():
     assert torch.equal(logits, model(ids, attention_mask=mask).logits)
 
 
+MLA = {"num_key_value_heads": 2, "first_k_dense_replace": 1, "n_routed_experts": 16, "moe_intermediate_size": 8}
+
+
 def offloaded():
     model = make("llama")
     model.lm_head.forward = model.lm_head.forward
@@ -220,14 +260,16 @@ def offloaded():
         (lambda: make("llama", dtype=torch.float32), r"float32 weights.*dtype=torch.bfloat16"),
         (lambda: make("llama", head_dim=288), "head dimension 288"),
         (lambda: make("llama", output_attentions=True, attn_implementation="eager"), "output_attentions"),
-        (lambda: make("gemma2", **DECODER), "softcap"),
+        (lambda: make("gemma3_text", attn_logit_softcapping=30.0), "attn_logit_softcapping=30"),
+        (lambda: make("olmoe", clip_qkv=8.0), "clip_qkv=8"),
+        (lambda: make("deepseek_v3", **SIZES, **MLA), r"multi-head latent attention \(MLA\), which is unsupported"),
         (lambda: make("mpnet", **SIZES), "MPNetSelfAttention.*AttentionInterface"),
         (lambda: make("gpt2", n_embd=64, n_layer=1, n_head=2), "Conv1D"),
-        (lambda: make("mixtral", **DECODER, num_local_experts=2), "not a plain nn.Linear"),
+        (lambda: make("qwen2_moe", **DECODER, num_experts=4), "'qwen2_moe' is an unsupported model family.*nn.Linear"),
         (lambda: make("mamba", hidden_size=16, num_hidden_layers=1), "no attention layer"),
         (offloaded, "lm_head.*forward was replaced"),
         (lambda: make("qwen3_next", linear_key_head_dim=48), r"linear_attn \(Qwen3NextGatedDeltaNet\).*48"),
-        (lambda: make("qwen3_moe", hidden_act="tanh"), "Qwen3MoeExperts.*Tanh"),
+        (lambda: make("qwen3_moe", hidden_act="tanh"), "activation is 'tanh'.*Qwen3MoeExperts"),
         (lambda: make("llama", quantization_config={"quant_method": "gptq"}), "quantized with gptq"),
     ],
 )
@@ -268,7 +310,9 @@ def with_a_stranger():
 @pytest.mark.parametrize(
     ("build", "left"),
     [
-        (lambda: make("gemma"), "GemmaRMSNorm"),
+        (lambda: make("gemma"), "'gemma' is an unsupported model family.*GemmaRMSNorm"),
+        (lambda: make("qwen3_next", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
+        (lambda: make("gpt_oss", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
         (lambda: make("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
         (lambda: make("llama", hidden_act="tanh"), "Tanh"),
         (with_a_stranger, "LayerNorm"),
@@ -318,7 +362,9 @@ def switched(model):
         (lambda m: m.generate(IDS, attention_mask=(IDS < 6).long(), max_new_tokens=2), "pad on the left"),
         (lambda m: m(IDS, attention_mask=torch.ones(1, 1, 8, 8, dtype=torch.bool)), "4-D"),
         (lambda m: m(IDS, attention_mask=torch.ones(1, 5)), r"shape \[1, 5\]"),
-        (lambda m: m(IDS, position_ids=torch.arange(8)[None] % 4, use_cache=False), "packed"),
+        (lambda m: m(IDS, position_ids=2 * IDS, use_cache=False), "position_ids that skip"),
+        (lambda m: m(IDS, position_ids=IDS[:, :5]), r"position_ids has shape \[1, 5\]"),
+        (lambda m: m.model.layers[0](torch.zeros(1, 8, 64)), "DecoderLayer by itself"),
         (lambda m: m(IDS, cu_seq_lens_q=torch.tensor([0, 4, 8])), "packed"),
         (lambda m: m(IDS, position_bias=torch.zeros(1, 2, 8, 8)), "position_bias"),
         (lambda m: m(IDS, softcap=30.0), "softcap"),

@@ -51,13 +51,19 @@ def test_a_cache_without_mask_or_positions_counts_its_tokens(family, device):
     assert_same_bits(in_chunks(model, ids), model(ids).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
-def test_a_layer_finds_its_cache_under_any_name(family, device):
-    model, ids = hf.patch(make(family, device)), IDS.to(device)
-    expected = hf.generate(model, ids, seeds=0, max_new_tokens=5)
-    intercept(mixers(model), lambda given: {"memory" if isinstance(x, Cache) else key: x for key, x in given.items()})
-    assert_same_bits(in_chunks(model, ids), model(ids).logits)
-    assert_same_bits(hf.generate(model, ids, seeds=0, max_new_tokens=5).logprobs, expected.logprobs)
+def with_stock_layers(family, device="cpu"):
+    """Dynamic RoPE stays on PyTorch, and with it transformers' own layers."""
+    return hf.patch(make(family, device, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), strict=False)
+
+
+def test_a_stock_layer_may_hand_our_mixer_its_cache_under_any_name(device):
+    model, ids = with_stock_layers("qwen3_next", device), IDS.to(device)
+    expected = in_chunks(model, ids)
+    intercept(
+        mixers(model)[:1], lambda given: {"memory" if isinstance(x, Cache) else key: x for key, x in given.items()}
+    )
+    assert_same_bits(in_chunks(model, ids), expected)
+    assert torch.dist(expected, model(ids).logits) < 0.02 * expected.norm()
 
 
 def test_a_model_whose_cache_has_a_new_name_generates_the_same(monkeypatch):
@@ -73,15 +79,14 @@ def test_a_model_whose_cache_has_a_new_name_generates_the_same(monkeypatch):
         renamed = [x.replace(name="memory") if x.name == old else x for x in signature.parameters.values()]
         forward.__signature__ = signature.replace(parameters=renamed)
         monkeypatch.setattr(cls, "forward", forward)
-        return old
 
     expected = hf.generate(hf.patch(make("llama")), IDS, seeds=0, max_new_tokens=5)
     model = make("llama")
     rename(type(model))
-    old = rename(type(model.model))
+    rename(type(model.model))
     hf.patch(model)
-    intercept([model.model], lambda given: {"memory" if key == old else key: x for key, x in given.items()})
     assert_same_bits(hf.generate(model, IDS, seeds=0, max_new_tokens=5).logprobs, expected.logprobs)
+    assert_same_bits(in_chunks(model), model(IDS).logits)
 
 
 @pytest.mark.parametrize("value", [0.5, False, "fast", torch.ones(1)], ids=repr)
@@ -94,19 +99,17 @@ def test_a_new_argument_to_a_layer_is_refused_by_name(family, value):
 
 
 def test_a_new_argument_to_the_mask_is_refused_by_name(monkeypatch):
-    model, masks = hf.patch(make("llama")), AttentionMaskInterface._global_mapping
+    model, masks = hf.patch(make("gemma"), strict=False), AttentionMaskInterface._global_mapping
     monkeypatch.setitem(masks, "samebits", functools.partial(masks["samebits"], prefix_length=3))
     with pytest.raises(ValueError, match="'prefix_length'"):
         model(IDS)
 
 
-@pytest.mark.parametrize("layer", [0, 1])
-def test_a_cache_that_misses_a_layer_is_refused(layer):
-    model = hf.patch(make("qwen3_next"))
-    intercept([mixers(model)[layer]], lambda given: {key: x for key, x in given.items() if not isinstance(x, Cache)})
-    for call in in_chunks, lambda model: hf.generate(model, IDS, seeds=0):
-        with pytest.raises(ValueError, match=f"did not reach layer {layer}"):
-            call(model)
+def test_a_cache_that_misses_a_stock_layer_is_refused():
+    model = with_stock_layers("qwen3_next")
+    intercept(mixers(model)[1:], lambda given: {key: x for key, x in given.items() if not isinstance(x, Cache)})
+    with pytest.raises(ValueError, match="did not reach layer 1"):
+        in_chunks(model)
 
 
 def plant(monkeypatch, module, forward):
@@ -127,8 +130,10 @@ def test_a_setting_that_a_stock_layer_has_gained_is_refused_by_name(monkeypatch)
     monkeypatch.setattr(type(model.model.norm), "clip_input", None, raising=False)
     hf.unpatch(hf.patch(model))
     model.model.norm.clip_input = 1000.0  # which no trial would notice
-    with pytest.raises(ValueError, match=r"model.norm .* uses 'clip_input'"):
+    with pytest.raises(ValueError, match="LlamaRMSNorm with clip_input=1000.0"):
         hf.patch(model)
+    with pytest.raises(ValueError, match="uses 'clip_input'"):
+        hf.patch(make("llama", clip_input=1000.0))
 
 
 def test_a_head_that_has_gained_a_scale_is_refused_by_name(monkeypatch):
@@ -178,23 +183,22 @@ def test_patching_leaves_the_random_generator_alone():
 
 @pytest.mark.parametrize("use_cache", [None, False, True])
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gpt_oss", "gemma"])
-def test_packed_sequences_are_refused(family, masked, use_cache, device):
-    model, ids = hf.patch(make(family, device), strict=False), IDS.to(device)
-    mask = torch.ones_like(ids) if masked else None
-    with pytest.raises(ValueError, match="packed sequences"):
-        model(ids, attention_mask=mask, position_ids=RESTARTING.to(device), use_cache=use_cache)
+def test_packed_sequences_are_refused_where_stock_layers_would_mix_them(masked, use_cache):
+    mask = torch.ones_like(IDS) if masked else None
+    for model in hf.patch(make("gemma"), strict=False), with_stock_layers("qwen3_next"):
+        with pytest.raises(ValueError, match="packed sequences"):
+            model(IDS, attention_mask=mask, position_ids=RESTARTING, use_cache=use_cache)
 
 
-def test_other_signs_of_packing_are_refused():
+def test_packing_that_the_positions_do_not_show_is_refused():
     model, numbered = hf.patch(make("qwen3_5_text")), 1 + (IDS > 9).long()
+    with pytest.raises(ValueError, match="axes differ"):
+        model(IDS, position_ids=torch.stack((IDS, IDS, IDS // 2)))
     for call in (
         lambda: model(IDS, attention_mask=numbered),
         lambda: hf.score(model, IDS, attention_mask=numbered),
         lambda: model(IDS, seq_idx=numbered.int()),
-        lambda: model(IDS, position_ids=RESTARTING.expand(3, 1, -1)),
-        lambda: model(IDS, position_ids=RESTARTING.expand(4, 1, -1)),
-        lambda: model.model.forward(IDS, None, RESTARTING),
+        lambda: model(IDS, position_ids=RESTARTING, cu_seq_lens_k=torch.tensor([0, 8, 16])),
     ):
         with pytest.raises(ValueError, match="packed sequences"):
             call()
@@ -246,7 +250,6 @@ def test_a_refused_call_leaves_the_cache_as_it_was(family):
         ({"cu_seq_lens_q": torch.tensor([0, 3, 7])}, "packed"),
         ({"attention_mask": torch.ones(1, 1, 7, 16, dtype=torch.bool)}, "4-D"),
         ({"attention_mask": (IDS != 4).long()}, "hole"),
-        ({"softcap": 30.0}, "softcap"),
         ({"novelty": 1}, "'novelty'"),
         ({"output_attentions": True}, "output_attentions"),
     ]:

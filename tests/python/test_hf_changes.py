@@ -58,7 +58,17 @@ def resize(model):
     model.resize_token_embeddings(120, mean_resizing=False)
 
 
-@pytest.mark.parametrize("change", [new_head, new_layer, new_decoder, tie, resize, nn.Module.half])
+def cut_short(model):
+    del model.model.layers[1]
+
+
+def new_padding_token(model):
+    model.config.pad_token_id = 5
+
+
+@pytest.mark.parametrize(
+    "change", [cut_short, new_padding_token, new_head, new_layer, new_decoder, tie, resize, nn.Module.half]
+)
 def test_a_change_after_the_patch_is_as_one_before_it(change):
     early, late = make("llama", tie_word_embeddings=False), hf.patch(make("llama", tie_word_embeddings=False))
     for model in early, late:
@@ -68,6 +78,25 @@ def test_a_change_after_the_patch_is_as_one_before_it(change):
     assert_same_bits(late(IDS).logits, hf.patch(early)(IDS).logits)
     assert_keeps_the_promise(late)
     assert_same_bits(hf.unpatch(late)(IDS).logits, stock)
+
+
+@pytest.mark.parametrize("path", ["layers.0", "layers.0.mlp", "layers.1.self_attn.o_proj", "layers.1.self_attn.q_norm"])
+def test_a_hook_that_steers_acts_as_in_the_stock_model(path):
+    stock = make("qwen3")
+    before = stock(IDS).logits
+    stock.model.get_submodule(path).register_forward_hook(lambda _, __, out: out + 1)
+    assert (
+        distance(hf.patch(copy.deepcopy(stock))(IDS).logits, stock(IDS).logits)
+        < 0.03
+        < distance(before, stock(IDS).logits)
+    )
+
+
+def test_a_softcap_that_changes_in_the_config_is_heeded():
+    model = hf.patch(make("gemma2"))
+    model.config.final_logit_softcapping = 0.5
+    assert_same_bits(hf.score(model, IDS), hf.score(hf.patch(make("gemma2", final_logit_softcapping=0.5)), IDS))
+    assert model(IDS).logits.abs().max() <= 0.5
 
 
 def replaced_forward(model):
@@ -84,6 +113,30 @@ def stranger(model):
     model.model.norm = nn.LayerNorm(64, dtype=model.dtype)
 
 
+def rescaled(model):
+    model.model.layers[1].self_attn.scaling *= 2
+
+
+def reordered(model):
+    model.model.layers = model.model.layers[::-1]
+
+
+def other_frequencies(model):
+    model.model.rotary_emb.inv_freq /= 2
+
+
+def other_config(model):
+    model.config.rope_parameters["rope_theta"] *= 2
+
+
+def hooked_activation(model):
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, out: 2 * out)
+
+
+def without_a_norm(model):
+    model.model.norm = nn.Identity()
+
+
 def dynamic_rope(model):
     model.model.rotary_emb = make("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}).model.rotary_emb
 
@@ -94,7 +147,13 @@ def dynamic_rope(model):
         (stranger, "LayerNorm"),
         (replaced_forward, "LlamaRMSNorm with a replaced forward"),
         (replaced_models_forward, "LlamaForCausalLM with a replaced forward"),
-        (dynamic_rope, "dynamic RoPE"),
+        (dynamic_rope, "rope_type='dynamic'|other frequencies"),
+        (rescaled, "LlamaAttention with scaling="),
+        (reordered, "LlamaAttention with layer_idx=1"),
+        (other_frequencies, "other frequencies"),
+        (other_config, "other frequencies"),
+        (hooked_activation, "a hook on layers.0.mlp.act_fn"),
+        (without_a_norm, "Identity"),
         (nn.Module.float, "float32 weights"),
         (lambda model: model.model.layers[1].mlp.half(), r"layers.1.mlp.gate_proj .*float16 weights"),
         (lambda model: nn.utils.parametrizations.weight_norm(model.lm_head), "lm_head|Parametri"),

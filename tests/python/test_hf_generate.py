@@ -109,3 +109,23 @@ def test_bad_input_is_named(changes, message):
     arguments = {"model": hf.patch(make("llama")), "input_ids": torch.ones(2, 3, dtype=torch.long), "seeds": 0}
     with pytest.raises((TypeError, ValueError), match=message):
         hf.generate(**arguments | changes)
+
+
+def test_each_sample_has_a_seed_of_its_own_and_can_be_drawn_again_alone(device):
+    model, (ids, mask) = hf.patch(make("llama", device)), batch("left", device)
+    options = {"attention_mask": mask, "seeds": [0, 1, 2**64 - 1], "temperature": [1.0, 0.9, 1.1], "max_new_tokens": 6}
+    drawn = hf.generate(model, ids, num_samples=3, **options)
+    assert len(drawn.seeds.unique()) == len(drawn.tokens.unique(dim=0)) == 9
+    assert drawn.seeds[:2].tolist() == [0, 0xE220A8397B1DCDAF - 2**64]  # SplitMix64's first result
+    assert_same_bits(drawn.logprobs[::3], hf.generate(model, ids, **options).logprobs)
+    again = hf.generate(model, ids[2:, -3:], seeds=drawn.seeds[-1], temperature=1.1, max_new_tokens=6)
+    assert_same_bits(again.logprobs, drawn.logprobs[-1:])
+    with pytest.raises(ValueError, match="num_samples is 0"):
+        hf.generate(model, ids, num_samples=0, **options)
+
+
+@pytest.mark.parametrize("progress", [None, False, True])
+def test_a_progress_bar_shows_when_it_is_asked_for(progress, capsys):
+    model = hf.patch(make("llama"))
+    hf.generate(model, torch.ones(1, 2, dtype=torch.int64), seeds=0, max_new_tokens=3, progress=progress)
+    assert ("Generating" in capsys.readouterr().err) == bool(progress)

@@ -129,6 +129,8 @@ def test_rms_norm_with_every_option(device, length, dtype, other):
         ("gelu", 1001, F32),
         ("gelu_tanh", 64, BF16),
         ("silu", 40000, BF16),
+        ("sigmoid", 1001, F32),
+        ("softcap", 1001, F32),
         ("swiglu", 1536, BF16, "sanitize"),
         ("geglu", 24, F16, "sanitize"),
         ("geglu_tanh", 2056, F32),
@@ -138,7 +140,8 @@ def test_rms_norm_with_every_option(device, length, dtype, other):
     ],
 )
 def test_activation(device, kind, length, dtype):
-    x, function = batch(length, dtype, device) * 4, GPT_OSS if kind == "gpt-oss" else sb.Activation(kind)
+    x, special = batch(length, dtype, device) * 4, {"gpt-oss": GPT_OSS, "softcap": sb.Activation("softcap", limit=3.0)}
+    function = special.get(kind) or sb.Activation(kind)
     expected, up = reference.activation(x, function), reference.gate_and_up(x, function)[1]
     assert_within(replayed(sb.activation, x, function), expected, 1e-6 * expected.abs() + 1e-7 * abs(up))
     x[0, :4] = torch.tensor([NAN, INF, -INF, -0.0])[:length]

@@ -1,12 +1,12 @@
 """The promises and the accuracy limits, as trials to run on this machine."""
 
-from samebits.check import attention, gdn, gemm, moe, recorded, rows, scan
+from samebits.check import attention, gdn, gemm, layers, moe, recorded, rows, scan
 from samebits.check.backend import Backend, Cpu
 from samebits.check.trial import Finding, Trial
 
 __all__ = ["Backend", "Cpu", "Finding", "Trial", "trials"]
 
-_OPERATORS = gemm, moe, attention, rows, gdn, scan, recorded  # each has a `trials(backend)`
+_OPERATORS = gemm, moe, attention, rows, layers, gdn, scan, recorded  # each has a `trials(backend)`
 
 
 def trials(backend: Backend) -> list[Trial]:

@@ -62,7 +62,7 @@ def run_stack(
     with caches.advancing(cache, len(stack.decoder.layers) if stack.decoder else 0):
         if stack.whole:
             return _run_whole(model, stack, given, cache)
-        return forward(model, **given, **{name: cache} if name else {})
+        return forward(model, **given | ({name: cache} if name else {}))
 
 
 def _checked_arguments(

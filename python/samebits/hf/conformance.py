@@ -167,6 +167,7 @@ def _shrunk(config: Any) -> Any:
     for name, most in _AT_MOST.items():
         if getattr(config, name, None):
             setattr(config, name, min(most, getattr(config, name)))
+    vars(config).pop("is_causal", None)  # a cache is of no use without it
     config.num_hidden_layers = 2
     if kinds := list(dict.fromkeys(getattr(config, "layer_types", None) or ())):
         config.num_hidden_layers = max(2, len(kinds))

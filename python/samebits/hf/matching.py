@@ -79,7 +79,7 @@ def _compare(result: Match, module: Any, twin: Any, is_built_in: bool) -> None:
     elif stock_class(module) is type(twin) and (
         full_name(twin).startswith(("torch.", "transformers.")) or not is_built_in
     ):
-        twin_names = conformance.names_read(type(twin), "forward") - _FREE
+        twin_names = conformance.names_read(type(twin), "forward") - _FREE | {"rope_type"}  # which a decorator reads
     else:
         result.strangers[module] = name
         return

@@ -15,6 +15,7 @@ import samebits as sb
 from samebits.nn.batch import Batch
 from samebits.nn.gradients import run
 from samebits.nn.weights import Matrix, Weights
+from samebits.ops.options import is_gated
 
 Activation = str | sb.Activation | None
 
@@ -91,6 +92,9 @@ class Linear(Part):
     ) -> Any:
         """It takes an activation or a residual, and not both."""
         matrix = weights.matrix()
+        if is_gated(activation) and _splits_a_block(matrix.weight):
+            both = self.compute(weights, x, out_dtype=torch.float32)
+            return run(sb.activation, both, activation, out_dtype=out_dtype or x.dtype)
         if residual is not None:
             residual, out_dtype = rows_of(residual), residual.dtype
         options = {"activation": activation, "residual": residual, "out_dtype": out_dtype or x.dtype}
@@ -99,6 +103,11 @@ class Linear(Part):
     def finish(self, parent: Weights, x: torch.Tensor, residual: torch.Tensor | None) -> Any:
         """As the last step of a `Body`."""
         return self(parent, x, residual=residual, out_dtype=torch.float32)
+
+
+def _splits_a_block(weight: Any) -> bool:
+    """Whether gates and up values share a block of scales, which `gemm`'s epilogue can't take."""
+    return getattr(weight, "format", None) == "fp8_128x128" and weight.shape[0] % 256 != 0
 
 
 def project(parent: Weights, linears: Sequence[Linear], x: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -192,6 +192,7 @@ QWEN3_NEXT = Shape("8 layers of Qwen3-Next", "qwen3_next", {"vocab_size": 151936
 
 _ROWS = (
     Prefill(LLAMA, 8192),
+    Decode(LLAMA, 256),
     Decode(LLAMA, 512, batch=32),
     Prefill(QWEN3_NEXT, 8192),
     Prefill(QWEN3_NEXT, 8192, gdn="chunked"),

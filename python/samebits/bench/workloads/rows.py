@@ -1,4 +1,4 @@
-"""The row operators beside a copy of the bytes that they move, and top-k and sampling beside PyTorch."""
+"""The row operators and `rope` beside a copy of the bytes that they move, and top-k and sampling beside PyTorch."""
 
 from __future__ import annotations
 
@@ -113,6 +113,46 @@ class Softmax(_Rows):
 
 
 @dataclass(frozen=True)
+class Rope(Workload):
+    """Of one sequence. With `normalized` each head goes through a norm first."""
+
+    tokens: int
+    heads: tuple[int, int]
+    dim: int
+    rotary_dim: int
+    normalized: bool = False
+
+    operator = "rope"
+
+    @property
+    def name(self) -> str:
+        name = f"rope T{self.tokens} H{self.heads[0]}/{self.heads[1]} D{self.dim}"
+        return name + f", {self.rotary_dim} turn" * (self.rotary_dim < self.dim) + ", norm" * self.normalized
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(Input((self.tokens, heads, self.dim)) for heads in self.heads)
+
+    @property
+    def moved_bytes(self) -> int:
+        return 2 * self.input_bytes
+
+    @property
+    def kernels(self) -> list[runtime.Kernel]:
+        q, k = (sb.ArraySpec(each.shape, "bfloat16") for each in self.inputs)
+        return runtime.plan(sb.rope, q, k, **self.options("meta")).kernels
+
+    def options(self, device: str) -> dict[str, Any]:
+        weight = torch.linspace(0.5, 1.5, self.dim, device=device) if self.normalized else None
+        positions = torch.arange(self.tokens, device=device)
+        return {"positions": positions, "rotary": sb.Rotary(self.rotary_dim), "q_weight": weight, "k_weight": weight}
+
+    @property
+    def peers(self) -> Mapping[str, Peer]:
+        return {COPY: copy_peer(self.moved_bytes)}
+
+
+@dataclass(frozen=True)
 class TopK(_Rows):
     k: int = 8
 
@@ -204,6 +244,13 @@ _OTHERS = (
     RmsNorm(32, 4096),
     Softmax(1, _VOCABULARY),
 )
+_ROPES = (
+    Rope(8192, (32, 8), 128, 128),
+    Rope(8192, (32, 4), 128, 128, normalized=True),
+    Rope(8192, (16, 2), 256, 64, normalized=True),
+    Rope(8192, (64, 8), 64, 64),
+    Rope(32, (32, 8), 128, 128),
+)
 _TOP_KS = (
     TopK(1048576, 32, k=4),
     TopK(262144, 128, "float32", 8),
@@ -222,6 +269,7 @@ GROUPS = {
         subsets={"RMS norm": Subset(_NORMS, *_NEAR_A_COPY), "log-softmax": Subset(_LOG_SOFTMAXES, *_NEAR_A_COPY)},
         memory_bound=True,
     ),
+    "rope": Group("RoPE", _ROPES, *_NEAR_A_COPY, memory_bound=True),
     "top-k": Group("Top-k", _TOP_KS, goal=Target(1.0, (TORCH,)), memory_bound=True),
     "sample": Group(
         f"Sampling with top-p {TOP_P}",
