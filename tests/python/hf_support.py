@@ -93,6 +93,8 @@ def make(family, device="cpu", dtype=torch.bfloat16, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(parameter, std=0.3)
+        elif name.endswith("gate.weight"):
+            parameter.data.copy_(parameter.to(dtype))  # GLM's router is held in FP32, and published in 16 bits
         elif name.endswith("A_log"):
             torch.nn.init.normal_(parameter, mean=-2)
         elif name.endswith("norm.weight"):
