@@ -4,6 +4,7 @@ Operators take PyTorch, NumPy, CuPy or JAX arrays, run on their device and curre
 """
 
 import importlib.util
+import sys
 from pathlib import Path
 
 from samebits import _core
@@ -32,6 +33,9 @@ from samebits.ops.top_k import top_k as top_k
 from samebits.runtime.planning import supports as supports
 
 __version__ = _core.version
+
+# A `Quantized`, `Activation` or `Tuning` that version 0.1.0 pickled names one of these as its module.
+sys.modules["samebits._quantized"] = sys.modules["samebits._operators"] = sys.modules[__name__]
 
 
 def _point_at_nvrtc_wheel() -> None:

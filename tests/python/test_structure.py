@@ -2,12 +2,14 @@
 
 import ast
 import graphlib
+import pickle
 import re
 import subprocess
 from pathlib import Path
 
 import torch
 
+import samebits as sb
 from samebits import _core
 from samebits.ops.registry import OPERATORS
 
@@ -68,3 +70,9 @@ def test_our_dlpack_structures_are_those_of_its_own_header():
     source = Path(__file__).with_name("dlpack_layout.cpp")
     done = subprocess.run(["c++", "-std=c++20", "-fsyntax-only", *includes, source], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_objects_that_the_first_release_pickled_still_load():
+    quantized, *options = pickle.loads((ROOT / "tests/data/objects_0.1.0.pickle").read_bytes())
+    assert quantized.dequantize(out_dtype="float32").tolist() == [[1, 2, 3, 4]]
+    assert options == [sb.Activation("swiglu", limit=7.0), sb.Tuning(max_sms=2)]

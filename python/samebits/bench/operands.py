@@ -34,6 +34,15 @@ class Input(NamedTuple):
 def random_operand(spec: Input, generator: torch.Generator, mean: float = 0) -> Any:
     """Normal, with unit variance."""
     x = torch.empty(spec.shape, device=generator.device).normal_(mean, generator=generator)
+    return _encoded(x, spec)
+
+
+def shape_only(spec: Input) -> Any:
+    """For use inside `runtime.plan`."""
+    return _encoded(torch.empty(spec.shape, device="meta"), spec)
+
+
+def _encoded(x: torch.Tensor, spec: Input) -> Any:
     return sb.quantize(x, spec.format, axis=spec.axis) if spec.format else x.to(getattr(torch, spec.element))
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import samebits as sb
-from samebits import runtime
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
@@ -105,22 +104,6 @@ class Attention(Workload):
         kv = (*((sum(self.pages), self.page) if self.page else kv_rows), self.kv_heads, self.dim)
         q_format, kv_format = _FORMATS[self.formats]
         return Input((*q_rows, self.heads, self.dim), q_format), Input(kv, kv_format), Input(kv, kv_format, axis=-3)
-
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        q, k, v = self.inputs
-        return runtime.attention_kernels(
-            q.shape,
-            k.shape,
-            v.shape,
-            q.dtype,
-            k_dtype=k.dtype,
-            v_dtype=v.dtype,
-            softcap=self.softcap,
-            sequences=len(self.lengths) if self.packed else None,
-            max_pages=max(self.pages, default=None),
-            mxfp8=self.formats == "MXFP8",
-        )
 
     @property
     def dense(self) -> Attention:

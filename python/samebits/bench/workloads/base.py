@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import samebits as sb
 from samebits import reference, runtime
 from samebits.bench.lazy import torch
-from samebits.bench.operands import Input, random_operand, worst_error
+from samebits.bench.operands import Input, random_operand, shape_only, worst_error
 
 OURS = "samebits"
 PLAIN = "plain"
@@ -34,9 +34,9 @@ class Workload(ABC):
         """The operands of one input set."""
 
     @property
-    @abstractmethod
     def kernels(self) -> list[runtime.Kernel]:
         """Compiled before the timing starts."""
+        return runtime.plan(lambda: self.run(*map(shape_only, self.inputs), **self.options("meta"))).kernels
 
     def call(self, library: Any, *operands: Any, **options: Any) -> Any:
         """`library` is `samebits` or its reference, which take the same arguments."""

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samebits import runtime
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Peer, Workload
@@ -35,10 +34,6 @@ class _Copy(Workload):
     @property
     def inputs(self) -> tuple[Input, ...]:
         return (Input((self.items,), element="float32"),)
-
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return []
 
     @property
     def updated(self) -> tuple[int, ...]:

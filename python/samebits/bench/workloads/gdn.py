@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from samebits import runtime
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
@@ -55,10 +54,6 @@ class Decode(_Recurrent):
         """The state's alone."""
         return 2 * self.inputs[-1].bytes
 
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.gdn_decode_kernels(self.inputs[0].shape, self.inputs[2].shape, "bfloat16", self.state)
-
     def options(self, device: str) -> dict[str, Any]:
         a_log = torch.linspace(-6, 0, VALUE_HEADS, device=device)
         return {"a_log": a_log, "dt_bias": torch.zeros_like(a_log)}
@@ -104,10 +99,6 @@ class Prefill(DecodedPrompt):
     operator = scratch_owner = "gdn_prefill"
 
     @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.gdn_prefill_kernels(self.inputs[0].shape, self.inputs[2].shape, "bfloat16", self.state)
-
-    @property
     def tolerance(self) -> float:
         return 2e-2
 
@@ -138,10 +129,6 @@ class Convolution(_Recurrent):
     @property
     def moved_bytes(self) -> int:
         return 2 * self.input_bytes - self.inputs[1].bytes
-
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.causal_conv1d_kernels(CHANNELS, WIDTH, "bfloat16", activation="silu")
 
     def options(self, device: str) -> dict[str, Any]:
         return {"activation": "silu"}

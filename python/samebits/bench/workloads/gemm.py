@@ -43,11 +43,6 @@ class Gemm(Workload):
         return tuple(Input((rows, self.k), format if self.fp8 else None) for rows, format in sides)
 
     @property
-    def kernels(self) -> list[runtime.Kernel]:
-        a, b = self.inputs
-        return runtime.gemm_kernels(a.shape, b.shape, a.dtype, b_dtype=b.dtype, a_format=a.format, b_format=b.format)
-
-    @property
     def peers(self) -> Mapping[str, Peer]:
         """Block-scaled GEMM has none: it is held to DeepGEMM's recorded times."""
         return {} if self.blocks else {"cuBLAS": Peer(cublas_fp8 if self.fp8 else cublas_bf16)}

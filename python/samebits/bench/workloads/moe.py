@@ -41,13 +41,6 @@ class Grouped(Workload):
         a, b = ("fp8_1x128", "fp8_128x128") if self.fp8 else (None, None)
         return Input((self.rows, self.k), a), Input((self.experts, self.n, self.k), b)
 
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        a, b = self.inputs
-        return runtime.gemm_kernels(
-            a.shape, b.shape, a.dtype, a_format=a.format, b_format=b.format, activation=self.activation, grouped=True
-        )
-
     def options(self, device: str) -> dict[str, Any]:
         routes = torch.randint(self.experts, (self.rows,), generator=torch.Generator().manual_seed(0))
         offsets = torch.bincount(routes + 1, minlength=self.experts + 1).cumsum(0)

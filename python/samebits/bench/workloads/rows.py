@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import samebits as sb
-from samebits import reference, runtime
+from samebits import reference
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
@@ -60,11 +60,6 @@ class RmsNorm(_Rows):
     def moved_bytes(self) -> int:
         return self.input_bytes + self.x.bytes * (2 if self.extra == "residual" else 1)
 
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        types: dict[str, Any] = {f"{name}_dtype": self.element for name in ("weight", self.extra) if name}
-        return runtime.row_kernels("rms_norm", self.length, self.element, **types)
-
     def call(self, library: Any, *operands: Any, **options: Any) -> Any:
         return library.rms_norm(*operands[:2], **({self.extra: operands[2]} if self.extra else {}), **options)
 
@@ -78,10 +73,6 @@ class Swiglu(_Rows):
     @property
     def moved_bytes(self) -> int:
         return self.x.bytes * 3 // 2
-
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.row_kernels("activation", self.length, self.element, activation="swiglu")
 
     def call(self, library: Any, *operands: Any, **options: Any) -> Any:
         return library.activation(operands[0], "swiglu", **options)
@@ -100,10 +91,6 @@ class Softmax(_Rows):
     def moved_bytes(self) -> int:
         return self.x.bytes * (1 if self.picked else 2)
 
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.row_kernels(self.operator, self.length, self.element, index=self.picked)
-
     def options(self, device: str) -> dict[str, Any]:
         return {"index": torch.arange(self.rows, device=device) % self.length} if self.picked else {}
 
@@ -119,10 +106,6 @@ class TopK(_Rows):
     @property
     def name(self) -> str:
         return f"top {self.k} of {self.size}"
-
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.row_kernels("top_k", self.length, self.element, k=self.k)
 
     def run(self, *operands: Any, **options: Any) -> Any:
         return sb.top_k(operands[0], self.k, **options)
@@ -149,10 +132,6 @@ class Sample(_Rows):
     @property
     def name(self) -> str:
         return self.size + (f", top-k {self.top_k}" if self.top_k else "")
-
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        return runtime.row_kernels("sample", self.length, self.element)
 
     def options(self, device: str) -> dict[str, Any]:
         return {"seeds": torch.arange(self.rows, device=device)}
