@@ -124,11 +124,6 @@ class Rope(Workload):
     def moved_bytes(self) -> int:
         return 2 * self.input_bytes
 
-    @property
-    def kernels(self) -> list[runtime.Kernel]:
-        q, k = (sb.ArraySpec(each.shape, "bfloat16") for each in self.inputs)
-        return runtime.plan(sb.rope, q, k, **self.options("meta")).kernels
-
     def options(self, device: str) -> dict[str, Any]:
         weight = torch.linspace(0.5, 1.5, self.dim, device=device) if self.normalized else None
         positions = torch.arange(self.tokens, device=device)
