@@ -4,7 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
+from hf_support import make
+from samebits import hf
+from samebits.nn.families import REGISTERED
 from support import run_python
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,3 +37,11 @@ def test_an_example_of_the_readme_runs(index):
 def test_the_first_example_of_a_page_runs(page):
     """In this process, since importing PyTorch takes longer than any example. It still starts with no names."""
     exec(compile(examples(page)[0], f"<the first example of {page}>", "exec"), {"__name__": "__main__"})
+
+
+def test_the_manuals_own_family_is_registered_and_runs():
+    try:
+        exec(examples("docs/nn.md")[1], {})
+        assert hf.score(hf.patch(make("gemma")), torch.tensor([[1, 2]]))[0, 1] < 0
+    finally:
+        REGISTERED.clear()

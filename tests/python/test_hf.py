@@ -312,7 +312,10 @@ def with_a_stranger():
     [
         (lambda: make("gemma"), "'gemma' is an unsupported model family.*GemmaRMSNorm"),
         (lambda: make("qwen3_next", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
-        (lambda: make("gpt_oss", num_experts_per_tok=5, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
+        (
+            lambda: make("gpt_oss", num_experts_per_tok=5, rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+            "dynamic RoPE",
+        ),
         (lambda: make("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic RoPE"),
         (lambda: make("llama", hidden_act="tanh"), "Tanh"),
         (with_a_stranger, "LayerNorm"),

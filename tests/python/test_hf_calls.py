@@ -130,7 +130,7 @@ def test_a_setting_that_a_stock_layer_has_gained_is_refused_by_name(monkeypatch)
     monkeypatch.setattr(type(model.model.norm), "clip_input", None, raising=False)
     hf.unpatch(hf.patch(model))
     model.model.norm.clip_input = 1000.0  # which no trial would notice
-    with pytest.raises(ValueError, match="LlamaRMSNorm with clip_input=1000.0"):
+    with pytest.raises(ValueError, match="LlamaRMSNorm with clip_input=1000"):
         hf.patch(model)
     with pytest.raises(ValueError, match="uses 'clip_input'"):
         hf.patch(make("llama", clip_input=1000.0))

@@ -95,10 +95,13 @@ def test_it_imports_neither_transformers_nor_vllm():
 def test_a_dense_layer_takes_eight_calls(monkeypatch):
     model, calls = hf.patch(make("qwen3", num_hidden_layers=1)), []
     model(IDS)
+
+    def count(name):
+        own = getattr(sb, name)
+        monkeypatch.setattr(sb, name, lambda *args, **options: calls.append(name) or own(*args, **options))
+
     for name in "rms_norm", "merged_gemm", "gemm", "rope", "attention", "activation":
-        monkeypatch.setattr(
-            sb, name, lambda *a, name=name, own=getattr(sb, name), **k: calls.append(name) or own(*a, **k)
-        )
+        count(name)
     model(IDS)
     assert calls[:-2] == ["rms_norm", "merged_gemm", "rope", "attention", "gemm", "rms_norm", "merged_gemm", "gemm"]
 

@@ -98,7 +98,7 @@ def test_the_cache_gets_the_keys_and_values_and_nothing_else(name, cache_type, d
     for guard, x in zip(guarded, (rotated[1].cpu(), v.cpu()), strict=True):
         if cache_type:
             options = {"format": "fp8_tensor", "element": "e4m3" if cache_type == E4M3 else "e5m2"}
-            x = torch.stack([bits(sb.quantize(x[:, h], scale=scale[h].cpu(), **options).data) for h in range(2)], 1)  # noqa: PLW2901
+            x = torch.stack([bits(sb.quantize(x[:, h], scale=scale[h].cpu(), **options).data) for h in range(2)], 1)
         expected = torch.full((15, *x.shape[1:]), -1, dtype=bits(x).dtype)
         expected[slots[inside].cpu().long()] = bits(x)[inside.cpu()]
         assert_same_bits(bits(guard.tensor).flatten(0, 1), expected)

@@ -24,7 +24,7 @@ def trials(backend: Backend) -> Iterator[Trial]:
 
 
 def _operands(operator: str, tokens: slice = slice(None)) -> tuple[Any, ...]:
-    def new(*shape: int) -> Array:
+    def new(*shape: int) -> Any:
         return encode(normal(*shape, seed=sum(shape)), "BF16")
 
     if operator == "rope":

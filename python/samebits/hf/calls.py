@@ -126,7 +126,10 @@ def _batch(model: Any, stack: Stack, given: dict[str, Any], tokens: torch.Tensor
     makes_cache = cache is None and _wants_cache(model, given)
     is_causal = given.get("is_causal", getattr(model.config, "is_causal", None))
     # A prompt of one token is chunked too, as it would be beside a longer one.
-    options = {"causal": is_causal is not False, "chunked": stack.chunked and (shape[1] > 1 or not past)}
+    options: dict[str, Any] = {
+        "causal": is_causal is not False,
+        "chunked": stack.chunked and (shape[1] > 1 or not past),
+    }
 
     starts = None
     if (positions := given.get("position_ids")) is not None:
@@ -184,7 +187,7 @@ def _recorded_pass(model: Any, decoder: nn.Decoder, given: dict[str, Any], outpu
 
 
 def run_head(model: Any, decoder: nn.Decoder, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Runs a language model's stock pass on a view of it, in which our head has done what that pass would do after it."""
+    """Runs a language model's stock pass on a view of it, whose head also scales and caps the logits."""
     view, config = object.__new__(type(model)), object.__new__(type(model.config))
     vars(config).update(vars(model.config), **arguments.NEUTRAL_HEAD)
     vars(view).update(vars(model), config=config, lm_head=lambda hidden: decoder.logits(ModuleWeights(model), hidden))

@@ -62,7 +62,7 @@ _unwrapping = threading.Lock()
 
 
 def check_settings(twin: Any, read: set[str]) -> None:
-    """Raises if the stock model has an option that is on, and that a description which has `read` these would ignore."""
+    """Raises if the stock model has an option that is on, and that the family's description has not `read`."""
     classes = {type(module) for module in twin.modules() if not type(module).__module__.startswith("torch.")}
     names = set().union(*(names_read(cls, method) for cls in classes for method in ("__init__", "forward")))
     for name, value in vars(twin.config).items():

@@ -85,7 +85,7 @@ def _meta(value: Any) -> Any:
 @torch.no_grad()
 def list_kernels(model: Any, plan: Plan, chunked: bool) -> set[Kernel]:
     """Raises if an operator would refuse the model."""
-    trial, inside = _Trial(plan, {module: name for name, module in model.named_modules()}), set()
+    trial, inside = _Trial(plan, {module: name for name, module in model.named_modules()}), set[Module]()
     for stack, match in plan.matches.items():
         if stack in plan.whole:
             _try_stack(trial, stack, match.decoder, chunked)
@@ -93,6 +93,7 @@ def list_kernels(model: Any, plan: Plan, chunked: bool) -> set[Kernel]:
         else:
             _try_lone_parts(trial, stack, match.parts, chunked)
 
+    module: Any
     for module, replacement in plan.replacements.items():
         shapes = _Shapes(trial, module)
         if replacement is lora.Factor:
@@ -125,7 +126,7 @@ def _inputs(stack: Any, chunked: bool) -> Iterator[tuple[torch.Tensor, nn.Batch]
 
 def _try_stack(trial: _Trial, stack: Any, decoder: nn.Decoder, chunked: bool) -> None:
     """Of layers that are alike, the first stands for all."""
-    shapes, kinds = _Shapes(trial, stack), {}
+    shapes, kinds = _Shapes(trial, stack), dict[object, nn.Layer]()
     for layer in decoder.layers:
         module = stack.get_submodule(layer.name)
         tensors = tuple((name, x.shape, x.stride(), x.dtype) for name, x in module.named_parameters())
@@ -146,7 +147,7 @@ def _try_stack(trial: _Trial, stack: Any, decoder: nn.Decoder, chunked: bool) ->
 def _try_lone_parts(trial: _Trial, stack: Any, parts: dict[Module, nn.Part], chunked: bool) -> None:
     for module, part in parts.items():
         if isinstance(part, nn.Moe):
-            part = nn.Moe(part.name, part.router, part.experts)  # noqa: PLW2901
+            part = nn.Moe(part.name, part.router, part.experts)
         for x, batch in _inputs(stack, chunked) if isinstance(part, nn.Moe | nn.GatedDeltaNet) else ():
             trial.run(part.compute, _Shapes(trial, module), x, batch)
 

@@ -27,11 +27,13 @@ _FREE |= {"vocab_size", "max_seq_len_cached", "original_max_seq_len"}
 
 @dataclass
 class Match:
-    """Attributes:
-    parts: The part that stands for each module that has one.
-    native: The modules that are as their twins are.
-    strangers: For each of the others, how it differs.
-    watched: The attributes that were compared.
+    """How a stack of layers compares with its description.
+
+    Attributes:
+        parts: The part that stands for each module that has one.
+        native: The modules that are as their twins are.
+        strangers: For each of the others, how it differs.
+        watched: The attributes that were compared.
     """
 
     decoder: nn.Decoder

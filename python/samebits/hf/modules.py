@@ -1,6 +1,5 @@
-"""Joins transformers' modules to the parts of `samebits.nn`: modules supply the weights, and parts the forward passes."""
+"""Joins transformers' modules, which hold the weights, to the parts of `samebits.nn`, which compute."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -127,15 +126,12 @@ class LoneMixer(Bound):
         return self.compute(hidden_states, batch).to(hidden_states.dtype)
 
 
-@functools.cache
-def _bound_class(kind: type[nn.Part]) -> type[Bound]:
-    kinds = {nn.Linear: Linear, nn.Router: Router, nn.Layer: Layer, nn.Mlp: Mlp, nn.Moe: Mlp, nn.parts.Body: Mixer}
-    return next((bound for base, bound in kinds.items() if issubclass(kind, base)), Bound)
-
-
 def bound_class(part: nn.Part, whole: bool) -> type[Bound]:
     """`whole` says whether all of the model's layers are ours."""
-    return LoneMixer if not whole and isinstance(part, nn.GatedDeltaNet) else _bound_class(type(part))
+    if not whole and isinstance(part, nn.GatedDeltaNet):
+        return LoneMixer
+    kinds = {nn.Router: Router, nn.Layer: Layer, nn.Mlp: Mlp, nn.Moe: Mlp, nn.parts.Body: Mixer}
+    return next((bound for base, bound in kinds.items() if isinstance(part, base)), Bound)
 
 
 def _checked(module: Bound, batch: nn.Batch | None, arguments: dict[str, Any]) -> nn.Batch:

@@ -23,10 +23,12 @@ _WITH_MATRICES = nn.Router, nn.Experts, nn.GatedDeltaNet
 
 @dataclass
 class Plan:
-    """Attributes:
-    matches: For each stack of layers whose family has a description.
-    whole: Those of them that `samebits.nn` runs from end to end.
-    left: What stays on PyTorch, and so may depend on the batch.
+    """The changes, by module.
+
+    Attributes:
+        matches: For each stack of layers whose family has a description.
+        whole: Those of them that `samebits.nn` runs from end to end.
+        left: What stays on PyTorch, and so may depend on the batch.
     """
 
     replacements: dict[Module, type[Replacement]] = field(default_factory=dict)

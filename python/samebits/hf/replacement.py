@@ -29,7 +29,7 @@ class Replacement(Custodian):
 
 @functools.cache
 def combined(replacement: Any, stock: type) -> type[Replacement]:
-    """A class with no forward pass of its own keeps the stock name: transformers saves it, and looks things up by it."""
+    """One with no forward pass of its own keeps the stock name, which transformers saves and looks things up by."""
     if replacement.forward is nn.Module.forward:
         return type(stock.__name__, (replacement, stock), {"stock": stock, "__module__": stock.__module__})
     return type(f"Samebits{stock.__name__}", (replacement, stock), {"stock": stock})

@@ -16,9 +16,11 @@ from samebits.nn.gradients import run
 
 @dataclass
 class Rows(nn.Batch):
-    """Attributes:
-    past: The columns in the cache before this pass.
-    real: Where each row's real tokens begin and end, the cache's columns included. `None` means no padding.
+    """Its `cache` is transformers' own.
+
+    Attributes:
+        past: The columns in the cache before this pass.
+        real: Where each row's real tokens begin and end, the cache's columns included. `None` means no padding.
     """
 
     past: int = 0

@@ -12,6 +12,8 @@ from samebits.nn.parts import Body, Linear, Norm, project
 from samebits.nn.settings import head_dim_of, rotary_of
 from samebits.nn.weights import Weights
 
+_OUTPUT = Linear("o_proj")
+
 
 @dataclass(frozen=True)
 class Attention(Body):
@@ -39,7 +41,7 @@ class Attention(Body):
     norms: tuple[Norm, ...] = ()
     gated: bool = False
     projections: tuple[Linear, ...] = Linear("q_proj"), Linear("k_proj"), Linear("v_proj")
-    output: Linear = Linear("o_proj")
+    output: Linear = _OUTPUT
 
     @classmethod
     def of(cls, config: Any, *, norm_offset: float | None = None, **fields: Any) -> "Attention":

@@ -55,7 +55,7 @@ class Batch:
             Without it, each of the B rows is a sequence.
         cache: Without one, each sequence starts with this pass.
         slots: With a cache, each token's place in it, in the tokens' shape: its page times the page's length, plus its
-            row. −1 marks padding.
+            row. -1 marks padding.
         lengths: With a cache, each sequence's tokens, those of this pass included.
         page_table: `[sequences, pages]`. Without it, sequence i has page i.
         state_slots: Each sequence's recurrent state in the cache. Without it, sequence i has state i.

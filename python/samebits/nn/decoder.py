@@ -14,6 +14,8 @@ from samebits.nn.gradients import run
 from samebits.nn.parts import Body, Linear, Norm, Part, add, parts_in
 from samebits.nn.weights import Weights
 
+_HEAD = Linear("lm_head")
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -99,7 +101,7 @@ class Decoder:
     norm: Norm
     _: KW_ONLY
     embedding: Embedding = Embedding("embed_tokens")
-    head: Linear = Linear("lm_head")
+    head: Linear = _HEAD
     input_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None

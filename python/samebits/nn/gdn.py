@@ -13,14 +13,18 @@ from samebits.nn.parts import Body, Linear, Norm, project
 from samebits.nn.settings import gated_activation
 from samebits.nn.weights import Weights
 
+_OUTPUT = Linear("out_proj")
+
 
 @dataclass(frozen=True)
 class GatedDeltaNet(Body):
-    """Attributes:
-    key_dim: Of a head, as is `value_dim`.
-    group: Value heads for each key head.
-    projections: To q, k and v side by side, to the output's gate, to the step size and to the decay. Or else two,
-        each ordered by key head: one to q, k, v and the gate, and one to the step size and the decay.
+    """Projections, a short convolution, the gated delta rule and a gated norm.
+
+    Attributes:
+        key_dim: Of a head, as is `value_dim`.
+        group: Value heads for each key head.
+        projections: To q, k and v side by side, to the output's gate, to the step size and to the decay. Or else two,
+            each ordered by key head: one to q, k, v and the gate, and one to the step size and the decay.
     """
 
     key_dim: int
@@ -28,7 +32,7 @@ class GatedDeltaNet(Body):
     group: int
     norm: Norm
     projections: tuple[Linear, ...]
-    output: Linear = Linear("out_proj")
+    output: Linear = _OUTPUT
 
     @classmethod
     def of(cls, config: Any, *projections: str) -> "GatedDeltaNet":
@@ -54,7 +58,7 @@ class GatedDeltaNet(Body):
         out = self.norm(weights, out.view(z.shape), z)
         return self.output.finish(weights, out.view(*x.shape[:-1], heads * self.value_dim), residual)
 
-    def _project(self, weights: Weights, x: torch.Tensor) -> Sequence[torch.Tensor]:
+    def _project(self, weights: Weights, x: torch.Tensor) -> Sequence[Any]:
         """q, k and v side by side; the output's gate, by head; and the raw step size and decay."""
         if len(self.projections) == 4:
             mixed, z = project(weights, self.projections[:2], x)

@@ -13,18 +13,22 @@ from samebits.nn.settings import gated_activation
 from samebits.nn.weights import Matrix, Weights
 from samebits.ops.options import is_gated
 
+_OUTPUT = Linear("down_proj")
+
 
 @dataclass(frozen=True)
 class Mlp(Body):
-    """Attributes:
-    activation: A kind of `sb.activation`. One that is not gated applies to the first projection alone.
-    projections: To the gates and to the up values, or one to all that the activation takes.
+    """Projects, activates, and projects back.
+
+    Attributes:
+        activation: A kind of `sb.activation`. One that is not gated applies to the first projection alone.
+        projections: To the gates and to the up values, or one to all that the activation takes.
     """
 
     activation: Activation = "swiglu"
     _: KW_ONLY
     projections: tuple[Linear, ...] = Linear("gate_proj"), Linear("up_proj")
-    output: Linear = Linear("down_proj")
+    output: Linear = _OUTPUT
 
     @classmethod
     def of(cls, config: Any, name: str = "mlp", **fields: Any) -> "Mlp":

@@ -110,7 +110,7 @@ def _splits_a_block(weight: Any) -> bool:
     return getattr(weight, "format", None) == "fp8_128x128" and weight.shape[0] % 256 != 0
 
 
-def project(parent: Weights, linears: Sequence[Linear], x: torch.Tensor) -> Sequence[torch.Tensor]:
+def project(parent: Weights, linears: Sequence[Linear], x: torch.Tensor) -> Sequence[Any]:
     """The results of several linear layers on one input, from one launch where they can share it."""
     if not (matrices := _mergeable(parent, linears)):
         return [linear(parent, x) for linear in linears]
