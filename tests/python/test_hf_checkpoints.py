@@ -48,9 +48,9 @@ def renumbered(tensors):
         ("bf16", "qwen3_moe", without(EXPERT.format(2)), f"lacks {EXPERT.format(2)}"),
         ("bf16", "qwen3_moe", renumbered, r"lacks .*experts\.4\."),
         ("bf16", "qwen3_moe", changed(EXPERT.format(3), lambda x: x[1:]), f"{EXPERT.format(3)} has shape"),
-        ("fp8", "qwen3", one_scale_a_tensor, r"has no .*weight_scale_inv, but .*weight_scale$"),
+        ("fp8", "qwen3", one_scale_a_tensor, "lacks .*weight_scale_inv"),
         ("fp8", "qwen3", without(UP), f"lacks {UP}"),
-        ("fp8", "qwen3", without(f"{UP}_scale_inv"), f"has no {UP}_scale_inv"),
+        ("fp8", "qwen3", without(f"{UP}_scale_inv"), f"lacks {UP}_scale_inv"),
         ("fp8", "qwen3", changed(UP, lambda x: x.bfloat16()), f"{UP} has scales and is torch.bfloat16"),
         ("fp8", "qwen3", changed(UP, lambda x: x[1:]), rf"{UP} of shape \[95, 64\]"),
         ("fp8", "qwen3", changed(f"{UP}_scale_inv", lambda x: x.repeat(96, 1)), f"{UP}_scale_inv is .* shape"),
@@ -61,7 +61,9 @@ def renumbered(tensors):
         ("fp8", "qwen3_moe", without("model.layers.1.mlp.experts.4."), r"layers.1.mlp.experts.down_proj of shape \[4,"),
         ("mxfp4", "gpt_oss", without(SCALES), "lacks .*down_proj_scale"),
         ("mxfp4", "gpt_oss", changed(SCALES, lambda x: x.float()), f"{SCALES} is torch.float32"),
-        ("mxfp4", "gpt_oss", changed(BLOCKS, lambda x: x[:, 1:]), "down_proj of shape"),
+        ("mxfp4", "gpt_oss", changed(BLOCKS, lambda x: x[:, 1:]), f"{SCALES} is .* shape"),
+        ("mxfp4", "gpt_oss", changed(BLOCKS, lambda x: x.flatten(-2)), f"{BLOCKS} has shape"),
+        ("mxfp4", "gpt_oss", without((BLOCKS, SCALES)), "lacks a quantized .*experts.down_proj"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_by_its_tensors_name(kind, family, damage, message, tmp_path):

@@ -86,8 +86,11 @@ def test_scales_may_be_stored_in_bf16(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"activation_scheme": "static"}, {}, "static activations"),
+        ({"activation_scheme": "static"}, {}, "lacks .*input_scale"),
+        ({"activation_scheme": "sometimes"}, {}, "activation_scheme 'sometimes'"),
+        ({"weight_block_size": [64, 64]}, {}, r"weight_block_size of \[64, 64\]"),
         ({"quant_method": "awq"}, {}, "quantized with awq"),
+        ({}, {"quantization_config": {"dequantize": True}}, "quantization_config= for a checkpoint"),
         ({}, {"quantize": "mxfp4"}, "in fp8_128x128 already"),
     ],
 )
@@ -108,7 +111,7 @@ def test_an_mxfp4_checkpoint_runs_from_its_own_tensors(device, tmp_path):
             weight.copy_(convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"]))
     loaded = hf.load(tmp_path, strict=True)
     experts = loaded.model.layers[0].mlp.experts
-    assert torch.equal(experts.down_proj, tensors["model.layers.0.mlp.experts.down_proj_blocks"])
+    assert torch.equal(experts.down_proj, tensors["model.layers.0.mlp.experts.down_proj_blocks"].flatten(-2))
     assert hf.model_kernels(load_without_weights(tmp_path, "bfloat16")) == hf.model_kernels(loaded)
 
     stock = model.to(device)(ids).logits

@@ -19,18 +19,20 @@ from transformers import (
 
 from samebits import hf
 from samebits.cli.compiling import compile_all
+from samebits.hf.checkpoint import read_settings
 from samebits.hf.loading import declare_quantized_modules, load_unpatched
 from samebits.hf.patching import left_on_pytorch
-from samebits.hf.support import check_quantization, quantization_method
+from samebits.hf.support import quantization_settings
+from samebits.nn.schemes import Quantization
 
 
 def load_generator(name: str, *, stock: bool) -> Any:
-    """A causal language model, in BF16 unless quantized. A `stock` one also runs without the patch."""
+    """A causal language model, in BF16 unless quantized. A `stock` one also runs once it is unpatched."""
     config = _config(name)
     if not issubclass(_architecture(config), transformers.GenerationMixin) or config.is_encoder_decoder:
         raise ValueError(f"{name!r} is a {_architecture(config).__name__}, and not a causal language model")
     model = load_unpatched(name)  # which accounts for every tensor, as `from_pretrained` does not
-    if not (stock and quantization_method(config)):
+    if not (stock and quantization_settings(model.config)):  # which only transformers' FP8 modules leave there
         return model
     del model
     return AutoModelForCausalLM.from_pretrained(name, config=config, dtype="bfloat16", trust_remote_code=False)
@@ -82,7 +84,9 @@ def _config(name: str) -> Any:
         raise ValueError(f"can't load {name!r} from a folder or from huggingface.co: {reason}") from error
     except Exception as error:  # a config's validators raise types of their own
         raise ValueError(f"the config.json of {name!r} is not valid: {error}") from error
-    check_quantization(config)
+    if settings := read_settings(name, config, {}):
+        Quantization.of(settings)  # which refuses an unknown scheme before any weight is downloaded
+        config.quantization_config = settings
     return config
 
 

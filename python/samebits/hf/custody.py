@@ -1,5 +1,6 @@
 """Keeps quantized weights with their scales through `nn.Module`'s own methods: moving, loading, saving and copying."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -162,6 +163,8 @@ def _matrix_problem(module: nn.Module, name: str, state: Mapping[str, Any], pref
             return f"{key} is quantized, and comes without {prefix + each}"
         if problem := _tensor_problem(prefix + each, state[prefix + each], tensor.shape, tensor.dtype):
             return f"{problem} in {weights.format_of(module)}"
+    if (scale := state.get(f"{key}_input_scale")) is not None and not 0 < unsealed(scale).item() < math.inf:
+        return f"{key}_input_scale must be positive and finite"
     return None
 
 
@@ -171,13 +174,15 @@ def _load_matrix(module: nn.Module, name: str, state: Mapping[str, Any], prefix:
     device = given.device if assign else old[name].device
     if given.dtype in _UNQUANTIZED:
         values = (given.mT if weights.is_transposed(module) else given).detach().to(device).contiguous()
-        new = weights.named(name, sb.quantize(values, str(weights.format_of(module))))
-        new[name] = new[name].view(old[name].shape)
+        made = weights.named(name, sb.quantize(values, str(weights.format_of(module))))
+        # A static input scale stays, and experts that each have a global scale all get the same.
+        new = {key: made.get(key, x).to(device).expand(x.shape).contiguous() for key, x in old.items()}
     else:  # a copy, or whoever holds `state` could write past the seal
         new = {key: unsealed(state[prefix + key]).to(device, copy=True) for key in old}
     if not assign:  # in place where that rounds nothing, so that a CUDA graph sees the new weights
         new = {key: old[key].copy_(x) if x.dtype == old[key].dtype else x for key, x in new.items()}
     weights.seal(module, name, new)
+    weights.note_input_scale(module, name)
 
 
 class Unsaveable(HfQuantizer):
@@ -189,8 +194,8 @@ class Unsaveable(HfQuantizer):
 
     def is_serializable(self) -> NoReturn:
         raise refusal(
-            "saving after quantize= or from an MXFP4 checkpoint, since no loader would apply the scales; "
-            "call samebits.hf.unpatch(model) first"
+            "saving after quantize= or from a quantized checkpoint other than block-scaled FP8, since no loader would "
+            "apply the scales; call samebits.hf.unpatch(model) first"
         )
 
     @property

@@ -129,7 +129,9 @@ def _try_stack(trial: _Trial, stack: Any, decoder: nn.Decoder, chunked: bool) ->
     for layer in decoder.layers:
         module = stack.get_submodule(layer.name)
         tensors = tuple((name, x.shape, x.stride(), x.dtype) for name, x in module.named_parameters())
-        kinds.setdefault((layer.branches, tensors, tuple(map(trial.format_of, module.modules()))), layer)
+        inputs = [each for inner in module.modules() for each in weights.inputs(inner).values()]
+        sharing = tuple((each[0], inputs.index(each)) for each in inputs)
+        kinds.setdefault((layer.branches, tensors, sharing, tuple(map(trial.format_of, module.modules()))), layer)
     distinct = dataclasses.replace(decoder, layers=tuple(kinds.values()))
     for x, batch in _inputs(stack, chunked):
         trial.run(distinct.hidden_states, shapes, x, batch)

@@ -1,24 +1,28 @@
 """Loads quantized checkpoints with their own tensors.
 
-transformers' loaders dequantize them, or repack them, unless it has the GPU and the packages for its own kernels. These
-two only give the modules parameters of the checkpoint's shapes, and leave the reading to `from_pretrained`.
+transformers' loaders dequantize them, repack them or drop their scales, unless it has the GPU and the packages for its
+own kernels. Block-scaled FP8 goes into transformers' FP8 modules, which can be saved and run unpatched. For all else,
+`from_pretrained` skips the quantized matrices, and `samebits.nn.published` reads them.
 """
 
 import copy
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn import Module
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
-from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
-from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
+from transformers.utils.quantization_config import FineGrainedFP8Config, QuantizationConfigMixin
 
-import samebits as sb
 from samebits.hf import checkpoint, weights
 from samebits.hf.patching import Gdn, patch
-from samebits.hf.support import check_fp8_scheme, check_quantization, quantization_method
+from samebits.hf.support import quantization_settings, refusal
+from samebits.nn import published
+from samebits.nn.schemes import BLOCK_FP8, Quantization
 
 
 class _Recording(HfQuantizer):
@@ -31,26 +35,42 @@ class _Recording(HfQuantizer):
             module._is_hf_initialized = True  # or drawing a missing weight would fail before it could be named
 
 
+@register_quantization_config("samebits_fp8")
+class _Fp8Config(FineGrainedFP8Config):
+    """transformers picks a quantizer by its config's `quant_method`."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        self.quant_method: Any = "samebits_fp8"
+
+
+@register_quantizer("samebits_fp8")
 class _Fp8Quantizer(_Recording, FineGrainedFP8HfQuantizer):
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         pass
 
 
-class _Mxfp4Quantizer(_Recording):
-    """For gpt-oss, whose experts alone are quantized."""
+@register_quantization_config("samebits_skip")
+class _SkipConfig(QuantizationConfigMixin):
+    def __init__(self, quant_method: Any, matrices: list[str], patterns: list[str]) -> None:
+        self.quant_method, self.matrices, self.patterns = quant_method, matrices, patterns
+
+
+@register_quantizer("samebits_skip")
+class _Skipper(_Recording):
+    """Has `from_pretrained` leave out the config's `matrices`, and say nothing of tensors that match its `patterns`."""
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        for module in model.modules():
-            if type(module).__name__ == "GptOssExperts":
-                shapes = {name: weights.operand(module, name).shape for name in weights.names(module)}
-                weights.store(module, {name: _empty_mxfp4(*shape) for name, shape in shapes.items()})
-
-    def get_weight_conversions(self) -> list[WeightRenaming]:
-        return [
-            WeightRenaming(f"{name}_{theirs}", name + ours)
-            for name in ("gate_up_proj", "down_proj")
-            for theirs, ours in (("blocks", ""), ("scales", "_scale_inv"))
-        ]
+        settings: Any = self.quantization_config
+        matrices, self.skipped = set(settings.matrices), {}
+        for path, module, shapes in _holders(model):
+            if any(f"{path}.{name}" in matrices for name in shapes):
+                self.skipped[path] = shapes
+                module._parameters.update(dict.fromkeys(shapes))
+                vars(module)["_is_hf_initialized"] = True
+        patterns = [*settings.patterns, *(f"^{re.escape(path)}\\." for path in self.skipped)]
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
+        self.pre_quantized = False  # or a tensor that transformers renames would not take the model's type
 
     def is_serializable(self) -> bool:
         return False
@@ -60,34 +80,16 @@ class _Mxfp4Quantizer(_Recording):
         return False
 
 
-def _empty_mxfp4(experts: int, n: int, k: int) -> sb.Quantized:
-    blocks = torch.empty(experts, n, k // 32, 16, dtype=torch.uint8, device="meta")
-    return sb.Quantized(blocks, torch.empty_like(blocks[..., 0]), "mxfp4")
-
-
-_LOADERS: dict[str, tuple[Any, Any]] = {
-    "fp8": (FineGrainedFP8Config, _Fp8Quantizer),
-    "mxfp4": (Mxfp4Config, _Mxfp4Quantizer),
-}
-
-
-def _register(method: str, config: Any, quantizer: Any) -> None:
-    """transformers picks a quantizer by its config's `quant_method`."""
-
-    def initialize(self: Any, **fields: Any) -> None:
-        config.__init__(self, **fields)
-        self.quant_method = method
-
-    register_quantization_config(method)(type(config.__name__, (config,), {"__init__": initialize}))
-    register_quantizer(method)(quantizer)
-
-
-for _method, _loader in _LOADERS.items():
-    _register(f"samebits_{_method}", *_loader)
+def _holders(model: Any) -> Iterator[tuple[str, Module, dict[str, tuple[int, ...]]]]:
+    """The linear layers and the experts, and their matrices' shapes. A head that shares the embedding is left out."""
+    head = model.get_output_embeddings() if getattr(model.config, "tie_word_embeddings", False) else None
+    for path, module in model.named_modules():
+        if (type(module) is torch.nn.Linear and module is not head) or "gate_up_proj" in module._parameters:
+            yield path, module, {name: tuple(weights.operand(module, name).shape) for name in weights.names(module)}
 
 
 def load(name: str, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = True, **options: Any) -> Any:
-    """Loads a causal language model and patches it. A checkpoint in block-scaled FP8 or in MXFP4 keeps its tensors.
+    """Loads a causal language model and patches it. A quantized checkpoint keeps its tensors: see docs/checkpoints.md.
 
     Every tensor of the checkpoint is used and every weight of the model is loaded, or the error names the tensor.
 
@@ -112,29 +114,65 @@ def _load(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     dtype = options.pop("torch_dtype", torch.bfloat16)
     dtype, may_resize = options.pop("dtype", dtype), options.pop("ignore_mismatched_sizes", False)
     config, options = _config(name, options)
-    check_quantization(config)
-    method, tensors = quantization_method(config), checkpoint.read_headers(name, config, options)
-    options.pop("force_download", None)  # reading the headers has just done it
-    published = config.quantization_config if method else {}
-    published = published if isinstance(published, dict) else published.to_dict()
-    if method == "fp8":
-        blocks, scheme = published.get("weight_block_size") or (128, 128), published.get("activation_scheme", "dynamic")
-        check_fp8_scheme("a checkpoint", blocks, scheme)
-    checkpoint.check_tensors(tensors, method)
+    settings = checkpoint.read_settings(name, config, options)
+    quantization = Quantization.of(settings)
+    if settings and options.get("quantization_config"):
+        raise refusal("quantization_config= for a checkpoint that is quantized already")
+    skips = bool(settings) and not _is_block_fp8(quantization)
+    tensors = checkpoint.read_tensors(name, config, options, "cpu" if skips else "meta")
+    matrices, rest = published.split(quantization, tensors)
+    matrices = {key: stored for key, stored in matrices.items() if stored.scheme}
+    options.pop("force_download", None)  # reading the tensors has just done it
 
-    if method:
-        for each in config, config.get_text_config():
-            each.quantization_config = published | {"quant_method": f"samebits_{method}"}
+    patterns = [published.CACHE_SCALE.pattern] if quantization.has_cache_scales else []
+    skipping = {"quant_method": "samebits_skip", "matrices": list(matrices), "patterns": patterns}
+    for each in (config, config.get_text_config()) if settings else ():
+        each.quantization_config = skipping if skips else settings | {"quant_method": "samebits_fp8"}
     # transformers' own error for a tensor of the wrong shape doesn't name it, and its report does.
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, config=config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
     model, report = loaded
-    if method:
-        model.config.quantization_config = _LOADERS[method][0].from_dict(published)
-        model.hf_quantizer.quantization_config = model.config.quantization_config
-    checkpoint.check_loaded(model, report, model.hf_quantizer.shapes if method else {}, may_resize and not method)
+    quantizer = model.hf_quantizer if settings else None
+    checkpoint.check_loaded(model, report, quantizer.shapes if quantizer else {}, may_resize and not settings)
+    if quantizer and skips:
+        _put_skipped(model, quantizer.skipped, matrices, rest)
+        _forget_quantization(model)
+    elif quantizer:
+        model.config.quantization_config = quantizer.quantization_config = FineGrainedFP8Config(**settings)
     return model, report
+
+
+def _is_block_fp8(quantization: Quantization) -> bool:
+    return any(scheme == BLOCK_FP8 for _, scheme in quantization.targets)
+
+
+def _put_skipped(
+    model: Any, skipped: dict[str, dict[str, Any]], matrices: dict[str, published.Stored], rest: dict[str, Any]
+) -> None:
+    """`skipped` has the shapes of each module's matrices. `from_pretrained` has said nothing of any tensor in those."""
+    inside, device = tuple(f"{path}." for path in skipped), model.device
+    wanted, loaded = {f"{path}.{name}" for path in skipped for name in skipped[path]}, model.state_dict()
+    if missing := wanted - matrices.keys():
+        raise refusal(f"a checkpoint that lacks a quantized {min(missing)}")
+    if unused := [
+        name for name in (*matrices.keys() - wanted, *rest.keys() - loaded.keys()) if name.startswith(inside)
+    ]:
+        raise refusal(f"a checkpoint that has tensors that a {type(model).__name__} would not use: {min(unused)}")
+    for path, shapes in skipped.items():
+        found = {name: matrices[f"{path}.{name}"].matrix() for name in shapes}
+        for name, shape in shapes.items():
+            if (got := found[name].weight.shape) != shape:
+                raise refusal(f"a checkpoint that has {path}.{name} of shape {list(got)} in place of {list(shape)}")
+        weights.store(model.get_submodule(path), found, device)
+
+
+def _forget_quantization(model: Any) -> None:
+    """The modules know their formats, as after `quantize=`. A config that `unpatch` leaves must describe 16 bits."""
+    for key in "hf_quantizer", "is_quantized", "quantization_method":
+        vars(model).pop(key, None)
+    for config in model.config, model.config.get_text_config():
+        vars(config).pop("quantization_config", None)
 
 
 def _config(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -150,6 +188,12 @@ def _config(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def declare_quantized_modules(model: Any) -> None:
     """Gives a model without weights the modules that `load` would."""
-    if (method := quantization_method(model.config)) in _LOADERS:
-        config, quantizer = _LOADERS[method]
-        quantizer(config.from_dict(model.config.quantization_config)).preprocess_model(model)
+    settings = quantization_settings(model.config)
+    if _is_block_fp8(quantization := Quantization.of(settings)):
+        _Fp8Quantizer(FineGrainedFP8Config(**settings)).preprocess_model(model)  # type: ignore[no-untyped-call]
+        return
+    for path, module, shapes in _holders(model):
+        found = {name: published.placeholder(quantization, f"{path}.{name}", shape) for name, shape in shapes.items()}
+        if matrices := {name: matrix for name, matrix in found.items() if matrix}:
+            weights.store(module, matrices)
+    _forget_quantization(model)

@@ -21,7 +21,7 @@ from samebits.hf.mask import make_mask
 from samebits.hf.plan import Plan, is_stack, make_plan
 from samebits.hf.replacement import Replacement, replace, stock_class
 from samebits.hf.snapshot import Snapshot
-from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, quantization_method, refusal
+from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, refusal
 from samebits.hf.wrappers import unwrapped
 from samebits.nn import Decoder
 from samebits.nn.gradients import check_no_tangents
@@ -133,8 +133,6 @@ def unpatch(model: Model) -> Model:
         for module in part.modules():
             weights.release(module, dtype)
             _restore(module)
-        if quantization_method(part.config) == "mxfp4" and (quantizer := getattr(part, "hf_quantizer", None)):
-            quantizer.remove_quantization_config(part)
     return model
 
 

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from samebits.nn.schemes import Quantization, method_of
+
 IMPLEMENTATION = "samebits"  # our name in transformers' attention and mask interfaces
 MAX_HEAD_DIM = 256
 
@@ -49,16 +51,16 @@ def check_model(model: PreTrainedModel, is_root: bool) -> None:
     _check_attention_layers(model, is_root)
 
 
-def quantization_method(config: PreTrainedConfig) -> str | None:
-    if not (settings := getattr(config, "quantization_config", None)):
-        return None
-    method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-    return str(getattr(method, "value", method))
+def quantization_settings(config: PreTrainedConfig) -> dict[str, Any]:
+    settings: Any = getattr(config, "quantization_config", None) or {}
+    return dict(settings.to_dict() if hasattr(settings, "to_dict") else settings)
 
 
 def check_quantization(config: PreTrainedConfig) -> None:
-    if (method := quantization_method(config)) not in (None, "fp8", "mxfp4"):
-        raise refusal(f"a checkpoint that is quantized with {method}: only block-scaled FP8 and MXFP4")
+    """`from_pretrained` leaves the others to another package's modules, or drops their scales."""
+    if (settings := quantization_settings(config)) and (method := method_of(settings)) not in ("fp8", "mxfp4"):
+        Quantization.of(settings)  # which refuses what `load` would
+        raise refusal(f"a model that from_pretrained loaded from a {method} checkpoint; use samebits.hf.load")
 
 
 def check_fp8_scheme(label: str, blocks: Sequence[int] | None, scheme: str) -> None:

@@ -2,8 +2,10 @@
 
 A quantized matrix NAME keeps its elements in the parameter NAME, and its scales in NAME_scale_inv, as transformers' FP8
 modules do. So it follows the model from one device to another. While the model is patched, these tensors are sealed.
+The host keeps a copy of a static NAME_input_scale, so that no pass asks the device which matrices share their input.
 """
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -15,8 +17,9 @@ from samebits.hf.support import refusal
 from samebits.nn.weights import Matrix, bias_name
 
 FP8_MODULES = "transformers.integrations.finegrained_fp8"
-SUFFIXES = "", "_scale_inv", "_global_scale"  # of a quantized matrix's parameters
+SUFFIXES = "", "_scale_inv", "_global_scale", "_input_scale"  # of a quantized matrix's parameters
 _FORMAT = "_samebits_format"
+_INPUTS = "_samebits_inputs"
 _SEALED = "_samebits_sealed"
 
 
@@ -86,31 +89,46 @@ def operand(module: nn.Module, name: str) -> Any:
     if not (is_sealed(module) or format_of(module)):
         data = getattr(module, name)
         return data.mT if is_transposed(module) else data
-    data, scale, *global_scale = tensors(module, name).values()
-    format = vars(module).get(_FORMAT, "fp8_128x128")
+    found, format = tensors(module, name), vars(module).get(_FORMAT, "fp8_128x128")
+    scale = found[f"{name}_scale_inv"]
     if format == "fp8_128x128":
-        scale = scale.float()  # some checkpoints store them in BF16
-    if data.ndim == 4:
-        data = data.flatten(-2)  # gpt-oss's checkpoints give each block an axis
-    return sb.Quantized(data, scale, format, global_scale=global_scale[0] if global_scale else None)
+        scale = scale.float()  # transformers' modules may hold them in BF16
+    return sb.Quantized(found[name], scale, format, global_scale=found.get(f"{name}_global_scale"))
+
+
+def inputs(module: nn.Module) -> dict[str, tuple[str | None, float | None]]:
+    """The `input_format` and `input_scale` of each matrix that `store` put there."""
+    return vars(module).get(_INPUTS, {})  # type: ignore[no-any-return]
 
 
 def matrix(module: nn.Module, name: str) -> Matrix:
     """A 16-bit one is as the module stores it."""
     weight = operand(module, name) if is_sealed(module) or format_of(module) else getattr(module, name)
-    return Matrix.of(weight, getattr(module, bias_name(name), None))
+    bias = getattr(module, bias_name(name), None)
+    return Matrix(weight, bias, *inputs(module)[name]) if is_ours(module) else Matrix.of(weight, bias)
 
 
 def named(name: str, quantized: sb.Quantized) -> dict[str, torch.Tensor]:
     parts = quantized.data, quantized.scale, quantized.global_scale
-    return {name + end: tensor for end, tensor in zip(SUFFIXES, parts, strict=True) if tensor is not None}
+    return {name + end: tensor for end, tensor in zip(SUFFIXES, parts, strict=False) if tensor is not None}
 
 
-def store(module: nn.Module, matrices: dict[str, sb.Quantized]) -> None:
-    """Puts these in the place of the module's 16-bit matrices."""
-    for name, quantized in matrices.items():
-        _put(module, named(name, quantized))
-        setattr(module, _FORMAT, quantized.format)
+def store(module: nn.Module, matrices: dict[str, Matrix], device: torch.device | None = None) -> None:
+    """Puts these in the place of the module's 16-bit matrices. With a `device`, it copies them there."""
+    for name, each in matrices.items():
+        assert isinstance(each.weight, sb.Quantized)
+        parameters = named(name, each.weight)
+        if each.input_scale is not None:
+            parameters[f"{name}_input_scale"] = parameters[name].new_tensor(each.input_scale, dtype=torch.float32)
+        _put(module, {key: x.to(device, copy=True) if device else x for key, x in parameters.items()})
+        setattr(module, _FORMAT, each.weight.format)
+    setattr(module, _INPUTS, {name: (each.input_format, each.input_scale) for name, each in matrices.items()})
+
+
+def note_input_scale(module: nn.Module, name: str) -> None:
+    """Renews the host's copy."""
+    if (scale := tensors(module, name).get(f"{name}_input_scale")) is not None and not scale.is_meta:
+        setattr(module, _INPUTS, inputs(module) | {name: ("fp8_tensor", scale.item())})
 
 
 def seal(module: nn.Module, name: str, plain: dict[str, torch.Tensor]) -> None:
@@ -126,7 +144,7 @@ def _put(module: nn.Module, parameters: dict[str, torch.Tensor]) -> None:
 
 @torch.no_grad()
 def quantize(module: nn.Module, format: str) -> None:
-    store(module, {name: sb.quantize(operand(module, name).contiguous(), format) for name in names(module)})
+    store(module, {name: Matrix.of(sb.quantize(operand(module, name).contiguous(), format)) for name in names(module)})
 
 
 def release(module: nn.Module, dtype: torch.dtype) -> None:
@@ -138,9 +156,17 @@ def release(module: nn.Module, dtype: torch.dtype) -> None:
         if not is_ours(module):
             _put(module, plain)
             continue
-        values = operand(module, name).dequantize(out_dtype=dtype)
+        values = _dequantized(operand(module, name), dtype)
         module._parameters[name] = nn.Parameter(values.mT.contiguous() if is_transposed(module) else values)
         for key in plain.keys() - {name}:
             del module._parameters[key]
-    for mark in _FORMAT, _SEALED:
+    for mark in _FORMAT, _INPUTS, _SEALED:
         vars(module).pop(mark, None)
+
+
+def _dequantized(weight: sb.Quantized, dtype: torch.dtype) -> Any:
+    if weight.global_scale is None or weight.global_scale.ndim == 0:
+        return weight.dequantize(out_dtype=dtype)
+    experts = zip(weight.data, weight.scale, weight.global_scale, strict=True)  # `dequantize` takes one global scale
+    each = (dataclasses.replace(weight, data=data, scale=scale, global_scale=own) for data, scale, own in experts)
+    return torch.stack([expert.dequantize(out_dtype=dtype) for expert in each])

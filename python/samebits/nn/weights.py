@@ -28,13 +28,13 @@ class Matrix(NamedTuple):
         weight: `[..., N, K]`.
         bias: `[..., N]`.
         input_format: The format to which the activations are quantized first, or `None` if they stay in 16 bits.
-        input_scale: One FP32, under "fp8_tensor". A measured scale would make a token depend on its batch.
+        input_scale: A number or one FP32, under "fp8_tensor". A measured scale would make a token depend on its batch.
     """
 
     weight: torch.Tensor | sb.Quantized
     bias: torch.Tensor | None = None
     input_format: str | None = None
-    input_scale: torch.Tensor | None = None
+    input_scale: float | torch.Tensor | None = None
 
     @classmethod
     def of(cls, weight: torch.Tensor | sb.Quantized, bias: torch.Tensor | None = None) -> "Matrix":
@@ -50,7 +50,10 @@ class Matrix(NamedTuple):
         return sb.quantize(x, self.input_format, scale=self.input_scale)
 
     def shares_input(self, other: "Matrix") -> bool:
-        return self.input_format == other.input_format and self.input_scale is other.input_scale
+        """Scales that are tensors must be the same one, since comparing them would wait for the device."""
+        ours, theirs = self.input_scale, other.input_scale
+        is_equal = ours is theirs or (isinstance(ours, float) and isinstance(theirs, float) and ours == theirs)
+        return self.input_format == other.input_format and is_equal
 
 
 class Weights(Protocol):
