@@ -40,9 +40,11 @@ MXFP4 = Scheme("mxfp4", None, elements="weight_blocks", scale=("weight_scales",)
 
 @dataclass(frozen=True)
 class Quantization:
-    """Attributes:
-    targets: The first that accepts a module's name gives its scheme, which is `None` if it is exempt.
-    has_cache_scales: Whether attention layers may come with the scales of a quantized KV cache.
+    """Which scheme each module has.
+
+    Attributes:
+        targets: The first that accepts a module's name gives its scheme, which is `None` if it is exempt.
+        has_cache_scales: Whether attention layers may come with the scales of a quantized KV cache.
     """
 
     targets: tuple[tuple[Callable[[str], object], Scheme | None], ...] = ()
