@@ -54,7 +54,7 @@ class Plan {
   template <class Config, class Params>
   void launch(const Config& config, const LaunchShape& shape, const Params& params) {
     static_assert(std::is_trivially_copyable_v<Params> && alignof(Params) <= alignof(TensorMap));
-    add_launch(KernelKey(config), shape, &params, sizeof params, alignof(Params));
+    add_launch(KernelKey(config), shape, static_cast<const void*>(&params), sizeof params, alignof(Params));
   }
 
   /// Adds a step that sets one 32-bit word to 0.

@@ -336,7 +336,7 @@ class FakeGpuCalls : public FakeGpuKernels {
   Call call(const GemmOptions& options = {}) { return gemm_call(at(0, {5, 7}), at(1, {8, 7}), at(2, {5, 8}), options); }
 
   static constexpr std::size_t slot = 1024;
-  static constexpr std::size_t needed = (5 + 8) * 16;
+  static constexpr std::size_t needed = std::size_t{5 + 8} * 16;
   alignas(16) std::array<char, 4 * slot> memory_ = {};
 };
 

@@ -112,9 +112,9 @@ def test_a_model_that_is_partly_patched_runs_and_is_named(model, tmp_path, capsy
     shutil.copytree(model, tmp_path, dirs_exist_ok=True)
     LlamaConfig.from_pretrained(model, hidden_act="tanh").save_pretrained(tmp_path)
     assert main(["demo", "--model", str(tmp_path), "--tokens", "2", "sky"]) == 0
-    assert "stayed on PyTorch: Tanh" in capsys.readouterr().out
+    assert re.search(r"(?s)stayed on PyTorch: .*Tanh", capsys.readouterr().out)
     assert main(["check", "--model", str(tmp_path)]) == 1
-    assert re.search("MISSED +left on PyTorch: Tanh", capsys.readouterr().out)
+    assert re.search(r"(?s)MISSED +left on PyTorch: .*Tanh", capsys.readouterr().out)
 
 
 def test_demo_fails_on_a_wrong_kernel(model, capsys, monkeypatch):
@@ -228,12 +228,15 @@ def test_precompile_reads_a_config_alone(tmp_path, monkeypatch):
     LlamaConfig(vocab_size=32001).save_pretrained(tmp_path)
     assert main(["precompile", "--model", str(tmp_path), "--dtype", "float16"]) == 0
     heads = 3, 70, 32, 128
+    x, q = sb.ArraySpec((4096, 4096), "float16"), sb.ArraySpec(heads, "float16")
     assert asked == {
-        *runtime.gemm_kernels((7, 4096), (4096, 4096), "float16"),
+        *runtime.plan(sb.merged_gemm, x, x, x, x).kernels,
+        *runtime.plan(sb.merged_gemm, x, x, x, activation="swiglu").kernels,
+        *runtime.plan(sb.gemm, x, x, residual=x).kernels,
+        *runtime.plan(sb.rope, q, q, sb.ArraySpec((3, 70), "int64"), sb.Rotary(128)).kernels,
         *runtime.gemm_kernels((7, 4096), (32001, 4096), "float16"),
         *runtime.attention_kernels(heads, heads, heads, "float16"),
         *runtime.row_kernels("rms_norm", 4096, "float16", weight_dtype="float16"),
-        *runtime.row_kernels("activation", 11008, "float16", activation="silu"),
         *runtime.row_kernels("sample", 32001, "float16"),
         *runtime.row_kernels("log_softmax", 32001, "float16", out_dtype="float32", index=True),
     }

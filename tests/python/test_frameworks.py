@@ -111,7 +111,7 @@ def test_every_operator(which):
         theirs, expected = call.converted(convert), call.converted(torch.clone).run()
         written = [it for it in call.written if it != "state" or call.arguments.get("update_state", True)]
         if which.startswith("jax") and written:
-            with pytest.raises(TypeError, match=rf"({'|'.join(written)}) is .*immutable"):
+            with pytest.raises(TypeError, match=rf"({'|'.join(written)})\S* is .*immutable"):
                 theirs.run()
         elif which == "cupy" and not written and any(result.dtype in FP8 for result in expected):
             with pytest.raises(TypeError, match="CuPy has no FP8 types"):

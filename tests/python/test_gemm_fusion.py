@@ -177,7 +177,7 @@ def test_activations_over_all_of_fp32(device, activation):
     tail = gates * activation.slope < -1
     tolerance = 6e-7 * exact.abs() + torch.where(tail, 1e-7 * abs(up) / activation.slope, 1e-44)
     assert_within(out[~out.isnan()], exact[~out.isnan()], tolerance[~out.isnan()])
-    assert (out[gates < -1e5] == 0).all()
+    assert (out[gates < -1e5] == (-activation.limit if activation.kind == "softcap" else 0)).all()
 
 
 def test_a_name_is_an_activation_with_its_defaults():
@@ -224,7 +224,7 @@ REFUSALS = [
     (TypeError, "activation.slope is of type str", lambda: {"activation": sb.Activation("silu", slope="1")}),
     (ValueError, "slope is 0; it must be positive", lambda: {"activation": sb.Activation("silu", slope=0)}),
     (ValueError, "slope is -1; it must be positive", lambda: {"activation": sb.Activation("silu", slope=-1)}),
-    (ValueError, "only silu and swiglu have a slope", lambda: {"activation": sb.Activation("gelu", slope=2)}),
+    (ValueError, "only silu, sigmoid and swiglu have a slope", lambda: {"activation": sb.Activation("gelu", slope=2)}),
     (ValueError, "limit is 0; it must be positive", lambda: {"activation": sb.Activation("swiglu", limit=0)}),
     (ValueError, "up_offset is inf", lambda: {"activation": sb.Activation("geglu", up_offset=math.inf)}),
     (ValueError, "only swiglu, geglu and geglu_tanh", lambda: {"activation": sb.Activation("silu", limit=7)}),

@@ -185,7 +185,7 @@ def test_a_kernel_without_wgmma_may_not_spill_anywhere():
 def test_a_kernel_is_held_to_its_operators_expectations():
     assert findings("other", OUT_OF_LINE, "8 registers") == []
     assert findings("other", OUT_OF_LINE + "GLOBALTIMER", "8 registers") == ["other: expected no bounded waits"]
-    assert findings("gemm_f16_x", OUT_OF_LINE, "8 registers") == ["gemm_f16_x: expected TMA or an asynchronous copy"]
+    assert findings("gemm_sm90_x", OUT_OF_LINE, "8 registers") == ["gemm_sm90_x: expected TMA or an asynchronous copy"]
 
 
 def test_a_kernel_must_start_with_the_registers_that_it_trades():
@@ -200,6 +200,6 @@ def test_a_layout_over_the_shared_memory_budget_fails_to_compile_with_the_number
         for kernel in runtime.representative_kernels("sm_90a")
         if "bf16_paged_consumers.2_qk_dim.256" in kernel.name and "e4m3" not in kernel.name
     )
-    too_wide = kernel._replace(expression=kernel.expression.replace("256, 256}", "1024, 256}"))
+    too_wide = kernel._replace(expression=kernel.expression.replace(".qk_dim = 256", ".qk_dim = 1024"))
     with pytest.raises(RuntimeError, match=r"(?s)over the architecture's budget.*Bytes=\d{6}, Budget=232448"):
         runtime.compile(too_wide, "sm_90a")

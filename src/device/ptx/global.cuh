@@ -12,6 +12,14 @@ SB_INLINE void store_f32x4(void* address, const float* values) {
                : "memory");
 }
 
+/// The compiler may cut a plain 16-byte store into four.
+SB_INLINE void store_u32x4(void* address, const u32 (&words)[4]) {
+  asm volatile("st.global.cg.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 SB_INLINE void load_f32x4(const void* address, float* values) {
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])

@@ -139,7 +139,8 @@ std::optional<Shares> share_out(std::span<const Problem> products, const Tactic&
   for (std::size_t i = 0; i < products.size(); ++i) {
     const Choice choice = choice_for(products[i], 1);
     const i64 clusters = ceil_div(choice.items, rounds);
-    if ((spare -= clusters) < 0) return std::nullopt;
+    spare -= clusters;
+    if (spare < 0) return std::nullopt;
     shares[i] = schedule_of(products[i], choice, static_cast<int>(clusters), {.shape = cluster, .parts = {}});
   }
   return shares;

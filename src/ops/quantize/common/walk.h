@@ -39,6 +39,9 @@ struct Walk {
     const i64 first = digit(0, ceil_div<i64>(inner().extent, length)) * length;
     Run result = {first * inner().from_stride, first * inner().to_stride,
                   static_cast<int>(lesser<i64>(inner().extent - first, length))};
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // NVRTC 13.5 would repeat the 64-bit division for every axis
+#endif
     for (int axis = 1; axis < rank; ++axis) {
       const i64 position = digit(axis, axes[axis].extent);
       result.from += position * axes[axis].from_stride;

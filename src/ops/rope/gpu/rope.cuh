@@ -6,6 +6,7 @@
 #include "device/core/roles.cuh"
 #include "device/core/store.cuh"
 #include "device/ptx/convert.cuh"
+#include "device/ptx/global.cuh"
 #include "ops/quantize/spec.h"
 #include "ops/rope/gpu/config.h"
 
@@ -48,7 +49,7 @@ struct Run {
 template <bool Aligned, class Element, int Words>
 SB_INLINE void store_run(Element* to, const u32 (&words)[Words], int count) {
   if constexpr (Aligned && Words == 4) {
-    if (count > 0) *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+    if (count > 0) ptx::store_u32x4(to, words);
   } else if constexpr (Aligned) {
     if (count > 0) *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
   } else {
