@@ -92,6 +92,15 @@ def test_a_hook_that_steers_acts_as_in_the_stock_model(path):
     )
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_a_kernel_from_the_hub_gives_way_to_ours(late):
+    model = hf.patch(make("llama")) if late else make("llama")
+    vars(model.model.norm).update(forward=torch.zeros_like, _kernel_repo="kernels-community/liger-kernels")
+    model._use_kernels = True
+    assert_same_bits(hf.patch(model)(IDS).logits, hf.patch(make("llama"))(IDS).logits)
+    assert not model.train().use_kernels
+
+
 def test_a_softcap_that_changes_in_the_config_is_heeded():
     model = hf.patch(make("gemma2"))
     model.config.final_logit_softcapping = 0.5

@@ -110,7 +110,7 @@ def load_unpatched(name: str) -> Any:
 
 
 def _load(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    options = {"trust_remote_code": False, **options}
+    options = {"trust_remote_code": False, "use_kernels": False, **options}
     dtype = options.pop("torch_dtype", torch.bfloat16)
     dtype, may_resize = options.pop("dtype", dtype), options.pop("ignore_mismatched_sizes", False)
     config, options = _config(name, options)

@@ -18,7 +18,7 @@ from samebits.hf.calls import Stack, run_head, run_stack
 from samebits.hf.custody import Unsaveable, holds_sealed
 from samebits.hf.listing import list_kernels
 from samebits.hf.mask import make_mask
-from samebits.hf.plan import Plan, is_stack, make_plan
+from samebits.hf.plan import HUB_KERNEL, Plan, is_stack, make_plan
 from samebits.hf.replacement import Replacement, replace, stock_class
 from samebits.hf.snapshot import Snapshot
 from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, refusal
@@ -207,10 +207,15 @@ def _patch_miniature(model: PreTrainedModel) -> None:
 def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
     for module, format in plan.to_quantize.items():
         weights.quantize(module, format)
+    for part in _parts(model):
+        if getattr(part, "use_kernels", False):
+            part.use_kernels = False  # or `train` and `eval` would fetch them again
     for module in model.modules():
         _restore(module)
-    for module, part in plan.parts.items():
-        vars(module)[modules.PART] = part
+        if vars(module).pop(HUB_KERNEL, None):
+            del module.forward
+    for module in plan.parts:
+        vars(module)[modules.PART] = plan.parts[module]
     for module, replacement in plan.replacements.items():
         replace(module, replacement)
         if weights.format_of(module) and not weights.is_sealed(module):

@@ -13,6 +13,8 @@ from samebits.hf import conformance, lora, matching, modules, weights
 from samebits.hf.replacement import Replacement, full_name, stock_class
 from samebits.hf.support import check_fp8_scheme, check_model, refusal
 
+# Marks a module whose forward transformers took from the Hub, as it does by default on a GPU. A patch undoes that.
+HUB_KERNEL = "_kernel_repo"
 # Projections to gates. They are tiny and sensitive, and published checkpoints leave them in 16 bits too.
 _GATES = ("shared_expert_gate", "in_proj_ba", "in_proj_a", "in_proj_b")
 # These only look up, hold or pass on.
@@ -90,7 +92,7 @@ def _why_left(plan: Plan, module: Any, in_lora: bool) -> str | None:
         return cls.__name__
     if isinstance(module, Replacement) and "stock" not in vars(type(module)):
         return f"{type(module).__name__}, a subclass of a patched module"
-    if "forward" in vars(module):
+    if "forward" in vars(module) and HUB_KERNEL not in vars(module):
         return f"{cls.__name__} with a replaced forward"
     if full_name(module) == lora.LAYER and (variants := module.lora_variant):
         return f"PEFT's {type(next(iter(variants.values()))).__name__}"
