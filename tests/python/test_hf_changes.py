@@ -96,7 +96,7 @@ def test_a_hook_that_steers_acts_as_in_the_stock_model(path):
 def test_a_kernel_from_the_hub_gives_way_to_ours(late):
     model = hf.patch(make("llama")) if late else make("llama")
     vars(model.model.norm).update(forward=torch.zeros_like, _kernel_repo="kernels-community/liger-kernels")
-    model._use_kernels = True
+    model._use_kernels = not late
     assert_same_bits(hf.patch(model)(IDS).logits, hf.patch(make("llama"))(IDS).logits)
     assert not model.train().use_kernels
 
