@@ -44,6 +44,14 @@ inline void moe(const Operand& x, const Experts& experts, const Routing& routing
   moe_call(x, experts, routing, out, options).run(execution);
 }
 
+/// The last step of `moe` alone: sums each token's `results [tokens, top_k, H]`, times its `weights`, in top-k order.
+/// The results are 16-bit, dense and aligned to 16 bytes, and H is a multiple of 8.
+Call moe_sum_call(const TensorView& results, const TensorView& weights, const MutableTensorView& out);
+inline void moe_sum(const TensorView& results, const TensorView& weights, const MutableTensorView& out,
+                    const Execution& execution = {}) {
+  moe_sum_call(results, weights, out).run(execution);
+}
+
 /// The shape of `out`, and its default type: that of a 16-bit `x`, else BF16.
 OutputSpec moe_output(const Operand& x);
 

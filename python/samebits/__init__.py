@@ -21,6 +21,7 @@ from samebits.ops.gemm import gemm as gemm
 from samebits.ops.gemm import grouped_gemm as grouped_gemm
 from samebits.ops.gemm import merged_gemm as merged_gemm
 from samebits.ops.moe import moe as moe
+from samebits.ops.moe import moe_sum as moe_sum
 from samebits.ops.options import Activation as Activation
 from samebits.ops.options import Tuning as Tuning
 from samebits.ops.quantize import Quantized as Quantized

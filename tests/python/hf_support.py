@@ -86,8 +86,8 @@ def make(family, device="cpu", dtype=torch.bfloat16, **changes):
     """Weights large enough that attending to one wrong key shows, and a recurrent state that lasts."""
     torch.manual_seed(0)
     tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
-    settings = copy.deepcopy(FAMILIES.get(family, {}) | changes)
-    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, initializer_range=0.12, **tokens, **settings)
+    settings = copy.deepcopy({"vocab_size": VOCABULARY} | FAMILIES.get(family, {}) | changes)
+    config = AutoConfig.for_model(family, initializer_range=0.12, **tokens, **settings)
     auto = AutoModel if "bert" in family or family in ("mpnet", "t5") else AutoModelForCausalLM
     model = auto.from_config(config, dtype=dtype).eval()
     for name, parameter in model.named_parameters():

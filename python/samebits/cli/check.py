@@ -23,6 +23,7 @@ DAY = 86400
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "gpu"), help="check this kind alone")
     parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="check this language model, patched, instead")
+    parser.add_argument("--engine", choices=("vllm",), help="check the model in this engine, against samebits.hf")
     parser.add_argument(
         "--report",
         type=Path,
@@ -42,6 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not 0 < args.timeout <= DAY:
         raise ValueError(f"--timeout is {args.timeout:g}; it must be above 0 and at most {DAY} seconds")
+    if args.engine and args.model is None:
+        raise ValueError("--engine needs --model")
+    if args.engine and not importlib.util.find_spec(args.engine):
+        raise RuntimeError("vLLM is not installed; install samebits[vllm]")
     gpus, untested_gpus, unchecked = _gpus() if args.device != "cpu" else ([], [], [])
     backends: list[check.Backend] = gpus if args.device == "gpu" else [check.Cpu(), *gpus]
     if args.model is not None and gpus:
@@ -53,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
         raise RuntimeError(" ".join(unchecked) or "there is no GPU")
 
     out, outcomes = console(), []
-    for backend in backends:
-        trials = check.trials(backend) if args.model is None else _model_trials(args.model, backend)
+    for backend in backends[: 1 if args.engine else None]:
+        trials = check.trials(backend) if args.model is None else _model_trials(args.model, backend, args.engine)
         outcomes += _show(backend.name, map(_outcome, track(trials, f"Checking the {backend.name}")))
     if untested_gpus:
         outcomes += _check_untested(untested_gpus, args.report, args.timeout)
@@ -65,7 +70,12 @@ def run(args: argparse.Namespace) -> int:
     return 1 if missed else 0
 
 
-def _model_trials(name: str, backend: check.Backend) -> list[check.Trial]:
+def _model_trials(name: str, backend: check.Backend, engine: str | None) -> list[check.Trial]:
+    if engine:
+        from samebits.check.engine import trials as engine_trials
+
+        return engine_trials(name, backend.device)
+
     from samebits.check.model import trials
     from samebits.cli.models import batch_sizes, load_generator, patch_on
 

@@ -58,3 +58,19 @@ def moe(
 @results_of(moe)
 def _results(x: Any, out_dtype: DType | None, **_: Any) -> Results:
     return (ArraySpec(x.shape, result_dtype(x, out_dtype)),)
+
+
+def moe_sum(results: Array, weights: Array, *, out_dtype: DType | None = None) -> Array:
+    """The last step of `moe` alone, for experts that ran on several devices: sums each token's weighted results.
+
+    Args:
+        results: `[tokens, top_k, H]`: BF16 or FP16, dense and aligned to 16 bytes. H is a multiple of 8.
+        weights: `[tokens, top_k]`, in BF16, FP16 or FP32.
+        out_dtype: BF16, FP16 or FP32. By default the type of `results`.
+    """
+    return routed("moe_sum")(results, weights, out_dtype)
+
+
+@results_of(moe_sum)
+def _sum_results(results: Array, out_dtype: DType | None, **_: Any) -> Results:
+    return (ArraySpec((results.shape[0], results.shape[2]), out_dtype or results.dtype),)

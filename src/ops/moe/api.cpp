@@ -32,7 +32,7 @@ class Layer final : public Operation {
       const bool followed = problem.gate_up.out.elements() > 0;  // or the sort's is still the last launch
       gemm::plan(problem.down, plan, {.queue = problem.sort.queues + 1, .settled = followed});
     }
-    plan.on_cpu() ? sum_cpu(problem) : gpu::plan_sum(problem, plan);
+    plan.on_cpu() ? sum_cpu(problem.sum_config, problem.sum) : gpu::plan_sum(problem.sum_config, problem.sum, plan);
   }
 
  private:

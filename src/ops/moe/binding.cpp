@@ -1,4 +1,4 @@
-// The Python binding of `moe`.
+// The Python binding of `moe` and `moe_sum`.
 #include "binding/invocation.h"
 #include "samebits/moe.h"
 
@@ -22,7 +22,17 @@ nb::object run_moe(handle x_array, handle w_gate_up, handle w_down, handle exper
   return out.array;
 }
 
-const Export exports[] = {{"moe", run_moe}};
+nb::object run_moe_sum(handle results_array, handle weights_array, handle out_dtype) {
+  Invocation call;
+  const TensorView results = call.input("results", results_array);
+  const TensorView weights = call.input("weights", weights_array);
+  const Dims shape = results.rank() == 3 ? Dims{results.shape[0], results.shape[2]} : Dims{0};
+  const Output out = call.output(nb::none(), out_dtype, {shape, results.dtype});
+  call.run(moe_sum_call(results, weights, out.view), nb::none());
+  return out.array;
+}
+
+const Export exports[] = {{"moe", run_moe}, {"moe_sum", run_moe_sum}};
 
 }  // namespace
 }  // namespace samebits::python

@@ -34,11 +34,11 @@ Problem lay_out(const Arguments& call, void* scratch);
 // The output is not empty, and the sort has pairs.
 
 void sort_cpu(const Problem& problem);
-void sum_cpu(const Problem& problem);
+void sum_cpu(const SumConfig& config, const SumParams& sum);
 
 namespace gpu {
 void plan_sort(const Problem& problem, Plan& plan);
-void plan_sum(const Problem& problem, Plan& plan);
+void plan_sum(const SumConfig& config, const SumParams& sum, Plan& plan);
 }  // namespace gpu
 
 }  // namespace samebits::ops::moe

@@ -95,7 +95,7 @@ struct SumConfig {
 };
 
 struct SumParams {
-  const int* rows = nullptr;
+  const int* rows = nullptr;  // of each pair's result. Without it they lie in the pairs' order.
   Slots weights;
   const u8* results = nullptr;  // the experts' rows
   u32 pitch_bytes = 0;
@@ -105,6 +105,7 @@ struct SumParams {
   int top_k = 0;
   int columns = 0;
 
+  [[nodiscard]] constexpr int row_of(int pair) const { return rows != nullptr ? rows[pair] : pair; }
   [[nodiscard]] constexpr int strips() const { return ceil_div(columns, strip_columns); }
 };
 

@@ -42,23 +42,22 @@ void sort_cpu(const Problem& problem) {
   }
 }
 
-void sum_cpu(const Problem& problem) {
-  const SumParams& sum = problem.sum;
+void sum_cpu(const SumConfig& config, const SumParams& sum) {
   const Vector& weights = sum.weights.first_token;
   cpu::parallel_for(sum.tokens, [&](i64 token) {
     std::vector<float> sums(sum.columns, 0.0F);
     for (int slot = 0; slot < sum.top_k; ++slot) {
-      const int row = sum.rows[token * sum.top_k + slot];
+      const int row = sum.row_of(static_cast<int>(token) * sum.top_k + slot);
       if (row == skipped) continue;
       const float weight = cpu::load(weights.data, weights.dtype, sum.weights.offset(token, slot));
       for (int column = 0; column < sum.columns; ++column) {
         const float result =
-            cpu::load(sum.results + row_offset(row, sum.pitch_bytes), problem.sum_config.results, column);
+            cpu::load(sum.results + row_offset(row, sum.pitch_bytes), config.results, column);
         sums[column] = std::fma(weight, result, sums[column]);
       }
     }
     for (int column = 0; column < sum.columns; ++column) {
-      cpu::store(sum.out, problem.sum_config.out, token * sum.out_stride + column, sums[column]);
+      cpu::store(sum.out, config.out, token * sum.out_stride + column, sums[column]);
     }
   });
 }

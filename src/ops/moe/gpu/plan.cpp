@@ -19,9 +19,9 @@ void gpu::plan_sort(const Problem& problem, Plan& plan) {
               params);
 }
 
-void gpu::plan_sum(const Problem& problem, Plan& plan) {
-  const i64 blocks = ceil_div<i64>(i64{problem.sum.tokens} * problem.sum.strips(), sum_threads / 32);
-  plan.launch(problem.sum_config, {.blocks = static_cast<int>(blocks), .threads = sum_threads}, problem.sum);
+void gpu::plan_sum(const SumConfig& config, const SumParams& sum, Plan& plan) {
+  const i64 blocks = ceil_div<i64>(i64{sum.tokens} * sum.strips(), sum_threads / 32);
+  plan.launch(config, {.blocks = static_cast<int>(blocks), .threads = sum_threads}, sum);
 }
 
 void list_representatives(Plan& plan) {

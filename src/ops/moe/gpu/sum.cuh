@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(sum_threads) moe_sum(const __grid_constant__ S
   for (int first = 0; first < params.top_k; first += slots_in_flight) {
     // Lane i looks up slot i for the whole warp.
     const int slot = first + lane;
-    const int own_row = slot < params.top_k ? params.rows[token * params.top_k + slot] : skipped;
+    const int own_row = slot < params.top_k ? params.row_of(token * params.top_k + slot) : skipped;
     const float own_weight = slot < params.top_k ? weight_of(params.weights, token, slot) : 0.0F;
     const u32 taken = __ballot_sync(~0U, own_row != skipped);
     Run values[slots_in_flight];

@@ -1,0 +1,5 @@
+"""Runs vLLM's CUDA wheel, with the GPU's own model runner, on a machine without a GPU. Triton interprets its kernels."""
+
+
+def name():
+    return "cpu_platform.platform.CpuPlatform"

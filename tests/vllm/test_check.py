@@ -1,0 +1,15 @@
+"""`samebits check --engine vllm`."""
+
+from engines import saved
+from samebits.cli import main
+from samebits.vllm import sampling
+
+
+def test_it_passes_and_finds_a_planted_fault(tmp_path, monkeypatch, capsys):
+    command = ["check", "--engine", "vllm", "--model", saved(tmp_path, "qwen3_moe")]
+    assert main(command) == 0
+    assert "All 3 checks passed" in capsys.readouterr().out
+    exact = sampling.token_logprobs
+    monkeypatch.setattr(sampling, "token_logprobs", lambda *args: exact(*args) * (1 + 2**-23))
+    assert main(command) == 1
+    assert "2 of 3 checks missed" in capsys.readouterr().out
