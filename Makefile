@@ -5,14 +5,14 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Tests run side by side, where a thread that spins takes a core from another test.
-test test-latest: export OMP_WAIT_POLICY := PASSIVE
+test test-latest test-vllm: export OMP_WAIT_POLICY := PASSIVE
 test test-latest: export SAMEBITS_CACHE_DIR ?= $(CURDIR)/build/kernels
 
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
 SIDE_BY_SIDE := --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
 CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
-.PHONY: demo test test-latest nvrtcs lint lint-ruff lint-format lint-types lint-tidy format package configure
+.PHONY: demo test test-latest test-vllm nvrtcs lint lint-ruff lint-format lint-types lint-tidy format package configure
 .NOTPARALLEL:
 
 demo: .venv/extra-hf package
@@ -25,6 +25,9 @@ test: .venv/extra-test nvrtcs configure
 
 test-latest: nvrtcs package
 	.ci/test-latest $(SIDE_BY_SIDE)
+
+test-vllm: package
+	.ci/test-vllm
 
 # The machine-code tests compile with these too: the oldest NVRTC that the package allows, and the newest.
 nvrtcs: .venv/tools

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from engines import DEVICE, assert_equals_hf, drawn, engine, prompts, run, saved
 from hf_support import WHOLE, make, publish_fp8, publish_mxfp4
@@ -12,6 +13,12 @@ from samebits import hf
 
 PUBLISHED = Path(__file__).parents[1] / "data" / "published"
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128}
+
+
+def copy_published(name, folder):
+    """Without the expected results, since vLLM reads every safetensors file."""
+    for path in PUBLISHED / name / "model.safetensors", *(PUBLISHED / name).glob("*.json"):
+        shutil.copy(path, folder)
 
 
 @pytest.mark.parametrize("family", WHOLE)
@@ -26,13 +33,13 @@ def test_fp16_weights_that_are_quantized_on_the_way(tmp_path):
         assert_equals_hf(llm, hf.load(tmp_path, dtype=torch.float16, quantize="fp8_row").to(DEVICE))
 
 
-@pytest.mark.parametrize("name", ["fp8", "mxfp4", *sorted(x.name for x in PUBLISHED.glob("*moe*") if x.is_dir())])
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "ct_mixed", "ct_nvfp4", "modelopt_fp8_tensor", "modelopt_mixed"])
 def test_a_published_checkpoint(name, tmp_path):
     if name in ("fp8", "mxfp4"):
         publish_fp8(make("qwen3_moe"), tmp_path) if name == "fp8" else publish_mxfp4(make("gpt_oss"), tmp_path)
     else:
-        shutil.copytree(PUBLISHED / name, tmp_path, dirs_exist_ok=True)
-    with engine(tmp_path, kv_cache_dtype="auto") as llm:
+        copy_published(name, tmp_path)
+    with engine(tmp_path) as llm:
         assert_equals_hf(llm, hf.load(tmp_path).to(DEVICE), lengths=(33, 2))
 
 
@@ -62,6 +69,18 @@ def test_an_fp8_cache_has_the_same_bits_under_any_load(tmp_path):
     exact = hf.score(hf.load(tmp_path), torch.tensor([batch[2] + tokens]))[0, -5:].tolist()
     assert (tokens, logprobs) == alone
     assert exact != logprobs == pytest.approx(exact, abs=0.3)
+
+
+def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path):
+    def logprobs():
+        with engine(tmp_path, kv_cache_dtype="fp8") as llm:
+            return drawn(run(llm, [[1, 2, 3]])[0])[1]
+
+    copy_published("modelopt_fp8_tensor", tmp_path)
+    before, tensors = logprobs(), load_file(tmp_path / "model.safetensors")
+    small = {name: x / 100 for name, x in tensors.items() if name.endswith("v_scale")}  # so that the values saturate
+    save_file({name: x.clone() for name, x in (tensors | small).items()}, tmp_path / "model.safetensors")
+    assert logprobs() != before
 
 
 def test_dummy_weights_give_distinct_results(tmp_path):

@@ -48,7 +48,7 @@ def test_a_request_that_is_preempted(speculation, preempted, tmp_path):
     if speculation and __version_tuple__ < (0, 27):
         pytest.skip("this vLLM's second model runner has no n-gram speculation")
     folder, batch = saved(tmp_path, "llama"), [2 * each for each in prompts(14, 15, 13)]
-    options = {"num_gpu_blocks_override": 7, "max_model_len": 64, "async_scheduling": not speculation}
+    options = {"num_gpu_blocks_override": 7, "block_size": 16, "max_model_len": 64, "async_scheduling": not speculation}
     with engine(folder, speculative_config=speculation, disable_log_stats=False, **options) as llm:
         results = run(llm, batch, max_tokens=12, top_k=2)
         counts = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}

@@ -62,6 +62,9 @@ class KeysAndValues(Attention):
         self.sliding_window = part.window  # vLLM frees the pages before it
         self.prefix, self._scales, self._fp8 = prefix, scales, FP8_TYPES.get(config.cache_config.cache_dtype)
 
+    def pool_on_meta(self) -> torch.Tensor:
+        return torch.empty(2, self.num_kv_heads, 16, 2 * self.head_size, dtype=self.kv_cache_torch_dtype, device="meta")
+
     def tensors(self, pool: torch.Tensor) -> tuple[Any, ...]:
         if pool.ndim != 4 or (pool.shape[1], pool.shape[3]) != (self.num_kv_heads, 2 * self.head_size):
             raise changed(f"a layer's cache has the shape {list(pool.shape)}")
@@ -94,6 +97,10 @@ class RecurrentStates(torch.nn.Module, abstract.MambaBase):
 
     def get_attn_backend(self) -> Any:
         return RecurrentBackend
+
+    def pool_on_meta(self) -> list[torch.Tensor]:
+        kinds = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
+        return [torch.empty(1, *shape, dtype=dtype, device="meta") for shape, dtype in kinds]
 
     def tensors(self, pools: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         history, state = pools

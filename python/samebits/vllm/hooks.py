@@ -1,4 +1,4 @@
-"""The places where the plugin reaches into vLLM. If one has gone, vLLM's own arithmetic would run, so that is an error."""
+"""Where the plugin reaches into vLLM. A hook that has gone is an error, since vLLM's own arithmetic would run."""
 
 import importlib
 import sys

@@ -112,16 +112,10 @@ class Model(torch.nn.Module):
     def _step_on_meta(self, tokens: int) -> None:
         new, weights = functools.partial(torch.empty, device="meta"), nn.Tensors(self.store.on_meta())
         positions, lengths, cache = new(tokens, dtype=torch.int64), new(1, dtype=torch.int32), nn.Cache(2, 16, 1)
+        holder: Any
         for index, holder in enumerate(self.holders):
-            if isinstance(holder, caches.KeysAndValues):
-                pool = new(2, holder.num_kv_heads, 16, 2 * holder.head_size, dtype=holder.kv_cache_torch_dtype)
-            else:
-                pool = [
-                    new(1, *shape, dtype=own)
-                    for shape, own in zip(holder.get_state_shape(), holder.get_state_dtype(), strict=True)
-                ]
-            cache.layers[index] = holder.tensors(pool)
-        paging = {"slots": positions, "lengths": lengths, "page_table": lengths[None]}
+            cache.layers[index] = holder.tensors(holder.pool_on_meta())
+        paging: dict[str, Any] = {"slots": positions, "lengths": lengths, "page_table": lengths[None]}
         x = new(tokens, self.config.hidden_size, dtype=self._dtype)
         hidden = self._decoder.hidden_states(
             weights.child("model"), x, nn.Batch(positions, lengths.expand(2), cache=cache, **paging)

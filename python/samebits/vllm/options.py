@@ -17,11 +17,12 @@ from samebits import nn
 from samebits.nn import families
 from samebits.nn.schemes import Quantization
 from samebits.nn.weights import INPUT_FORMATS
-from samebits.vllm.hooks import hook, refusal
+from samebits.vllm.hooks import hook, refusal, replace
 
 logger = init_logger("vllm.samebits")
 
 OLDEST = Version("0.26")
+_CONFIG_CLASSES = configuration_auto.CONFIG_MAPPING_NAMES  # type: ignore[attr-defined]
 _HYBRIDS = "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"
 # These come with a vision tower, which is left out.
 _TEXT_OF = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
@@ -71,6 +72,8 @@ def install() -> None:
         model = "HybridModel" if model_type in _HYBRIDS else "Model"
         vllm.ModelRegistry.register_model(architecture, f"samebits.vllm.model:{model}")
 
+    # A checkpoint may ask for an FP8 cache, under which the bits are not the trainer's. Only the user may choose that.
+    replace("vllm.utils.torch_utils", "resolve_kv_cache_dtype_string", lambda given, *_, **__: given)
     stock = hook(VllmConfig, "try_verify_and_update_config")
 
     def configure_first(config: Any) -> None:
@@ -126,7 +129,7 @@ def text_config(config: Any) -> Any:
         if model.architecture != _architectures().get(given.model_type):
             nn.describe(text)
             raise ValueError("only causal language models are served")
-        cls = getattr(transformers, configuration_auto.CONFIG_MAPPING_NAMES[text.model_type])
+        cls = getattr(transformers, _CONFIG_CLASSES[text.model_type])
         text = cls.from_dict({key: x for key, x in text.to_dict().items() if key != "quantization_config"})
         nn.describe(text)
     except ValueError as error:
@@ -138,6 +141,8 @@ def quantization(config: Any) -> tuple[Quantization, str | None]:
     """The checkpoint's, and the format to which a 16-bit checkpoint is rounded."""
     model = config.model_config
     settings = getattr(model.hf_config, "quantization_config", None)
+    if settings and settings.get("quant_method") == "gpt_oss_mxfp4":  # as vLLM renames it
+        settings = settings | {"quant_method": "mxfp4"}
     own = dict(config.additional_config.get("samebits", {}) if isinstance(config.additional_config, dict) else {})
     if (format := own.pop("quantize", None)) not in (None, *INPUT_FORMATS) or own or (format and settings):
         formats = ", ".join(INPUT_FORMATS)

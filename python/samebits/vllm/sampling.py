@@ -47,8 +47,8 @@ class _TorchWithStableTopK:
         return getattr(torch, name)
 
     def topk(self, x: torch.Tensor, k: int, dim: int = -1) -> Any:
-        ranked = sb.top_k(x, k) if k <= _MOST_RANKED else (y[:, :k] for y in x.sort(descending=True, stable=True))
-        return torch.return_types.topk(tuple(ranked))
+        values, indices = sb.top_k(x, k) if k <= _MOST_RANKED else x.sort(descending=True, stable=True)
+        return torch.return_types.topk((values[:, :k], indices[:, :k]))
 
 
 def token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> Any:
@@ -82,7 +82,7 @@ class _Drawer:
             hook(self._states, name)
             setattr(self._states, name, lambda *_: None)
 
-    def apply_sampling_params(self, logits: torch.Tensor, *args: Any) -> torch.Tensor:
+    def apply_sampling_params(self, logits: torch.Tensor, *args: Any) -> Any:
         """Speculative decoding calls this, and then `verify`."""
         drawn, processed = self.sample(logits, *args, return_logprobs=True)
         processed = processed.view(processed.shape)
@@ -121,7 +121,7 @@ def _min_p_first(logits: torch.Tensor, options: dict[str, torch.Tensor]) -> torc
 
 
 def _processed(logits: torch.Tensor, drawn: torch.Tensor, options: dict[str, torch.Tensor], mode: str) -> Any:
-    """Without filters these are `hf.score`'s bits at the request's temperature. vLLM takes that of a greedy one as 1."""
+    """Without filters these are `hf.score`'s bits at the request's temperature, which is 1 for a greedy one."""
     temperature = options["temperature"].masked_fill(options["temperature"] == 0, 1)
     if len(options) > 1:
         dropped = _dropped(logits, temperature, options).scatter_(1, drawn[:, None], False)

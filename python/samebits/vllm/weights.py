@@ -212,7 +212,8 @@ def _map(weight: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if not isinstance(weight, sb.Quantized):
         return function(weight)
     present = (name for name in ("data", "scale", "global_scale") if getattr(weight, name) is not None)
-    return dataclasses.replace(weight, **{name: function(getattr(weight, name)) for name in present})
+    arrays: dict[str, Any] = {name: function(getattr(weight, name)) for name in present}
+    return dataclasses.replace(weight, **arrays)
 
 
 def _arrays(weight: Any) -> list[torch.Tensor]:

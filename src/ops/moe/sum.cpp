@@ -22,7 +22,8 @@ class Sum final : public Operation {
     for (int axis = 0; axis < 3; ++axis) {
       const bool fits = results.shape[axis] <= 1 || results.elements() == 0 || results.strides[axis] == dense[axis];
       if (!fits || reinterpret_cast<i64>(results.data) % run_bytes != 0) {
-        fail(Error::Kind::value, "results has strides ", results.strides, "; it must be dense, and aligned to 16 bytes");
+        fail(Error::Kind::value, "results has strides ", results.strides,
+             "; it must be dense, and aligned to 16 bytes");
       }
     }
     check::shape({"weights", weights}, {results.shape[0], results.shape[1]});

@@ -51,8 +51,7 @@ void sum_cpu(const SumConfig& config, const SumParams& sum) {
       if (row == skipped) continue;
       const float weight = cpu::load(weights.data, weights.dtype, sum.weights.offset(token, slot));
       for (int column = 0; column < sum.columns; ++column) {
-        const float result =
-            cpu::load(sum.results + row_offset(row, sum.pitch_bytes), config.results, column);
+        const float result = cpu::load(sum.results + row_offset(row, sum.pitch_bytes), config.results, column);
         sums[column] = std::fma(weight, result, sums[column]);
       }
     }

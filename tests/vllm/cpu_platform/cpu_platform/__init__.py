@@ -1,4 +1,4 @@
-"""Runs vLLM's CUDA wheel, with the GPU's own model runner, on a machine without a GPU. Triton interprets its kernels."""
+"""Runs vLLM's CUDA wheel, with the GPU's own model runner, without a GPU. Triton interprets its kernels."""
 
 
 def name():
