@@ -76,7 +76,7 @@ def test_formats_may_differ_without_a_gate(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 32, 200, 2048])
-@pytest.mark.parametrize("max_sms", [None, 2, 7])
+@pytest.mark.parametrize("max_sms", [0, 2, 7])
 def test_a_models_projections_on_any_sms(m, max_sms):
     a, matrices, _ = operands("cuda", None, m, (4096, 1024, 1024), 512)
     out = sb.merged_gemm(a, *matrices, tuning=sb.Tuning(max_sms=max_sms))
