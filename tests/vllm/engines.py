@@ -21,6 +21,7 @@ ENGINE = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 32,
     "kv_cache_memory_bytes": 2**24,
+    "gpu_memory_utilization": 0.2,
     "generation_config": "vllm",
     **(
         {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 32]}} if DEVICE == "cuda" else {"enforce_eager": True}

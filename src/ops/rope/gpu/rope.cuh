@@ -61,6 +61,9 @@ SB_INLINE void store_run(Element* to, const u32 (&words)[Words], int count) {
   }
 }
 
+/// More blocks than any GPU has SMs. Later ones find the parameters cached.
+inline constexpr u32 first_wave = 256;
+
 struct Tables {
   alignas(16) float cos[max_dim / 2];
   alignas(16) float sin[max_dim / 2];
@@ -86,13 +89,7 @@ class Lane {
     page_row_ = static_cast<int>(static_cast<u32>(slot) - static_cast<u32>(page_) * params.page.value());
   }
 
-  SB_INLINE void fill(Tables& tables) const {
-    const auto position = static_cast<u64>(p_.positions.at(row_, column_));
-    if (static_cast<int>(threadIdx.x) >= p_.rotary_dim / 2) return;
-    const Rotation rotation = rotation_by(position * p_.frequencies.turns[threadIdx.x], p_.frequencies.magnitude);
-    tables.cos[threadIdx.x] = rotation.cos;
-    tables.sin[threadIdx.x] = rotation.sin;
-  }
+  [[nodiscard]] SB_INLINE u64 position() const { return static_cast<u64>(p_.positions.at(row_, column_)); }
 
   SB_INLINE void read(const Tables& tables) {
 #pragma unroll
@@ -181,18 +178,49 @@ class Lane {
   float sin_[run];  // negated for the first of a pair
 };
 
+/// Thread i has pair i.
+SB_INLINE void fill_rotations(Tables& tables, const Problem& p, u64 phase) {
+  if (static_cast<int>(threadIdx.x) >= p.rotary_dim / 2) return;
+  const Rotation rotation = rotation_by(phase, p.frequencies.magnitude);
+  tables.cos[threadIdx.x] = rotation.cos;
+  tables.sin[threadIdx.x] = rotation.sin;
+}
+
+/// Both loads are issued before either is needed.
 template <Config C>
-__global__ void __launch_bounds__(threads) rope(const __grid_constant__ Params params) {
-  static_assert(threads >= max_dim / 2);
+SB_INLINE void fill_weights(Tables& tables, const Problem& p) {
+  constexpr int each = ceil_div(C.lanes * run, threads);
+  float weights[2][each];
+#pragma unroll
+  for (int i = 0; i < 2 * each; ++i) {
+    const int channel = i / 2 * threads + static_cast<int>(threadIdx.x);
+    weights[i % 2][i / 2] = channel < p.parts[0].in.shape[3] ? core::read_float(p.parts[i % 2].weight, channel) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * each; ++i) {
+    tables.weights[i % 2][i / 2 * threads + threadIdx.x] = weights[i % 2][i / 2] + p.weight_offset;
+  }
+}
+
+/// A short launch would otherwise miss the constant cache once for each line of its parameters, one after the other.
+/// This takes those misses while the previous kernel still runs. The store keeps the loads before the wait for it.
+SB_INLINE void warm_parameters(const Params& params) {
+  constexpr u32 line = 64;
+  static_assert(sizeof params <= threads / 4 * line);
+  __shared__ volatile u32 sink[threads];
+  if (const u32 offset = threadIdx.x / 4 * line; offset < sizeof params) {
+    sink[threadIdx.x] = reinterpret_cast<const u32*>(&params)[offset / 4];
+  }
+}
+
+template <Config C>
+__global__ void __launch_bounds__(threads, C.aligned ? 8 : 4) rope(const __grid_constant__ Params params) {
+  static_assert(threads == max_dim / 2);
   __shared__ Tables tables;
   const Problem& p = params.problem;
+  const u64 turns = static_cast<int>(threadIdx.x) < p.rotary_dim / 2 ? p.frequencies.turns[threadIdx.x] : 0;
+  if (blockIdx.x < first_wave) warm_parameters(params);
   ptx::pdl_wait_and_launch_dependents();
-  for (int i = static_cast<int>(threadIdx.x); C.normalizes && i < 2 * C.lanes * run; i += threads) {
-    const int channel = i % (C.lanes * run);
-    const int part = i / (C.lanes * run);
-    const bool exists = channel < p.parts[0].in.shape[3];
-    tables.weights[part][channel] = exists ? core::read_float(p.parts[part].weight, channel) + p.weight_offset : 0;
-  }
 
 #pragma unroll 1
   for (u32 item = blockIdx.x; item < params.items; item += gridDim.x) {
@@ -201,7 +229,9 @@ __global__ void __launch_bounds__(threads) rope(const __grid_constant__ Params p
     const int end = lesser(begin + params.slice_heads, p.heads);
     const auto own = static_cast<int>(threadIdx.x / C.lanes);
     auto next = lane.load(begin + own, end);
-    lane.fill(tables);
+    const u64 position = lane.position();
+    if (C.normalizes && item == blockIdx.x) fill_weights<C>(tables, p);
+    fill_rotations(tables, p, position * turns);
     __syncthreads();
     lane.read(tables);
 #pragma unroll 1
