@@ -18,7 +18,7 @@ CXX_FILES = $(shell find include src python/binding tests bench examples -name '
 demo: .venv/extra-hf package
 	$(BIN)/samebits demo
 
-test: .venv/extra-test nvrtcs configure
+test: .venv/extra-test configure
 	$(BIN)/cmake --build build/make
 	$(BIN)/ctest --test-dir build/make --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/pytest $(SIDE_BY_SIDE)
@@ -29,7 +29,7 @@ test-latest: nvrtcs package
 test-vllm: package
 	.ci/test-vllm
 
-# The machine-code tests compile with these too: the oldest NVRTC that the package allows, and the newest.
+# In `test-latest` the machine-code tests compile with these: the oldest NVRTC that the package allows, and the newest.
 nvrtcs: .venv/tools
 	$(INSTALL) --target build/nvrtc/oldest nvidia-cuda-nvrtc
 	$(BIN)/uv pip install --python $(BIN)/python --upgrade --target build/nvrtc/newest 'nvidia-cuda-nvrtc<14'

@@ -42,7 +42,7 @@ class Torch final : public Framework {
     increment_versions_ = private_function(module, {"_C", "_increment_version"});
     dispatch_modes_ = private_function(module, {"_C", "_len_torch_dispatch_stack"});
     is_tracing_ = private_function(module, {"_C", "_is_tracing"});
-    if (!is_tracing_.is_valid()) is_tracing_ = nb::object(module.attr("jit").attr("is_tracing")).release();
+    if (!is_tracing_.is_valid()) is_tracing_ = private_function(module, {"jit", "is_tracing"});
   }
 
   [[nodiscard]] Borrowed borrow(Name name, nb::handle array, Access access) const override {
@@ -72,7 +72,8 @@ class Torch final : public Framework {
 
   void check_not_recording() const override {
     const bool may_have_mode = !dispatch_modes_.is_valid() || nb::cast<int>(dispatch_modes_()) > 0;
-    if (is_tracing_().is(Py_True) || (may_have_mode && !(*proxy_mode)().is_none())) {
+    const bool is_traced = is_tracing_.is_valid() && is_tracing_().is(Py_True);  // PyTorch is dropping this tracer
+    if (is_traced || (may_have_mode && !(*proxy_mode)().is_none())) {
       fail(Error::Kind::value,
            "torch.jit.trace, make_fx and a non-strict torch.export can't record this call; use torch.compile, "
            "torch.export with strict=True, or the operators of torch.ops.samebits");

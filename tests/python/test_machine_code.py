@@ -5,6 +5,7 @@ No GPU is needed.
 
 import ctypes
 import json
+import os
 import re
 from pathlib import Path
 
@@ -23,7 +24,8 @@ from machine_code import (
 from samebits import runtime
 from support import run_python
 
-OTHER_NVRTCS = sorted((Path(__file__).resolve().parents[2] / "build/nvrtc").glob("*/nvidia/cu13/lib/libnvrtc.so.13"))
+# `make test-latest` names the oldest and the newest. Otherwise the installed one is tried alone.
+NVRTCS = [path for path in os.environ.get("SAMEBITS_TEST_NVRTCS", "").split(os.pathsep) if path]
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_103a"])
@@ -35,19 +37,13 @@ survey = machine_code.survey(machine_code.own_kernels({arch!r}), {arch!r})
 print(json.dumps([samebits.runtime.info().nvrtc.version, *survey]))
 """
     found, lengths = [], {}
-    for path in {version_of(path): path for path in (*OTHER_NVRTCS, runtime.info().nvrtc.path)}.values():
+    for path in NVRTCS or [runtime.info().nvrtc.path]:
         output = run_python(script, timeout=1800, SAMEBITS_NVRTC=path, SAMEBITS_BOUNDED_WAITS="")
         version, own, lengths[f"NVRTC {version}"] = json.loads(output)
         found += [f"NVRTC {version}, {finding}" for finding in own]
     assert not found, "\n".join(found)
-    if len(lengths) < 2:
-        pytest.skip("this NVRTC passes, but there is no second one to compare with; `make test` installs it")
+    assert len(lengths) == max(len(NVRTCS), 1)
     assert uneven_lengths(lengths) == []
-
-
-def version_of(path):
-    """From the name of the file beside it."""
-    return max(Path(path).parent.glob("libnvrtc-builtins.so.*.*")).name
 
 
 def test_every_rule_applies_to_some_kernel():
@@ -86,11 +82,11 @@ __global__ void planted(int* out) { *out = C.b_columns(*out).bytes(); }
 def test_a_load_of_a_template_argument_is_found(tmp_path):
     source = """
 struct Shape { int widths[40]; };
-template <Shape S> __device__ int width(int i) { return S.widths[i]; }
-extern "C" __global__ void planted(int* out) { *out = width<Shape{{3, 1, 4, 1, 5, 9, 2, 6}}>(INDEX); }
+template <Shape S> __device__ int width(int i) { constexpr int third = S.widths[2]; return RESULT; }
+extern "C" __global__ void planted(int* out) { *out = width<Shape{{3, 1, 4, 1, 5, 9, 2, 6}}>(*out); }
 """
-    for index, loads in ("2", False), ("*out", True):
-        (tmp_path / "planted.cubin").write_bytes(compile_source(source, f"-DINDEX={index}")[0])
+    for result, loads in ("third", False), ("S.widths[i]", True):
+        (tmp_path / "planted.cubin").write_bytes(compile_source(source, f"-DRESULT={result}")[0])
         assert bool(GLOBAL_OBJECT.search(disassemble(tmp_path / "planted.cubin"))) == loads
 
 

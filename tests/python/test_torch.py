@@ -47,8 +47,12 @@ def test_a_forward_mode_tangent_is_refused(x, gemm):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+@pytest.mark.parametrize(
+    "trace", [getattr(torch.jit, "trace", None), lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"]
+)
 def test_a_tracer_that_would_record_a_constant_is_refused(x, trace):
+    if trace is None:
+        pytest.skip("this PyTorch has no torch.jit.trace")
     with pytest.raises(ValueError, match=r"can't record this call; use torch\.compile"):
         trace(lambda a: sb.gemm(a, a), x)
 

@@ -67,6 +67,19 @@ def test_two_requests_in_a_large_graph_after_a_larger_step(tmp_path):
         assert_equals_hf(llm, hf.load(tmp_path).to(DEVICE), lengths=(3, 4))
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_sleep_and_wake(tmp_path):
+    """Level 2 discards the weights."""
+    with engine(saved(tmp_path, "qwen3_moe"), enable_sleep_mode=True) as llm:
+        model = hf.load(tmp_path).to(DEVICE)
+        for level in 1, 2:
+            llm.sleep(level)
+            llm.wake_up()
+            if level == 2:
+                llm.collective_rpc("reload_weights")
+            assert_equals_hf(llm, model, lengths=(33,))
+
+
 def other_weights(family):
     model = make(family)
     for weight in model.parameters():
