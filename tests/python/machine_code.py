@@ -212,7 +212,8 @@ def uneven_lengths(lengths):
     """The kernels that one compiler makes much longer than another. `lengths` has each compiler's, by kernel."""
     found = []
     for name in next(iter(lengths.values())):
-        (least, short), *_, (most, long) = sorted((own[name], compiler) for compiler, own in lengths.items())
+        counts = [(own[name], compiler) for compiler, own in lengths.items()]
+        (least, short), (most, long) = min(counts), max(counts)
         if most > MOST_GROWTH * least:
             found.append(f"{name}: {most} instructions with {long}, and {least} with {short}")
     return found

@@ -8,8 +8,9 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch import nn
 
-from hf_support import assert_same_bits, batch, make
+from hf_support import assert_same_bits, batch, make, publish_fp8
 from samebits import hf
+from samebits.hf import patching
 
 IDS = torch.arange(1, 9)[None]
 
@@ -99,6 +100,14 @@ def test_a_kernel_from_the_hub_gives_way_to_ours(late):
     model._use_kernels = not late
     assert_same_bits(hf.patch(model)(IDS).logits, hf.patch(make("llama"))(IDS).logits)
     assert not model.train().use_kernels
+
+
+def test_a_model_that_has_not_changed_is_not_planned_again(tmp_path, monkeypatch):
+    publish_fp8(make("qwen3_moe"), tmp_path)
+    model = hf.load(tmp_path)
+    monkeypatch.setattr(patching, "make_plan", lambda *_, **__: pytest.fail("it was planned again"))
+    model.config._experts_implementation = "batched_mm"
+    assert model.train().eval().generate(IDS, max_new_tokens=2).shape == (1, 10)
 
 
 def test_a_softcap_that_changes_in_the_config_is_heeded():

@@ -27,13 +27,13 @@ class Snapshot:
         self._children = [module._modules for module in everything]
         self._parameters = [module._parameters for module in everything if module._parameters]
         self._buffers = [module._buffers for module in everything if module._buffers and watched]
-        self._config = None if root is None else copy.deepcopy(vars(root.config))
+        self._config = None if root is None else copy.deepcopy(_settings(root))
         self._children_then = list(map(dict, self._children))
         self._then = None if root is None else self._now(root)
 
     def matches(self, root: Any) -> bool:
         is_intact = self._children == self._children_then and self._now(root) == self._then
-        return is_intact and vars(root.config) == self._config
+        return is_intact and _settings(root) == self._config
 
     def _now(self, root: nn.Module) -> tuple[object, ...]:
         # Loops that run in C take a third of a comprehension's time.
@@ -50,6 +50,11 @@ class Snapshot:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a model gets a snapshot that matches nothing, and so is planned for again."""
         return Snapshot, ()
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    """Without the private ones, which `generate` changes for the length of each call."""
+    return {name: value for name, value in vars(model.config).items() if not name.startswith("_")}
 
 
 def _stamp(tensor: Any) -> tuple[int, int]:
