@@ -51,6 +51,7 @@ LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "
         ("llama", {"hidden_act": "gelu_pytorch_tanh", "attention_bias": True, "mlp_bias": True}),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3_ROPE}}),
         ("llama", {"hidden_act": "relu", "rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+        ("llama", {"sliding_window": 4096}),  # which Llama ignores
         ("mistral", {"is_causal": False}),
         ("qwen3_moe", {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 5}),
         ("qwen3_next", {"gdn": "chunked"}),
@@ -366,6 +367,8 @@ def switched(model):
         (lambda m: m(IDS, attention_mask=torch.ones(1, 1, 8, 8, dtype=torch.bool)), "4-D"),
         (lambda m: m(IDS, attention_mask=torch.ones(1, 5)), r"shape \[1, 5\]"),
         (lambda m: m(IDS, position_ids=2 * IDS, use_cache=False), "position_ids that skip"),
+        (lambda m: hf.score(m, IDS, position_ids=2 * IDS), "position_ids that skip"),
+        (lambda m: m(IDS, attention_mask=IDS > 0, position_ids=IDS.clamp(max=5)), "repeat or fall"),
         (lambda m: m(IDS, position_ids=IDS[:, :5]), r"position_ids has shape \[1, 5\]"),
         (lambda m: m.model.layers[0](torch.zeros(1, 8, 64)), "DecoderLayer by itself"),
         (lambda m: m(IDS, cu_seq_lens_q=torch.tensor([0, 4, 8])), "packed"),

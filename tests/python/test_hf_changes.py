@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch import nn
+from transformers import AutoModelForSequenceClassification
 
 from hf_support import assert_same_bits, batch, make, publish_fp8
 from samebits import hf
@@ -63,12 +64,32 @@ def cut_short(model):
     del model.model.layers[1]
 
 
+def reordered(model):
+    model.model.layers = model.model.layers[::-1]
+
+
+def early_exit(model):
+    model.config.num_hidden_layers = 1
+
+
 def new_padding_token(model):
     model.config.pad_token_id = 5
 
 
 @pytest.mark.parametrize(
-    "change", [cut_short, new_padding_token, new_head, new_layer, new_decoder, tie, resize, nn.Module.half]
+    "change",
+    [
+        cut_short,
+        reordered,
+        early_exit,
+        new_padding_token,
+        new_head,
+        new_layer,
+        new_decoder,
+        tie,
+        resize,
+        nn.Module.half,
+    ],
 )
 def test_a_change_after_the_patch_is_as_one_before_it(change):
     early, late = make("llama", tie_word_embeddings=False), hf.patch(make("llama", tie_word_embeddings=False))
@@ -77,6 +98,7 @@ def test_a_change_after_the_patch_is_as_one_before_it(change):
         change(model)
     stock = early(IDS).logits
     assert_same_bits(late(IDS).logits, hf.patch(early)(IDS).logits)
+    assert distance(late(IDS).logits, stock) < 0.03
     assert_keeps_the_promise(late)
     assert_same_bits(hf.unpatch(late)(IDS).logits, stock)
 
@@ -110,6 +132,21 @@ def test_a_model_that_has_not_changed_is_not_planned_again(tmp_path, monkeypatch
     assert model.train().eval().generate(IDS, max_new_tokens=2).shape == (1, 10)
 
 
+def test_an_embedding_scale_that_differs_from_the_config_is_named():
+    model = hf.patch(make("gemma3_text"))
+    model.model.embed_tokens.embed_scale.fill_(1)
+    with pytest.raises(ValueError, match="embed_scale=1, where its config gives 8"):
+        model(IDS)
+
+
+def test_a_reward_model_takes_an_adapter():
+    stock = AutoModelForSequenceClassification.from_config(make("llama", num_labels=1).config).eval()
+    model = get_peft_model(stock, lora(task_type="SEQ_CLS")).eval()
+    expected, (ids, mask) = model(IDS).logits, batch("right")
+    torch.testing.assert_close(hf.patch(model)(IDS).logits, expected, atol=0.05, rtol=0.02)
+    assert_same_bits(model(ids, attention_mask=mask).logits[2], model(ids[2:, :3]).logits[0])
+
+
 def test_a_softcap_that_changes_in_the_config_is_heeded():
     model = hf.patch(make("gemma2"))
     model.config.final_logit_softcapping = 0.5
@@ -135,12 +172,8 @@ def rescaled(model):
     model.model.layers[1].self_attn.scaling *= 2
 
 
-def reordered(model):
-    model.model.layers = model.model.layers[::-1]
-
-
 def other_frequencies(model):
-    model.model.rotary_emb.inv_freq /= 2
+    model.model.rotary_emb.inv_freq /= 1.005
 
 
 def other_config(model):
@@ -167,7 +200,6 @@ def dynamic_rope(model):
         (replaced_models_forward, "LlamaForCausalLM with a replaced forward"),
         (dynamic_rope, "rope_type='dynamic'|other frequencies"),
         (rescaled, "LlamaAttention with scaling="),
-        (reordered, "LlamaAttention with layer_idx=1"),
         (other_frequencies, "other frequencies"),
         (other_config, "other frequencies"),
         (hooked_activation, "a hook on layers.0.mlp.act_fn"),

@@ -150,7 +150,8 @@ def _batch(model: Any, stack: Stack, given: dict[str, Any], tokens: torch.Tensor
     if is_packed or signs:
         offsets = packing.offsets_of(tokens.new_zeros(shape, dtype=torch.bool) if starts is None else starts, real)
         packing.check_signs(signs, offsets)
-        if is_packed:
+        if starts is not None and is_packed:
+            packing.check_restarts(positions, starts, real)
             return nn.Batch(positions, offsets, **options)
     cache = DynamicCache(config=model.config) if makes_cache else cache
     return Rows(positions, cache=cache, past=past, real=columns, **options)

@@ -159,8 +159,10 @@ def _shrunk(config: Any) -> Any:
     config = plain_config(config)
     config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads_fill_it = config.hidden_size == config.num_attention_heads * config.head_dim  # which OLMoE relies on
+    parts = [part for layer in nn.describe(config).layers for part in layer.parts()]
+    has_windows = any(getattr(part, "window", None) for part in parts)  # or else only the cache would heed the setting
     for name, size in _SIZES.items():
-        if getattr(config, name, None):
+        if getattr(config, name, None) and (has_windows or name != "sliding_window"):
             setattr(config, name, size)
     if heads_fill_it:
         config.hidden_size = config.num_attention_heads * config.head_dim

@@ -164,7 +164,8 @@ def score(
     decoder, logprobs = decoder_of(inner), torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
     assert decoder is not None
     with _evaluating(inner):
-        inputs = {"attention_mask": mask, "position_ids": position_ids, "use_cache": False, "return_dict": True}
+        given = None if attention_mask is None else mask
+        inputs = {"attention_mask": given, "position_ids": position_ids, "use_cache": False, "return_dict": True}
         hidden = inner.base_model(input_ids, **inputs).last_hidden_state
         follows = mask[:, :-1] & mask[:, 1:]
         if position_ids is not None:

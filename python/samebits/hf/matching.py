@@ -86,6 +86,8 @@ def _compare(result: Match, module: Any, twin: Any, is_built_in: bool) -> None:
         result.strangers[module] = name
         return
 
+    if len({layer.branches for layer in result.decoder.layers}) == 1:
+        twin_names.discard("layer_idx")  # layers that are all alike may be removed or reordered
     watched = sorted(twin_names & (vars(module).keys() | vars(twin).keys()))
     watched = [key for key in watched if isinstance(getattr(twin, key, None), _SCALARS)]
     result.watched += [(module, key) for key in watched]
@@ -96,6 +98,8 @@ def _compare(result: Match, module: Any, twin: Any, is_built_in: bool) -> None:
     for key, child in module._modules.items():
         if child is not None and key in twin._modules:
             _compare(result, child, twin._modules[key], is_built_in)
+        elif child is not None and isinstance(twin, torch.nn.ModuleList):
+            result.native.update(child.modules())  # a layer beyond the config's number, which never runs
 
 
 def _differences(decoder: nn.Decoder, module: Any, twin: Any, watched: list[str]) -> Iterator[str]:
@@ -114,12 +118,22 @@ def _differences(decoder: nn.Decoder, module: Any, twin: Any, watched: list[str]
     for rotary in rotaries if frequencies and not frequencies[0].is_meta else ():
         if rotary.dim and not any(_has_frequencies(rotary, each) for each in frequencies):
             yield "with other frequencies than its config gives"
+    scale, described = module._buffers.get("embed_scale"), decoder.embedding.scale
+    if scale is not None and not scale.is_meta and not _is_close(scale, torch.tensor(described, device="cpu").double()):
+        yield f"with embed_scale={float(scale):g}, where its config gives {described:g}"
 
 
 def _has_frequencies(rotary: Any, held: torch.Tensor) -> bool:
-    """A cast of the model rounds them, and they stay rounded."""
     expected = torch.tensor(reference.frequencies(rotary), dtype=torch.float64, device="cpu")
-    return held.shape == expected.shape and torch.allclose(held.cpu().double(), expected, rtol=2**-7, atol=2**-24)
+    return held.shape == expected.shape and _is_close(held, expected)
+
+
+def _is_close(held: torch.Tensor, expected: torch.Tensor) -> bool:
+    """A cast of the model rounds a buffer to 16 bits, and it stays rounded."""
+    held = held.cpu().double()
+    if any(torch.equal(held, held.to(dtype).double()) for dtype in (torch.bfloat16, torch.float16)):
+        return torch.allclose(held, expected, rtol=2**-7, atol=2**-24)
+    return torch.allclose(held, expected, rtol=3e-5, atol=0)
 
 
 def _bind(result: Match, parent: Module, parts: Iterator[nn.Part]) -> None:

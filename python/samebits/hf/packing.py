@@ -49,6 +49,12 @@ def restarts(positions: torch.Tensor, real: torch.Tensor | None, past: int) -> t
     return found
 
 
+def check_restarts(positions: torch.Tensor, starts: torch.Tensor, real: torch.Tensor | None) -> None:
+    """A position that merely repeats or steps back is within one sequence to the stock model, if there is a mask."""
+    first = (positions if real is None else positions.where(real, positions.amax())).amin(1, keepdim=True)
+    refuse_if((starts & (positions != first)).any(), "position_ids that repeat or fall without restarting")
+
+
 def offsets_of(starts: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
     """Those of the sequences that begin at `starts` or with a row, row by row. A run of padding is a sequence too."""
     starts = starts.clone() if real is None else starts | (real != real.roll(1, 1))

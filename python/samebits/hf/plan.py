@@ -18,7 +18,8 @@ HUB_KERNEL = "_kernel_repo"
 # Projections to gates. They are tiny and sensitive, and published checkpoints leave them in 16 bits too.
 _GATES = ("shared_expert_gate", "in_proj_ba", "in_proj_a", "in_proj_b")
 # These only look up, hold or pass on.
-_PLAIN = torch.nn.Embedding, torch.nn.ModuleList, torch.nn.Identity
+_PLAIN = torch.nn.Embedding, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Identity
+_TRAINED_COPY = "peft.utils.other.ModulesToSaveWrapper"  # which PEFT puts around a classification head
 # A model that keeps its stock layers still needs these parts, because they hold matrices.
 _WITH_MATRICES = nn.Router, nn.Experts, nn.GatedDeltaNet
 
@@ -107,7 +108,11 @@ def _is_known(plan: Plan, module: Any, in_lora: bool) -> bool:
             module, plan.matches[module.base_model].decoder
         )
     is_native = any(module in match.native for match in plan.matches.values())
-    return is_native or stock_class(module) in _PLAIN or full_name(module) in (*matching.LINEARS, lora.LAYER)
+    return (
+        is_native
+        or stock_class(module) in _PLAIN
+        or full_name(module) in (*matching.LINEARS, lora.LAYER, _TRAINED_COPY)
+    )
 
 
 def _check_left(label: str, module: Module, reasons: list[str]) -> None:

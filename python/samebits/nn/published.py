@@ -23,6 +23,10 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _RENAMINGS = (".block_sparse_moe.", ".mlp."), ("model.language_model.", "model.")  # a checkpoint's, and the model's
 
 
+class IncompleteError(ValueError):
+    """A matrix lacks one of its tensors, which may be yet to come."""
+
+
 def read(quantization: Quantization, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, Any]]:
     """The entries of the state dict that `Tensors` and `Model` take, from a checkpoint's tensors in any order.
 
@@ -50,7 +54,7 @@ class _Module:
 
     def key(self, choices: Sequence[str]) -> str:
         if (found := next((key for key in choices if key in self.tensors), None)) is None:
-            raise unsupported(f"that lacks {self.name(choices[0])}")
+            raise IncompleteError(*unsupported(f"that lacks {self.name(choices[0])}").args)
         return found
 
     def get(self, choices: Sequence[str]) -> torch.Tensor:
@@ -147,12 +151,13 @@ def split(
 def _renamed(entries: dict[str, Any]) -> dict[str, Any]:
     names: dict[str, str] = {}
     for name in entries:
-        if (other := names.setdefault(_model_name(name), name)) != name:
+        if (other := names.setdefault(model_name(name), name)) != name:
             raise unsupported(f"that has both {other} and {name}")
     return {ours: entries[theirs] for ours, theirs in names.items()}
 
 
-def _model_name(name: str) -> str:
+def model_name(name: str) -> str:
+    """From a checkpoint's name for a tensor or a module."""
     for theirs, ours in _RENAMINGS:
         name = name.replace(theirs, ours, 1)
     return name
@@ -168,7 +173,7 @@ def _checked_scheme(quantization: Quantization, module: _Module) -> Scheme | Non
     is_plain = all(x.dtype in _UNQUANTIZED for x in module.tensors.values())
     if is_plain and not any(key.startswith(("weight_", "input_", "activation_")) for key in module.tensors):
         return None
-    scheme = quantization.scheme_of(module.path) or quantization.scheme_of(_model_name(module.path))
+    scheme = quantization.scheme_of(module.path) or quantization.scheme_of(model_name(module.path))
     if scheme is None:
         return None
     if module.is_stacked and scheme not in (BLOCK_FP8, MXFP4):

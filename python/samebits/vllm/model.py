@@ -1,5 +1,6 @@
 """The one model class that vLLM runs for every family."""
 
+import copy
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -138,7 +139,7 @@ class HybridModel(Model, HasInnerState, IsHybrid):
 def _describe(config: Any, dtype: torch.dtype, format: str | None) -> tuple[nn.Decoder, Layout]:
     """From transformers' model without weights. `hf.patch` refuses what it would refuse in the trainer."""
     with torch.device("meta"):
-        twin = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+        twin = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)  # type: ignore[no-untyped-call]
     quantized = make_plan(twin, format, "recurrent").to_quantize
     matrices = {f"{path}.{name}": x for path, x in twin.named_modules() for name in hf_weights.names(x)}
     layout = Layout(

@@ -36,6 +36,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "model_config.model_impl": ("auto", "vllm"),
     "model_config.enable_prompt_embeds": (False,),
     "model_config.enable_return_routed_experts": (False,),
+    "load_config.load_format": ("auto", "hf", "safetensors", "pt", "dummy"),  # others may reuse their buffers
     "cache_config.cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2"),
     "cache_config.calculate_kv_scales": (False,),  # they would follow the first batch
     "cache_config.kv_cache_dtype_skip_layers": ([],),

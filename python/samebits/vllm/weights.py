@@ -5,7 +5,7 @@ The first load allocates them. Later ones write in place, because CUDA graphs ho
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from samebits.vllm.ranks import take_rows
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.")
+_LAYER = re.compile(r"model\.layers\.\d+\.")
+_MATRICES = "weight", "down_proj"  # what a linear layer has, and what experts have
 _NOT_WEIGHTS = r"rotary_emb\.inv_freq$", r"^(model\.)?visual\.", r"^mtp\."
 
 
@@ -46,34 +48,27 @@ class Store:
 
     def __init__(self, layout: Layout, quantization: Quantization, rows: Mapping[str, list[int]], device: Any) -> None:
         self._layout, self._quantization, self._rows, self._device = layout, quantization, rows, device
+        self._layers = {found[0] for found in map(_LAYER.match, layout.tensors) if found}
         self._skipped = re.compile("|".join((*_NOT_WEIGHTS, *layout.skipped)))
         self._waiting: dict[str, dict[str, torch.Tensor]] = {}  # the parts so far of a matrix that comes in several
-        self._parts: dict[str, int] = {}  # how many each such matrix had in the checkpoint
+        self._formats = dict(layout.formats)  # of each quantized matrix before it is cut
+        self._tied_from: str | None = None  # the one of the tied pair that was written last, since the last step
         self.entries: dict[str, Any] = {}
         self.cache_scales: dict[str, torch.Tensor] = {}
 
     def load(self, pairs: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """The first call brings all weights. Later ones bring any, quantized as in the checkpoint or in 16 bits."""
-        is_first, groups = not self.entries, dict[str, dict[str, torch.Tensor]]()
-        for name, tensor in pairs:
-            if self._quantization.has_cache_scales and published.CACHE_SCALE.search(name):
-                self._put_cache_scale(name, tensor)
-            elif not self._skipped.search(name):
-                groups.setdefault(_group_of(name), {})[name] = tensor.detach()
-        self._join_tied(groups)
-        for group, tensors in groups.items():
-            for name, tensor in tensors.items():
-                if name in self._layout.tensors and _is_plain(tensor):
-                    self._check_shape(name, tensor)
-            if not is_first and group not in self._parts and not tensors.keys() <= self._layout.tensors.keys():
-                raise refusal(f"the weight {min(tensors)}, which the model does not have")
+        """The first call brings all weights. Later ones bring any, quantized as in the checkpoint or in 16 bits.
 
-        for group, tensors in groups.items():
-            if is_first:
-                self._parts[group] = len(tensors)
-            self._load_group(group, tensors, is_first)
-        if is_first:
-            self._finish()
+        A list of updates is checked before any is written. A generator's are written as they come, since it may reuse
+        its buffers.
+        """
+        wanted = (pair for pair in pairs if not self._is_skipped(pair[0]))
+        if not self.entries:
+            return self._load_first(dict(wanted))
+        for name, tensor in (
+            list(map(self._checked, wanted)) if isinstance(pairs, Sized) else map(self._checked, wanted)
+        ):
+            self._update(name, tensor.detach())
 
     def fill(self, generator: torch.Generator) -> None:
         """Random weights, for vLLM's dummy format. Its own are so small that they would hide any difference."""
@@ -89,40 +84,85 @@ class Store:
         self._finish()
 
     def check_whole(self) -> None:
+        """Before each step."""
+        self._tied_from = None
         for group in self._waiting:
             raise refusal(f"weights that are half updated: {group} lacks some of its tensors")
 
-    def _join_tied(self, groups: dict[str, dict[str, torch.Tensor]]) -> None:
-        if self._layout.is_tied and (head := groups.get("lm_head", {}).pop(_HEAD, None)) is not None:
-            embedding = groups.setdefault(_group_of(_EMBEDDING), {}).setdefault(_EMBEDDING, head)
-            if not torch.equal(embedding, head):
-                raise refusal(f"a {_HEAD} that differs from the embedding to which the config ties it")
+    def _is_skipped(self, name: str) -> bool:
+        """A family's patterns name the extra layers of some checkpoints, which are real layers in others."""
+        layer = _LAYER.match(published.model_name(name))
+        return bool(self._skipped.search(name)) and not (layer and layer[0] in self._layers and "inv_freq" not in name)
 
-    def _load_group(self, group: str, tensors: dict[str, torch.Tensor], is_first: bool) -> None:
-        if not is_first:
-            for name in [name for name, x in tensors.items() if name in self._layout.tensors and _is_plain(x)]:
-                self._put(name, tensors.pop(name))
-            if not tensors:
+    def _is_cache_scale(self, name: str) -> bool:
+        return self._quantization.has_cache_scales and bool(published.CACHE_SCALE.search(name))
+
+    def _load_first(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name in list(filter(self._is_cache_scale, tensors)):
+            self._put_cache_scale(name, tensors.pop(name))
+        head = tensors.pop(_HEAD, None) if self._layout.is_tied else None
+        self._put_all(published.read(self._quantization, tensors.items()))
+        if head is not None:
+            self._tied_from = _EMBEDDING if _EMBEDDING in self.entries else None
+            self._put_tied(_HEAD, head)
+        self._tied_from = None
+        self._finish()
+
+    def _checked(self, pair: tuple[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
+        name, group = published.model_name(pair[0]), published.model_name(_group_of(pair[0]))
+        if name in self._layout.tensors and _is_plain(pair[1]):
+            self._check_shape(name, pair[1])
+        elif not self._is_cache_scale(name) and not any(f"{group}.{x}" in self._layout.tensors for x in _MATRICES):
+            raise refusal(f"the weight {pair[0]}, which the model does not have")
+        return pair
+
+    def _update(self, name: str, tensor: torch.Tensor) -> None:
+        ours = published.model_name(name)
+        if self._is_cache_scale(name):
+            self._put_cache_scale(name, tensor)
+        elif self._layout.is_tied and ours in (_HEAD, _EMBEDDING):
+            self._put_tied(ours, tensor)
+        elif ours in self._layout.tensors and _is_plain(tensor):
+            self._put(ours, tensor)
+        else:
+            self._put_part(name, tensor)
+
+    def _put_tied(self, name: str, tensor: torch.Tensor) -> None:
+        if self._tied_from in (None, name):
+            self._put(_EMBEDDING, tensor)
+            self._tied_from = name
+            return
+        held, self._tied_from = self.entries[_EMBEDDING], None
+        if not torch.equal(held, tensor.to(held)):
+            raise refusal(f"a {_HEAD} that differs from the embedding to which the config ties it")
+
+    def _put_part(self, name: str, tensor: torch.Tensor) -> None:
+        """One expert's projection, or a quantized matrix's elements or scales."""
+        group = _group_of(name)
+        parts = self._waiting.setdefault(group, {})
+        parts[name] = tensor.clone()
+        if _EXPERT.match(name):
+            projections = 3 * len(self._layout.tensors[f"{published.model_name(group)}.down_proj"])
+            if len(parts) < projections or len({each.rpartition(".")[0] for each in parts}) < projections:
                 return
-            tensors = self._waiting[group] = self._waiting.get(group, {}) | tensors
-            if len(tensors) < self._parts_of(group, tensors):
-                self._waiting[group] = {name: x.clone() for name, x in tensors.items()}  # the caller may reuse them
-                return
-        is_plain = not is_first and all(name.endswith(".weight") and _is_plain(x) for name, x in tensors.items())
-        for name, entry in published.read(Quantization() if is_plain else self._quantization, tensors.items()):
+        is_plain = all(each.endswith(".weight") and _is_plain(x) for each, x in parts.items())
+        try:
+            self._put_all(list(published.read(Quantization() if is_plain else self._quantization, parts.items())))
+        except published.IncompleteError:
+            return
+        except ValueError:
+            del self._waiting[group]
+            raise
+        del self._waiting[group]
+
+    def _put_all(self, entries: Iterable[tuple[str, Any]]) -> None:
+        for name, entry in entries:
             if not isinstance(entry, nn.Matrix):
                 self._put(name, entry)
                 continue
             if entry.bias is not None:
                 self._put(_bias_of(name), entry.bias)
             self._put(name, entry.weight, entry if isinstance(entry.weight, sb.Quantized) else None)
-        self._waiting.pop(group, None)
-
-    def _parts_of(self, group: str, tensors: Mapping[str, torch.Tensor]) -> int:
-        experts = self._layout.tensors.get(f"{group.replace('.block_sparse_moe.', '.mlp.')}.down_proj")
-        if experts is not None and all(name.endswith(".weight") and _is_plain(x) for name, x in tensors.items()):
-            return 3 * len(experts)
-        return self._parts.get(group, 0) - sum(_is_bias(name) and name.startswith(group) for name in self.entries)
 
     def _check_shape(self, name: str, weight: Any) -> None:
         if (like := self._layout.tensors.get(name)) is None:
@@ -138,10 +178,11 @@ class Store:
         """`form` gives the formats, if the matrix is to be quantized. It is quantized whole, and then cut."""
         self._check_shape(name, weight)
         old = self.entries.get(name)
-        form = form or (old if isinstance(old, nn.Matrix) else None)
+        if form and old is None:
+            self._formats.setdefault(name, getattr(form.weight, "format", ""))
         if isinstance(weight, torch.Tensor):
             weight = weight.to(self._layout.tensors[name].dtype)
-            if format := self._layout.formats.get(name) or getattr(form and form.weight, "format", None):
+            if format := self._formats.get(name):
                 weight = sb.quantize(self._operand(name, weight.to(self._device)).contiguous(), format)
         weight = take_rows(weight, self._rows.get(name))
         if old is None:
@@ -193,10 +234,6 @@ def _group_of(name: str) -> str:
 def _bias_of(name: str) -> str:
     module, _, key = name.rpartition(".")
     return f"{module}.{bias_name(key)}"
-
-
-def _is_bias(name: str) -> bool:
-    return name.endswith((".bias", "_proj_bias"))
 
 
 def _is_plain(x: torch.Tensor) -> bool:
