@@ -206,7 +206,7 @@ SB_INLINE void fill_weights(Tables& tables, const Problem& p) {
 /// This takes those misses while the previous kernel still runs. The store keeps the loads before the wait for it.
 SB_INLINE void warm_parameters(const Params& params) {
   constexpr u32 line = 64;
-  static_assert(sizeof params <= threads / 4 * line);
+  static_assert(sizeof params / line < threads / 4);
   __shared__ volatile u32 sink[threads];
   if (const u32 offset = threadIdx.x / 4 * line; offset < sizeof params) {
     sink[threadIdx.x] = reinterpret_cast<const u32*>(&params)[offset / 4];
