@@ -45,6 +45,10 @@ std::vector<std::function<void(nb::module_&)>>& samebits::python::Export::all() 
   return exports;
 }
 
+nb::object samebits::python::call_with_gradient(const char* name, const nb::tuple& arguments) {
+  return nb::module_::import_("samebits.torch_ops.autograd").attr("record_call")(name, arguments);
+}
+
 NB_MODULE(_core, module) {
   PyObject* unsupported = PyErr_NewExceptionWithDoc(
       "samebits.UnsupportedError", "This machine or this version can't run the call.",

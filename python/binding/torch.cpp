@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "binding/framework.h"
+#include "binding/module.h"
 
 namespace samebits::python {
 namespace {
@@ -95,11 +96,10 @@ class Torch final : public Framework {
 
   /// The exchange API hands out memory whatever these flags say.
   void check_flags(Name name, nb::handle array) const {
-    if (nb::getattr(array, requires_grad_).is(Py_True) && (*is_grad_enabled)().is(Py_True)) {
-      fail(Error::Kind::value, name, " requires grad, and samebits computes no gradients; use torch.no_grad()");
-    }
+    if (nb::getattr(array, requires_grad_).is(Py_True) && (*is_grad_enabled)().is(Py_True)) throw NeedsGradient();
     if (has_tangent(array)) {
-      fail(Error::Kind::value, name, " has a forward-mode tangent, and samebits computes no derivatives; use detach()");
+      fail(Error::Kind::value, name,
+           " has a forward-mode tangent, and samebits has only backward passes; use detach()");
     }
     if (is_neg_(array).is(Py_True)) {
       fail(Error::Kind::value, name, " is negated lazily, so its memory has the other sign; use resolve_neg()");

@@ -22,7 +22,7 @@ class Call:
 
     @property
     def function(self):
-        return dequantize if self.operator == "dequantize" else getattr(sb, self.operator)
+        return dequantize if self.operator == "dequantize" else OPERATORS[self.operator].function
 
     @property
     def written(self):

@@ -1,4 +1,4 @@
-"""Lets a forward pass run with gradients on, and refuses to differentiate it."""
+"""Lets a forward pass run with gradients on, also through calls that have none, such as those that write a cache."""
 
 import functools
 from collections.abc import Callable
@@ -7,17 +7,20 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from samebits.ops.registry import NoGradientError
+
 
 class _NoBackward(torch.autograd.Function):
     """A detached result would make `backward` silently wrong."""
 
     @staticmethod
-    def forward(ctx: Any, call: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, call: Callable[[], Any], reason: str, *tensors: torch.Tensor) -> Any:
+        ctx.reason = reason
         return call()
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise ValueError("samebits computes no gradients; to train a patched model, call samebits.hf.unpatch(model)")
+        raise NoGradientError(f"samebits computes no gradients for this forward pass: {ctx.reason}")
 
 
 def check_no_tangents() -> None:
@@ -30,5 +33,9 @@ def run(operator: Callable[..., Any], *args: Any, **options: Any) -> Any:
     check_no_tangents()
     if not torch.is_grad_enabled():
         return operator(*args, **options)
+    try:
+        return operator(*args, **options)
+    except NoGradientError as error:
+        reason = str(error)
     tensors = (value for value in (*args, *options.values()) if isinstance(value, torch.Tensor))
-    return _NoBackward.apply(functools.partial(operator, *args, **options), *tensors)  # type: ignore[no-untyped-call]
+    return _NoBackward.apply(functools.partial(operator, *args, **options), reason, *tensors)  # type: ignore[no-untyped-call]

@@ -61,7 +61,11 @@ class Body(Part):
 
 def add(x: torch.Tensor, residual: torch.Tensor | None) -> Any:
     """The sum in FP32, rounded to the residual's type."""
-    return x if residual is None else run(torch.add, x, residual, out=torch.empty_like(residual))
+    if residual is None:
+        return x
+    if torch.is_grad_enabled():
+        return (x + residual).to(residual.dtype)
+    return torch.add(x, residual, out=torch.empty_like(residual))
 
 
 @dataclass(frozen=True)

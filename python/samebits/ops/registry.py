@@ -52,3 +52,47 @@ def results_of(
         return describe
 
     return declare
+
+
+Gradients: TypeAlias = dict[str, Any]
+
+
+class NoGradientError(ValueError):
+    """A call has no gradient. Nothing has been computed or written."""
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """How autograd differentiates an operator. Both functions run without gradients, and only on PyTorch's tensors.
+
+    Attributes:
+        inputs: The parameters that have a gradient. Any other that requires one is refused by name.
+        forward: Takes `needs`, the set of those whose gradients are wanted, and the call's arguments by name. It
+            may raise `NoGradientError`. Otherwise it returns what the operator does, bit for bit, and a dictionary
+            of what to keep. Tensors, also inside a `Quantized`, are kept as autograd's saved tensors.
+        backward: Takes `needs`, the gradient of each result, and what was kept, by name. A result that the loss doesn't
+            depend on has `None`, and a gradient may have any strides. It returns the inputs' gradients by name.
+    """
+
+    inputs: tuple[str, ...]
+    forward: Callable[..., tuple[Any, dict[str, Any]]]
+    backward: Callable[..., Gradients]
+
+
+DERIVATIVES: dict[str, Derivative] = {}
+_Backward = TypeVar("_Backward", bound=Callable[..., Gradients])
+
+
+def gradient_of(
+    function: Callable[..., Any], *inputs: str, forward: Callable[..., tuple[Any, dict[str, Any]]] | None = None
+) -> Callable[[_Backward], _Backward]:
+    """Declares the decorated function as this operator's `backward`. The default `forward` keeps every argument."""
+
+    def keep_all(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        return function(**arguments), arguments
+
+    def declare(backward: _Backward) -> _Backward:
+        DERIVATIVES[function.__name__] = Derivative(inputs, forward or keep_all, backward)
+        return backward
+
+    return declare

@@ -1,22 +1,27 @@
 """Sends a call to the extension, or into the graph that `torch.compile` is tracing, without importing PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from samebits import _core
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = vars(_core.operators)
+Route = Mapping[str, Callable[..., Any]]
+
+EXTENSION: Route = vars(_core.operators)
+# AOTAutograd runs an operator's gradient on tensors without memory. Its calls then go through `torch.ops.samebits`.
+ROUTE = ContextVar("samebits_route", default=EXTENSION)
 
 
 def routed(name: str) -> Callable[..., Any]:
     """The extension's function, which takes the public function's arguments in their order."""
-    return _FUNCTIONS[name]
+    return ROUTE.get()[name]
 
 
 def _routed_while_tracing(name: str) -> Callable[..., Any]:
-    from samebits.torch_ops import tracing  # the tracer runs an import for real, and this one defines the operators
+    from samebits.torch_ops import library  # the tracer runs an import for real, and this one defines the operators
 
-    return tracing.stand_in(name)
+    return library.STAND_INS[name]
 
 
 # The tracer reads this function in place of the other, so an eager call never has to ask whether it is being traced.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from samebits.ops import registry
-from samebits.torch_ops import schema
+from samebits.ops import registry, routing
+from samebits.torch_ops import autograd, schema
+from samebits.torch_ops.autograd import DESTINATIONS
 
 _LIBRARY = torch.library.Library("samebits", "DEF")  # type: ignore[no-untyped-call]
-_DESTINATIONS = ("out", "residual_out")
 
 
 class Overload:
@@ -29,7 +29,7 @@ class Overload:
         for parameter in inspect.signature(operator.function).parameters.values():
             name, kind = parameter.name, schema.kind_of(parameter)
             # A compiled graph plans its own memory, so the schemas have no workspace.
-            if name == "workspace" or (name in _DESTINATIONS and not with_destinations):
+            if name == "workspace" or (name in DESTINATIONS and not with_destinations):
                 continue
             # The tracer gives a keyword named `out` the rules of PyTorch's own, which forbid a strided view.
             stem = "into" if name == "out" else name
@@ -38,7 +38,7 @@ class Overload:
             self.parameters.append((name, kind, tuple(argument[0] for argument in arguments)))
             for argument, type, default in arguments:
                 is_positional = argument == name and parameter.kind is not parameter.KEYWORD_ONLY
-                written = name in _DESTINATIONS or argument in operator.declared.updates
+                written = name in DESTINATIONS or argument in operator.declared.updates
                 declared = schema.declaration(argument, type, default, written=written)
                 (positional if is_positional else keywords).append(declared)
                 self._defaults[argument] = kind.split(default)[0] if name.endswith("_dtype") else default
@@ -67,7 +67,10 @@ class Overload:
 
     def _real(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
-        result = self._operator.function(**arguments)
+        with autograd.taking(routing.EXTENSION):
+            return self._returned(self._operator.function(**arguments), arguments)
+
+    def _returned(self, result: Any, arguments: dict[str, Any]) -> Any:
         if dataclasses.is_dataclass(result):
             quantized: Any = result
             return self._allocated((quantized.data, quantized.scale, quantized.global_scale), arguments)
@@ -80,13 +83,14 @@ class Overload:
 
     def _autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         """PyTorch's default would take a missing derivative for 0."""
-        for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
-            if not isinstance(value, torch.Tensor):
-                continue
-            if value.requires_grad and torch.is_grad_enabled():
-                raise ValueError(f"{name} requires grad, and samebits computes no gradients; use torch.no_grad()")
-            if forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
-                raise ValueError(f"{name} has a forward-mode tangent, and samebits computes no derivatives")
+        named = (*zip(self._positional, args, strict=False), *kwargs.items())
+        tensors = {name: value for name, value in named if isinstance(value, torch.Tensor)}
+        for name, tensor in tensors.items():
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                raise ValueError(f"{name} has a forward-mode tangent, and samebits has only backward passes")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+            arguments = dict.fromkeys(self._operator.names) | self._arguments(args, kwargs)
+            return self._returned(autograd.record(self._operator.name, arguments, STAND_INS), arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
@@ -105,9 +109,27 @@ class Operator:
         self.declared, self.function, self.results = declared, declared.function, declared.results
         self.name, self.names = self.function.__name__, tuple(inspect.signature(self.function).parameters)
         self.only_out = set(self.results) == {"out"}
-        self.destinations = tuple(name for name in self.names if name in _DESTINATIONS)
+        self.destinations = tuple(name for name in self.names if name in DESTINATIONS)
         self.default = Overload(self, with_destinations=False)
         self.out = Overload(self, with_destinations=True) if self.destinations else self.default
 
+    def stand_in(self, *values: Any) -> Any:
+        """Like the extension's function, it takes the public function's arguments in their order."""
+        arguments = dict(zip(self.names, values, strict=True))
+        given = {name: arguments[name] for name in self.destinations if arguments[name] is not None}
+        overload = self.out if given else self.default
+        flat: dict[str, Any] = {}
+        for name, kind, parts in overload.parameters:
+            flat.update(zip(parts, kind.split(arguments[name]), strict=False))
+        made = overload.op(**flat)
+
+        if self.only_out and given:
+            return given["out"]
+        made = made if len(self.results) > 1 else (made,)
+        tensors = [given.get(name, tensor) for name, tensor in zip(self.results, made, strict=True)]
+        return self.declared.assemble(arguments, tensors)
+
 
 OPERATORS = {name: Operator(declared) for name, declared in registry.OPERATORS.items()}
+# What `torch.compile` traces in place of the extension's functions: the same calls, through `torch.ops.samebits`.
+STAND_INS = {name: operator.stand_in for name, operator in OPERATORS.items()}
