@@ -101,9 +101,11 @@ SB_INLINE u32 undefined_word() {
 
 // Two overloads of `wgmma`: `a` in shared memory, and `a` in registers. The numbers name the operands after the sums.
 #define SB_WGMMA(N, ADD, DESC_B, FLAG, A0, A1, A2, A3)                                                            \
-  template <DType A, DType B, bool TransposedB = false>                                                           \
+  template <DType A, DType B, bool TransposedB = false, bool TransposedA = false>                                 \
   SB_INLINE void wgmma(float (&d)[(N) / 2], Descriptor a, Descriptor b, bool accumulate) {                        \
-    SB_BY_TYPE(N, ADD, "%" #A0 ", %" #DESC_B ", add, 1, 1", ", 0, %" #FLAG, "l"(a.bits()));                       \
+    static_assert(is_16_bit(A) || !TransposedA);                                                                  \
+    SB_BY_TYPE(N, ADD, "%" #A0 ", %" #DESC_B ", add, 1, 1", ", %" #A1 ", %" #FLAG, "l"(a.bits()),                 \
+               "n"(TransposedA ? 1 : 0));                                                                         \
   }                                                                                                               \
   template <DType A, DType B, bool TransposedB = false>                                                           \
   SB_INLINE void wgmma(float (&d)[(N) / 2], const u32 (&a)[4], Descriptor b, bool accumulate) {                   \
