@@ -12,6 +12,7 @@ from samebits import runtime as runtime
 from samebits._core import UnsupportedError as UnsupportedError
 from samebits._core import numerics_version as numerics_version
 from samebits._frameworks import ArraySpec as ArraySpec
+from samebits.ops import gemm_backward as _gemm_backward  # noqa: F401
 from samebits.ops.activation import activation as activation
 from samebits.ops.attention import attention as attention
 from samebits.ops.conv import causal_conv1d as causal_conv1d

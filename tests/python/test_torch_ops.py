@@ -111,7 +111,7 @@ def test_a_compiled_call_refuses_bad_input_and_gradients():
     with pytest.raises(ValueError, match="bias has shape"):
         compiled(sb.gemm)(x, x, bias=x[0])
     with pytest.raises(RuntimeError, match="b requires grad"):
-        compiled(sb.gemm)(x, torch.nn.Parameter(x))
+        compiled(sb.gemm)(x, torch.nn.Parameter(x), out_format="fp8_row")
     with torch.no_grad():
         assert_same_bits(compiled(sb.gemm)(x, torch.nn.Parameter(x)), sb.gemm(x, x))
 
