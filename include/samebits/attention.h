@@ -91,4 +91,40 @@ inline std::vector<Kernel> attention_kernels(const Operand& q, const Operand& k,
   return attention_call(q, k, v, out, options).kernels(arch);
 }
 
+/// What a call of `attention` read and returned. All but `lse` are BF16, or all FP16, with any strides.
+struct AttentionSaved {
+  TensorView q;
+  TensorView k;
+  TensorView v;
+  TensorView out;
+  TensorView lse;
+};
+
+/// The gradients of `attention`'s results, each in its result's shape and type, with any strides.
+struct AttentionResultGradients {
+  TensorView out;
+  std::optional<TensorView> lse = std::nullopt;
+};
+
+/// The gradients of its inputs, each in its input's shape. The first three have `q`'s type, and stride 1 along D.
+struct AttentionInputGradients {
+  MutableTensorView q;
+  MutableTensorView k;
+  MutableTensorView v;
+  std::optional<MutableTensorView> sinks = std::nullopt;  ///< BF16, FP16 or FP32; given exactly if `options.sinks` is
+};
+
+/// The backward pass of `attention`, with that call's `options`. They have no `page_table` and no `out_scale`, and
+/// their `kv_positions`, `lse` and `amax` have no effect.
+///
+/// Padding, a query that sees no key and a key that no query sees get a gradient of 0. A sequence's gradients have the
+/// same bits in any batch and any layout.
+Call attention_backward_call(const AttentionResultGradients& grad, const AttentionSaved& saved,
+                             const AttentionInputGradients& gradients, const AttentionOptions& options = {});
+inline void attention_backward(const AttentionResultGradients& grad, const AttentionSaved& saved,
+                               const AttentionInputGradients& gradients, const AttentionOptions& options = {},
+                               const Execution& execution = {}) {
+  attention_backward_call(grad, saved, gradients, options).run(execution);
+}
+
 }  // namespace samebits

@@ -24,6 +24,8 @@ def trials(backend: Backend) -> Iterator[Trial]:
     promises = {"repeatable": repeatable, "batch-invariant": batch, "split-invariant": split}
     layouts = {"layout-invariant": layout, "layout-invariant when paged": partial(layout, in_pages=True)}
     yield from each("attention", promises | layouts, ("BF16", "E4M3"), backend)
+    gradients = {"accurate": accurate_gradients, "batch-invariant": batch_of_gradients}
+    yield from each("attention_backward", gradients, ["BF16"], backend)
 
 
 def _one_head(keys: int, qk_mean: int, v_mean: int) -> tuple[Array, Array, Array]:
@@ -132,3 +134,28 @@ def layout(backend: Backend, element: str, *, in_pages: bool = False) -> Finding
         return same_bits([paged(1, split=0), paged(16, split=1), paged(16, split=2)])
     packed = np.concatenate([np.arange(end) for end in ends])
     return same_bits(step(packed, kv_offsets=np.cumsum([0, *ends]), tuning=sb.Tuning(split=split)) for split in (1, 2))
+
+
+def _gradients(backend: Backend, grad: Array, *operands: Array, **options: Any) -> tuple[Array, ...]:
+    results = backend.run(sb.attention, *operands, causal=True, return_lse=True, **options)
+    return tuple(backend.run(sb.attention_backward, grad, *operands, *results, causal=True, **options)[:3])
+
+
+def _with_gradient(element: str, count: int, tokens: int, seed: int) -> list[Array]:
+    """The gradient of the output, and then q, k and v."""
+    return [encode(x, element) for x in (normal(count, tokens, 2, 64, seed=seed + 3), *_requests(count, tokens, seed))]
+
+
+def accurate_gradients(backend: Backend, element: str) -> Finding:
+    operands = _with_gradient(element, 1, 300, seed=0)
+    found, exact = _gradients(backend, *operands), reference.attention_backward(*operands, causal=True)
+    return within_limits((f"grad_{name}", found[i], exact[i], 4e-3) for i, name in enumerate("qkv"))
+
+
+def batch_of_gradients(backend: Backend, element: str) -> Finding:
+    """One request alone, and packed between two strangers."""
+    packed = [x[0] for x in _with_gradient(element, 1, 500, seed=0)]
+    offsets = np.array([0, 77, 377, 500])
+    found = _gradients(backend, *packed, q_offsets=offsets, kv_offsets=offsets)
+    alone = _gradients(backend, *(x[None, 77:377] for x in packed))
+    return same_bits((x[77:377], own[0]) for x, own in zip(found, alone, strict=True))

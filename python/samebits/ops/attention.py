@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from samebits._frameworks import Array, ArraySpec, DType
+from samebits._frameworks import Array, ArraySpec, DType, dtype_name
 from samebits.ops.options import Tuning
 from samebits.ops.quantize import Quantized, result_dtype
-from samebits.ops.registry import Results, results_of
+from samebits.ops.registry import Gradients, NoGradientError, Results, gradient_of, results_of
 from samebits.ops.routing import routed
 
 
@@ -92,3 +92,91 @@ def _results(q: Any, v: Any, out_dtype: DType | None, return_lse: bool, return_a
         ArraySpec(q.shape[:-1], "float32") if return_lse else None,
         ArraySpec((), "float32") if return_amax else None,
     )
+
+
+def attention_backward(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    result: Array,
+    lse: Array,
+    *,
+    grad_lse: Array | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: Literal["bottom_right", "top_left"] = "bottom_right",
+    scale: float | None = None,
+    sinks: Array | None = None,
+    softcap: float | None = None,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    q_starts: Array | None = None,
+    kv_starts: Array | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> Any:
+    """Computes the gradients of `attention`'s inputs. PyTorch's autograd calls it by itself.
+
+    A sequence's gradients have the same bits in any batch and any layout. Padding, a query that sees no key and a key
+    that no query sees get 0. Arguments that are not listed here are those of the forward call.
+
+    Args:
+        grad: The gradient of `result`. It, `q`, `k`, `v` and `result` are all BF16 or all FP16, with any strides.
+        result: The `out` that the forward call returned.
+        lse: The `lse` that it returned.
+        grad_lse: The gradient of `lse`, in FP32, if the loss depends on that.
+
+    Returns:
+        The gradients of `q`, `k`, `v` and `sinks`, in their shapes and types. Without sinks the last is `None`.
+    """
+    return routed("attention_backward")(
+        grad, q, k, v, result, lse, grad_lse, causal, window, align, scale, sinks, softcap, q_offsets, kv_offsets,
+        q_lens, kv_lens, q_starts, kv_starts, tuning, workspace,
+    )  # fmt: skip
+
+
+@results_of(
+    attention_backward, names=("grad_q", "grad_k", "grad_v", "grad_sinks"), assemble=lambda _, arrays: tuple(arrays)
+)
+def _backward_results(q: Any, k: Any, v: Any, sinks: Any, **_: Any) -> Results:
+    return tuple(None if x is None else ArraySpec(x.shape, x.dtype) for x in (q, k, v, sinks))
+
+
+_KEPT = (
+    "q", "k", "v", "causal", "window", "align", "scale", "sinks", "softcap", "q_offsets", "kv_offsets", "q_lens",
+    "kv_lens", "q_starts", "kv_starts", "tuning",
+)  # fmt: skip
+
+
+def _why_no_gradient(arguments: dict[str, Any]) -> str | None:
+    for name in "qkv":
+        if isinstance(arguments[name], Quantized) or arguments[name].dtype.itemsize == 1:
+            return f"an FP8 {name}"
+    if arguments["page_table"] is not None:
+        return "a paged cache (page_table)"
+    if "float8" in dtype_name(arguments["out_dtype"]):
+        return "an FP8 out_dtype"
+    if arguments["out_scale"] is not None:
+        return "an out_scale"
+    return "return_amax" if arguments["return_amax"] else None
+
+
+def _forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    if reason := _why_no_gradient(arguments):
+        raise NoGradientError(
+            f"{min(needs)} requires grad, and attention has no gradient with {reason}; use torch.no_grad()"
+        )
+    out, lse = attention(**arguments | {"return_lse": True})
+    kept = {name: arguments[name] for name in _KEPT} | {"result": out, "lse": lse}
+    return (out, lse) if arguments["return_lse"] else out, kept
+
+
+@gradient_of(attention, "q", "k", "v", "sinks", forward=_forward)
+def _backward(needs: frozenset[str], grad: Any, grad_lse: Any = None, *, result: Any, **kept: Any) -> Gradients:
+    result = result.to(kept["q"].dtype)
+    grad = result.new_zeros(result.shape) if grad is None else grad.to(result.dtype)
+    gradients = attention_backward(grad, result=result, grad_lse=grad_lse, **kept)
+    return dict(zip(("q", "k", "v", "sinks"), gradients, strict=True))

@@ -4,7 +4,7 @@ Each takes its operator's arguments as NumPy arrays or as PyTorch tensors, on an
 a kernel, checks its arguments or writes to them.
 """
 
-from samebits.reference._attention import attention, visible
+from samebits.reference._attention import attention, attention_backward, visible
 from samebits.reference._gemm import gemm, grouped_gemm, merged_gemm, moe
 from samebits.reference._quantize import BLOCK_LENGTHS, quantize, values
 from samebits.reference._recurrent import causal_conv1d, gdn_decode, gdn_prefill
@@ -13,7 +13,7 @@ from samebits.reference._rows import activation, distribution, gate_and_up, log_
 from samebits.reference._scan import scan
 
 __all__ = [
-    "BLOCK_LENGTHS", "activation", "attention", "causal_conv1d", "distribution", "frequencies", "gate_and_up",
-    "gdn_decode", "gdn_prefill", "gemm", "grouped_gemm", "log_softmax", "merged_gemm", "moe", "quantize", "rms_norm",
-    "rope", "route", "scan", "softmax", "top_k", "values", "visible",
+    "BLOCK_LENGTHS", "activation", "attention", "attention_backward", "causal_conv1d", "distribution", "frequencies",
+    "gate_and_up", "gdn_decode", "gdn_prefill", "gemm", "grouped_gemm", "log_softmax", "merged_gemm", "moe", "quantize",
+    "rms_norm", "rope", "route", "scan", "softmax", "top_k", "values", "visible",
 ]  # fmt: skip

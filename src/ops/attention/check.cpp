@@ -16,6 +16,7 @@ namespace {
 using enum Error::Kind;
 using ops::attention::max_head_dim;
 using ops::attention::max_length;
+using ops::attention::view4;
 
 bool has_head_scales(const Operand& operand) {
   return operand.format == Format::fp8_tensor && operand.scale &&
@@ -98,20 +99,7 @@ void check_choice(const char* name, int choice) {
   if (choice < 0 || choice > 2) fail(value, name, " is ", choice, "; it must be 1 or 2, or 0 for the planner's choice");
 }
 
-/// A packed view gains a first axis of extent 1, and the LSE a last one.
-template <class Void>
-View4 view4(const BasicTensorView<Void>& view, bool packed) {
-  View4 result = {const_cast<void*>(view.data), view.dtype, {1, 1, 1, 1}, {0, 1, 1, 1}};
-  const int first = packed ? 1 : 0;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    result.shape[first + axis] = view.shape[axis];
-    result.stride[first + axis] = view.strides[axis];
-  }
-  if (result.shape[3] == 1) result.stride[3] = 1;
-  return result;
-}
-
-View4 view4(const Operand& operand, bool packed) {
+View4 operand_view(const Operand& operand, bool packed) {
   if (operand.format == Format::mxfp8) return view4(ops::attention::dequantized_view(operand), packed);
   return view4(operand.data, packed);
 }
@@ -185,9 +173,9 @@ ops::attention::Problem ops::attention::describe(const Operand& q, const Operand
   const auto if_mxfp8 = [](const Operand& x) { return x.format == Format::mxfp8 ? &x : nullptr; };
   const auto head_dim = static_cast<double>(q.data.shape[-1]);
   return {
-      .q = view4(q, packed_q),
-      .k = view4(k, packed_kv),
-      .v = view4(v, packed_kv),
+      .q = operand_view(q, packed_q),
+      .k = operand_view(k, packed_kv),
+      .v = operand_view(v, packed_kv),
       .out = view4(out, packed_q),
       .lse = options.lse ? view4(*options.lse, packed_q) : View4{},
       .has_lse = options.lse.has_value(),

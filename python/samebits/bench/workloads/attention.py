@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import samebits as sb
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
+from samebits.bench.workloads import attention_backward
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 
 
@@ -309,6 +310,7 @@ GROUPS = {
     "decode-fp8": _decode_group("Paged decode, FP8", "FP8"),
     "features-bf16": Group("Attention's features, BF16", _FEATURES),
     "features-fp8": Group("Attention's features, FP8", _FP8_FEATURES),
+    **attention_backward.GROUPS,
 }
 
 # FP8 attention's error against context length: the keys, and the limit for each mean of V

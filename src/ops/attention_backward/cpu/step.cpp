@@ -1,0 +1,9 @@
+#include "ops/attention_backward/cpu/step.h"
+
+namespace samebits::ops::attention_backward {
+
+void step_portable(const StepRules& rules, const Tile& tile, Range visible, ResidentRow& row) {
+  step(rules, tile, visible, row);
+}
+
+}  // namespace samebits::ops::attention_backward

@@ -1,0 +1,156 @@
+// What the host and the kernels of attention's backward pass share on Hopper.
+#pragma once
+
+#include "device/core/layout.h"
+#include "device/core/order.h"
+#include "ops/attention_backward/spec.h"
+
+namespace samebits::ops::attention_backward::sm90 {
+
+/// The gradients that a sweep sums. dK and dV have a sweep each where one thread can't hold both.
+enum class Sweep : u8 { dq, dk, dv, dk_dv };
+
+/// A block of resident rows of one head, and the streamed tiles that any of them meets.
+struct Item {
+  Sequence sequence;  // `trimmed`, with the resident rows as its queries
+  int first_row;
+  Range tiles;
+  int batch;  // negative once no work is left
+  int head;
+  int streamed_batch;
+  int streamed_head;  // the first of them
+};
+
+/// Offsets in shared memory.
+struct SharedLayout {
+  int resident, x, y, lse, delta, items, resident_barriers, x_barriers, y_barriers, tail_barriers, bytes;
+};
+
+struct Config {
+  DType dtype;
+  Sweep sweep;
+  bool softcap;
+  u8 consumers;  // warpgroups, of 64 resident rows each
+  u8 held;       // how many of the resident operands, x first, move to registers
+  u8 tile_rows;  // streamed at a time
+  u16 x_dim;     // D and Dv, padded
+  u16 y_dim;
+  u16 ping_pong = 0;
+
+  SB_KERNEL(attention_backward::sm90::attention_backward_sm90, "ops/attention_backward/sm90/sweep.cuh", dtype, sweep,
+            softcap, consumers, held, tile_rows, x_dim, y_dim, ping_pong);
+
+  static constexpr int most_stages = 6;
+
+  SB_CONSTEVAL bool keys_resident() const { return sweep != Sweep::dq; }
+  SB_CONSTEVAL bool has_grad_x() const { return sweep != Sweep::dv; }
+  SB_CONSTEVAL bool has_grad_y() const { return sweep == Sweep::dv || sweep == Sweep::dk_dv; }
+
+  SB_CONSTEVAL int rows() const { return consumers * core::warpgroup_rows; }
+  SB_CONSTEVAL int threads() const { return (1 + consumers) * core::warpgroup_threads; }
+  SB_CONSTEVAL int consumer_warps() const { return consumers * core::warpgroup_warps; }
+  SB_CONSTEVAL int consumer_registers() const { return consumers == 2 ? 240 : 160; }
+
+  SB_CONSTEVAL core::TileShape resident_x() const { return {dtype, rows(), x_dim}; }
+  SB_CONSTEVAL core::TileShape resident_y() const { return {dtype, rows(), y_dim}; }
+  SB_CONSTEVAL core::TileShape x_tile() const { return {dtype, tile_rows, x_dim}; }
+  SB_CONSTEVAL core::TileShape y_tile() const { return {dtype, tile_rows, y_dim}; }
+  /// dV needs no dP, and so no resident y.
+  SB_CONSTEVAL int resident_bytes() const { return resident_x().bytes() + (has_grad_x() ? resident_y().bytes() : 0); }
+  /// Streamed queries bring their LSE along with x, and their δ with y.
+  SB_CONSTEVAL int statistics_bytes() const { return keys_resident() ? tile_rows * int{sizeof(float)} : 0; }
+
+  /// The rings share what is left. Where that allows only one more stage, it goes to x, which is in use for longer.
+  SB_CONSTEVAL int y_stages() const {
+    return lesser(ring_budget() / (x_tile().bytes() + y_tile().bytes() + 2 * statistics_bytes()), most_stages);
+  }
+  SB_CONSTEVAL int x_stages() const {
+    const int left = ring_budget() - y_stages() * (y_tile().bytes() + statistics_bytes());
+    return lesser(left / (x_tile().bytes() + statistics_bytes()), most_stages);
+  }
+
+  SB_CONSTEVAL SharedLayout shared() const {
+    Allocator<int> memory;
+    return {.resident = memory.take(resident_bytes(), 1024),
+            .x = memory.take(x_stages() * x_tile().bytes(), 1024),
+            .y = memory.take(y_stages() * y_tile().bytes(), 1024),
+            .lse = memory.take(x_stages() * statistics_bytes()),
+            .delta = memory.take(y_stages() * statistics_bytes()),
+            .items = memory.take(core::mailbox_bytes(sizeof(Item))),
+            .resident_barriers = memory.take(core::ring_barrier_bytes(1)),
+            .x_barriers = memory.take(core::ring_barrier_bytes(x_stages())),
+            .y_barriers = memory.take(core::ring_barrier_bytes(y_stages())),
+            .tail_barriers = memory.take(2 * 8),
+            .bytes = memory.end()};
+  }
+
+ private:
+  /// A kilobyte holds the mailbox and the barriers.
+  SB_CONSTEVAL int ring_budget() const { return 1024 * (core::default_shared_kib - 1) - resident_bytes(); }
+};
+
+/// Where a gradient goes.
+struct Destination {
+  View4 view;
+  bool aligned;  // rows start and end on multiples of 16 bytes
+};
+
+struct Params {
+  TensorMap resident_x;  // the maps are unset if either side has no rows
+  TensorMap resident_y;
+  TensorMap x;
+  TensorMap y;
+  Destination grad_x;
+  Destination grad_y;
+  Sequences sequences;  // with the resident rows as queries
+  RowStatistics statistics;
+  u64* tickets;
+  int items;
+  int slots;                // for blocks of rows, in each head of each batch
+  core::RasterOrder order;  // its rows are (batch, head), and its columns slots
+  core::Divisor heads;      // resident ones
+  core::Divisor group;
+  float scale;
+  float before_cap;  // a logit in base 2 is score · scale_log2, or tanh(score · before_cap) · scale_log2
+  float scale_log2;
+  bool overlaps;  // it need not wait for the kernel before it, which is another sweep
+};
+
+struct StatisticsConfig {
+  DType dtype;
+
+  SB_KERNEL(attention_backward::sm90::attention_backward_statistics, "ops/attention_backward/sm90/statistics.cuh",
+            dtype);
+
+  static constexpr int threads = 256;
+  static constexpr int team = 8;  // the lanes that share a row
+};
+
+inline constexpr int most_sweeps = 3;
+
+struct StatisticsParams {
+  View4 out;  // these two have rows that are aligned to 16 bytes
+  View4 grad_out;
+  View4 lse;
+  View4 grad_lse;
+  RowStatistics statistics;
+  u64* tickets;  // a counter for each sweep, to be set to 0
+  core::Divisor heads;
+  core::Divisor length;
+};
+
+struct SinksConfig {
+  DType dtype;  // of the gradient
+
+  SB_KERNEL(attention_backward::sm90::attention_backward_sinks, "ops/attention_backward/sm90/statistics.cuh", dtype);
+
+  static constexpr int threads = 1024;
+};
+
+struct SinksParams {
+  RowStatistics statistics;
+  Vector sinks;
+  Vector grad_sinks;
+};
+
+}  // namespace samebits::ops::attention_backward::sm90

@@ -1,0 +1,74 @@
+// The pipelines between a sweep's warps.
+#pragma once
+
+#include "device/core/mailbox.cuh"
+#include "device/core/tile.cuh"
+#include "ops/attention_backward/sm90/config.h"
+
+namespace samebits::ops::attention_backward::sm90 {
+
+/// A ring of streamed tiles. With `StatisticsBytes`, a stage also has one number for each row.
+template <core::TileShape Shape, int Stages, int StatisticsBytes>
+class Stream : public core::Ring<Stages, Shape.bytes(), false> {
+ public:
+  static constexpr core::TileShape shape = Shape;
+
+  SB_INLINE Stream(u32 tiles, u32 statistics, u32 barriers)
+      : core::Ring<Stages, Shape.bytes(), false>(tiles, barriers), statistics_(statistics) {}
+
+  [[nodiscard]] SB_INLINE core::SharedTile<Shape> tile() const { return {this->address()}; }
+  [[nodiscard]] SB_INLINE u32 statistics() const { return statistics_ + this->stage() * StatisticsBytes; }
+
+  SB_INLINE void release_previous(bool really = true) const {
+    this->release(this->stage() == 0 ? Stages - 1 : this->stage() - 1, really);
+  }
+
+ private:
+  u32 statistics_;
+};
+
+/// Where a streamed row's number lies among its stage's. Of each 16 columns of a product a lane has 4, and they lie
+/// together, for one load.
+constexpr int statistic_place(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2; }
+
+template <Config C>
+struct Rings {
+  core::Mailbox<Item> items;
+  core::Ring<1, 0, false> resident;
+  Stream<C.x_tile(), C.x_stages(), C.statistics_bytes()> x;
+  Stream<C.y_tile(), C.y_stages(), C.statistics_bytes()> y;
+
+  SB_INLINE explicit Rings(u32 shared)
+      : items(shared + C.shared().items),
+        resident(shared + C.shared().resident, shared + C.shared().resident_barriers),
+        x(shared + C.shared().x, shared + C.shared().lse, shared + C.shared().x_barriers),
+        y(shared + C.shared().y, shared + C.shared().delta, shared + C.shared().y_barriers) {}
+
+  /// Two loaders read the mailbox too.
+  SB_INLINE void init() const {
+    items.init(C.consumer_warps() + 2);
+    resident.init(C.consumer_warps());
+    x.init(C.consumer_warps());
+    y.init(C.consumer_warps());
+  }
+
+  [[nodiscard]] SB_INLINE core::SharedTile<C.resident_x()> resident_x() const { return {resident.address()}; }
+  [[nodiscard]] SB_INLINE core::SharedTile<C.resident_y()> resident_y() const {
+    return {resident.address() + C.resident_x().bytes()};
+  }
+};
+
+/// The heads whose tiles an item streams. A key's gradient sums over its group of query heads.
+template <Config C>
+SB_INLINE int streamed_heads(const Params& p) {
+  return C.keys_resident() ? p.group.value() : 1;
+}
+
+/// The tiles that any of these resident rows meets.
+template <Config C>
+constexpr Range tiles_seen_by(const Sequence& sequence, Range rows) {
+  const Range seen = sequence.visible_to_any(rows);
+  return seen.empty() ? Range{} : Range{seen.begin / C.tile_rows, ceil_div<int>(seen.end, C.tile_rows)};
+}
+
+}  // namespace samebits::ops::attention_backward::sm90
