@@ -1,5 +1,6 @@
 """The batch of a transformers call: rows of equal length, with padding on either side, over transformers' cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,22 +42,40 @@ class Rows(nn.Batch):
     def packed(self, x: torch.Tensor) -> torch.Tensor:
         return x if self.real is None else x.flatten(0, 1)
 
-    def sequences(self) -> dict[str, Any]:
-        """The rows as one, in which the padding between two requests is a sequence that has no slot."""
-        if self.real is None:
-            return {}
-        if "sequences" not in self._shared:
-            requests = torch.arange(len(self.positions), device=self.positions.device)
-            edges = (torch.stack(self.real, 1) - self.past).clamp(min=0) + requests[:, None] * self.positions.shape[1]
-            slots = torch.stack((requests, -1 - requests), 1).flatten()[:-1]
-            self._shared["sequences"] = {"offsets": edges.flatten(), "slots": slots}
-        return self._shared["sequences"]  # type: ignore[no-any-return]
-
     def states(self, x: torch.Tensor, history: Shape, state: Shape) -> tuple[Any, Any]:
         if self.cache is None:
-            return zero_states(len(x), x, history, state)
+            return super().states(x, history, state)
         layer = self.cache.layers[self.layer]
         if not layer.is_recurrent_states_initialized[0]:
             recent, start = zero_states(len(x), x, history, state)
             layer.lazy_initialization(conv_states=recent, recurrent_states=start.mT)
         return caches.recurrent_states(layer, x.shape[1])
+
+    def recur(self, operator: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A call that updates its state, the last of `args`, has no gradient. So a first pass may make two calls."""
+        *inputs, state = args
+        offsets, slots, first_slot = self._sequences()
+        if self.cache is not None:
+            needs_gradient = torch.is_grad_enabled() and any(
+                x.requires_grad for x in (*inputs, *options.values()) if torch.is_tensor(x)
+            )
+            if self.past or not needs_gradient:
+                return run(operator, *args, offsets=offsets, slots=slots, **options)
+            with torch.no_grad():
+                operator(*args, offsets=offsets, slots=slots, **options)
+            state = torch.zeros_like(state[:1])
+        return run(operator, *inputs, state, offsets=offsets, slots=first_slot, update_state=False, **options)
+
+    def _sequences(self) -> tuple[Any, Any, Any]:
+        """Their offsets, their own slots, and slots by which all share the first.
+
+        Padded rows become one, in which the padding between two requests is a sequence that has no slot.
+        """
+        if self.real is None:
+            return None, None, None if self.past else self.positions.new_zeros(len(self.positions))
+        if "sequences" not in self._shared:
+            requests = torch.arange(len(self.positions), device=self.positions.device)
+            edges = (torch.stack(self.real, 1) - self.past).clamp(min=0) + requests[:, None] * self.positions.shape[1]
+            slots = torch.stack((requests, -1 - requests), 1).flatten()[:-1]
+            self._shared["sequences"] = edges.flatten(), slots, slots.clamp(max=0)
+        return self._shared["sequences"]  # type: ignore[no-any-return]

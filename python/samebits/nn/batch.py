@@ -1,6 +1,7 @@
 """Which sequence and position each token has, and where the layers keep what they have seen."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -107,11 +108,15 @@ class Batch:
         return run(sb.attention, q, keys, values, q_offsets=self.offsets, **seen, **options)
 
     def states(self, x: torch.Tensor, history: Shape, state: Shape) -> tuple[Any, Any]:
-        """A recurrent layer's, which it updates in place. The shapes are those for one sequence."""
-        if self.cache is not None:
-            return self.cache.states(self.layer, x, history, state)  # type: ignore[no-any-return]
-        return zero_states(len(x) if self.offsets is None else len(self.offsets) - 1, x, history, state)
+        """A recurrent layer's. The shapes are those for one sequence. Without a cache, all start from one of zeros."""
+        if self.cache is None:
+            return zero_states(1, x, history, state)
+        return self.cache.states(self.layer, x, history, state)  # type: ignore[no-any-return]
 
-    def sequences(self) -> dict[str, Any]:
-        """As the recurrent operators take them."""
-        return {"offsets": self.offsets, "slots": self.state_slots, "has_state": self.has_state}
+    def recur(self, operator: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Calls a recurrent operator on the batch's sequences. With a cache, it updates their states in place."""
+        if self.cache is not None:
+            sequences = {"offsets": self.offsets, "slots": self.state_slots, "has_state": self.has_state}
+            return run(operator, *args, **sequences, **options)
+        slots = self.positions.new_zeros(len(self.positions) if self.offsets is None else len(self.offsets) - 1)
+        return run(operator, *args, offsets=self.offsets, slots=slots, update_state=False, **options)

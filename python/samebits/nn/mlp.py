@@ -10,7 +10,8 @@ from samebits.nn.batch import Batch
 from samebits.nn.gradients import run
 from samebits.nn.parts import Activation, Body, Linear, Part, add, project_gated, rows_of
 from samebits.nn.settings import gated_activation
-from samebits.nn.weights import Matrix, Weights
+from samebits.nn.sums import spread
+from samebits.nn.weights import Weights
 from samebits.ops.options import is_gated
 
 _OUTPUT = Linear("down_proj")
@@ -91,11 +92,9 @@ class Experts(Part):
         operands = (w.mT if self.transposed and isinstance(w, torch.Tensor) else w for w in (up.weight, down.weight))
         options = {"gate_up_bias": up.bias, "down_bias": down.bias, "hidden_scale": down.input_scale}
         out_dtype = out_dtype or x.dtype
-        return run(_moe, x, up, *operands, ids, shares, activation=self.activation, out_dtype=out_dtype, **options)
-
-
-def _moe(x: torch.Tensor, up: Matrix, *args: Any, **options: Any) -> Any:
-    return sb.moe(up.input(x), *args, **options)
+        return run(
+            up.apply, sb.moe, x, *operands, ids, shares, activation=self.activation, out_dtype=out_dtype, **options
+        )
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Moe(Body):
         out = self.experts(weights, rows, ids, shares, out_dtype=torch.float32)
         if self.shared and self.shared_gate:
             gate = self.shared_gate(weights, rows, "sigmoid", out_dtype=torch.float32)
-            out = out + gate * self.shared(weights, rows, batch)
+            out = out + spread(gate, out.shape[-1]) * self.shared(weights, rows, batch)
         elif self.shared:
             out = self.shared(weights, rows, batch, out)
         return add(out.view(x.shape), residual)

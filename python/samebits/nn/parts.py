@@ -63,7 +63,7 @@ def add(x: torch.Tensor, residual: torch.Tensor | None) -> Any:
     """The sum in FP32, rounded to the residual's type."""
     if residual is None:
         return x
-    if torch.is_grad_enabled():
+    if x.requires_grad or residual.requires_grad:
         return (x + residual).to(residual.dtype)
     return torch.add(x, residual, out=torch.empty_like(residual))
 
@@ -102,7 +102,7 @@ class Linear(Part):
         if residual is not None:
             residual, out_dtype = rows_of(residual), residual.dtype
         options = {"activation": activation, "residual": residual, "out_dtype": out_dtype or x.dtype}
-        return _shaped_as(x, run(_product, rows_of(x), matrix, matrix.weight, bias=matrix.bias, **options))
+        return _shaped_as(x, run(matrix.apply, sb.gemm, rows_of(x), matrix.weight, bias=matrix.bias, **options))
 
     def finish(self, parent: Weights, x: torch.Tensor, residual: torch.Tensor | None) -> Any:
         """As the last step of a `Body`."""
@@ -146,13 +146,10 @@ def _kind_of(matrix: Matrix) -> tuple[object, ...]:
 def _merged(x: torch.Tensor, matrices: Sequence[Matrix], activation: Activation) -> torch.Tensor:
     biases = dict(zip(("first_bias", "second_bias", "third_bias"), (each.bias for each in matrices), strict=False))
     operands = (matrix.weight for matrix in matrices)
-    out = run(_product, rows_of(x), matrices[0], *operands, activation=activation, out_dtype=x.dtype, **biases)
+    out = run(
+        matrices[0].apply, sb.merged_gemm, rows_of(x), *operands, activation=activation, out_dtype=x.dtype, **biases
+    )
     return _shaped_as(x, out)
-
-
-def _product(x: torch.Tensor, matrix: Matrix, *operands: Any, **options: Any) -> Any:
-    operator: Any = sb.gemm if len(operands) == 1 else sb.merged_gemm
-    return operator(matrix.input(x), *operands, **options)
 
 
 def rows_of(x: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 import samebits as sb
+from samebits.torch_ops.straight_through import straight_through
 
 # The activations' format under each format of weights. No scale spans two tokens. Hopper multiplies the microscaling
 # formats in 16 bits, so quantizing their activations would only lose accuracy.
@@ -48,6 +49,12 @@ class Matrix(NamedTuple):
         if self.input_format == "fp8_tensor" and self.input_scale is None:
             raise ValueError("input_format is 'fp8_tensor'; it needs an input_scale, or tokens would share a scale")
         return sb.quantize(x, self.input_format, scale=self.input_scale)
+
+    def apply(self, operator: Callable[..., Any], x: torch.Tensor, *args: Any, **options: Any) -> Any:
+        """Calls a product's operator on `input(x)`. To the backward pass, quantizing `x` is the identity."""
+        if self.input_format is not None and x.requires_grad:
+            return straight_through(operator, x, self.input(x.detach()), *args, **options)
+        return operator(self.input(x), *args, **options)
 
     def shares_input(self, other: "Matrix") -> bool:
         """Scales that are tensors must be the same one, since comparing them would wait for the device."""
