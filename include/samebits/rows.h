@@ -1,7 +1,11 @@
 // Operators over the last axis. A row's bits depend on that row alone, and the CPU returns the H100's.
 //
 // Values are BF16, FP16 or FP32, in any mix, and indices are int32 or int64. The last axis has stride 1 and at most
-// 2^20 elements. The other axes have any strides that merge into three. No operator here needs a workspace.
+// 2^20 elements. The other axes have any strides that merge into three. Only the gradient of a norm's weight needs a
+// workspace.
+//
+// A backward pass takes `grad`, the gradient of the forward result, and the forward input `x`. It writes the gradient
+// of `x` to `out`, which may be any input that has its shape and type.
 //
 // Each `*_kernel` names the one kernel that a call runs, at any number of rows. It reads no pointer; null counts as
 // aligned.
@@ -43,6 +47,25 @@ inline Kernel rms_norm_kernel(const TensorView& x, const MutableTensorView& out,
   return rms_norm_call(x, out, options).kernels().front();
 }
 
+struct RmsNormBackwardOptions {
+  std::optional<TensorView> weight = {};
+  float eps = 1e-6F;
+  float weight_offset = 0;
+  std::optional<TensorView> gate = {};
+  std::optional<TensorView> grad_residual = {};  ///< the gradient of `residual_out`, which is added to `out`
+  /// `[length]`. Receives the sum over all rows, in an order that only the shape of `x` decides.
+  std::optional<MutableTensorView> grad_weight = {};
+  std::optional<MutableTensorView> grad_gate = {};  ///< comes with `gate`, in its shape and type
+};
+
+/// `x` is what was normalized. With a residual that is `residual_out`, and `out` is the gradient of both its terms.
+Call rms_norm_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                            const RmsNormBackwardOptions& options = {});
+inline void rms_norm_backward(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                              const RmsNormBackwardOptions& options = {}, const Execution& execution = {}) {
+  rms_norm_backward_call(grad, x, out, options).run(execution);
+}
+
 /// Applies `function` with the arithmetic of `gemm`'s epilogue, to rows of up to 2^30 elements. A gated kind halves the
 /// last axis. Under any other, `out` may be `x` itself.
 Call activation_call(const TensorView& x, const MutableTensorView& out, const Activation& function);
@@ -53,6 +76,13 @@ inline void activation(const TensorView& x, const MutableTensorView& out, const 
 OutputSpec activation_output(const TensorView& x, const Activation& function);
 inline Kernel activation_kernel(const TensorView& x, const MutableTensorView& out, const Activation& function) {
   return activation_call(x, out, function).kernels().front();
+}
+
+Call activation_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                              const Activation& function);
+inline void activation_backward(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                                const Activation& function, const Execution& execution = {}) {
+  activation_backward_call(grad, x, out, function).run(execution);
 }
 
 struct SoftmaxOptions {
@@ -67,6 +97,14 @@ inline void softmax(const TensorView& x, const MutableTensorView& out, const Sof
 }
 inline Kernel softmax_kernel(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options = {}) {
   return softmax_call(x, out, options).kernels().front();
+}
+
+/// A row whose gradient is 0 gives 0, whatever it holds.
+Call softmax_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                           const SoftmaxOptions& options = {});
+inline void softmax_backward(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                             const SoftmaxOptions& options = {}, const Execution& execution = {}) {
+  softmax_backward_call(grad, x, out, options).run(execution);
 }
 
 struct LogSoftmaxOptions {
@@ -84,6 +122,15 @@ OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& opti
 inline Kernel log_softmax_kernel(const TensorView& x, const MutableTensorView& out,
                                  const LogSoftmaxOptions& options = {}) {
   return log_softmax_call(x, out, options).kernels().front();
+}
+
+/// With an index, `grad` has one element for each row, or broadcasts to that. A row whose gradient is 0 gives 0,
+/// whatever it and its index hold.
+Call log_softmax_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                               const LogSoftmaxOptions& options = {});
+inline void log_softmax_backward(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
+                                 const LogSoftmaxOptions& options = {}, const Execution& execution = {}) {
+  log_softmax_backward_call(grad, x, out, options).run(execution);
 }
 
 /// The `k` largest entries of each row, largest first, for a `k` of up to 4096. Ties go to the lowest index, −0 ties

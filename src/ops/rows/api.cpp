@@ -1,8 +1,5 @@
 // The public functions: check everything, then hand the problem to a back end.
-#include <cmath>
-#include <tuple>
-
-#include "ops/rows/problem.h"
+#include "ops/rows/operation.h"
 #include "samebits/text.h"
 
 namespace samebits {
@@ -11,52 +8,6 @@ namespace {
 using namespace ops::rows;
 using enum Error::Kind;
 using enum Arguments::Has;
-
-/// `Describe` checks the arguments. It refers to their views, so it gets this object's own copies.
-template <class Describe, class... Given>
-class RowOperation final : public ops::Operation {
- public:
-  explicit RowOperation(const TensorView& x, const Given&... given)
-      : Operation(x.device), given_(x, given...), checked_(std::make_from_tuple<Describe>(given_)) {}
-
-  void list_memory(check::Footprint& memory) const override { checked_.arguments.list_memory(memory); }
-
-  void plan(ops::Plan& plan) const override {
-    if (!plan.on_cpu()) return gpu::plan(checked_.params, plan);
-    if (!checked_.params.batch.empty()) run_cpu(checked_.params);
-  }
-
- private:
-  std::tuple<TensorView, Given...> given_;
-  Describe checked_;
-};
-
-template <class Describe, class... Given>
-Call row_call(const TensorView& x, const Given&... given) {
-  return ops::make_call<RowOperation<Describe, Given...>>(x, given...);
-}
-
-/// `arguments` points into `params`, so this stays where it was made.
-template <class Params>
-struct Checked {
-  Params params;
-  Arguments arguments;
-
-  explicit Checked(const check::Named& x) : arguments(x, params.x) {}
-  Checked(const Checked&) = delete;
-  Checked& operator=(const Checked&) = delete;
-};
-
-check::Named rows_of(const char* name, const TensorView& x, i64 longest = max_length) {
-  check_rows({name, x}, longest);
-  return {name, x};
-}
-
-void check_temperature(const PerRow<float>& temperature) {
-  if (const auto* number = std::get_if<float>(&temperature); number && !(std::isfinite(*number) && *number >= 0)) {
-    fail(value, "temperature is ", *number, "; it must be finite and not negative");
-  }
-}
 
 void check_probability(const char* name, const PerRow<float>& probability) {
   if (const auto* number = std::get_if<float>(&probability); number && !(*number >= 0 && *number <= 1)) {
@@ -69,12 +20,7 @@ struct CheckedNorm : Checked<NormParams> {
       : Checked(rows_of("x", x)) {
     params.eps = options.eps;
     params.weight_offset = options.weight_offset;
-    if (!std::isfinite(params.eps) || params.eps < 0) {
-      fail(value, "eps is ", params.eps, "; it must be finite and not negative");
-    }
-    if (!std::isfinite(params.weight_offset) || (params.weight_offset != 0 && !options.weight)) {
-      fail(value, "weight_offset is ", params.weight_offset, "; it must be finite, and 0 if there is no weight");
-    }
+    check_norm(params.eps, params.weight_offset, options.weight.has_value());
     if (options.weight) arguments.reads({"weight", *options.weight}, params.weight, shared);
     if (options.gate) arguments.reads({"gate", *options.gate}, params.gate, values);
     if (options.residual) arguments.reads({"residual", *options.residual}, params.residual, values);

@@ -1,8 +1,9 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <span>
 
-#include "ops/rows/problem.h"
+#include "ops/rows/operation.h"
 #include "samebits/text.h"
 
 namespace samebits::ops::rows {
@@ -29,13 +30,28 @@ void check_rows(const check::Named& x, i64 longest) {
   }
 }
 
+void check_temperature(const PerRow<float>& temperature) {
+  if (const auto* number = std::get_if<float>(&temperature); number && !(std::isfinite(*number) && *number >= 0)) {
+    fail(value, "temperature is ", *number, "; it must be finite and not negative");
+  }
+}
+
+void check_norm(float eps, float weight_offset, bool has_weight) {
+  if (!std::isfinite(eps) || eps < 0) {
+    fail(value, "eps is ", eps, "; it must be finite and not negative");
+  }
+  if (!std::isfinite(weight_offset) || (weight_offset != 0 && !has_weight)) {
+    fail(value, "weight_offset is ", weight_offset, "; it must be finite, and 0 if there is no weight");
+  }
+}
+
 Arguments::Arguments(const check::Named& x, Tensor& tensor) {
   entries_[0].view = x;
   reads(x, tensor, Has::values);
 }
 
-void Arguments::reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types) {
-  add({view, &tensor, has, false}, types, -1);
+void Arguments::reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types, i64 length) {
+  add({view, &tensor, has, false}, types, length);
 }
 
 void Arguments::reads(const char* name, const PerRow<float>& given, Setting<float>& setting) {

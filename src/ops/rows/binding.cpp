@@ -28,13 +28,54 @@ nb::object run_rms_norm(handle x_array, handle weight, handle eps, handle weight
   return options.residual ? nb::make_tuple(out.array, sum) : out.array;
 }
 
+nb::object run_rms_norm_backward(handle grad_array, handle x_array, handle weight, handle eps, handle weight_offset,
+                                 handle gate, handle grad_residual, handle frozen_weight, handle out_dtype,
+                                 handle out_array, handle workspace, handle tuning) {
+  Invocation call;
+  const TensorView grad = call.input("grad", grad_array);
+  const TensorView x = call.input("x", x_array);
+  RmsNormBackwardOptions options = {.weight = call.optional_input("weight", weight),
+                                    .eps = to_float("eps", eps),
+                                    .weight_offset = to_float("weight_offset", weight_offset),
+                                    .gate = call.optional_input("gate", gate),
+                                    .grad_residual = call.optional_input("grad_residual", grad_residual)};
+  const bool sums_weight = !to_flag("frozen_weight", frozen_weight);
+  const Output out = call.output(out_array, out_dtype, {x.shape, x.dtype});
+  const auto gradient_of = [&](const std::optional<TensorView>& input,
+                               std::optional<MutableTensorView>& view) -> nb::object {
+    if (!input) return nb::none();
+    const Output output = call.allocate({input->shape, input->dtype});
+    view = output.view;
+    return output.array;
+  };
+  const nb::object grad_weight = gradient_of(sums_weight ? options.weight : std::nullopt, options.grad_weight);
+  const nb::object grad_gate = gradient_of(options.gate, options.grad_gate);
+  call.run(rms_norm_backward_call(grad, x, out.view, options), tuning, workspace);
+  return nb::make_tuple(out.array, grad_weight, grad_gate);
+}
+
+Activation to_kind(handle kind) {
+  if (kind.is_none()) wrong_type("kind", kind, "a name or a samebits.Activation");
+  return to_activation(kind);
+}
+
 nb::object run_activation(handle x_array, handle kind, handle out_dtype, handle out_array, handle tuning) {
   Invocation call;
   const TensorView x = call.input("x", x_array);
-  if (kind.is_none()) wrong_type("kind", kind, "a name or a samebits.Activation");
-  const Activation function = to_activation(kind);
+  const Activation function = to_kind(kind);
   const Output out = call.output(out_array, out_dtype, activation_output(x, function));
   call.run(activation_call(x, out.view, function), tuning);
+  return out.array;
+}
+
+nb::object run_activation_backward(handle grad_array, handle x_array, handle kind, handle out_dtype, handle out_array,
+                                   handle tuning) {
+  Invocation call;
+  const TensorView grad = call.input("grad", grad_array);
+  const TensorView x = call.input("x", x_array);
+  const Activation function = to_kind(kind);
+  const Output out = call.output(out_array, out_dtype, {x.shape, x.dtype});
+  call.run(activation_backward_call(grad, x, out.view, function), tuning);
   return out.array;
 }
 
@@ -55,6 +96,29 @@ nb::object run_log_softmax(handle x_array, handle temperature, handle index, han
                                      .index = call.optional_input("index", index)};
   const Output out = call.output(out_array, out_dtype, log_softmax_output(x, options));
   call.run(log_softmax_call(x, out.view, options), tuning);
+  return out.array;
+}
+
+nb::object run_softmax_backward(handle grad_array, handle x_array, handle temperature, handle out_dtype,
+                                handle out_array, handle tuning) {
+  Invocation call;
+  const TensorView grad = call.input("grad", grad_array);
+  const TensorView x = call.input("x", x_array);
+  const SoftmaxOptions options = {.temperature = call.number_or_input("temperature", temperature)};
+  const Output out = call.output(out_array, out_dtype, {x.shape, x.dtype});
+  call.run(softmax_backward_call(grad, x, out.view, options), tuning);
+  return out.array;
+}
+
+nb::object run_log_softmax_backward(handle grad_array, handle x_array, handle temperature, handle index,
+                                    handle out_dtype, handle out_array, handle tuning) {
+  Invocation call;
+  const TensorView grad = call.input("grad", grad_array);
+  const TensorView x = call.input("x", x_array);
+  const LogSoftmaxOptions options = {.temperature = call.number_or_input("temperature", temperature),
+                                     .index = call.optional_input("index", index)};
+  const Output out = call.output(out_array, out_dtype, {x.shape, x.dtype});
+  call.run(log_softmax_backward_call(grad, x, out.view, options), tuning);
   return out.array;
 }
 
@@ -92,8 +156,16 @@ nb::object run_sample(handle logits_array, handle seeds_array, handle positions_
   return options.logprobs ? nb::make_tuple(tokens.array, logprobs) : tokens.array;
 }
 
-const Export exports[] = {{"rms_norm", run_rms_norm},       {"activation", run_activation}, {"softmax", run_softmax},
-                          {"log_softmax", run_log_softmax}, {"top_k", run_top_k},           {"sample", run_sample}};
+const Export exports[] = {{"rms_norm", run_rms_norm},
+                          {"activation", run_activation},
+                          {"softmax", run_softmax},
+                          {"log_softmax", run_log_softmax},
+                          {"top_k", run_top_k},
+                          {"sample", run_sample},
+                          {"rms_norm_backward", run_rms_norm_backward},
+                          {"activation_backward", run_activation_backward},
+                          {"softmax_backward", run_softmax_backward},
+                          {"log_softmax_backward", run_log_softmax_backward}};
 
 }  // namespace
 }  // namespace samebits::python

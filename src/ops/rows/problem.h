@@ -4,7 +4,7 @@
 #include <array>
 
 #include "ops/operation.h"
-#include "ops/rows/common/config.h"
+#include "ops/rows/common/backward.h"
 #include "samebits/rows.h"
 
 namespace samebits::ops::rows {
@@ -28,7 +28,7 @@ class Arguments {
   /// `x` has passed `check_rows`.
   Arguments(const check::Named& x, Tensor& tensor);
 
-  void reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = check::floats);
+  void reads(const check::Named& view, Tensor& tensor, Has has, check::DTypes types = check::floats, i64 length = -1);
   void reads(const char* name, const PerRow<float>& given, Setting<float>& setting);
   void reads(const char* name, const PerRow<std::int64_t>& given, Setting<i64>& setting,
              check::DTypes types = check::indices);
@@ -65,11 +65,21 @@ void run_cpu(const ActivationParams& params);
 void run_cpu(const SoftmaxParams& params);
 void run_cpu(const TopKParams& params);
 void run_cpu(const SampleParams& params);
+void run_cpu(const NormBackwardParams& params);
+void run_cpu(const ActivationBackwardParams& params);
+void run_cpu(const SoftmaxBackwardParams& params);
 
 namespace gpu {
 /// For any of those `Params`. The batch may be empty.
 template <class Params>
 void plan(Params params, Plan& plan);
+void plan(NormBackwardParams params, Plan& plan);
+
+/// As many elements as fill 16 bytes of the widest type, so that a warp's accesses have no gaps.
+int run_for(const Batch& batch, std::initializer_list<const Tensor*> tensors);
+
+/// Adds the launch that joins the parts of one or two weights' gradients.
+void plan_join(const JoinParams& params, Plan& plan);
 }  // namespace gpu
 
 }  // namespace samebits::ops::rows

@@ -65,6 +65,8 @@ class Softmax {
     return elementary::magnitude(largest_) < infinity() && inverse_ > 0;
   }
 
+  [[nodiscard]] SB_EITHER_SIDE float inverse_temperature() const { return inverse_; }
+
   /// From 0 to 1, and exactly 1 for the largest.
   [[nodiscard]] SB_EITHER_SIDE float weight(float x) const {
     using namespace activation_steps;

@@ -62,14 +62,16 @@ constexpr i64 value_of(const Setting<i64>& setting, const Row& row) {
 
 /// A block's dynamic shared memory, in this order.
 struct SharedLayout {
-  int table_bytes = 0;      // of each of two alternating tables, in which warps and blocks exchange partial results
-  int cache_bytes = 0;      // the block's spans of the row, or as many as fit
-  int list_bytes = 0;       // the ranks of a `Shortlist`
-  int histogram_bytes = 0;  // two words for each of `mass_bins`, or nothing
-  int buffer_bytes = 0;     // a span for each warp, where rows that aren't aligned need it
+  int table_bytes = 0;       // of each of two alternating tables, in which warps and blocks exchange partial results
+  int cache_bytes = 0;       // the block's spans of the row, or as many as fit
+  int grad_cache_bytes = 0;  // the same spans of the row's gradient
+  int list_bytes = 0;        // the ranks of a `Shortlist`
+  int histogram_bytes = 0;   // two words for each of `mass_bins`, or nothing
+  int buffer_bytes = 0;      // a span for each warp, where rows that aren't aligned need it
 
   [[nodiscard]] constexpr int cache() const { return 2 * table_bytes; }
-  [[nodiscard]] constexpr int list() const { return cache() + cache_bytes; }
+  [[nodiscard]] constexpr int grad_cache() const { return cache() + cache_bytes; }
+  [[nodiscard]] constexpr int list() const { return grad_cache() + grad_cache_bytes; }
   [[nodiscard]] constexpr int histogram() const { return list() + list_bytes; }
   [[nodiscard]] constexpr int buffers() const { return histogram() + histogram_bytes; }
   [[nodiscard]] constexpr int bytes() const { return buffers() + buffer_bytes; }

@@ -1,96 +1,15 @@
 // The row operators on the host, one row at a time in FP32.
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <numeric>
-#include <span>
-#include <vector>
 
 #include "cpu/formats.h"
-#include "cpu/machine.h"
 #include "cpu/threads.h"
-#include "ops/quantize/cpu/types.h"
+#include "ops/rows/cpu/values.h"
 #include "ops/rows/problem.h"
-#include "ops/rows/spec.h"
 
 namespace samebits::ops::rows {
 namespace {
-
-using Values = std::vector<float>;
-
-#ifdef __x86_64__
-/// Compiles `work` a second time, where an FMA is an instruction and not a call.
-[[gnu::target("avx2,fma"), gnu::flatten]] void with_avx2(const auto& work) { work(); }
-#else
-void with_avx2(const auto& work) { work(); }
-#endif
-
-/// Sets `values[i]` to `value(i)`.
-void compute(Values& values, const auto& value) {
-  const auto work = [&] {
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = value(i);
-  };
-  cpu::has_avx2() ? with_avx2(work) : work();
-}
-
-Values read(const Tensor& tensor, const Row& row, int length, int first = 0, int step = 1) {
-  Values values(length);
-  const void* data = tensor.at(row);
-  quantize::with_values_type(tensor.dtype, [&](auto type) {
-    for (i64 i = 0; i < length; ++i) values[i] = cpu::load(data, type, first + i * step);
-  });
-  return values;
-}
-
-void write(const Tensor& tensor, const Row& row, const Values& values, int first = 0) {
-  void* data = tensor.at(row);
-  quantize::with_values_type(tensor.dtype, [&](auto type) {
-    for (i64 i = 0; i < std::ssize(values); ++i) cpu::store(data, type, first + i, values[i]);
-  });
-}
-
-/// Short rows go to a thread in groups.
-void for_each_row(const Batch& batch, const std::function<void(const Row&)>& work) {
-  const i64 group = ceil_div(8192, batch.length);
-  cpu::parallel_for(ceil_div<i64>(batch.rows, group), [&](i64 task) {
-    const i64 end = lesser<i64>((task + 1) * group, batch.rows);
-    for (i64 row = task * group; row < end; ++row) work(batch[static_cast<int>(row)]);
-  });
-}
-
-float tree_sum(Values terms) {
-  for (std::size_t count = terms.size(); count > 1; count = (count + 1) / 2) {
-    for (std::size_t i = 0; i < count / 2; ++i) terms[i] = terms[2 * i] + terms[2 * i + 1];
-    if (count % 2 != 0) terms[count / 2] = terms[count - 1];
-  }
-  return terms[0];
-}
-
-float largest_of(std::span<const float> x) {
-  float largest = -infinity();
-  for (const float value : x) {
-    if (value > largest || value != value) largest = value;
-  }
-  return largest;
-}
-
-Softmax softmax_of(const Values& x, float temperature) { return Softmax(temperature).of_row(largest_of(x)); }
-
-Values weights_of(std::span<const float> x, const Softmax& softmax) {
-  Values weights(x.size());
-  compute(weights, [&, softmax](std::size_t i) { return softmax.weight(x[i]); });
-  return weights;
-}
-
-float sum_of_weights(std::span<const float> x, const Softmax& softmax) {
-  Values shares;
-  for (std::size_t first = 0; first < x.size(); first += softmax_span) {
-    const auto span = x.subspan(first, lesser<std::size_t>(softmax_span, x.size() - first));
-    const float largest = largest_of(span);
-    shares.push_back(softmax.share_of({largest, tree_sum(weights_of(span, softmax.of_span(largest)))}));
-  }
-  return tree_sum(std::move(shares));
-}
 
 /// The `k` highest ranks, in no order.
 std::vector<u64> highest_ranks(const Values& x, int k) {
@@ -165,17 +84,8 @@ void run_cpu(const NormParams& params) {
 }
 
 void run_cpu(const ActivationParams& params) {
-  using enum ActivationKind;
-  constexpr std::array of_kind = {activate_piece<none>,      activate_piece<relu>,   activate_piece<gelu>,
-                                  activate_piece<gelu_tanh>, activate_piece<silu>,   activate_piece<sigmoid>,
-                                  activate_piece<softcap>,   activate_piece<swiglu>, activate_piece<geglu>,
-                                  activate_piece<geglu_tanh>};
-  constexpr int piece = 1 << 14;
-  for_each_row(params.batch, [&](const Row& row) {
-    for (int first = 0; first < params.batch.length; first += piece) {
-      if (first > 0) cpu::allow_interrupt();
-      of_kind[static_cast<int>(params.function.kind)](params, row, first, lesser(piece, params.batch.length - first));
-    }
+  for_each_piece(params.batch, [&](const Row& row, int first, int count) {
+    with_kind(params.function.kind, [&](auto kind) { activate_piece<kind()>(params, row, first, count); });
   });
 }
 

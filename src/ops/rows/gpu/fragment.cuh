@@ -34,6 +34,15 @@ SB_INLINE float load_element(const void* row, int index) {
   }
 }
 
+template <DType Type>
+SB_INLINE void store_element(void* row, int index, float value) {
+  if constexpr (Type == DType::f32) {
+    static_cast<float*>(row)[index] = value;
+  } else {
+    static_cast<u16*>(row)[index] = static_cast<u16>(ptx::pack_pair<Type>(value, 0));
+  }
+}
+
 /// What stands for the elements past a row's end.
 enum class Padding : u8 { zero, minus_infinity };
 

@@ -4,16 +4,18 @@
 #include "ops/rows/problem.h"
 
 namespace samebits::ops::rows {
-namespace {
 
-int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil(static_cast<u32>(count))); }
-
-/// As many elements as fill 16 bytes of the widest type, so that a warp's accesses have no gaps.
-int run_for(const Batch& batch, std::initializer_list<const Tensor*> tensors) {
+int gpu::run_for(const Batch& batch, std::initializer_list<const Tensor*> tensors) {
   int size = 2;
   for (const Tensor* tensor : tensors) size = tensor->present ? greater(size, size_of(tensor->dtype)) : size;
   return batch.aligned ? 16 / size : 1;
 }
+
+namespace {
+
+using gpu::run_for;
+
+int power_of_two_from(int count) { return static_cast<int>(std::bit_ceil(static_cast<u32>(count))); }
 
 Shape shape_of(Reach reach, int lanes, int per_lane, int run) {
   return {reach, static_cast<u8>(lanes), static_cast<u8>(per_lane / run), static_cast<u8>(run)};
@@ -64,6 +66,20 @@ SoftmaxConfig config_for(const SoftmaxParams& p) {
   return {team_shape(p.batch.length, run), p.x.dtype, p.out.dtype, p.form};
 }
 
+/// Interleaved inputs move in runs of twice the gradient's length, or else one pair at a time.
+ActivationBackwardConfig config_for(const ActivationBackwardParams& p) {
+  const int run = run_for(p.batch, {&p.x, &p.grad, &p.out});
+  const Shape shape = !p.function.interleaved ? lanes_shape(p.batch.length, 8, run)
+                      : run > 1               ? lanes_shape(p.batch.length, 8, run / 2)
+                                              : lanes_shape(p.batch.length, 1, 1);
+  return {shape, p.x.dtype, p.grad.dtype, p.out.dtype, p.function.kind, p.function.interleaved};
+}
+
+SoftmaxBackwardConfig config_for(const SoftmaxBackwardParams& p) {
+  const int run = run_for(p.batch, {&p.x, &p.out, p.form == SoftmaxForm::picked_log ? &p.x : &p.grad});
+  return {team_shape(p.batch.length, run), p.x.dtype, p.grad.dtype, p.out.dtype, p.form};
+}
+
 TopKConfig config_for(const TopKParams& p) {
   const int run = run_for(p.batch, {&p.x});
   const bool in_rounds = p.batch.length <= 1024 && p.k <= 32;
@@ -97,8 +113,7 @@ constexpr Wants streaming = {.share_bytes = 40 * kib, .cache_bytes = 108 * kib, 
 constexpr Wants ranking = {
     .share_bytes = 320 * kib, .cache_bytes = 160 * kib, .warps = 32, .table_entries = digits + digit_groups};
 
-Wants wants_of(const NormConfig&) { return streaming; }
-Wants wants_of(const ActivationConfig&) { return streaming; }
+Wants wants_of(const auto&) { return streaming; }
 Wants wants_of(const TopKConfig&) { return ranking; }
 Wants wants_of(const SampleConfig&) { return ranking; }
 
@@ -112,9 +127,16 @@ Wants wants_of(const SoftmaxConfig& c) {
   return wants;
 }
 
-Teams plan_clusters(const Batch& batch, DType x, const Wants& wants, int sms) {
+/// The bytes that a cluster caches for each element of its row.
+int cached_size(const auto& config) { return size_of(config.x); }
+
+int cached_size(const SoftmaxBackwardConfig& c) {
+  return size_of(c.x) + (c.form != SoftmaxForm::picked_log && c.shape.run > 1 ? size_of(c.grad) : 0);
+}
+
+Teams plan_clusters(const Batch& batch, int size, const Wants& wants, int sms) {
   const int spans = ceil_div(batch.length, cluster_span);
-  const int span_bytes = cluster_span * size_of(x);
+  const int span_bytes = cluster_span * size;
 
   // A cluster lies within one GPC, so clusters of more than two leave some SMs of each GPC unused.
   const auto usable_sms = [&](int blocks) { return blocks > 2 ? sms * 7 / 8 : sms; };
@@ -141,8 +163,8 @@ Teams plan_clusters(const Batch& batch, DType x, const Wants& wants, int sms) {
           .shared = {.table_bytes = round_up(greater(spans, wants.table_entries) * 8, 64), .cache_bytes = cache_bytes}};
 }
 
-Teams plan_teams(Shape shape, const Batch& batch, DType x, const Wants& wants, int sms) {
-  if (shape.reach == Reach::cluster) return plan_clusters(batch, x, wants, sms);
+Teams plan_teams(Shape shape, const Batch& batch, int size, const Wants& wants, int sms) {
+  if (shape.reach == Reach::cluster) return plan_clusters(batch, size, wants, sms);
   const int spans = ceil_div(batch.length, shape.span());
   if (shape.reach == Reach::block)
     return {.count = batch.rows, .threads = 32 * spans, .shared = {.table_bytes = shape.max_threads() / 32 * 8}};
@@ -152,32 +174,37 @@ Teams plan_teams(Shape shape, const Batch& batch, DType x, const Wants& wants, i
 
 // What each operator adds to its plan.
 
-void complete(NormParams&, Shape, Teams&) {}
+void complete(NormParams&, const NormConfig&, Teams&) {}
 
-void complete(ActivationParams& params, Shape shape, Teams&) {
-  params.spans = core::Divisor(ceil_div(params.batch.length, shape.span()));
+void complete(ActivationParams& params, const auto& config, Teams&) {
+  params.spans = core::Divisor(ceil_div(params.batch.length, config.shape.span()));
 }
 
-void complete(SoftmaxParams& params, Shape shape, Teams& teams) {
-  if (shape.reach != Reach::cluster) return;
+void complete(SoftmaxParams& params, const auto& config, Teams& teams) {
+  if (config.shape.reach != Reach::cluster) return;
   constexpr int bytes_ahead = 4608 * kib;  // twice as much is evicted before its use
-  const int size = size_of(params.x.dtype);
+  const int size = cached_size(config);
   const int row_bytes = params.batch.length * size;
   const int slots = ceil_div(ceil_div(params.batch.length, cluster_span), teams.blocks);
   if (teams.shared.cache_bytes == slots * cluster_span * size) {
     params.rows_ahead = bytes_ahead / row_bytes;
-  } else if (shape.run == 1) {
+  } else if (config.shape.run == 1) {
     teams.threads = lesser(teams.threads, 512);
     teams.shared.buffer_bytes = teams.threads / 32 * cluster_span * size;
   }
+  if (const int grad_size = size - size_of(config.x); grad_size > 0) {
+    const int cached = teams.shared.cache_bytes / (cluster_span * size) * cluster_span;
+    teams.shared.cache_bytes = cached * size_of(config.x);
+    teams.shared.grad_cache_bytes = cached * grad_size;
+  }
 }
 
-void complete(TopKParams& params, Shape shape, Teams& teams) {
-  if (shape.reach == Reach::cluster) teams.shared.list_bytes = greater(params.k, shortlist_length) * 8;
+void complete(TopKParams& params, const TopKConfig& config, Teams& teams) {
+  if (config.shape.reach == Reach::cluster) teams.shared.list_bytes = greater(params.k, shortlist_length) * 8;
 }
 
 /// Short rows cost less to search than the histogram does.
-void complete(SampleParams& params, Shape, Teams& teams) {
+void complete(SampleParams& params, const SampleConfig&, Teams& teams) {
   teams.shared.list_bytes = shortlist_length * 8;
   const bool may_cut = params.top_p.tensor.present || params.top_p.number < 1;
   if (may_cut && params.batch.length > 2 * mass_bins) teams.shared.histogram_bytes = mass_bins * 8;
@@ -190,8 +217,8 @@ void gpu::plan(Params params, Plan& plan) {
   const auto config = config_for(params);
   plan.list(config);
   if (params.batch.empty()) return;
-  Teams teams = plan_teams(config.shape, params.batch, config.x, wants_of(config), plan.traits().sms);
-  complete(params, config.shape, teams);
+  Teams teams = plan_teams(config.shape, params.batch, cached_size(config), wants_of(config), plan.traits().sms);
+  complete(params, config, teams);
   params.batch.shared = teams.shared;
 
   // A team comes back for more only in a grid that `max_sms` has cut short.
@@ -216,6 +243,16 @@ void list_representatives(Plan& plan) {
   plan.list(TopKConfig{cluster_shape(8), f16});
   plan.list(SampleConfig{cluster_shape(4), f32});
   plan.list(SampleConfig{cluster_shape(8), bf16});
+
+  // The flags are has_weight, has_gate, has_residual, sums_weight and in_pieces.
+  const Shape warps = shape_of(Reach::block, 32, 16, 8);
+  plan.list(
+      NormBackwardConfig{lanes_shape(128, 8, 8), bf16, bf16, bf16, bf16, bf16, f32, true, true, false, true, false});
+  plan.list(NormBackwardConfig{warps, bf16, bf16, bf16, f32, f32, bf16, true, false, true, true, true});
+  plan.list(JoinConfig());
+  plan.list(ActivationBackwardConfig{lanes_shape(1024, 8, 4), bf16, bf16, bf16, ActivationKind::swiglu, true});
+  plan.list(SoftmaxBackwardConfig{lanes, f16, f16, f16, SoftmaxForm::plain});
+  plan.list(SoftmaxBackwardConfig{cluster_shape(8), bf16, f32, bf16, SoftmaxForm::picked_log});
 }
 
 template void gpu::plan(NormParams, Plan&);
@@ -223,5 +260,7 @@ template void gpu::plan(ActivationParams, Plan&);
 template void gpu::plan(SoftmaxParams, Plan&);
 template void gpu::plan(TopKParams, Plan&);
 template void gpu::plan(SampleParams, Plan&);
+template void gpu::plan(ActivationBackwardParams, Plan&);
+template void gpu::plan(SoftmaxBackwardParams, Plan&);
 
 }  // namespace samebits::ops::rows

@@ -24,6 +24,7 @@ class RowReader {
   /// Copies a cluster's spans to shared memory, as far as they fit. A warp reads only those that it has copied.
   SB_INLINE void cache(const Team<S>& team) {
     if constexpr (S.reach == Reach::cluster) {
+      claim_cache(team.shared().cache(), team.shared().cache_bytes);
       start_copies(team);
       ptx::cp_async_wait_all();
       __syncwarp();
@@ -32,7 +33,18 @@ class RowReader {
 
   /// Replaces `cache` before a pass that takes each span from `on_arrival`.
   SB_INLINE void start_caching(const Team<S>& team) {
-    if constexpr (S.reach == Reach::cluster) S.run > 1 ? start_copies(team) : claim_cache(team);
+    if constexpr (S.reach == Reach::cluster) {
+      claim_cache(team.shared().cache(), team.shared().cache_bytes);
+      if constexpr (S.run > 1) start_copies(team);
+    }
+  }
+
+  /// Caches an aligned gradient. Call it before the row's own `start_caching`, whose first pass then waits for both.
+  SB_INLINE void start_caching_gradient(const Team<S>& team) {
+    if constexpr (S.reach == Reach::cluster && S.run > 1) {
+      claim_cache(team.shared().grad_cache(), team.shared().grad_cache_bytes);
+      start_copies(team);
+    }
   }
 
   /// Reads a span in the first pass, without waiting for the rest of the row.
@@ -106,14 +118,13 @@ class RowReader {
     return fragment;
   }
 
-  SB_INLINE void claim_cache(const Team<S>& team) {
-    cache_ = team.shared().cache();
-    cached_ = team.shared().cache_bytes / span_bytes;
+  SB_INLINE void claim_cache(int offset, int bytes) {
+    cache_ = offset;
+    cached_ = bytes / span_bytes;
   }
 
   /// One group of copies for each of the warp's spans.
   SB_INLINE void start_copies(const Team<S>& team) {
-    claim_cache(team);
     __syncwarp();
     team.for_each_span([&](const Span& span) {
       if (span.slot < cached_) copy(span);

@@ -76,8 +76,7 @@ __global__ void __launch_bounds__(C.shape.max_threads(), C.is_light() ? 2 : 0)
     if constexpr (C.form == SoftmaxForm::picked_log) {
       if (!team.leads()) return;
       const float picked = index >= 0 && index < team.length() ? x[static_cast<int>(index)] : not_a_number();
-      using Single = Fragment<Shape{.lanes = 1, .held = 1, .run = 1}, C.out>;
-      Single::of([&](int) { return softmax.log_probability(picked, norm); }).store(params.out.at(row), 0, 1);
+      store_element<C.out>(params.out.at(row), 0, softmax.log_probability(picked, norm));
     } else {
       void* out = params.out.at(row);
       team.for_each_span_backward([&](const Span& span) {
@@ -122,19 +121,24 @@ SB_INLINE auto activated(const ActivationParams& params, const void* row, int fi
   });
 }
 
-/// No reduction crosses a row, so the spans of all rows form one list for a grid-stride loop.
-template <ActivationConfig C>
-__global__ void __launch_bounds__(C.shape.max_threads()) activation(const __grid_constant__ ActivationParams params) {
-  constexpr Shape S = C.shape;
+/// No reduction crosses a row, so the spans of all rows form one list for a grid-stride loop. `work(row, first, left)`
+/// takes a lane's part of one.
+template <Shape S, class Work>
+SB_INLINE void for_all_spans(const ActivationParams& params, const Work& work) {
   constexpr u32 in_block = S.max_threads() / S.lanes;
   ptx::pdl_wait_and_launch_dependents();
   const u32 items = params.batch.rows * params.spans.value();
   for (u32 item = blockIdx.x * in_block + threadIdx.x / S.lanes; item < items; item += gridDim.x * in_block) {
-    const Row row = params.batch[params.spans.quotient(static_cast<int>(item))];
     const int first = params.spans.remainder(static_cast<int>(item)) * S.span() + Team<S>::lane() * S.run;
-    const int left = params.batch.length - first;
-    activated<C>(params, params.x.at(row), first, left).store(params.out.at(row), first, left);
+    work(params.batch[params.spans.quotient(static_cast<int>(item))], first, params.batch.length - first);
   }
+}
+
+template <ActivationConfig C>
+__global__ void __launch_bounds__(C.shape.max_threads()) activation(const __grid_constant__ ActivationParams params) {
+  for_all_spans<C.shape>(params, [&](const Row& row, int first, int left) {
+    activated<C>(params, params.x.at(row), first, left).store(params.out.at(row), first, left);
+  });
 }
 
 }  // namespace samebits::ops::rows

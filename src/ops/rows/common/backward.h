@@ -1,0 +1,76 @@
+// The configurations and parameters of the backward kernels.
+#pragma once
+
+#include "ops/rows/common/chains.h"
+#include "ops/rows/common/config.h"
+
+namespace samebits::ops::rows {
+
+inline constexpr int norm_threads = 512;  // at most
+
+/// How the backward pass of a norm shares out its rows. The chains follow from it, so it heeds neither types nor
+/// strides.
+struct NormTeams {
+  int per_lane = 16;  // elements; a gate leaves registers for half as many
+  int threads = 1;    // in a team: a power of 2 up to a warp, or else whole warps
+  int in_block = 1;
+
+  constexpr NormTeams() = default;
+  constexpr NormTeams(int length, bool has_gate) : per_lane(has_gate ? 8 : 16) {
+    while (piece() < length && threads < norm_threads) threads += lesser(threads, 32);
+    while (2 * in_block * threads <= part_threads) in_block *= 2;
+  }
+
+  /// A team holds this much of a row. A longer row's sums are those of such *pieces*, added one after the other.
+  [[nodiscard]] constexpr int piece() const { return per_lane * threads; }
+};
+
+struct NormBackwardConfig {
+  Shape shape;
+  DType x, grad, out, weight, gate, grad_residual;
+  bool has_weight, has_gate, has_residual, sums_weight, in_pieces;
+
+  SB_KERNEL(rows::rms_norm_backward, "ops/rows/gpu/norm_backward.cuh", shape, x, grad, out, weight, gate, grad_residual,
+            has_weight, has_gate, has_residual, sums_weight, in_pieces);
+};
+
+struct NormBackwardParams {
+  Batch batch;
+  Tensor x, grad, out, weight, gate, grad_residual, grad_weight, grad_gate;
+  float eps = 0;
+  float weight_offset = 0;
+  NormTeams teams;
+
+  // The planner sets the rest.
+  int parts = 0;
+  u32 rows_ahead = 0;  // how far ahead of its own row a team prefetches to L2
+  float* part_sums = nullptr;
+};
+
+struct ActivationBackwardConfig {
+  Shape shape;  // of `grad`
+  DType x, grad, out;
+  ActivationKind kind;
+  bool interleaved;
+
+  SB_KERNEL(rows::activation_backward, "ops/rows/gpu/backward.cuh", shape, x, grad, out, kind, interleaved);
+};
+
+/// The batch's length is that of `grad`.
+struct ActivationBackwardParams : ActivationParams {
+  Tensor grad;
+};
+
+struct SoftmaxBackwardConfig {
+  Shape shape;
+  DType x, grad, out;
+  SoftmaxForm form;
+
+  SB_KERNEL(rows::softmax_backward, "ops/rows/gpu/backward.cuh", shape, x, grad, out, form);
+};
+
+struct SoftmaxBackwardParams : SoftmaxParams {
+  Tensor grad;
+};
+
+}  // namespace samebits::ops::rows

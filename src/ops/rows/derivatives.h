@@ -1,0 +1,160 @@
+// The arithmetic of the backward passes, for both back ends. Sums across a row are those of spec.h, and
+// common/chains.h orders a weight's sum over rows.
+#pragma once
+
+#include "ops/rows/spec.h"
+
+namespace samebits::ops::rows {
+
+namespace derivative_steps {
+
+using namespace activation_steps;
+
+/// SiLU and the GELUs are x · F(x), where F(x) + F(−x) = 1. So their derivatives at x and −x add up to 1, and the one
+/// at −|x| is small.
+SB_EITHER_SIDE float mirrored(float x, float at_negative) { return x < 0 ? at_negative : 1 - at_negative; }
+
+/// The derivative of x · sigmoid(z), given y = −|z| · log2(e) and rate = x · dz/dx at |x|.
+SB_EITHER_SIDE float of_times_sigmoid(float x, float y, float rate) {
+  const float e = two_to_the(y);
+  const float reciprocal = reciprocal_of_one_plus(e);
+  return mirrored(x, e * reciprocal * fused(-rate, reciprocal, 1));
+}
+
+/// The derivative of the sigmoid at z, given y = −|z| · log2(e).
+SB_EITHER_SIDE float of_sigmoid(float y) {
+  const float e = two_to_the(at_least(y, -127));
+  const float reciprocal = reciprocal_of_one_plus(e);
+  return e * reciprocal * reciprocal;
+}
+
+SB_EITHER_SIDE float of_silu(float x, float slope) {
+  const float y = at_least(magnitude(x) * (slope * -1.442695F), -127);
+  return of_times_sigmoid(x, y, y * -0.6931472F);
+}
+
+SB_EITHER_SIDE float of_gelu_tanh(float x) {
+  const float t = at_most(magnitude(x), 10.03F);
+  return of_times_sigmoid(x, t * fused(t * t, -0.10294324F, -2.3022082F), t * fused(t * t, 0.21406445F, 1.5957692F));
+}
+
+/// At −t it is Φ(−t) − t · φ(t). The density φ comes out as 0 at the bound.
+SB_EITHER_SIDE float of_gelu(float x) {
+  const float t = at_most(magnitude(x), 13.2F);
+  const float density = two_to_the(fused(t * t, -0.7213475F, -1.3257481F));
+  const float y = polynomial(at_most(magnitude(x), 10.293F), -1.0F, -1.1511078F, -0.45918232F, -0.05257991F,
+                             0.0071889437F, -0.00023525002F, -0.00014484258F, 3.057877e-05F, -2.0938876e-06F);
+  return mirrored(x, fused(-t, density, two_to_the(y)));
+}
+
+}  // namespace derivative_steps
+
+/// The gradient of `x` under `activate`, given that of its result.
+template <ActivationKind Kind>
+SB_EITHER_SIDE float activation_gradient(const Activation& activation, float grad, float x) {
+  using namespace derivative_steps;
+  using enum ActivationKind;
+  if constexpr (Kind == relu) {
+    return x <= 0 ? 0 : grad;
+  } else if constexpr (Kind == ActivationKind::gelu || Kind == geglu) {
+    return grad * of_gelu(x);
+  } else if constexpr (Kind == ActivationKind::gelu_tanh || Kind == geglu_tanh) {
+    return grad * of_gelu_tanh(x);
+  } else if constexpr (Kind == ActivationKind::silu || Kind == swiglu) {
+    return grad * of_silu(x, activation.slope);
+  } else if constexpr (Kind == ActivationKind::sigmoid) {
+    return grad * (activation.slope * of_sigmoid(magnitude(x) * (activation.slope * -1.442695F)));
+  } else if constexpr (Kind == ActivationKind::softcap) {
+    return grad * (4 * of_sigmoid(magnitude(x) * (-2.88539F / activation.limit)));
+  } else {
+    return grad;
+  }
+}
+
+struct GatedGradients {
+  float gate;
+  float up;
+};
+
+/// A value beyond the limit has no gradient. One at the limit has, as in PyTorch.
+template <ActivationKind Kind>
+SB_EITHER_SIDE GatedGradients activation_gradient(const Activation& activation, float grad, float gate, float up) {
+  using namespace activation_steps;
+  const float limit = activation.limit > 0 ? activation.limit : infinity();
+  const float held_gate = at_most(gate, limit);
+  const float factor = at_least(at_most(up, limit), -limit) + activation.up_offset;
+  const float of_gate = activation_gradient<Kind>(activation, grad * factor, held_gate);
+  const float of_up = grad * activate<Kind>(activation, held_gate);
+  return {gate > limit ? 0 : of_gate, magnitude(up) > limit ? 0 : of_up};
+}
+
+/// What the backward pass of a norm sums across a row. A *weighted* gradient is that of the normalized value: the
+/// result's gradient, times the SiLU of the gate, times the weight.
+struct alignas(8) NormSums {
+  float squares = 0;
+  float products = 0;  // of x and its weighted gradient
+};
+
+/// One row's gradient under `rms_norm`.
+class NormGradient {
+ public:
+  /// Adding 0 makes it immaterial whether a row was padded with zeros.
+  SB_EITHER_SIDE NormGradient(const NormSums& sums, int length, float eps)
+      : scale_(inverse_rms(sums.squares, length, eps)),
+        projection_((sums.products + 0.0F) * scale_ * (1 / static_cast<float>(length))) {}
+
+  [[nodiscard]] SB_EITHER_SIDE float normalized(float x) const { return x * scale_; }
+
+  [[nodiscard]] SB_EITHER_SIDE float of_x(float x, float weighted) const {
+    return elementary::fused(-normalized(x), projection_, weighted) * scale_;
+  }
+
+  [[nodiscard]] SB_EITHER_SIDE float of_gate(float x, float grad, float weight, float gate) const {
+    return grad * derivative_steps::of_silu(gate, 1) * (normalized(x) * weight);
+  }
+
+  /// Continues a chain of the weight's gradient. `grad` has been through the gate.
+  [[nodiscard]] SB_EITHER_SIDE float add_to_weight(float sum, float x, float grad) const {
+    return elementary::fused(grad, normalized(x), sum);
+  }
+
+ private:
+  float scale_;
+  float projection_;  // the mean of the weighted gradient times the normalized value
+};
+
+/// A product that is 0 with the gradient, whatever the other factor is.
+SB_EITHER_SIDE float unless_zero(float grad, float factor) { return grad == 0 ? 0 : grad * factor; }
+
+/// One row's gradient under a softmax or its logarithm. A row whose gradient is 0 gives 0, even if its softmax is NaN.
+class SoftmaxGradient {
+ public:
+  /// `total` is the row's sum of `grad` under the logarithm, and otherwise that of `unless_zero(grad, weight)`.
+  SB_EITHER_SIDE SoftmaxGradient(const Softmax& softmax, float sum_of_weights, float total)
+      : softmax_(softmax),
+        scale_(softmax.inverse_temperature() / sum_of_weights),
+        total_(total),
+        mean_(total == 0 ? 0 : total / sum_of_weights) {}
+
+  [[nodiscard]] SB_EITHER_SIDE float plain(float x, float grad) const {
+    return unless_zero(grad - mean_, softmax_.weight(x) * scale_);
+  }
+
+  [[nodiscard]] SB_EITHER_SIDE float log(float x, float grad) const {
+    const float own = unless_zero(grad, softmax_.inverse_temperature());
+    return total_ == 0 ? own : elementary::fused(softmax_.weight(x), -total_ * scale_, own);
+  }
+
+ private:
+  Softmax softmax_;
+  float scale_;
+  float total_;
+  float mean_;  // of the gradient, under the distribution
+};
+
+/// The `total` of a row from which one entry was picked. An index outside the row gives NaN, as it did before.
+SB_EITHER_SIDE float picked_total(float grad, i64 index, int length) {
+  return grad == 0 || (index >= 0 && index < length) ? grad : not_a_number();
+}
+
+}  // namespace samebits::ops::rows

@@ -1,0 +1,56 @@
+// The launches of `rms_norm_backward`: one for the rows, and one that joins the weight's gradient.
+#include "ops/rows/problem.h"
+
+namespace samebits::ops::rows {
+namespace {
+
+NormBackwardConfig config_for(const NormBackwardParams& p) {
+  const int run = gpu::run_for(p.batch, {&p.x, &p.grad, &p.out, &p.gate, &p.grad_residual});
+  const Shape shape = {p.teams.threads > 32 ? Reach::block : Reach::lanes, static_cast<u8>(lesser(p.teams.threads, 32)),
+                       static_cast<u8>(p.teams.per_lane / run), static_cast<u8>(run)};
+  return {.shape = shape,
+          .x = p.x.dtype,
+          .grad = p.grad.dtype,
+          .out = p.out.dtype,
+          .weight = p.weight.dtype,
+          .gate = p.gate.dtype,
+          .grad_residual = p.grad_residual.dtype,
+          .has_weight = p.weight.present,
+          .has_gate = p.gate.present,
+          .has_residual = p.grad_residual.present,
+          .sums_weight = p.grad_weight.present,
+          .in_pieces = p.batch.length > p.teams.piece()};
+}
+
+}  // namespace
+
+void gpu::plan_join(const JoinParams& params, Plan& plan) {
+  plan.list(JoinConfig());
+  if (params.length == 0) return;
+  const int blocks = params.count * ceil_div(params.length, JoinConfig::columns);
+  plan.launch(JoinConfig(), {.blocks = blocks, .threads = 32 * JoinConfig::warps}, params);
+}
+
+void gpu::plan(NormBackwardParams params, Plan& plan) {
+  const Batch& batch = params.batch;
+  const NormTeams& teams = params.teams;
+  const NormBackwardConfig config = config_for(params);
+  plan.list(config);
+
+  // Without a weight's gradient there are no chains, and every row gets a team of its own.
+  runtime::LaunchShape shape = {.threads = teams.in_block * teams.threads};
+  params.parts = static_cast<int>(ceil_div<i64>(batch.rows, teams.in_block));
+  if (config.sums_weight) {
+    params.parts = parts_for(batch.rows, teams.in_block);
+    params.part_sums = plan.take<float>(i64{params.parts} * batch.length);
+    params.rows_ahead = params.parts * teams.in_block;
+    if (!config.in_pieces) shape.shared_bytes = teams.in_block * teams.piece() * 4;
+  }
+  shape.blocks = plan.blocks(params.parts);
+  if (!batch.empty()) plan.launch(config, shape, params);
+  if (!config.sums_weight) return;
+  const WeightGradient weight = {params.part_sums, params.grad_weight.data, params.grad_weight.dtype};
+  plan_join({.weights = {weight}, .parts = params.parts, .length = batch.length}, plan);
+}
+
+}  // namespace samebits::ops::rows
