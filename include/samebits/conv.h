@@ -32,6 +32,27 @@ inline void causal_conv1d(const TensorView& x, const TensorView& weight, const M
   causal_conv1d_call(x, weight, state, out, options).run(execution);
 }
 
+/// Receives the gradient of each input, in its shape and with any strides. That of `x` has its type, and the others are
+/// BF16, FP16 or FP32.
+struct CausalConv1dGradients {
+  MutableTensorView x;
+  MutableTensorView weight;
+  std::optional<MutableTensorView> bias = std::nullopt;  ///< given just if the options have `bias`
+};
+
+/// The backward pass. `grad` is the gradient of `out`, in its shape and type.
+///
+/// `state` holds what preceded `x`. It is a constant, and is only read: `update_state` has no effect, and snapshots are
+/// refused. Padding gets 0. On a GPU the call needs a workspace. The CPU returns the H100's bits.
+Call causal_conv1d_backward_call(const TensorView& grad, const TensorView& x, const TensorView& weight,
+                                 const TensorView& state, const CausalConv1dGradients& gradients,
+                                 const CausalConv1dOptions& options = {});
+inline void causal_conv1d_backward(const TensorView& grad, const TensorView& x, const TensorView& weight,
+                                   const TensorView& state, const CausalConv1dGradients& gradients,
+                                   const CausalConv1dOptions& options = {}, const Execution& execution = {}) {
+  causal_conv1d_backward_call(grad, x, weight, state, gradients, options).run(execution);
+}
+
 /// Every kernel that this call may run at any batch size and length. No pointer is read; null counts as aligned.
 inline std::vector<Kernel> causal_conv1d_kernels(const TensorView& x, const TensorView& weight,
                                                  const MutableTensorView& state, const MutableTensorView& out,

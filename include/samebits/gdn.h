@@ -57,6 +57,32 @@ inline void gdn_prefill(const TensorView& q, const TensorView& k, const TensorVi
   gdn_prefill_call(q, k, v, g, beta, state, out, options).run(execution);
 }
 
+/// Receives the gradient of each input, in its shape. Those of `q`, `k` and `v` have their input's type, and dense rows
+/// that start on multiples of 16 bytes. The others are BF16, FP16 or FP32, with any strides.
+struct GdnGradients {
+  MutableTensorView q;
+  MutableTensorView k;
+  MutableTensorView v;
+  MutableTensorView g;
+  MutableTensorView beta;
+  std::optional<MutableTensorView> a_log = std::nullopt;  ///< given just if the options have `a_log`
+  std::optional<MutableTensorView> dt_bias = std::nullopt;
+};
+
+/// The backward pass of `gdn_decode` and `gdn_prefill`. `grad` is the gradient of `out`, and follows its rules.
+///
+/// `state` holds what the sequences started from. It is a constant, and is only read: `update_state` has no effect, and
+/// snapshots are refused. Padding gets 0. On a GPU the call needs a workspace.
+Call gdn_backward_call(const TensorView& grad, const TensorView& q, const TensorView& k, const TensorView& v,
+                       const TensorView& g, const TensorView& beta, const TensorView& state,
+                       const GdnGradients& gradients, const GdnOptions& options = {});
+inline void gdn_backward(const TensorView& grad, const TensorView& q, const TensorView& k, const TensorView& v,
+                         const TensorView& g, const TensorView& beta, const TensorView& state,
+                         const GdnGradients& gradients, const GdnOptions& options = {},
+                         const Execution& execution = {}) {
+  gdn_backward_call(grad, q, k, v, g, beta, state, gradients, options).run(execution);
+}
+
 /// Bytes of workspace that `gdn_prefill` needs. They depend on shapes and alignment, and on no index array's values.
 /// `gdn_decode` needs none.
 inline std::size_t gdn_prefill_workspace_bytes(const TensorView& q, const TensorView& k, const TensorView& v,

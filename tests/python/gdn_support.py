@@ -115,3 +115,30 @@ def add_random_snapshots(random, arguments, tokens, count):
     slots = [random.choice([len(state) + i] * 3 + [-1]) for i in range(count * steps)]
     arguments["snapshot_slots"] = indices(slots, state.device).view(steps, count).T
     arguments["state"] = torch.cat([state, state.new_ones(count * steps, *state.shape[1:])])
+
+
+DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "x", "weight", "bias")
+
+
+def gradients(function, grad, arguments, dtype=None, **options):
+    """By name, through autograd. With a `dtype`, the inputs are converted to it first."""
+    arguments = arguments | options | {"update_state": False}
+    names = [name for name in DIFFERENTIABLE if arguments.get(name) is not None]
+    leaves = {name: arguments[name].detach().to(dtype).requires_grad_() for name in names}
+    out = function(**arguments | leaves)
+    out = out[0] if isinstance(out, tuple) else out
+    if not out.requires_grad:  # the reference, on nothing but padding
+        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    found = torch.autograd.grad(out, list(leaves.values()), grad.to(out.dtype), materialize_grads=True)
+    return dict(zip(names, found, strict=True))
+
+
+def exact_gradients(operator, grad, arguments):
+    return gradients(getattr(reference, operator.__name__), grad, arguments, torch.float64)
+
+
+def assert_accurate(actual, expected, limit):
+    """Each gradient's relative error. That of a weight is a sum that may cancel, and gets more room."""
+    errors = {name: (actual[name].double() - exact).norm() / (exact.norm() + 1e-30) for name, exact in expected.items()}
+    limits = {name: limit * (5 if name in ("a_log", "dt_bias") else 1) for name in errors}
+    assert all(errors[name] <= limits[name] for name in errors), {name: float(each) for name, each in errors.items()}

@@ -71,6 +71,7 @@ def test_exactly_the_written_tensors_are_declared():
             for argument in overload.op._schema.arguments:
                 written = argument.name.split("__")[0] in ("into", *WRITTEN) and "Tensor" in str(argument.type)
                 written &= "_cache__" not in argument.name  # an FP8 cache's scales are only read
+                written &= not (argument.name == "state" and operator.name.endswith("_backward"))
                 assert argument.is_write == written, (overload.op, argument.name)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from samebits._frameworks import Array, ArraySpec
 from samebits.ops.options import Tuning
+from samebits.ops.recurrent import differentiate
 from samebits.ops.registry import Results, results_of
 from samebits.ops.routing import routed
 
@@ -48,3 +49,39 @@ def causal_conv1d(
 @results_of(causal_conv1d, updates=("state", "snapshots"))
 def _results(x: Array, **_: Any) -> Results:
     return (ArraySpec(x.shape, x.dtype),)
+
+
+def causal_conv1d_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    state: Array,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    offsets: Array | None = None,
+    slots: Array | None = None,
+    has_state: Array | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> Any:
+    """The backward pass of `causal_conv1d`. Autograd calls it for a call with `update_state=False`.
+
+    `grad` is the gradient of the output, in its shape and type. `state` holds what preceded `x`: it is a constant, and
+    is only read. The other arguments are the forward call's, and `workspace` is as in `gemm`. A sequence's gradient has
+    the same bits in any batch, padding gets 0, and the CPU returns the H100's bits.
+
+    Returns:
+        The gradients of `x` and `weight`, and then that of `bias` if it is given. Each has its input's shape and type.
+    """
+    return routed("causal_conv1d_backward")(
+        grad, x, weight, state, bias, activation, offsets, slots, has_state, tuning, workspace
+    )
+
+
+@results_of(causal_conv1d_backward, names=("grad_x", "grad_weight", "grad_bias"))
+def _gradients(x: Array, weight: Array, bias: Array | None, **_: Any) -> Results:
+    return tuple(None if each is None else ArraySpec(each.shape, each.dtype) for each in (x, weight, bias))
+
+
+differentiate(causal_conv1d, causal_conv1d_backward, "x", "weight", "bias")

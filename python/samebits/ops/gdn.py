@@ -4,6 +4,7 @@ from typing import Any
 
 from samebits._frameworks import Array, ArraySpec
 from samebits.ops.options import Tuning
+from samebits.ops.recurrent import differentiate
 from samebits.ops.registry import Results, results_of
 from samebits.ops.routing import routed
 
@@ -99,3 +100,49 @@ def gdn_prefill(
 @results_of(gdn_decode, gdn_prefill, updates=("state", "snapshots"))
 def _results(v: Array, **_: Any) -> Results:
     return (ArraySpec(v.shape, v.dtype),)
+
+
+def gdn_backward(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    offsets: Array | None = None,
+    slots: Array | None = None,
+    has_state: Array | None = None,
+    l2norm: bool = True,
+    scale: float | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> Any:
+    """The backward pass of `gdn_decode` and `gdn_prefill`. Autograd calls it for a call with `update_state=False`.
+
+    `grad` is the gradient of the output, and follows the rules for `out`. `state` holds what the sequences started
+    from: it is a constant, and is only read. The other arguments are the forward call's, and `workspace` is as in
+    `gemm`. A sequence's gradients have the same bits in any batch, and padding gets 0.
+
+    Returns:
+        The gradients of `q`, `k`, `v`, `g` and `beta`, and then those of `a_log` and `dt_bias` if they are given. Each
+        has its input's shape and type.
+    """
+    return routed("gdn_backward")(
+        grad, q, k, v, g, beta, state, a_log, dt_bias, offsets, slots, has_state, l2norm, scale, tuning, workspace
+    )
+
+
+_INPUTS = "q", "k", "v", "g", "beta", "a_log", "dt_bias"
+
+
+@results_of(gdn_backward, names=tuple(f"grad_{name}" for name in _INPUTS))
+def _gradients(**arguments: Any) -> Results:
+    return tuple(None if x is None else ArraySpec(x.shape, x.dtype) for x in map(arguments.get, _INPUTS))
+
+
+differentiate(gdn_decode, gdn_backward, *_INPUTS)
+differentiate(gdn_prefill, gdn_backward, *_INPUTS)

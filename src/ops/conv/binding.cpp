@@ -1,4 +1,4 @@
-// The Python binding of `causal_conv1d`.
+// The Python binding of `causal_conv1d` and its backward pass.
 #include "binding/invocation.h"
 #include "samebits/conv.h"
 
@@ -22,7 +22,32 @@ nb::object run_causal_conv1d(handle x_array, handle weight_array, handle state_a
   return out.array;
 }
 
-const Export exports[] = {{"causal_conv1d", run_causal_conv1d}};
+nb::object run_backward(handle grad_array, handle x_array, handle weight_array, handle state_array, handle bias,
+                        handle activation, handle offsets, handle slots, handle has_state, handle tuning,
+                        handle workspace) {
+  Invocation call;
+  const TensorView x = call.input("x", x_array);
+  const TensorView weight = call.input("weight", weight_array);
+  const TensorView state = call.input("state", state_array);
+  const TensorView grad = call.input("grad", grad_array);
+  const CausalConv1dOptions options = {
+      .bias = call.optional_input("bias", bias),
+      .activation = to_activation(activation),
+      .sequences = call.sequences(offsets, slots, has_state, nb::none(), nb::none(), Py_False),
+  };
+  nb::list results;
+  const auto like = [&](const TensorView& input) {
+    const Output result = call.allocate({input.shape, input.dtype});
+    results.append(result.array);
+    return result.view;
+  };
+  CausalConv1dGradients gradients = {like(x), like(weight)};
+  if (options.bias) gradients.bias = like(*options.bias);
+  call.run(causal_conv1d_backward_call(grad, x, weight, state, gradients, options), tuning, workspace);
+  return nb::tuple(results);
+}
+
+const Export exports[] = {{"causal_conv1d", run_causal_conv1d}, {"causal_conv1d_backward", run_backward}};
 
 }  // namespace
 }  // namespace samebits::python

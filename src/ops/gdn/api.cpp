@@ -1,5 +1,6 @@
 // The public functions: check everything, then hand the problem to a back end.
 #include "ops/gdn/problem.h"
+#include "ops/recurrent/backward.h"
 #include "ops/recurrent/check.h"
 
 namespace samebits {
@@ -8,6 +9,18 @@ namespace {
 
 constexpr Backends<Problem> decode = {"gdn_decode", run_cpu, {&gpu::decode, &gpu::decode}};
 constexpr Backends<Problem> prefill = {"gdn_prefill", run_cpu, {&sm90::prefill, nullptr}};
+constexpr Backends<Backward> backward = {"gdn_backward", run_cpu, {&sm90::backward::backend, nullptr}};
+
+void list_inputs(check::Footprint& memory, const Arguments& a) {
+  memory.reads({"q", a.q});
+  memory.reads({"k", a.k});
+  memory.reads({"v", a.v});
+  memory.reads({"g", a.g});
+  memory.reads({"beta", a.beta});
+  memory.reads("a_log", a.options.a_log);
+  memory.reads("dt_bias", a.options.dt_bias);
+  recurrent::list_memory(memory, a.state, a.options.sequences);
+}
 
 class DeltaRule final : public Operation {
  public:
@@ -15,14 +28,7 @@ class DeltaRule final : public Operation {
       : Operation(q.device), a_{q, rest...}, problem_(describe(a_, form)) {}
 
   void list_memory(check::Footprint& memory) const override {
-    memory.reads({"q", a_.q});
-    memory.reads({"k", a_.k});
-    memory.reads({"v", a_.v});
-    memory.reads({"g", a_.g});
-    memory.reads({"beta", a_.beta});
-    memory.reads("a_log", a_.options.a_log);
-    memory.reads("dt_bias", a_.options.dt_bias);
-    recurrent::list_memory(memory, a_.state, a_.options.sequences);
+    list_inputs(memory, a_);
     memory.writes({"out", a_.out});
   }
 
@@ -33,11 +39,43 @@ class DeltaRule final : public Operation {
   Problem problem_;
 };
 
+class DeltaRuleBackward final : public Operation {
+ public:
+  DeltaRuleBackward(const Arguments& a, const GdnGradients& gradients)
+      : Operation(a.q.device), a_(a), gradients_(gradients), problem_(describe(a, gradients)) {}
+
+  void list_memory(check::Footprint& memory) const override {
+    memory.reads({"grad", a_.out});
+    list_inputs(memory, a_);
+    memory.writes({"gradients.q", gradients_.q});
+    memory.writes({"gradients.k", gradients_.k});
+    memory.writes({"gradients.v", gradients_.v});
+    memory.writes({"gradients.g", gradients_.g});
+    memory.writes({"gradients.beta", gradients_.beta});
+    if (gradients_.a_log) memory.writes({"gradients.a_log", *gradients_.a_log});
+    if (gradients_.dt_bias) memory.writes({"gradients.dt_bias", *gradients_.dt_bias});
+  }
+
+  void plan(Plan& plan) const override {
+    Backward problem = problem_;
+    problem.d_gates = plan.take<Gates>(i64{problem.operands.sequences.rows()} * problem.operands.heads());
+    problem.totals.partials = plan.take<float>(problem.totals.tiles * problem.totals.columns());
+    backward.plan(problem, plan);
+    if (problem.totals.vectors > 0) recurrent::add_partials(problem.totals, plan);
+  }
+
+ private:
+  Arguments a_;
+  GdnGradients gradients_;
+  Backward problem_;
+};
+
 }  // namespace
 
 void list_representatives(Plan& plan) {
   decode.list_representatives(plan);
   prefill.list_representatives(plan);
+  backward.list_representatives(plan);
 }
 
 }  // namespace ops::gdn
@@ -52,6 +90,15 @@ Call gdn_prefill_call(const TensorView& q, const TensorView& k, const TensorView
                       const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
                       const GdnOptions& options) {
   return ops::make_call<ops::gdn::DeltaRule>(ops::gdn::Form::prefill, q, k, v, g, beta, state, out, options);
+}
+
+Call gdn_backward_call(const TensorView& grad, const TensorView& q, const TensorView& k, const TensorView& v,
+                       const TensorView& g, const TensorView& beta, const TensorView& state,
+                       const GdnGradients& gradients, const GdnOptions& options) {
+  using ops::recurrent::as_mutable;
+  ops::gdn::Arguments arguments = {q, k, v, g, beta, as_mutable(state), as_mutable(grad), options};
+  arguments.options.sequences = ops::recurrent::read_only(options.sequences);
+  return ops::make_call<ops::gdn::DeltaRuleBackward>(arguments, gradients);
 }
 
 }  // namespace samebits

@@ -1,7 +1,8 @@
-// The rules for the arguments of `gdn_decode` and `gdn_prefill`.
+// The rules for the arguments of `gdn_decode`, `gdn_prefill` and `gdn_backward`.
 #include <cmath>
 
 #include "ops/gdn/problem.h"
+#include "ops/recurrent/backward.h"
 #include "ops/recurrent/check.h"
 
 namespace samebits::ops::gdn {
@@ -18,14 +19,14 @@ void check_heads(const check::Named& view, const char* layout, const SequenceOpt
   check::dense_rows(view);
 }
 
-void check_tokens(const Arguments& a) {
+void check_tokens(const Arguments& a, const check::Named& out) {
   const Device device = a.q.device;
   check::tensor({"q", a.q}, {DType::bf16, DType::f16}, device);
   check::tensor({"k", a.k}, {a.q.dtype}, device);
   check::tensor({"v", a.v}, {a.q.dtype}, device);
   check::tensor({"g", a.g}, check::floats, device);
   check::tensor({"beta", a.beta}, check::floats, device);
-  check::tensor({"out", a.out}, {a.q.dtype}, device);
+  check::tensor(out, {a.q.dtype}, device);
 
   check_heads({"q", a.q}, "T, H, K", a.options.sequences);
   check::shape({"k", a.k}, a.q.shape);
@@ -43,8 +44,8 @@ void check_tokens(const Arguments& a) {
   }
   check::shape({"g", a.g}, expected);
   check::shape({"beta", a.beta}, expected);
-  check::shape({"out", a.out}, with_rows);
-  check::dense_rows({"out", a.out});
+  check::shape(out, with_rows);
+  check::dense_rows(out);
 }
 
 void check_state_rows(const Arguments& a, const recurrent::Sequences& sequences) {
@@ -77,7 +78,7 @@ void check_options(const GdnOptions& options, Form form) {
 Problem describe(const Arguments& a, Form form) {
   const GdnOptions& options = a.options;
   const Device device = a.q.device;
-  check_tokens(a);
+  check_tokens(a, {form == Form::backward ? "grad" : "out", a.out});
   check_options(options, form);
   check::tensor({"state", a.state}, {DType::bf16, DType::f32}, device);
   const i64 heads = a.v.shape[-2];
@@ -107,6 +108,38 @@ Problem describe(const Arguments& a, Form form) {
          " sequences; its heads times its chunks of 64 tokens must be under 2^27");
   }
   return {operands, form, options.tuning};
+}
+
+Backward describe(const Arguments& a, const GdnGradients& gradients) {
+  const Operands operands = describe(a, Form::backward).operands;
+  const auto like = [&](const char* name, const MutableTensorView& view, const TensorView& input, check::DTypes types) {
+    check::tensor({name, view}, types, input.device);
+    check::shape({name, view}, input.shape);
+    return recurrent::token_view(view, a.options.sequences);
+  };
+  const auto rows_like = [&](const char* name, const MutableTensorView& view, const TensorView& input) {
+    const View4 rows = like(name, view, input, {input.dtype});
+    check::dense_rows({name, view});
+    if (view.elements() > 0 && !recurrent::aligned(rows, 3, piece_bytes)) {
+      fail(value, name, " is at ", view.data, " with strides ", view.strides,
+           "; each of its rows must start on a multiple of 16 bytes");
+    }
+    return rows;
+  };
+  return {
+      .operands = operands,
+      .dq = rows_like("gradients.q", gradients.q, a.q),
+      .dk = rows_like("gradients.k", gradients.k, a.k),
+      .dv = rows_like("gradients.v", gradients.v, a.v),
+      .dg = like("gradients.g", gradients.g, a.g, check::floats),
+      .dbeta = like("gradients.beta", gradients.beta, a.beta, check::floats),
+      .totals = {.tiles = ceil_div(operands.sequences.rows(), Backward::tile_rows),
+                 .vectors = a.options.a_log ? 2 : 0,
+                 .length = operands.heads(),
+                 .strands = 64,
+                 .to = {recurrent::destination("gradients.a_log", gradients.a_log, "a_log", a.options.a_log),
+                        recurrent::destination("gradients.dt_bias", gradients.dt_bias, "dt_bias", a.options.dt_bias)}},
+  };
 }
 
 }  // namespace samebits::ops::gdn

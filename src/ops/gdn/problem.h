@@ -1,12 +1,12 @@
 #pragma once
 
 #include "ops/backend.h"
-#include "ops/gdn/spec.h"
+#include "ops/gdn/common/backward.h"
 #include "samebits/gdn.h"
 
 namespace samebits::ops::gdn {
 
-enum class Form : u8 { decode, prefill };
+enum class Form : u8 { decode, prefill, backward };
 
 struct Arguments {
   TensorView q;
@@ -15,7 +15,7 @@ struct Arguments {
   TensorView g;
   TensorView beta;
   MutableTensorView state;
-  MutableTensorView out;
+  MutableTensorView out;  // or its gradient
   GdnOptions options;
 };
 
@@ -30,12 +30,15 @@ struct Problem {
 
 /// Checks devices, types, shapes and strides, and looks at no pointer.
 Problem describe(const Arguments& a, Form form);
+Backward describe(const Arguments& a, const GdnGradients& gradients);
 
 void run_cpu(const Problem& problem);
+void run_cpu(const Backward& problem);
 
 // clang-format off
 namespace gpu { extern const Backend<Problem> decode; }
 namespace sm90 { extern const Backend<Problem> prefill; }
+namespace sm90::backward { extern const Backend<Backward> backend; }
 // clang-format on
 
 }  // namespace samebits::ops::gdn

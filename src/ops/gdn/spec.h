@@ -75,4 +75,7 @@ SB_EITHER_SIDE Gates gates_of(float a, float b, float a_log, float dt_bias) {
 inline constexpr int chunk_tokens = 64;
 inline constexpr int chunk_steps = chunk_tokens / 16;
 
+/// In a chunk's running sum, a lower log decay counts as this. Either way the state is gone.
+inline constexpr float least_log_decay = -100;
+
 }  // namespace samebits::ops::gdn

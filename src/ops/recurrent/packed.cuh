@@ -78,6 +78,16 @@ struct Scalar {
     return vector ? load(vector.data, vector.dtype, index * vector.stride) : Scalar{};
   }
 
+  static SB_INLINE void store(void* data, DType type, i64 index, float value) {
+    if (type == DType::f32) {
+      static_cast<float*>(data)[index] = value;
+    } else {
+      const u32 pair =
+          type == DType::f16 ? ptx::pack_pair<DType::f16>(value, 0) : ptx::pack_pair<DType::bf16>(value, 0);
+      static_cast<u16*>(data)[index] = static_cast<u16>(pair);
+    }
+  }
+
   [[nodiscard]] SB_INLINE float value(DType type) const {
     return type == DType::f16 ? ptx::widen<DType::f16>(low) : float_of(high << 16 | (type == DType::f32 ? low : 0));
   }

@@ -12,16 +12,30 @@ struct TokenTile {
   int length;  // 0 for an unused number
 };
 
-/// The inverse of `Sequences::first_tile`. Each round narrows the spans 32 times.
+/// The last packed span whose `start(index)` is at most `place`. Each round narrows the spans 32 times.
+template <class Start>
+SB_INLINE int search_spans(const Sequences& sequences, int place, Start start) {
+  int index = 0;
+  for (int left = sequences.spans(); left > 1;) {
+    left = ceil_div(left, core::warp_threads);
+    const int probe = index + core::lane_index() * left;
+    const bool reached = probe < sequences.spans() && start(probe) <= place;
+    index += (31 - __clz(static_cast<int>(__ballot_sync(core::all_lanes, reached) | 1))) * left;
+  }
+  return index;
+}
+
+/// The span that holds a row.
+SB_INLINE int find_span(const Sequences& sequences, int row) {
+  if (!sequences.packed) return row / sequences.tokens;
+  return search_spans(sequences, row, [&](int index) { return sequences.boundary(index); });
+}
+
+/// The inverse of `Sequences::first_tile`.
 SB_INLINE TokenTile find_tile(const Sequences& sequences, int tile, int size) {
   int index = 0;
   if (sequences.packed) {
-    for (int left = sequences.spans(); left > 1;) {
-      left = ceil_div(left, core::warp_threads);
-      const int probe = index + core::lane_index() * left;
-      const bool reached = probe < sequences.spans() && sequences.first_tile(probe, size) <= tile;
-      index += (31 - __clz(static_cast<int>(__ballot_sync(core::all_lanes, reached) | 1))) * left;
-    }
+    index = search_spans(sequences, tile, [&](int probe) { return sequences.first_tile(probe, size); });
   } else {
     index = sequences.tokens <= size ? tile : tile / ceil_div(sequences.tokens, size);
   }

@@ -43,6 +43,12 @@ struct Sequences {
   /// Packed tokens have a span of padding before the first sequence, and one after the last.
   [[nodiscard]] constexpr int spans() const { return packed ? count + 2 : count; }
 
+  /// The tokens of all spans. A token's *row* is its place among them.
+  [[nodiscard]] constexpr int rows() const { return packed ? tokens : count * tokens; }
+  [[nodiscard]] constexpr int first_row(const Span& span) const {
+    return static_cast<int>(span.batch) * tokens + span.first;
+  }
+
   /// Where a packed span begins. `index` may be `spans()`.
   [[nodiscard]] constexpr int boundary(int index) const {
     if (index == 0 || index == spans()) return index == 0 ? 0 : tokens;

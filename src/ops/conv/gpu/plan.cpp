@@ -4,11 +4,16 @@
 namespace samebits::ops::conv {
 namespace {
 
+constexpr int channels = Config{.layout = Layout::adjacent_steps}.channels();
+
+/// Whether a thread can move its channels of a token at once.
+bool dense(const View4& view) {
+  return view.shape[2] % channels == 0 && view.stride[2] == 1 &&
+         recurrent::aligned(view, 2, channels * size_of(view.dtype));
+}
+
 Layout layout_of(const Params& p) {
-  constexpr int channels = Config{.layout = Layout::adjacent_steps}.channels();
-  const int run_bytes = channels * size_of(p.x.dtype);
-  const auto dense = [&](const View4& view) { return view.stride[2] == 1 && recurrent::aligned(view, 2, run_bytes); };
-  if (p.x.shape[2] % channels != 0 || !dense(p.x) || !dense(p.out)) return Layout::any;
+  if (!dense(p.x) || !dense(p.out)) return Layout::any;
   if (p.weight.stride[0] != p.weight.shape[1] || p.weight.stride[1] != 1 || !recurrent::aligned(p.weight, 0, 16)) {
     return Layout::any;
   }
@@ -48,11 +53,24 @@ void gpu::plan(Params params, Plan& plan) {
   plan.launch(config, {.blocks = plan.blocks(params.items), .threads = threads}, params);
 }
 
+void gpu::plan(Backward problem, Plan& plan) {
+  Params& p = problem.forward;
+  BackwardConfig config = {p.x.dtype, static_cast<u8>(p.weight.shape[1]), p.activation.kind == ActivationKind::silu,
+                           static_cast<u8>(dense(p.x) && dense(p.out) && dense(problem.dx) ? channels : 1)};
+  plan.list(config);
+  if (p.empty()) return;
+  p.slices = core::Divisor(ceil_div(problem.totals.length, threads * config.channels));
+  p.items = static_cast<u32>(problem.totals.tiles * p.slices.value());
+  plan.launch(config, {.blocks = plan.blocks(p.items), .threads = threads}, problem);
+}
+
 void list_representatives(Plan& plan) {
   using enum DType;
   plan.list(Config{bf16, bf16, 4, 3, true, Layout::adjacent_steps});
   plan.list(Config{f32, f16, 3, 3, false, Layout::adjacent_channels, true});
   plan.list(Config{f16, f32, 2, 1, false, Layout::any});
+  plan.list(BackwardConfig{bf16, 4, true, channels});
+  plan.list(recurrent::TotalsConfig{});
 }
 
 }  // namespace samebits::ops::conv

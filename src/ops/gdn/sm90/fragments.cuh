@@ -11,6 +11,42 @@ namespace samebits::ops::gdn::sm90 {
 SB_INLINE int row_of(int block, int i) { return block * core::warp_rows + core::lane_index() / 4 + i / 2 % 2 * 8; }
 SB_INLINE int column_of(int i) { return i / 4 * 8 + core::lane_index() % 4 * 2 + i % 2; }
 
+/// 64 × 64 elements of either 16-bit type: a panel of any tile here.
+inline constexpr core::TileShape square = {DType::bf16, chunk_tokens, 64};
+
+/// The lane's offset for moving a step of the warp's sums to or from a tile.
+SB_INLINE u32 part_of(int warp, int step) {
+  const int lane = core::lane_index();
+  return core::offset_in<square>(warp * core::warp_rows + lane % 16, step % 4 * 32 + lane / 16 * 16) +
+         step / 4 * square.bytes();
+}
+
+/// The same for a `square` that holds them transposed.
+SB_INLINE u32 transposed_part(int warp, int step) {
+  const int lane = core::lane_index();
+  return core::offset_in<square>(lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16) +
+         16 * step * square.row_bytes();
+}
+
+/// Clears the rows from `count` on, in adjacent tiles of tokens. Rows past a sequence's end belong to another, and a
+/// NaN there would survive a factor of 0. That many consecutive threads call it, and meet at a named barrier.
+template <int Threads>
+SB_INLINE void clear_tail(u32 tiles, int bytes, int count, int barrier) {
+#pragma unroll 1
+  for (int byte = 16 * static_cast<int>(threadIdx.x % Threads); byte < bytes; byte += 16 * Threads) {
+    if (byte / 128 % chunk_tokens >= count) ptx::fill_16_bytes(tiles + byte, 0);
+  }
+  ptx::fence_async_proxy();
+  ptx::named_barrier_sync(barrier, Threads);
+}
+
+/// Waits for all but the last `Pending` groups of products. They include these results.
+template <int Pending>
+SB_INLINE void wait(auto&... results) {
+  ptx::wgmma_wait<Pending>();
+  (ptx::fence_operands(results), ...);
+}
+
 /// One number for each token, in shared memory, in the order that lets a thread read its columns' four at a time.
 struct Factors {
   u32 address;
@@ -76,10 +112,10 @@ struct Fragments {
   }
 
   /// Adds to sums that may still be running. These fragments must be older than the last `start`.
-  template <int Count, class Operand>
+  template <bool Transposed = false, int Count, class Operand>
   SB_INLINE void finish(float (&sums)[Count], Operand b) const {
 #pragma unroll
-    for (int step = 0; step < Steps; ++step) ptx::wgmma<Type, Type>(sums, words[step], b(step), true);
+    for (int step = 0; step < Steps; ++step) ptx::wgmma<Type, Type, Transposed>(sums, words[step], b(step), true);
     ptx::wgmma_commit();
   }
 

@@ -60,13 +60,13 @@ SB_INLINE void invert(BlockSums& x, const BlockSums& n) {
   }
 }
 
-template <SolveConfig C>
+template <SolveConfig C, class Params = PrefillParams>
 struct Solve {
   static_assert(core::fits_shared_memory<C.shared().bytes>());
 
   using KeyTile = core::SharedTile<C.key_tile()>;
 
-  const PrefillParams& p;
+  const Params& p;
   u32 shared;  // the team's
   u32 own;     // the warp's factors
   recurrent::TokenTile chunk;
@@ -100,7 +100,7 @@ struct Solve {
     for (int i = 0; i < 2; ++i) {
       const Gates gates = raw[i].finish(p.operands);
       // A huge term would swallow those after it, and differences of −∞ are NaN.
-      logs[i] = first + i < chunk.length ? elementary::at_least(gates.log_decay, -100) * 1.442695F : 0;
+      logs[i] = first + i < chunk.length ? elementary::at_least(gates.log_decay, least_log_decay) * 1.442695F : 0;
       beta[i] = first + i < chunk.length ? gates.beta : 0;
     }
     float sum = logs[0] + logs[1];

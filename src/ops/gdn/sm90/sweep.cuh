@@ -118,24 +118,6 @@ struct Sweep {
     return [=](int step) { return tile.k_major(first + step); };
   }
 
-  /// The lane's address for moving a step of the warp's sums to or from a tile of v or the output, transposed.
-  static SB_INLINE u32 transposed_part(int warp, int step) {
-    const int lane = core::lane_index();
-    return core::offset_in<C.value_tile()>(lane / 16 * 8 + lane % 8, 32 * warp + lane / 8 % 2 * 16) +
-           16 * step * C.value_tile().row_bytes();
-  }
-
-  /// Rows past a sequence's end belong to another, and a NaN in their k or v would survive a factor of 0.
-  static SB_INLINE void clear_tail(Stage stage, int count) {
-    constexpr int bytes = C.key_tile().bytes() + C.value_tile().bytes();
-#pragma unroll 1
-    for (int byte = 16 * thread(); byte < bytes; byte += 16 * core::warpgroup_threads) {
-      if (byte / 128 % chunk_tokens >= count) ptx::fill_16_bytes(stage.keys().address + byte, 0);
-    }
-    ptx::fence_async_proxy();
-    ptx::named_barrier_sync(among_consumers, core::warpgroup_threads);
-  }
-
   /// Takes a state through one sequence.
   class Consumer {
    public:
@@ -180,15 +162,12 @@ struct Sweep {
 
     [[nodiscard]] SB_INLINE Stage stage() const { return {ring_.address()}; }
 
-    template <int Pending>
-    static SB_INLINE void wait(auto&... results) {
-      ptx::wgmma_wait<Pending>();
-      (ptx::fence_operands(results), ...);
-    }
-
     SB_INLINE void open(int tokens) {
       ring_.wait_until_full();
-      if (tokens < chunk_tokens) clear_tail(stage(), tokens);
+      if (tokens < chunk_tokens) {
+        clear_tail<core::warpgroup_threads>(stage().keys().address, C.key_tile().bytes() + C.value_tile().bytes(),
+                                            tokens, among_consumers);
+      }
       decay_ = ptx::load_f32(stage().factors(Record::decay).address);
     }
 
