@@ -72,4 +72,28 @@ inline void rope(const TensorView& q, const TensorView& k, const TensorView& pos
   rope_call(q, k, positions, rotary, q_out, options).run(execution);
 }
 
+/// What the backward pass needs if the heads went through norms.
+struct RopeNorms {
+  TensorView q;  ///< the inputs of `rope`
+  TensorView k;
+  TensorView q_weight;
+  TensorView k_weight;
+  float eps = 1e-6F;
+  float weight_offset = 0;
+  /// `[D]` each, with stride 1, and both or neither. They receive sums in an order that only the shapes decide.
+  std::optional<MutableTensorView> grad_q_weight = std::nullopt;
+  std::optional<MutableTensorView> grad_k_weight = std::nullopt;
+};
+
+/// From the gradients of the results of `rope` without a cache, to those of `q` and `k` in `q_out` and `k_out`. Only
+/// the weights' gradients need a workspace.
+Call rope_backward_call(const TensorView& grad_q, const TensorView& grad_k, const TensorView& positions,
+                        const Rotary& rotary, const MutableTensorView& q_out, const MutableTensorView& k_out,
+                        const std::optional<RopeNorms>& norms = std::nullopt);
+inline void rope_backward(const TensorView& grad_q, const TensorView& grad_k, const TensorView& positions,
+                          const Rotary& rotary, const MutableTensorView& q_out, const MutableTensorView& k_out,
+                          const std::optional<RopeNorms>& norms = std::nullopt, const Execution& execution = {}) {
+  rope_backward_call(grad_q, grad_k, positions, rotary, q_out, k_out, norms).run(execution);
+}
+
 }  // namespace samebits

@@ -6,6 +6,7 @@
 #include "samebits/call.h"
 #include "samebits/conv.h"
 #include "samebits/dtype.h"
+#include "samebits/embedding.h"
 #include "samebits/error.h"
 #include "samebits/execution.h"
 #include "samebits/gdn.h"

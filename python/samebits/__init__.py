@@ -16,6 +16,7 @@ from samebits.ops import gemm_backward as _gemm_backward  # noqa: F401
 from samebits.ops.activation import activation as activation
 from samebits.ops.attention import attention as attention
 from samebits.ops.conv import causal_conv1d as causal_conv1d
+from samebits.ops.embedding import embedding as embedding
 from samebits.ops.gdn import gdn_decode as gdn_decode
 from samebits.ops.gdn import gdn_prefill as gdn_prefill
 from samebits.ops.gemm import gemm as gemm

@@ -6,8 +6,9 @@ from typing import Any
 from samebits._frameworks import Array, ArraySpec
 from samebits.ops.options import Tuning
 from samebits.ops.quantize import Quantized
-from samebits.ops.registry import Results, results_of
+from samebits.ops.registry import Gradients, NoGradientError, Results, gradient_of, results_of
 from samebits.ops.routing import routed
+from samebits.ops.rows import with_dense_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,3 +88,67 @@ def rope(
 @results_of(rope, names=("q_out", "k_out"), updates=("k_cache", "v_cache"))
 def _results(q: Array, k: Array, k_cache: Any, **_: Any) -> Results:
     return ArraySpec(q.shape, q.dtype), ArraySpec(k.shape, k.dtype) if k_cache is None else None
+
+
+def rope_backward(
+    grad_q: Array,
+    grad_k: Array,
+    positions: Array,
+    rotary: Rotary,
+    *,
+    q: Array | None = None,
+    k: Array | None = None,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    frozen_weights: bool = False,
+    workspace: Array | None = None,
+    tuning: Tuning | None = None,
+) -> Any:
+    """Computes the gradients of `rope` without a cache, whose other arguments it has.
+
+    Args:
+        grad_q: With `grad_k`, the gradients of its results, in the type of `q`.
+        q: With `k`, its inputs. Only the norms need them, so they come together with `q_weight` and `k_weight`.
+        frozen_weights: Skips the weights' gradients, which sum the heads in an order that the shapes decide.
+        workspace: Scratch memory for those sums.
+
+    Returns:
+        The gradients of `q`, `k`, `q_weight` and `k_weight`, with `None` for any that is absent.
+    """
+    return routed("rope_backward")(
+        grad_q, grad_k, positions, rotary, q, k, q_weight, k_weight, eps, weight_offset, frozen_weights, workspace,
+        tuning,
+    )  # fmt: skip
+
+
+_INPUTS = "q", "k", "q_weight", "k_weight"
+_GRADIENTS = "q_out", "k_out", "grad_q_weight", "grad_k_weight"
+
+
+@results_of(rope_backward, names=_GRADIENTS, assemble=lambda _, arrays: tuple(arrays))
+def _backward_results(
+    grad_q: Array, grad_k: Array, q_weight: Array | None, k_weight: Array | None, frozen_weights: bool, **_: Any
+) -> Results:
+    like = grad_q, grad_k, *((None, None) if frozen_weights else (q_weight, k_weight))
+    return tuple(None if each is None else ArraySpec(each.shape, each.dtype) for each in like)
+
+
+def _keep_what_norms_need(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    if arguments["k_cache"] is not None:
+        raise NoGradientError(f"{min(needs)} requires grad, so rope takes no k_cache; use torch.no_grad()")
+    names = () if arguments["q_weight"] is None else (*_INPUTS, "eps", "weight_offset")
+    kept = {name: arguments[name] for name in ("positions", "rotary", "tuning", *names)}
+    return rope(**arguments), kept | {"shapes": (arguments["q"].shape, arguments["k"].shape)}
+
+
+@gradient_of(rope, *_INPUTS, forward=_keep_what_norms_need)
+def _gradients(needs: frozenset[str], *grads: Array | None, shapes: tuple[Any, Any], **kept: Any) -> Gradients:
+    given = next(grad for grad in grads if grad is not None)
+    grad_q, grad_k = (
+        given.new_zeros(shape) if grad is None else with_dense_rows(grad)
+        for grad, shape in zip(grads, shapes, strict=True)
+    )
+    found = rope_backward(grad_q, grad_k, frozen_weights=needs <= {"q", "k"}, **kept)
+    return dict(zip(_INPUTS, found, strict=True))

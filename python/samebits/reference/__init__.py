@@ -9,11 +9,22 @@ from samebits.reference._gemm import gemm, grouped_gemm, merged_gemm, moe
 from samebits.reference._quantize import BLOCK_LENGTHS, quantize, values
 from samebits.reference._recurrent import causal_conv1d, gdn_decode, gdn_prefill
 from samebits.reference._rope import frequencies, rope
-from samebits.reference._rows import activation, distribution, gate_and_up, log_softmax, rms_norm, route, softmax, top_k
+from samebits.reference._rows import (
+    activation,
+    distribution,
+    embedding,
+    gate_and_up,
+    log_softmax,
+    rms_norm,
+    route,
+    softmax,
+    top_k,
+)
 from samebits.reference._scan import scan
 
 __all__ = [
-    "BLOCK_LENGTHS", "activation", "attention", "attention_backward", "causal_conv1d", "distribution", "frequencies",
+    "BLOCK_LENGTHS", "activation", "attention", "attention_backward", "causal_conv1d", "distribution", "embedding",
+    "frequencies",
     "gate_and_up", "gdn_decode", "gdn_prefill", "gemm", "grouped_gemm", "log_softmax", "merged_gemm", "moe", "quantize",
     "rms_norm", "rope", "route", "scan", "softmax", "top_k", "values", "visible",
 ]  # fmt: skip

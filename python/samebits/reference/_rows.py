@@ -71,6 +71,13 @@ def softmax(x: Array, *, temperature: float = 1.0) -> Array:
     return namespace(x).exp(log_softmax(x, temperature=temperature))
 
 
+def embedding(ids: Array, weight: Array, *, padding_idx: int | None = None) -> Array:
+    rows = values(weight)[ids]
+    if padding_idx is None or not hasattr(rows, "detach"):
+        return rows
+    return rows.where((ids != padding_idx % len(weight))[..., None], rows.detach())
+
+
 def top_k(x: Array, k: int) -> tuple[Array, Array]:
     """A rising stable sort of the reversed row, read backwards, has NaN first and ties in the order of their index."""
     xp, x = namespace(x), values(x)

@@ -1,4 +1,4 @@
-// The Python binding of `rope`.
+// The Python binding of `rope` and its backward pass.
 #include "samebits/rope.h"
 
 #include "binding/invocation.h"
@@ -66,7 +66,40 @@ nb::object run_rope(handle q_array, handle k_array, handle positions_array, hand
   return options.cache ? q_out.array : nb::make_tuple(q_out.array, k_out.array);
 }
 
-const Export exports[] = {{"rope", run_rope}};
+nb::object run_rope_backward(handle grad_q_array, handle grad_k_array, handle positions_array, handle rotary, handle q,
+                             handle k, handle q_weight, handle k_weight, handle eps, handle weight_offset,
+                             handle frozen_weights, handle workspace, handle tuning) {
+  Invocation call;
+  const TensorView grad_q = call.input("grad_q", grad_q_array);
+  const TensorView grad_k = call.input("grad_k", grad_k_array);
+  const TensorView positions = call.input("positions", positions_array);
+  std::optional<RopeNorms> norms;
+  Output grad_weights[] = {{nb::none(), {}}, {nb::none(), {}}};
+  if (!q.is_none() || !k.is_none() || !q_weight.is_none() || !k_weight.is_none()) {
+    if (q.is_none() || k.is_none() || q_weight.is_none() || k_weight.is_none()) {
+      fail(Error::Kind::value, "only some of q, k, q_weight and k_weight are given; they must come together");
+    }
+    norms = {call.input("q", q),
+             call.input("k", k),
+             call.input("q_weight", q_weight),
+             call.input("k_weight", k_weight),
+             to_float("eps", eps),
+             to_float("weight_offset", weight_offset)};
+    if (!to_flag("frozen_weights", frozen_weights)) {
+      grad_weights[0] = call.allocate({norms->q_weight.shape, norms->q_weight.dtype});
+      grad_weights[1] = call.allocate({norms->k_weight.shape, norms->k_weight.dtype});
+      norms->grad_q_weight = grad_weights[0].view;
+      norms->grad_k_weight = grad_weights[1].view;
+    }
+  }
+  const Output q_out = call.allocate({grad_q.shape, grad_q.dtype});
+  const Output k_out = call.allocate({grad_k.shape, grad_k.dtype});
+  call.run(rope_backward_call(grad_q, grad_k, positions, to_rotary(rotary), q_out.view, k_out.view, norms), tuning,
+           workspace);
+  return nb::make_tuple(q_out.array, k_out.array, grad_weights[0].array, grad_weights[1].array);
+}
+
+const Export exports[] = {{"rope", run_rope}, {"rope_backward", run_rope_backward}};
 
 }  // namespace
 }  // namespace samebits::python

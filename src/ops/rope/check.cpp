@@ -104,21 +104,24 @@ void describe_norm(Problem& problem, const RopeOptions& options, const TensorVie
 
 }  // namespace
 
-Problem describe(const Arguments& call) {
+Problem describe(const Arguments& call, const char* q_name, const char* k_name) {
   const auto& [q, k, positions, rotary, q_out, options] = call;
-  if (q.rank() != 3 && q.rank() != 4) fail(value, "q has shape ", q.shape, "; it must be [B, S, H, D] or [T, H, D]");
+  if (q.rank() != 3 && q.rank() != 4) {
+    fail(value, q_name, " has shape ", q.shape, "; it must be [B, S, H, D] or [T, H, D]");
+  }
   if (options.k_out.has_value() == options.cache.has_value()) {
     fail(value, "k_out and cache are both ", options.cache ? "given" : "missing", "; exactly one receives the keys");
   }
   Problem problem;
-  problem.parts[0].in = checked({"q", q}, {DType::bf16, DType::f16}, q.shape, q.device);
+  problem.parts[0].in = checked({q_name, q}, {DType::bf16, DType::f16}, q.shape, q.device);
   problem.parts[0].out = checked({"q_out", q_out}, {q.dtype}, q.shape, q.device);
-  problem.parts[1].in = checked({"k", k}, {q.dtype}, with_any(q.shape, -2), q.device);
+  problem.parts[1].in = checked({k_name, k}, {q.dtype}, with_any(q.shape, -2), q.device);
   if (options.k_out) problem.parts[1].out = checked({"k_out", *options.k_out}, {q.dtype}, k.shape, q.device);
   if (options.cache) describe_cache(problem, call, *options.cache);
   const i64 heads = q.shape[-2] + k.shape[-2] * (options.cache ? 2 : 1);
   if (heads >= i64{1} << 30 || greater<i64>(problem.tokens(), 1) >= (i64{1} << 31) / greater<i64>(heads, 1)) {
-    fail(value, "q has shape ", q.shape, " and k has shape ", k.shape, "; tokens × heads must be under 2^31");
+    fail(value, q_name, " has shape ", q.shape, " and ", k_name, " has shape ", k.shape,
+         "; tokens × heads must be under 2^31");
   }
   problem.parts[1].first = static_cast<int>(q.shape[-2]);
   problem.parts[2].first = static_cast<int>(q.shape[-2] + k.shape[-2]);
@@ -132,6 +135,29 @@ Problem describe(const Arguments& call) {
   problem.rotary_dim = rotary.dim;
   problem.interleaved = rotary.interleaved;
   problem.frequencies = frequencies_of(rotary);
+  return problem;
+}
+
+BackwardProblem describe_backward(const Arguments& reverse, const std::optional<RopeNorms>& norms) {
+  BackwardProblem problem;
+  problem.reverse = describe(reverse, "grad_q", "grad_k");
+  for (u64& turns : problem.reverse.frequencies.turns) turns = -turns;
+  if (!norms) return problem;
+
+  const TensorView& grad_q = reverse.q;
+  problem.inputs[0] = checked({"q", norms->q}, {grad_q.dtype}, grad_q.shape, grad_q.device);
+  problem.inputs[1] = checked({"k", norms->k}, {grad_q.dtype}, reverse.k.shape, grad_q.device);
+  if (norms->grad_q_weight.has_value() != norms->grad_k_weight.has_value()) {
+    fail(value, "only one of grad_q_weight and grad_k_weight is given; they must come together");
+  }
+  if (norms->grad_q_weight && norms->grad_k_weight) {
+    const check::Named views[] = {{"grad_q_weight", *norms->grad_q_weight}, {"grad_k_weight", *norms->grad_k_weight}};
+    for (int i = 0; i < 2; ++i) {
+      const View4 view = checked(views[i], check::floats, {grad_q.shape[-1]}, grad_q.device);
+      problem.grad_weights[i] = {.data = view.data, .dtype = view.dtype};
+    }
+    problem.sums_weights = true;
+  }
   return problem;
 }
 

@@ -6,6 +6,14 @@
 namespace samebits::ops::rope {
 
 inline constexpr int max_dim = 256;
+inline constexpr int run = 8;  // neighbouring channels in a lane of a GPU
+
+/// The lanes that share a head are a power of 2.
+constexpr int lanes_for(i64 dim) {
+  int lanes = 1;
+  while (lanes * run < dim) lanes *= 2;
+  return lanes;
+}
 
 /// Each pair's turns for one position, as a fraction of 2^64. Its product with a position wraps to the angle exactly,
 /// so a late position is as accurate as an early one.

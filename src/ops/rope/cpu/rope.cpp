@@ -5,6 +5,7 @@
 #include "cpu/threads.h"
 #include "ops/quantize/spec.h"
 #include "ops/rope/problem.h"
+#include "ops/rows/cpu/chains.h"
 #include "samebits/text.h"
 
 namespace samebits::ops::rope {
@@ -13,15 +14,25 @@ namespace {
 using Channels = std::array<float, max_dim>;
 using Rotations = std::array<Rotation, max_dim / 2>;
 
-/// As `rms_norm` would, whose sum is a balanced tree.
-void normalize(Channels& x, const Heads& part, const Problem& problem) {
-  Channels sums = x;
-  for (float& value : sums) value *= value;
+Channels read_head(const View4& view, int row, int column, int head) {
+  Channels x = {};
+  const i64 from = head_offset(view, row, column, head);
+  for (int i = 0; i < view.shape[3]; ++i) x[i] = cpu::load(view.data, view.dtype, from + i);
+  return x;
+}
+
+/// A balanced tree, as in `rms_norm`.
+float sum_of_products(Channels sums, const Channels& other) {
+  for (int i = 0; i < max_dim; ++i) sums[i] *= other[i];
   for (std::size_t count = max_dim / 2; count > 0; count /= 2) {
     for (std::size_t i = 0; i < count; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
   }
+  return sums[0];
+}
+
+void normalize(Channels& x, const Heads& part, const Problem& problem) {
   const auto dim = static_cast<int>(part.in.shape[3]);
-  const float scale = rows::inverse_rms(sums[0], dim, problem.eps);
+  const float scale = rows::inverse_rms(sum_of_products(x, x), dim, problem.eps);
   for (int i = 0; i < dim; ++i) {
     x[i] = cpu::round_to(part.in.dtype, x[i] * scale * (cpu::load(part.weight, i) + problem.weight_offset));
   }
@@ -36,21 +47,24 @@ void rotate(Channels& x, DType type, const Rotations& rotations, const Problem& 
   }
 }
 
-void run_token(const Problem& problem, int row, int column) {
+Rotations rotations_of(const Problem& problem, int row, int column) {
   Rotations rotations;
   const auto position = static_cast<u64>(problem.positions.at(row, column));
   for (int pair = 0; pair < problem.rotary_dim / 2; ++pair) {
     rotations[pair] = rotation_by(position * problem.frequencies.turns[pair], problem.frequencies.magnitude);
   }
+  return rotations;
+}
+
+void run_token(const Problem& problem, int row, int column) {
+  const Rotations rotations = rotations_of(problem, row, column);
   const i64 slot = problem.has_cache() ? problem.slots.at(row, column) : 0;
   const int parts = !problem.has_cache() ? 2 : slot >= 0 && slot < problem.slot_count ? 3 : 1;
   for (int index = 0; index < parts; ++index) {
     const Heads& part = problem.parts[index];
     const i64 page = part.out.shape[1];
     for (int head = 0; head < part.in.shape[2]; ++head) {
-      Channels x = {};
-      const i64 from = head_offset(part.in, row, column, head);
-      for (int i = 0; i < part.in.shape[3]; ++i) x[i] = cpu::load(part.in.data, part.in.dtype, from + i);
+      Channels x = read_head(part.in, row, column, head);
       if (index < 2 && problem.normalizes) normalize(x, part, problem);
       if (index < 2) rotate(x, part.in.dtype, rotations, problem);
 
@@ -78,6 +92,31 @@ void check_slots(const Problem& problem, i64 columns) {
   }
 }
 
+/// `which` is 0 for q and 1 for k. `sums` are those of the bundle's chain.
+void differentiate_bundle(const BackwardProblem& problem, int which, int bundle, rows::Values& sums) {
+  const Problem& reverse = problem.reverse;
+  const Heads& part = reverse.parts[which];
+  const int token = bundle / problem.bundles(which);
+  const auto row = static_cast<int>(token / part.in.shape[1]);
+  const auto column = static_cast<int>(token % part.in.shape[1]);
+  const Rotations rotations = rotations_of(reverse, row, column);
+  const int first = bundle % problem.bundles(which) * bundle_heads;
+  for (int head = first; head < first + bundle_heads && head < part.in.shape[2]; ++head) {
+    const Channels x = read_head(problem.inputs[which], row, column, head);
+    Channels grad = read_head(part.in, row, column, head);
+    rotate(grad, DType::f32, rotations, reverse);
+    Channels weighted = {};
+    for (int i = 0; i < problem.dim(); ++i) weighted[i] = grad[i] * (cpu::load(part.weight, i) + reverse.weight_offset);
+    const rows::NormGradient gradient({sum_of_products(x, x), sum_of_products(x, weighted)}, problem.dim(),
+                                      reverse.eps);
+    const i64 to = head_offset(part.out, row, column, head);
+    for (int i = 0; i < problem.dim(); ++i) {
+      cpu::store(part.out.data, part.out.dtype, to + i, gradient.of_x(x[i], weighted[i]));
+      sums[i] = gradient.add_to_weight(sums[i], x[i], grad[i]);
+    }
+  }
+}
+
 }  // namespace
 
 void run_cpu(const Problem& problem) {
@@ -86,6 +125,17 @@ void run_cpu(const Problem& problem) {
   cpu::parallel_for(problem.tokens(), [&](i64 token) {
     run_token(problem, static_cast<int>(token / columns), static_cast<int>(token % columns));
   });
+}
+
+void run_cpu(const BackwardProblem& problem) {
+  const int chains = rows::part_threads / lanes_for(problem.dim());
+  for (int which = 0; which < 2; ++which) {
+    const auto add = [&](int bundle, rows::Values& sums) { differentiate_bundle(problem, which, bundle, sums); };
+    const auto bundles = static_cast<int>(problem.reverse.tokens() * problem.bundles(which));
+    const rows::Values total = rows::sum_in_chains(bundles, chains, problem.dim(), add);
+    const rows::WeightGradient& out = problem.grad_weights[which];
+    for (int i = 0; problem.sums_weights && i < problem.dim(); ++i) cpu::store(out.data, out.dtype, i, total[i]);
+  }
 }
 
 }  // namespace samebits::ops::rope

@@ -1,12 +1,11 @@
 #pragma once
 
 #include "device/core/order.h"
-#include "ops/rope/spec.h"
+#include "ops/rope/backward.h"
 
 namespace samebits::ops::rope {
 
 inline constexpr int threads = 128;
-inline constexpr int run = 8;  // neighbouring channels in a lane
 
 /// Some lanes of a warp share each head.
 struct Config {
@@ -30,6 +29,22 @@ struct Params {
   core::Divisor slices;
   core::Divisor columns;  // S
   core::Divisor page;     // its length
+};
+
+/// Of the backward pass through the norms.
+struct BackwardConfig {
+  Config heads;
+  bool sums_weights;
+
+  SB_KERNEL(rope::rope_backward, "ops/rope/gpu/backward.cuh", heads, sums_weights);
+};
+
+struct BackwardParams {
+  BackwardProblem problem;
+  int parts = 0;
+  u32 bundles_ahead = 0;     // how far ahead of its own bundle a team prefetches to L2
+  core::Divisor bundles[2];  // in a token
+  core::Divisor columns;     // S
 };
 
 }  // namespace samebits::ops::rope

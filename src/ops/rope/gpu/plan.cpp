@@ -1,7 +1,6 @@
-#include <bit>
-
 #include "ops/rope/gpu/config.h"
 #include "ops/rope/problem.h"
+#include "ops/rows/problem.h"
 
 namespace samebits::ops::rope {
 namespace {
@@ -18,7 +17,7 @@ Config config_of(const Problem& p) {
     aligned = aligned && moves_in_runs(part.in) && moves_in_runs(part.out);
     dim = greater(dim, part.in.shape[3]);
   }
-  const auto lanes = static_cast<u8>(std::bit_ceil<u64>(ceil_div<i64>(dim, run)));
+  const auto lanes = static_cast<u8>(lanes_for(dim));
   return {p.parts[0].in.dtype, p.parts[1].out.dtype, lanes, aligned, p.interleaved, p.normalizes};
 }
 
@@ -44,6 +43,30 @@ void gpu::plan(const Problem& problem, Plan& plan) {
   plan.launch(config, {.blocks = plan.blocks(params.items), .threads = threads}, params);
 }
 
+void gpu::plan(const BackwardProblem& problem, Plan& plan) {
+  BackwardConfig config = {config_of(problem.reverse), problem.sums_weights};
+  for (const View4& input : problem.inputs) config.heads.aligned = config.heads.aligned && moves_in_runs(input);
+  plan.list(config);
+
+  const int teams = rows::part_threads / config.heads.lanes;
+  const i64 bundles = problem.reverse.tokens() * greater(problem.bundles(0), problem.bundles(1));
+  // Without the weights' gradients there are no chains, and every bundle gets a team of its own.
+  const int parts =
+      config.sums_weights ? rows::parts_for(bundles, teams) : static_cast<int>(ceil_div<i64>(bundles, teams));
+  const auto divisor = [](i64 value) { return core::Divisor(static_cast<int>(greater<i64>(value, 1))); };
+  BackwardParams params = {.problem = problem,
+                           .parts = parts,
+                           .bundles_ahead = static_cast<u32>(parts * teams),
+                           .bundles = {divisor(problem.bundles(0)), divisor(problem.bundles(1))},
+                           .columns = divisor(problem.inputs[0].shape[1])};
+  auto& weights = params.problem.grad_weights;
+  if (config.sums_weights) {
+    for (rows::WeightGradient& weight : weights) weight.parts = plan.take<float>(i64{parts} * problem.dim());
+  }
+  if (parts > 0) plan.launch(config, {.blocks = plan.blocks(parts), .threads = rows::part_threads}, params);
+  if (config.sums_weights) rows::gpu::plan_join({{weights[0], weights[1]}, 2, parts, problem.dim()}, plan);
+}
+
 void list_representatives(Plan& plan) {
   using enum DType;
   // x, cache, lanes, aligned, interleaved, normalizes
@@ -51,6 +74,8 @@ void list_representatives(Plan& plan) {
   plan.list(Config{bf16, e4m3, 32, true, false, true});
   plan.list(Config{f16, f16, 8, true, true, false});
   plan.list(Config{f16, e5m2, 16, false, false, true});
+  plan.list(BackwardConfig{{bf16, bf16, 16, true, false, true}, true});
+  plan.list(BackwardConfig{{f16, f16, 8, false, true, true}, false});
 }
 
 }  // namespace samebits::ops::rope

@@ -5,61 +5,10 @@
 
 #include "device/core/roles.cuh"
 #include "device/core/store.cuh"
-#include "device/ptx/convert.cuh"
-#include "device/ptx/global.cuh"
 #include "ops/quantize/spec.h"
-#include "ops/rope/gpu/config.h"
+#include "ops/rope/gpu/run.cuh"
 
 namespace samebits::ops::rope {
-
-/// A lane's channels of one head, or their partners, as they lie in memory.
-template <Config C>
-struct Run {
-  alignas(16) u32 words[run / 2] = {};
-
-  /// Element i is channel `channel_of(i)`, or 0 if that is not under `end`.
-  template <class ChannelOf>
-  static SB_INLINE Run load(const u16* head, int end, ChannelOf channel_of) {
-    Run loaded;
-    if constexpr (C.aligned) {
-      if (channel_of(0) < end)
-        *reinterpret_cast<uint4*>(loaded.words) = *reinterpret_cast<const uint4*>(head + channel_of(0));
-    } else {
-#pragma unroll
-      for (int i = 0; i < run; ++i) {
-        if (channel_of(i) < end) loaded.words[i / 2] |= u32{head[channel_of(i)]} << 16 * (i % 2);
-      }
-    }
-    return loaded;
-  }
-
-  /// Rounds `value_of(i)` to the type.
-  template <class ValueOf>
-  static SB_INLINE Run of(ValueOf value_of) {
-    Run rounded;
-#pragma unroll
-    for (int i = 0; i < run; i += 2) rounded.words[i / 2] = ptx::pack_pair<C.x>(value_of(i), value_of(i + 1));
-    return rounded;
-  }
-
-  SB_INLINE float operator[](int i) const { return ptx::widen<C.x>(words[i / 2] >> 16 * (i % 2)); }
-};
-
-/// Stores the first `count` elements of these words.
-template <bool Aligned, class Element, int Words>
-SB_INLINE void store_run(Element* to, const u32 (&words)[Words], int count) {
-  if constexpr (Aligned && Words == 4) {
-    if (count > 0) ptx::store_u32x4(to, words);
-  } else if constexpr (Aligned) {
-    if (count > 0) *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
-  } else {
-    constexpr int in_word = run / Words;
-#pragma unroll
-    for (int i = 0; i < run; ++i) {
-      if (i < count) to[i] = static_cast<Element>(words[i / in_word] >> 32 / in_word * (i % in_word));
-    }
-  }
-}
 
 /// More blocks than any GPU has SMs. Later ones find the parameters cached.
 inline constexpr u32 first_wave = 256;
@@ -126,13 +75,9 @@ class Lane {
   }
 
  private:
-  static SB_INLINE int first() { return static_cast<int>(threadIdx.x % C.lanes) * run; }
-  [[nodiscard]] SB_INLINE bool turns(int i) const { return first() + (C.aligned ? 0 : i) < p_.rotary_dim; }
-  [[nodiscard]] SB_INLINE Pairing pairing(int i) const {
-    if constexpr (!C.aligned || C.interleaved) return pairing_of(first() + i, p_.rotary_dim, C.interleaved);
-    const Pairing of_first = pairing_of(first(), p_.rotary_dim & -(2 * run), false);
-    return {of_first.partner + i, of_first.pair + i, of_first.is_first};
-  }
+  static SB_INLINE int first() { return first_channel<C>(); }
+  [[nodiscard]] SB_INLINE bool turns(int i) const { return channel_turns<C>(p_, i); }
+  [[nodiscard]] SB_INLINE Pairing pairing(int i) const { return channel_pairing<C>(p_, i); }
 
   /// As `rms_norm` would, whose sum is a balanced tree. Every lane of the warp takes part.
   SB_INLINE void normalize(Head& head, const Tables& tables) const {
