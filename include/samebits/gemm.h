@@ -41,6 +41,9 @@ struct GemmOptions {
   /// last.
   std::optional<QuantizeOptions> quantize = std::nullopt;
   std::optional<MutableTensorView> out_scales = std::nullopt;  ///< as `gemm_out_scales` gives it, with any strides
+  /// Also receives alpha · a bᵀ + bias, for `activation_backward`. It is `[..., M, N]` with stride 1 along N, in FP16
+  /// if `a` is and else in BF16. Its gates come before its up values, also if those of `b` are interleaved.
+  std::optional<MutableTensorView> preactivation = std::nullopt;
 };
 
 /// out = activation(alpha · a bᵀ + bias) + residual, for `a [..., M, K]` and `b [..., N, K]`, whose leading dimensions
@@ -49,6 +52,9 @@ struct GemmOptions {
 /// An operand is 16-bit, FP8, or quantized along K in any format; docs/gemm.md has the table of pairs. `out` is BF16,
 /// FP16 or FP32 unless it is quantized, and its last axis has stride 1. An element's bits depend only on its rows of
 /// `a` and `b`, their scales, and its own part of the options.
+///
+/// The backward pass is two more calls on transposed views, which Hopper reads where they lie: the gradient of `a` is
+/// `gemm(grad, bᵀ)`, and that of `b` is `gemm(gradᵀ, aᵀ)`.
 Call gemm_call(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {});
 inline void gemm(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options = {},
                  const Execution& execution = {}) {

@@ -47,4 +47,26 @@ inline std::vector<Kernel> grouped_gemm_kernels(const Operand& a, const Operand&
   return grouped_gemm_call(a, b, groups, out, options).kernels(arch);
 }
 
+struct WeightGradientOptions {
+  float alpha = 1.0F;
+  std::optional<TensorView> residual = std::nullopt;  ///< `[E, N, K]`, with stride 1 along K. It may be `out`.
+  GemmTuning tuning = {};
+};
+
+/// The gradient of `b` in a grouped product: out[g] = alpha · gradᵀ a + residual[g], over the rows of group g.
+///
+/// `grad` is `[rows, N]` and `a` is `[rows, K]`, in one 16-bit type, and `offsets` is as in `RowGroups`. `out` is
+/// `[E, N, K]` in BF16, FP16 or FP32, with stride 1 along K. A matrix has the bits of `gemm` on its group's rows alone,
+/// and no other row is read. The gradient of `a` is `grouped_gemm(grad, bᵀ)`.
+Call grouped_gemm_weight_backward_call(const TensorView& grad, const TensorView& a, const TensorView& offsets,
+                                       const MutableTensorView& out, const WeightGradientOptions& options = {});
+inline void grouped_gemm_weight_backward(const TensorView& grad, const TensorView& a, const TensorView& offsets,
+                                         const MutableTensorView& out, const WeightGradientOptions& options = {},
+                                         const Execution& execution = {}) {
+  grouped_gemm_weight_backward_call(grad, a, offsets, out, options).run(execution);
+}
+
+/// The shape of `out`, and its default type: that of `a`.
+OutputSpec grouped_gemm_weight_backward_output(const TensorView& grad, const TensorView& a, const TensorView& offsets);
+
 }  // namespace samebits

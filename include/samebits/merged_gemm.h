@@ -18,6 +18,7 @@ struct MergedGemmOptions {
   /// values. It is not interleaved.
   Activation activation = {};
   GemmTuning tuning = {};
+  std::optional<MutableTensorView> preactivation = std::nullopt;  ///< as in `GemmOptions`, with the parts side by side
 };
 
 /// `gemm` of `a [M, K]` with two or three matrices, bit for bit as if they were stacked along N. They stay where they

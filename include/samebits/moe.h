@@ -30,6 +30,9 @@ struct MoeOptions {
   /// activations get a scale for each row, and NVFP4 ones a global scale of 1.
   std::variant<std::monostate, float, TensorView> hidden_scale = {};
   GemmTuning tuning = {};  ///< for both products
+  /// Receives what `moe_backward` needs of the forward pass: `grouped_gemm`'s pre-activation, `[tokens × top_k, 2 I]`,
+  /// with the slots sorted by expert.
+  std::optional<MutableTensorView> preactivation = std::nullopt;
 };
 
 /// out[t] = Σ over the slots s of weights[t, s] · down[e](activation(gate_up[e](x[t]))), where e = ids[t, s].
@@ -50,6 +53,46 @@ Call moe_sum_call(const TensorView& results, const TensorView& weights, const Mu
 inline void moe_sum(const TensorView& results, const TensorView& weights, const MutableTensorView& out,
                     const Execution& execution = {}) {
   moe_sum_call(results, weights, out).run(execution);
+}
+
+/// What `moe_backward` writes. Each has the shape of its input, and those that are absent are not computed.
+struct MoeGradients {
+  MutableTensorView x;               ///< BF16, FP16 or FP32, with stride 1 along H
+  MutableTensorView expert_weights;  ///< FP32 and dense. A skipped slot's is 0.
+  // These are BF16, FP16 or FP32. A matrix has stride 1 along either of its axes, and a bias along its last.
+  std::optional<MutableTensorView> gate_up = std::nullopt;
+  std::optional<MutableTensorView> down = std::nullopt;
+  std::optional<MutableTensorView> gate_up_bias = std::nullopt;
+  std::optional<MutableTensorView> down_bias = std::nullopt;
+};
+
+struct MoeBackwardOptions {
+  Activation activation = {.kind = ActivationKind::swiglu};
+  std::optional<TensorView> x = std::nullopt;  ///< only the gradient of `gate_up` needs it
+  std::optional<TensorView> down_bias = std::nullopt;
+  GemmTuning tuning = {};  ///< for all products
+};
+
+/// The gradients of `moe`, given that of its result and the `preactivation` that it kept for the same routing.
+///
+/// `grad`, `x`, the experts and `preactivation` have one 16-bit type. A token's gradients depend on no other token. An
+/// expert's gradients sum its tokens in their order, and are 0 if it has none.
+Call moe_backward_call(const TensorView& grad, const TensorView& preactivation, const Experts& experts,
+                       const Routing& routing, const MoeGradients& gradients, const MoeBackwardOptions& options = {});
+inline void moe_backward(const TensorView& grad, const TensorView& preactivation, const Experts& experts,
+                         const Routing& routing, const MoeGradients& gradients, const MoeBackwardOptions& options = {},
+                         const Execution& execution = {}) {
+  moe_backward_call(grad, preactivation, experts, routing, gradients, options).run(execution);
+}
+
+/// The gradients of `moe_sum`. `grad` has the type of `results`, and stride 1 along H. `grad_results` is like
+/// `results`, and `grad_weights` is FP32 and dense.
+Call moe_sum_backward_call(const TensorView& grad, const TensorView& results, const TensorView& weights,
+                           const MutableTensorView& grad_results, const MutableTensorView& grad_weights);
+inline void moe_sum_backward(const TensorView& grad, const TensorView& results, const TensorView& weights,
+                             const MutableTensorView& grad_results, const MutableTensorView& grad_weights,
+                             const Execution& execution = {}) {
+  moe_sum_backward_call(grad, results, weights, grad_results, grad_weights).run(execution);
 }
 
 /// The shape of `out`, and its default type: that of a 16-bit `x`, else BF16.

@@ -34,4 +34,16 @@ inline void route(const TensorView& logits, const MutableTensorView& weights, co
   route_call(logits, weights, ids, options).run(execution);
 }
 
+/// The gradient of the logits, given that of the `weights`, and the `ids` that `route` chose with these options.
+///
+/// `grad` is FP32, and `out` is like `logits` in any of their types. The choice has no gradient, and so neither has the
+/// bias. Each id is held to [0, E). A token's bits depend on its own rows alone, and the CPU returns the H100's.
+Call route_backward_call(const TensorView& grad, const TensorView& logits, const TensorView& ids,
+                         const MutableTensorView& out, const RouteOptions& options = {});
+inline void route_backward(const TensorView& grad, const TensorView& logits, const TensorView& ids,
+                           const MutableTensorView& out, const RouteOptions& options = {},
+                           const Execution& execution = {}) {
+  route_backward_call(grad, logits, ids, out, options).run(execution);
+}
+
 }  // namespace samebits

@@ -12,7 +12,6 @@ from samebits import runtime as runtime
 from samebits._core import UnsupportedError as UnsupportedError
 from samebits._core import numerics_version as numerics_version
 from samebits._frameworks import ArraySpec as ArraySpec
-from samebits.ops import gemm_backward as _gemm_backward  # noqa: F401
 from samebits.ops.activation import activation as activation
 from samebits.ops.attention import attention as attention
 from samebits.ops.conv import causal_conv1d as causal_conv1d
@@ -20,10 +19,16 @@ from samebits.ops.embedding import embedding as embedding
 from samebits.ops.gdn import gdn_decode as gdn_decode
 from samebits.ops.gdn import gdn_prefill as gdn_prefill
 from samebits.ops.gemm import gemm as gemm
+from samebits.ops.gemm import gemm_forward as gemm_forward
 from samebits.ops.gemm import grouped_gemm as grouped_gemm
 from samebits.ops.gemm import merged_gemm as merged_gemm
+from samebits.ops.gemm import merged_gemm_forward as merged_gemm_forward
+from samebits.ops.gemm_backward import grouped_gemm_weight_backward as grouped_gemm_weight_backward
 from samebits.ops.moe import moe as moe
 from samebits.ops.moe import moe_sum as moe_sum
+from samebits.ops.moe_backward import moe_backward as moe_backward
+from samebits.ops.moe_backward import moe_forward as moe_forward
+from samebits.ops.moe_backward import moe_sum_backward as moe_sum_backward
 from samebits.ops.options import Activation as Activation
 from samebits.ops.options import Tuning as Tuning
 from samebits.ops.quantize import Quantized as Quantized
@@ -32,6 +37,7 @@ from samebits.ops.rms_norm import rms_norm as rms_norm
 from samebits.ops.rope import Rotary as Rotary
 from samebits.ops.rope import rope as rope
 from samebits.ops.route import route as route
+from samebits.ops.route import route_backward as route_backward
 from samebits.ops.sample import sample as sample
 from samebits.ops.scan import scan as scan
 from samebits.ops.softmax import log_softmax as log_softmax

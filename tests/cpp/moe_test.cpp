@@ -35,7 +35,7 @@ TEST(Moe, SortsPairsByExpertAndThenInOrder) {
   const ops::moe::Problem problem =
       ops::moe::lay_out({layer.x(), layer.experts(), routing, layer.out(), {}}, scratch.data());
   ASSERT_LE(problem.scratch_bytes, 4 * std::ssize(scratch));
-  sort_cpu(problem);
+  sort_cpu(problem.sort_config, problem.sort);
   EXPECT_THAT(std::vector(problem.sort.offsets, problem.sort.offsets + 5), ElementsAre(0, 0, 2, 2, 4));
   EXPECT_THAT(std::vector(problem.sort.rows, problem.sort.rows + 6), ElementsAre(2, 0, -1, 3, 1, -1));
 }

@@ -29,6 +29,8 @@ def trials(backend: Backend) -> Iterator[Trial]:
     yield from each("gemm", plain | {"replayable": replayable}, ELEMENTS, backend)
     yield from each("gemm", scaled, SCALED, backend)
     yield from each("grouped_gemm", grouped, ["BF16", *SCALED], backend)
+    yield from each("gemm", {"replayable in its gradients": gradients_replayable}, ["BF16"], backend)
+    yield from each("grouped_gemm", {"repeatable in its gradients": gradients_repeatable}, ["BF16"], backend)
 
 
 def _operands(element: str, a: Array, b: Array) -> list[Any]:
@@ -108,3 +110,17 @@ def groups_as_dense(backend: Backend, element: str) -> Finding:
 
 def groups_replayable(backend: Backend, element: str) -> Finding:
     return same_bits([replay(backend, sb.grouped_gemm, *_operands(element, *_routed()), OFFSETS, out_dtype="float32")])
+
+
+def _backward_forms(grad: Any, a: Any, b: Any) -> Any:
+    return sb.gemm(grad, b.T, out_dtype="float32"), sb.gemm(grad.T, a.T, out_dtype="float32")
+
+
+def gradients_replayable(backend: Backend, element: str) -> Finding:
+    operands = normal(M, N, seed=0), normal(M, 136, seed=1), normal(N, 136, seed=2)
+    return same_bits([replay(backend, _backward_forms, *(encode(x, element) for x in operands))])
+
+
+def gradients_repeatable(backend: Backend, element: str) -> Finding:
+    grad, a = _operands(element, *(normal(int(OFFSETS[-1]), width, seed=width) for width in (136, N)))
+    return same_bits(repeats(backend, sb.grouped_gemm_weight_backward, grad, a, OFFSETS, out_dtype="float32"))

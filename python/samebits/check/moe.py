@@ -15,7 +15,8 @@ LIMITS = {"BF16": 4e-3, "E4M3": 3e-2}
 
 def trials(backend: Backend) -> list[Trial]:
     promises = {"accurate": accurate, "repeatable": repeatable, "batch-invariant": batch, "replayable": replayable}
-    return each("moe", promises, LIMITS, backend)
+    backward = {"replayable in its gradients": gradients_replayable}
+    return each("moe", promises, LIMITS, backend) + each("moe", backward, ["BF16"], backend)
 
 
 def _tokens(count: int, seed: int) -> tuple[Array, Array, Array]:
@@ -67,3 +68,16 @@ def replayable(backend: Backend, element: str) -> Finding:
     operands = _operands(element, x, ids, weights)
     biases = {"gate_up_bias": normal(EXPERTS, 2 * INTERMEDIATE, seed=4), "down_bias": normal(EXPERTS, HIDDEN, seed=5)}
     return same_bits(replay(backend, sb.moe, *operands, **call) for call in ({"out_dtype": "float32"}, biases))
+
+
+def _both_passes(grad: Any, logits: Any, x: Any, gate_up: Any, down: Any) -> Any:
+    """The gradients of a layer and of its router's logits."""
+    weights, ids = sb.route(logits, TOP_K)
+    _, kept = sb.moe_forward(x, gate_up, down, ids, weights)
+    gradients = sb.moe_backward(grad, kept, gate_up, down, ids, weights, x=x, needs_biases=True)
+    return *gradients, sb.route_backward(gradients[1], logits, ids)
+
+
+def gradients_replayable(backend: Backend, element: str) -> Finding:
+    grad, logits = encode(normal(50, HIDDEN, seed=6), element), normal(50, EXPERTS, seed=7)
+    return same_bits([replay(backend, _both_passes, grad, logits, *_operands(element, *_tokens(50, seed=0))[:3])])

@@ -118,10 +118,73 @@ def merged_gemm(
     )
 
 
+def gemm_forward(
+    a: Array | Quantized,
+    b: Array | Quantized,
+    offsets: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    bias: Array | None = None,
+    activation: str | Activation | None = None,
+    residual: Array | None = None,
+    out_dtype: DType | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> tuple[Array, Array]:
+    """Returns what `gemm` does, or with `offsets` `grouped_gemm`, and from the same launch the pre-activation.
+
+    That is `alpha * a @ b.mT + bias`, for `activation_backward`: in FP16 if `a` is, else in BF16. Its gates come before
+    its up values, also if those of `b` are interleaved.
+    """
+    out, preactivation = routed("gemm_forward")(
+        a, b, offsets, alpha, bias, activation, residual, out_dtype, tuning, workspace
+    )
+    return out, preactivation
+
+
+def merged_gemm_forward(
+    a: Array | Quantized,
+    first: Array | Quantized,
+    second: Array | Quantized,
+    third: Array | Quantized | None = None,
+    *,
+    first_bias: Array | None = None,
+    second_bias: Array | None = None,
+    third_bias: Array | None = None,
+    activation: str | Activation | None = None,
+    out_dtype: DType | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> tuple[Array, Array]:
+    """Returns what `merged_gemm` does, and the pre-activation as `gemm_forward` does."""
+    out, preactivation = routed("merged_gemm_forward")(
+        a, first, second, third, first_bias, second_bias, third_bias, activation, out_dtype, tuning, workspace
+    )
+    return out, preactivation
+
+
 @results_of(merged_gemm)
 def _merged_results(a: Any, activation: Activation | None, out_dtype: DType | None, **others: Any) -> Results:
     columns = sum([others[name].shape[0] for name in ("first", "second", "third") if others[name] is not None])
     return (ArraySpec((a.shape[0], activated_width(columns, activation)), result_dtype(a, out_dtype)),)
+
+
+@results_of(merged_gemm_forward, names=("result", "preactivation"))
+def _merged_forward_results(**arguments: Any) -> Results:
+    return *_merged_results(**arguments), *_merged_results(**arguments | {"activation": None, "out_dtype": None})
+
+
+def _leading_shape(a: Any, b: Any, offsets: Array | None) -> tuple[int, ...]:
+    """That of the result, less its last axis. With offsets, the leading axis of `b` counts the groups."""
+    of_b = b.shape[:-2] if offsets is None else ()
+    pairs = itertools.zip_longest(reversed(a.shape[:-2]), reversed(of_b), fillvalue=1)
+    return *reversed([second if first == 1 else first for first, second in pairs]), a.shape[-2]
+
+
+@results_of(gemm_forward, names=("result", "preactivation"))
+def _forward_results(a: Any, b: Any, **others: Any) -> Results:
+    kept = ArraySpec((*_leading_shape(a, b, others["offsets"]), b.shape[-2]), result_dtype(a, None))
+    return _results(a, b, out_format=None, **others)[0], kept
 
 
 def _assemble(arguments: Mapping[str, Any], arrays: Sequence[Array]) -> Any:
@@ -132,11 +195,7 @@ def _assemble(arguments: Mapping[str, Any], arrays: Sequence[Array]) -> Any:
 
 @results_of(gemm, grouped_gemm, names=("out", "out", "out"), assemble=_assemble)  # the parts of a Quantized
 def _results(a: Any, b: Any, activation: Activation | None, out_dtype: DType | None, **others: Any) -> Results:
-    # In `grouped_gemm` the leading axis of `b` counts the groups.
-    of_b = () if "offsets" in others else b.shape[:-2]
-    pairs = itertools.zip_longest(reversed(a.shape[:-2]), reversed(of_b), fillvalue=1)
-    batch = reversed([second if first == 1 else first for first, second in pairs])
-    shape = (*batch, a.shape[-2], activated_width(b.shape[-2], activation))
+    shape = (*_leading_shape(a, b, others.get("offsets")), activated_width(b.shape[-2], activation))
     if others["out_format"] is None:
         return ArraySpec(shape, result_dtype(a, out_dtype)), None, None
     return quantized_results(shape, others["out_format"], -1, out_dtype or "float8_e4m3fn")

@@ -4,69 +4,51 @@ Both gradients of a product are products again, which read their operands transp
 is a product with ones, so it has the same fixed order.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from samebits._frameworks import Array, DType, dtype_name
-from samebits.ops import registry
-from samebits.ops.gemm import gemm, merged_gemm
-from samebits.ops.quantize import Quantized, result_dtype
-from samebits.ops.registry import Gradients, NoGradientError, gradient_of
+from samebits._frameworks import Array, ArraySpec, DType
+from samebits.ops.activation import activation_backward
+from samebits.ops.gemm import gemm, gemm_forward, grouped_gemm, merged_gemm, merged_gemm_forward
+from samebits.ops.operands import Form, begin_forward, is_half, only_max_sms, rounded, values_of
+from samebits.ops.options import Activation, Tuning
+from samebits.ops.registry import Gradients, Results, gradient_of, results_of
+from samebits.ops.routing import routed
+from samebits.ops.rows import with_dense_rows
 
 _PARTS = "first", "second", "third"
+_NOT_IN_TRAINING = "out", "out_format", "quantize_scale"
 
 
-class Form(NamedTuple):
-    """What an input's gradient must look like. It is laid out as the input is, so that autograd needn't copy it."""
+def grouped_gemm_weight_backward(
+    grad: Array,
+    a: Array,
+    offsets: Array,
+    *,
+    alpha: float = 1.0,
+    residual: Array | None = None,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    tuning: Tuning | None = None,
+    workspace: Array | None = None,
+) -> Array:
+    """The gradient of `b` under `grouped_gemm`: for each group, `gemm(grad[rows].mT, a[rows].mT)`, bit for bit.
 
-    shape: tuple[int, ...]
-    dtype: DType
-    transposed: bool
+    A group without rows gives zeros, and no row outside the groups is read. The arguments not listed here are those of
+    `grouped_gemm`.
 
-    @classmethod
-    def of(cls, x: Array | Quantized) -> "Form":
-        if isinstance(x, Quantized):
-            return cls(x.shape, "bfloat16", transposed=False)
-        return cls(tuple(x.shape), x.dtype, x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1)
-
-
-def begin_forward(needs: frozenset[str], arguments: dict[str, Any], first: str = "a") -> dict[str, Form]:
-    """Refuses what has no gradient, and gives the others' forms.
-
-    Under `straight_through`, it puts the quantized input in place of the one that takes its gradient.
+    Args:
+        grad: `[rows, N]`, in BF16 or FP16.
+        a: `[rows, K]`, in the same type.
+        residual: `[E, N, K]`. With `out=residual` in FP32, gradients accumulate in place.
     """
-    if arguments.get("out_format") is not None:
-        raise NoGradientError(f"{min(needs)} requires grad, and a result with an out_format has no gradient")
-    for name in sorted(needs):
-        if getattr(arguments[name], "itemsize", 2) == 1:
-            raise NoGradientError(
-                f"{name} requires grad, and an operand of type {arguments[name].dtype} has no gradient"
-            )
-    forms = {name: Form.of(arguments[name]) for name in needs}
-    arguments[first] = arguments.pop("quantized", arguments[first])
-    return forms
+    return routed("grouped_gemm_weight_backward")(grad, a, offsets, alpha, residual, out_dtype, out, tuning, workspace)
 
 
-def is_half(a: Array | Quantized) -> bool:
-    """Whether the backward products of a call with this `a` are in FP16, and not in BF16."""
-    return dtype_name(result_dtype(a, None)) == "float16"
-
-
-def rounded(grad: Array, half: bool) -> Array:
-    return grad.half() if half else grad.bfloat16()
-
-
-def values_of(x: Array | Quantized, dtype: DType) -> Array:
-    """An operand's values in a 16-bit type. Each of a stack of experts may have a scale of its own."""
-    if not isinstance(x, Quantized):
-        return x.to(dtype)
-    scale = x.scale if x.format == "fp8_tensor" else x.global_scale
-    if scale is None or scale.numel() == 1:
-        return x.dequantize(out_dtype=dtype)
-    if x.format == "fp8_tensor":
-        return Quantized(x.data, scale.view(-1, 1, 1).expand(*x.shape[:-1], 1), "fp8_row").dequantize(out_dtype=dtype)
-    exact = Quantized(x.data, x.scale, x.format, global_scale=scale.new_ones(())).dequantize(out_dtype=dtype)
-    return exact.mul_(scale.view(-1, 1, 1))
+@results_of(grouped_gemm_weight_backward)
+def _weight_results(grad: Array, a: Array, offsets: Array, out_dtype: DType | None, **_: Any) -> Results:
+    return (ArraySpec((offsets.shape[0] - 1, grad.shape[1], a.shape[1]), out_dtype or a.dtype),)
 
 
 def _product(left: Array, right: Array, form: Form, **options: Any) -> Array:
@@ -97,64 +79,97 @@ def _summed_to(form: Form, grad: Array, half: bool) -> Array:
     return gemm(terms.new_ones(1, terms.shape[0]), terms.mT, out_dtype=form.dtype).view(form.shape)
 
 
-def _before_activation(grad: Array, preactivation: Array | None, activation: Any, half: bool) -> Array:
+def _before_activation(grad: Array, preactivation: Array | None, activation: Any, half: bool, **_: Any) -> Array:
+    """The gradient of the product plus its bias, in 16 bits."""
     if preactivation is None:
         return rounded(grad, half)
-    return registry.OPERATORS["activation_backward"].function(
-        grad, preactivation, activation, out_dtype=preactivation.dtype
-    )
+    grad = with_dense_rows(grad)
+    if not (isinstance(activation, Activation) and activation.interleaved):
+        return activation_backward(grad, preactivation, activation)
+    halves = activation_backward(grad, preactivation, dataclasses.replace(activation, interleaved=False))
+    return halves.unflatten(-1, (2, halves.shape[-1] // 2)).mT.flatten(-2)
 
 
-def _gemm_forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
-    kept = {name: arguments[name] for name in ("alpha", "activation", "tuning")}
-    forms, out = begin_forward(needs, arguments), gemm(**arguments)
+def _forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    """For `gemm` and `grouped_gemm`. Each operand is kept only for the other's gradient."""
+    kept: dict[str, Any] = {"forms": begin_forward(needs, arguments), "preactivation": None}
+    if arguments["activation"] is None or needs == {"residual"} or arguments["quantize_scale"] is not None:
+        out = (grouped_gemm if "offsets" in arguments else gemm)(**arguments)
+    else:
+        out, kept["preactivation"] = gemm_forward(
+            **{key: arguments[key] for key in arguments.keys() - _NOT_IN_TRAINING}
+        )
     a, b = arguments["a"], arguments["b"]
-    preactivation = None
-    if arguments["activation"] is not None and needs != {"residual"}:
-        preactivation = gemm(a, b, alpha=arguments["alpha"], bias=arguments["bias"])
-    kept |= {"a": a if "b" in needs else None, "b": b if "a" in needs else None}
-    return out, kept | {"forms": forms, "half": is_half(a), "preactivation": preactivation}
+    kept |= {name: arguments.get(name) for name in ("offsets", "alpha", "activation", "tuning")}
+    return out, kept | {"a": a if "b" in needs else None, "b": b if "a" in needs else None, "half": is_half(a)}
 
 
-@gradient_of(gemm, "a", "b", "bias", "residual", forward=_gemm_forward)
-def _gemm_backward(
-    needs: frozenset[str], grad: Array, *, a: Any, b: Any, forms: dict[str, Form], half: bool, **kept: Any
-) -> Gradients:
-    found = {"residual": _summed_to(forms["residual"], grad, half)} if "residual" in needs else {}
+@gradient_of(gemm, "a", "b", "bias", "residual", forward=_forward)
+def _dense_gradients(needs: frozenset[str], grad: Array, *, forms: dict[str, Form], **kept: Any) -> Gradients:
+    found = {"residual": _summed_to(forms["residual"], grad, kept["half"])} if "residual" in needs else {}
     if needs == {"residual"}:
         return found
-    grad = _before_activation(grad, kept["preactivation"], kept["activation"], half)
-    options = {"alpha": kept["alpha"], "tuning": None}
+    grad = _before_activation(grad, **kept)
+    options = {"alpha": kept["alpha"], "tuning": only_max_sms(kept["tuning"])}
     if "a" in needs:
-        found["a"] = _product(grad, values_of(b, grad.dtype).mT, forms["a"], **options)
+        found["a"] = _product(grad, values_of(kept["b"], grad.dtype).mT, forms["a"], **options)
     if "b" in needs:
-        found["b"] = _product(grad.mT, a.mT, forms["b"], **options)
+        found["b"] = _product(grad.mT, kept["a"].mT, forms["b"], **options)
     if "bias" in needs:
-        found["bias"] = _summed_to(forms["bias"], grad, half)
+        found["bias"] = _summed_to(forms["bias"], grad, kept["half"])
+    return found
+
+
+@gradient_of(grouped_gemm, "a", "b", "bias", "residual", forward=_forward)
+def _grouped_gradients(
+    needs: frozenset[str], grad: Array, *, offsets: Array, forms: dict[str, Form], **kept: Any
+) -> Gradients:
+    found, span = {}, offsets[:: offsets.shape[0] - 1]
+    if "residual" in needs:
+        # The rows outside the groups took no residual. A product over no K zeroes them, and passes the others on.
+        nothing = grad.new_empty(grad.shape[0], 0).bfloat16(), grad.new_empty(1, grad.shape[1], 0).bfloat16()
+        inside = grouped_gemm(*nothing, span, residual=with_dense_rows(grad), out_dtype=grad.dtype)
+        found["residual"] = _summed_to(forms["residual"], inside, kept["half"])
+    if needs == {"residual"}:
+        return found
+    grad = _before_activation(grad, **kept)
+    options = {"alpha": kept["alpha"], "tuning": only_max_sms(kept["tuning"])}
+    if "a" in needs:
+        found["a"] = grouped_gemm(grad, values_of(kept["b"], grad.dtype).mT, offsets, **options)
+    if "b" in needs and forms["b"].transposed:
+        found["b"] = grouped_gemm_weight_backward(kept["a"], grad, offsets, **options).mT
+    elif "b" in needs:
+        found["b"] = grouped_gemm_weight_backward(grad, kept["a"], offsets, **options)
+    if "bias" in needs:
+        shape, dtype, _ = forms["bias"]
+        ones = grad.new_ones(grad.shape[0], 8)[:, :1]  # with rows that the TMA unit can address
+        groups = offsets if len(shape) == 2 else span
+        found["bias"] = grouped_gemm_weight_backward(ones, grad, groups, out_dtype=dtype).view(shape)
     return found
 
 
 def _merged_forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
-    forms, out = begin_forward(needs, arguments), merged_gemm(**arguments)
-    a, activation = arguments["a"], arguments["activation"]
-    preactivation = None if activation is None else merged_gemm(**arguments | {"activation": None, "out_dtype": None})
-    parts = {name: arguments[name] for name in _PARTS if arguments[name] is not None}
-    kept = {"a": a if needs & parts.keys() else None, "widths": [part.shape[0] for part in parts.values()]}
-    kept |= {"forms": forms, "half": is_half(a), "preactivation": preactivation, "activation": activation}
+    kept: dict[str, Any] = {"forms": begin_forward(needs, arguments), "preactivation": None}
+    del arguments["out"]
+    if arguments["activation"] is None:
+        out = merged_gemm(**arguments)
+    else:
+        out, kept["preactivation"] = merged_gemm_forward(**arguments)
+    a, parts = arguments["a"], {name: arguments[name] for name in _PARTS if arguments[name] is not None}
+    kept |= {"a": a if needs & parts.keys() else None, "widths": [part.shape[0] for part in parts.values()]}
+    kept |= {"activation": arguments["activation"], "tuning": arguments["tuning"], "half": is_half(a)}
     return out, kept | (parts if "a" in needs else {})
 
 
 @gradient_of(merged_gemm, "a", *_PARTS, *(f"{name}_bias" for name in _PARTS), forward=_merged_forward)
-def _merged_backward(
-    needs: frozenset[str], grad: Array, *, a: Any, forms: dict[str, Form], half: bool, **kept: Any
-) -> Gradients:
-    grad = _before_activation(grad, kept["preactivation"], kept["activation"], half)
+def _merged_gradients(needs: frozenset[str], grad: Array, *, forms: dict[str, Form], **kept: Any) -> Gradients:
+    grad, tuning = _before_activation(grad, **kept), only_max_sms(kept["tuning"])
     found: Gradients = {}
     for name, own in zip(_PARTS, grad.split(kept["widths"], -1), strict=False):
         if "a" in needs:
-            found["a"] = gemm(own, values_of(kept[name], grad.dtype).mT, residual=found.get("a"))
+            found["a"] = gemm(own, values_of(kept[name], grad.dtype).mT, residual=found.get("a"), tuning=tuning)
         if name in needs:
-            found[name] = _product(own.mT, a.mT, forms[name])
+            found[name] = _product(own.mT, kept["a"].mT, forms[name], tuning=tuning)
         if (bias := f"{name}_bias") in needs:
-            found[bias] = _summed_to(forms[bias], own, half)
+            found[bias] = _summed_to(forms[bias], own, kept["half"])
     return found

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from samebits._frameworks import Array, ArraySpec, DType
 from samebits.ops.options import Tuning
-from samebits.ops.registry import Results, results_of
+from samebits.ops.registry import Gradients, Results, gradient_of, results_of
 from samebits.ops.routing import routed
 
 
@@ -44,3 +44,39 @@ def route(
 @results_of(route, names=("weights", "ids"))
 def _results(logits: Array, k: int, index_dtype: DType, **_: Any) -> Results:
     return ArraySpec((logits.shape[0], k), "float32"), ArraySpec((logits.shape[0], k), index_dtype)
+
+
+def route_backward(
+    grad: Array,
+    logits: Array,
+    ids: Array,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: bool = True,
+    scale: float = 1.0,
+    tuning: Tuning | None = None,
+) -> Array:
+    """Computes the gradient of `logits` under `route`, in their type. The CPU returns the H100's bits.
+
+    Args:
+        grad: `[tokens, k]`, in FP32: the gradient of the weights.
+        ids: What `route` chose with the same options.
+    """
+    return routed("route_backward")(grad, logits, ids, scoring, normalize, scale, tuning)
+
+
+@results_of(route_backward)
+def _backward_results(logits: Array, **_: Any) -> Results:
+    return (ArraySpec(logits.shape, logits.dtype),)
+
+
+def _forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    weights, ids = route(**arguments)
+    kept = {name: arguments[name] for name in ("logits", "scoring", "normalize", "scale", "tuning")}
+    return (weights, ids), kept | {"ids": ids}
+
+
+@gradient_of(route, "logits", "bias", forward=_forward)
+def _gradients(needs: frozenset[str], grad: Array, _: None, **kept: Any) -> Gradients:
+    """The bias only sways the choice, so its gradient is `None`."""
+    return {"logits": route_backward(grad, **kept)} if "logits" in needs and grad is not None else {}

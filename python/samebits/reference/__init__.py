@@ -5,7 +5,7 @@ a kernel, checks its arguments or writes to them.
 """
 
 from samebits.reference._attention import attention, attention_backward, visible
-from samebits.reference._gemm import gemm, grouped_gemm, merged_gemm, moe
+from samebits.reference._gemm import gemm, grouped_gemm, grouped_gemm_weight_backward, merged_gemm, moe
 from samebits.reference._quantize import BLOCK_LENGTHS, quantize, values
 from samebits.reference._recurrent import causal_conv1d, gdn_decode, gdn_prefill
 from samebits.reference._rope import frequencies, rope
@@ -24,7 +24,7 @@ from samebits.reference._scan import scan
 
 __all__ = [
     "BLOCK_LENGTHS", "activation", "attention", "attention_backward", "causal_conv1d", "distribution", "embedding",
-    "frequencies",
-    "gate_and_up", "gdn_decode", "gdn_prefill", "gemm", "grouped_gemm", "log_softmax", "merged_gemm", "moe", "quantize",
-    "rms_norm", "rope", "route", "scan", "softmax", "top_k", "values", "visible",
+    "frequencies", "gate_and_up", "gdn_decode", "gdn_prefill", "gemm", "grouped_gemm", "grouped_gemm_weight_backward",
+    "log_softmax", "merged_gemm", "moe", "quantize", "rms_norm", "rope", "route", "scan", "softmax", "top_k", "values",
+    "visible",
 ]  # fmt: skip

@@ -43,6 +43,14 @@ def grouped_gemm(
     return out
 
 
+def grouped_gemm_weight_backward(
+    grad: Array, a: Array, offsets: Array, *, alpha: float = 1.0, residual: Array = None
+) -> Array:
+    groups = (slice(*ends) for ends in pairwise(offsets.clip(min=0).tolist()))
+    out = namespace(a).stack([gemm(grad[rows].T, a[rows].T, alpha=alpha) for rows in groups])
+    return out if residual is None else out + values(residual)
+
+
 def moe(
     x: Array, w_gate_up: Array, w_down: Array, expert_ids: Array, expert_weights: Array, *,
     activation: str | sb.Activation | None = "swiglu", gate_up_bias: Array = None, down_bias: Array = None,

@@ -42,17 +42,6 @@ void plan_product_then_quantize(const Arguments& call, const QuantizeOptions& ho
   quantize::plan_quantize(plain.out, call.out, call.options.out_scales.value_or(MutableTensorView()), how, plan);
 }
 
-/// Whether the residual is `out` itself, element for element.
-bool adds_in_place(const Arguments& call) {
-  const std::optional<TensorView>& residual = call.options.residual;
-  if (!residual || residual->data != call.out.data || residual->dtype != call.out.dtype) return false;
-  for (int axis = -1; axis >= -call.out.rank(); --axis) {
-    if (call.out.shape[axis] <= 1) continue;
-    if (extent_along(*residual, axis) == 1 || residual->strides[axis] != call.out.strides[axis]) return false;
-  }
-  return true;
-}
-
 class Product final : public Operation {
  public:
   Product(const Operand& a, const Operand& b, const auto& groups, const MutableTensorView& out,
@@ -66,13 +55,14 @@ class Product final : public Operation {
     memory.reads("a", "a.scale", call_.a);
     memory.reads("b", "b.scale", call_.b);
     memory.reads("bias", options.bias);
-    if (!adds_in_place(call_)) memory.reads("residual", options.residual);
+    if (!adds_in_place(options.residual, call_.out)) memory.reads("residual", options.residual);
     if (call_.groups) memory.reads({"offsets", call_.groups->offsets});
     if (options.quantize && options.out_scales) {
       quantize::list_outputs(memory, {"out", call_.out}, {"out_scales", *options.out_scales}, *options.quantize);
     } else {
       memory.writes({"out", call_.out});
     }
+    if (options.preactivation) memory.writes({"preactivation", *options.preactivation});
   }
 
   void plan(Plan& plan) const override { gemm::plan(call_, plan); }

@@ -6,10 +6,16 @@
 namespace samebits::python {
 namespace {
 
-/// `gemm`, or with offsets `grouped_gemm`.
+/// The spec of what the activation takes, given that of the result.
+OutputSpec preactivation_of(OutputSpec result, const Activation& activation) {
+  result.shape[-1] *= is_gated(activation.kind) ? 2 : 1;
+  return result;
+}
+
+/// `gemm`, or with offsets `grouped_gemm`. If it `keeps` the pre-activation, it returns that too.
 nb::object run_product(handle a_array, handle b_array, std::optional<handle> offsets, handle alpha, handle bias,
-                       handle activation, handle residual, const OutArguments& wanted, handle tuning,
-                       handle workspace) {
+                       handle activation, handle residual, const OutArguments& wanted, handle tuning, handle workspace,
+                       bool keeps = false) {
   Invocation call;
   const Operand a = call.operand("a", a_array);
   const Operand b = call.operand("b", b_array);
@@ -29,9 +35,11 @@ nb::object run_product(handle a_array, handle b_array, std::optional<handle> off
           ? call.quantized_output(wanted, spec, (groups ? grouped_gemm_out_scales : gemm_out_scales)(a, b, options),
                                   *options.quantize, options.out_scales.emplace())
           : call.output(wanted.out, wanted.out_dtype, spec);
+  const Output kept = keeps ? call.allocate(preactivation_of(spec, options.activation)) : Output();
+  if (keeps) options.preactivation = kept.view;
   call.run(groups ? grouped_gemm_call(a, b, *groups, out.view, options) : gemm_call(a, b, out.view, options), tuning,
            workspace);
-  return out.array;
+  return keeps ? nb::make_tuple(out.array, kept.array) : out.array;
 }
 
 nb::object run_gemm(handle a, handle b, handle alpha, handle bias, handle activation, handle residual, handle out_dtype,
@@ -47,6 +55,27 @@ nb::object run_grouped_gemm(handle a, handle b, handle offsets, handle alpha, ha
                      tuning, workspace);
 }
 
+nb::object run_gemm_forward(handle a, handle b, handle offsets, handle alpha, handle bias, handle activation,
+                            handle residual, handle out_dtype, handle tuning, handle workspace) {
+  const nb::object none = nb::none();
+  return run_product(a, b, offsets.is_none() ? std::nullopt : std::optional(offsets), alpha, bias, activation, residual,
+                     {none, out_dtype, none, none}, tuning, workspace, true);
+}
+
+nb::object run_weight_backward(handle grad_array, handle a_array, handle offsets_array, handle alpha, handle residual,
+                               handle out_dtype, handle out_array, handle tuning, handle workspace) {
+  Invocation call;
+  const TensorView grad = call.input("grad", grad_array);
+  const TensorView a = call.input("a", a_array);
+  const TensorView offsets = call.input("offsets", offsets_array);
+  const WeightGradientOptions options = {to_float("alpha", alpha), call.optional_input("residual", residual),
+                                         to_gemm_tuning(tuning)};
+  const Output out = call.output(out_array, out_dtype, grouped_gemm_weight_backward_output(grad, a, offsets));
+  call.run(grouped_gemm_weight_backward_call(grad, a, offsets, out.view, options), tuning, workspace);
+  return out.array;
+}
+
+template <bool Keeps>
 nb::object run_merged_gemm(handle a_array, handle first, handle second, handle third, handle first_bias,
                            handle second_bias, handle third_bias, handle activation, handle out_dtype, handle out_array,
                            handle tuning, handle workspace) {
@@ -59,13 +88,28 @@ nb::object run_merged_gemm(handle a_array, handle first, handle second, handle t
       {call.operand("second", second), call.optional_input("second_bias", second_bias)},
       {third.is_none() ? a : call.operand("third", third), call.optional_input("third_bias", third_bias)}};
   const std::span parts(all, third.is_none() ? 2 : 3);
-  const MergedGemmOptions options = {to_activation(activation), to_gemm_tuning(tuning)};
-  const Output out = call.output(out_array, out_dtype, merged_gemm_output(a, parts, options));
+  MergedGemmOptions options = {to_activation(activation), to_gemm_tuning(tuning)};
+  const OutputSpec spec = merged_gemm_output(a, parts, options);
+  const Output out = call.output(out_array, out_dtype, spec);
+  const Output kept = Keeps ? call.allocate(preactivation_of(spec, options.activation)) : Output();
+  if (Keeps) options.preactivation = kept.view;
   call.run(merged_gemm_call(a, parts, out.view, options), tuning, workspace);
-  return out.array;
+  return Keeps ? nb::make_tuple(out.array, kept.array) : out.array;
 }
 
-const Export exports[] = {{"merged_gemm", run_merged_gemm}, {"gemm", run_gemm}, {"grouped_gemm", run_grouped_gemm}};
+nb::object run_merged_gemm_forward(handle a, handle first, handle second, handle third, handle first_bias,
+                                   handle second_bias, handle third_bias, handle activation, handle out_dtype,
+                                   handle tuning, handle workspace) {
+  return run_merged_gemm<true>(a, first, second, third, first_bias, second_bias, third_bias, activation, out_dtype,
+                               nb::none(), tuning, workspace);
+}
+
+const Export exports[] = {{"gemm", run_gemm},
+                          {"grouped_gemm", run_grouped_gemm},
+                          {"merged_gemm", run_merged_gemm<false>},
+                          {"gemm_forward", run_gemm_forward},
+                          {"merged_gemm_forward", run_merged_gemm_forward},
+                          {"grouped_gemm_weight_backward", run_weight_backward}};
 
 }  // namespace
 }  // namespace samebits::python

@@ -175,6 +175,22 @@ QuantizeOutput quantized_result(const Dims& shape, const GemmOptions& options) {
   return quantize_output({nullptr, DType::f32, shape}, how);
 }
 
+void check_preactivation(const TensorView& view, const Operand& a, Dims shape, const Activation& activation) {
+  shape[-1] *= is_gated(activation.kind) ? 2 : 1;
+  check::tensor({"preactivation", view}, {dequantized_type(a.data.dtype)}, a.data.device);
+  check::shape({"preactivation", view}, shape);
+  check::dense_rows({"preactivation", view});
+}
+
+bool adds_in_place(const std::optional<TensorView>& residual, const TensorView& out) {
+  if (!residual || residual->data != out.data || residual->dtype != out.dtype) return false;
+  for (int axis = -1; axis >= -out.rank(); --axis) {
+    if (out.shape[axis] <= 1) continue;
+    if (extent_along(*residual, axis) == 1 || residual->strides[axis] != out.strides[axis]) return false;
+  }
+  return true;
+}
+
 Dims check_call(const Arguments& call) {
   const auto& [a, b, groups, out, options] = call;
   const Device device = a.data.device;
@@ -183,6 +199,7 @@ Dims check_call(const Arguments& call) {
   check::dense_rows({"out", out});
   if (options.residual) check_residual(*options.residual, shape, device);
   if (options.bias) check_bias(*options.bias, b.data, groups.has_value());
+  if (options.preactivation) check_preactivation(*options.preactivation, a, shape, options.activation);
   if (groups.has_value()) {
     check::tensor({"offsets", groups->offsets}, check::indices, device);
     check::shape({"offsets", groups->offsets}, {b.data.shape[0] + 1});

@@ -24,11 +24,22 @@ QuantizeOutput quantized_result(const Dims& shape, const GemmOptions& options);
 /// Checks everything. Returns the shape of the result's values.
 Dims check_call(const Arguments& call);
 
+/// For the pre-activation of a result of this shape.
+void check_preactivation(const TensorView& view, const Operand& a, Dims shape, const Activation& activation);
+
+/// Whether the residual is `out` itself, element for element.
+bool adds_in_place(const std::optional<TensorView>& residual, const TensorView& out);
+
 /// The call has passed `check_call`. Its output is plain, or one that the epilogue can quantize.
 Problem reduce(const Arguments& call);
 
 /// For operators that are built on a product. The call has passed `check_call`.
 void plan(const Arguments& call, runtime::Plan& plan, PriorLaunches prior = {});
+
+/// The product whose groups cut K: out[g] = gradᵀ a, for `grad [rows, N]`, `a [rows, K]` and `out [E, N, K]`. Either of
+/// the last two axes of `out` has stride 1.
+Problem weight_gradient(const TensorView& grad, const TensorView& a, const TensorView& offsets,
+                        const MutableTensorView& out);
 
 /// Where the operand keeps a scale that serves a whole matrix, if its format has one.
 inline const std::optional<TensorView>* matrix_scale(const Operand& operand) {

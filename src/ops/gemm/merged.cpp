@@ -46,6 +46,7 @@ class Merged final : public Operation {
     check::tensor({"out", out}, check::floats, device());
     check::shape({"out", out}, shape);
     check::dense_rows({"out", out});
+    if (options.preactivation) check_preactivation(*options.preactivation, a, shape, options.activation);
     for (const GemmPart& part : parts) {
       if (part.bias) check::vector(bias_names[count_], part.bias, part.b.data.shape[0], check::floats, device());
       parts_[count_++] = part;
@@ -59,6 +60,7 @@ class Merged final : public Operation {
       memory.reads(bias_names[i], part(i).bias);
     }
     memory.writes({"out", out_});
+    if (options_.preactivation) memory.writes({"preactivation", *options_.preactivation});
   }
 
   void plan(Plan& plan) const override {
@@ -75,14 +77,14 @@ class Merged final : public Operation {
 
   /// Its columns of the output start at `column`.
   [[nodiscard]] Problem product(std::size_t i, i64 column, const Activation& activation) const {
-    MutableTensorView columns = out_;
-    columns.data = reinterpret_cast<void*>(reinterpret_cast<i64>(out_.data) + column * size_of(out_.dtype));
-    columns.shape[1] = part(i).b.data.shape[0];
-    return reduce({a_,
-                   part(i).b,
-                   std::nullopt,
-                   columns,
-                   {.bias = part(i).bias, .activation = activation, .tuning = options_.tuning}});
+    const auto columns_of = [&](MutableTensorView view) {
+      view.data = reinterpret_cast<void*>(reinterpret_cast<i64>(view.data) + column * size_of(view.dtype));
+      view.shape[1] = part(i).b.data.shape[0];
+      return view;
+    };
+    GemmOptions options = {.bias = part(i).bias, .activation = activation, .tuning = options_.tuning};
+    if (options_.preactivation) options.preactivation = columns_of(*options_.preactivation);
+    return reduce({a_, part(i).b, std::nullopt, columns_of(out_), options});
   }
 
   /// The kernels load the gates and the up values apart anyway.

@@ -27,7 +27,7 @@ struct PriorLaunches {
 
 /// A checked call. The leading dimensions are merged as far as their strides allow: into M where `b` is shared, and
 /// otherwise into the two batch axes, which all views have in full. In a grouped call they have extent 1, but for the
-/// inner one of `b` and `up`, which counts the groups.
+/// inner one of `b` and `up`, which counts the groups. Where groups cut K, that of `out` and `residual` counts them.
 struct Problem {
   Matrices a;
   Matrices b;
@@ -39,6 +39,8 @@ struct Problem {
   Matrices up = {};
   Bias up_bias = {};
   std::optional<View4> residual = std::nullopt;  // [.., M, N] with stride 1 along N; it may be `out` itself
+  // What the activation takes is stored too. Under a gated one, the view is the gates' half and the other follows it.
+  std::optional<View4> preactivation = std::nullopt;
   OutScales out_scales = {};
   Groups groups = {};  // none in a dense call
   GemmTuning tuning = {};
@@ -49,11 +51,19 @@ struct Problem {
   [[nodiscard]] i64 n() const { return b.elements.shape[2]; }
   [[nodiscard]] i64 k() const { return a.elements.shape[3] * (a.elements.dtype == DType::e2m1x2 ? 2 : 1); }
   [[nodiscard]] bool empty() const { return batch() == 0 || m() == 0 || n() == 0; }
-  [[nodiscard]] bool grouped() const { return groups.count > 0; }
+  [[nodiscard]] bool grouped() const { return groups.count > 0 && !groups.cut_k; }
+  [[nodiscard]] int halves() const { return is_gated(activation.kind) ? 2 : 1; }
   [[nodiscard]] bool dequantizes() const {
     return needs_dequantizing(a.elements.dtype, a.blocks.format, b.elements.dtype, b.blocks.format);
   }
 };
+
+/// One half of a `Problem`'s pre-activation: 0 for the gates or for all, and 1 for the up values.
+inline View4 half_of(View4 preactivation, int half) {
+  const i64 bytes = half * preactivation.shape[3] * size_of(preactivation.dtype);
+  preactivation.data = reinterpret_cast<void*>(reinterpret_cast<i64>(preactivation.data) + bytes);  // it may be null
+  return preactivation;
+}
 
 /// Whether the GPU's epilogue can quantize to `format`, under a scale that is given or its block's own. A warp must
 /// hold a whole block, and under swap-AB it holds only 32 or 64 columns.

@@ -28,7 +28,7 @@ const MutableTensorView* out_blocks(const GemmOptions& options) {
   return in_blocks && options.out_scales ? &*options.out_scales : nullptr;
 }
 
-enum Tensor : u8 { of_a, of_a_scale, of_b, of_b_scale, of_residual, of_out, of_out_scale, tensors };
+enum Tensor : u8 { of_a, of_a_scale, of_b, of_b_scale, of_residual, of_out, of_out_scale, of_kept, tensors };
 
 /// An axis of the output, with the stride that each tensor has along it.
 struct Axis {
@@ -83,6 +83,7 @@ Axis axis_of(const Arguments& call, int axis) {
   along.stride[of_residual] = options.residual ? stride_along(*options.residual, axis) : 0;
   along.stride[of_out] = out.strides[axis];
   along.stride[of_out_scale] = blocks != nullptr ? blocks->strides[axis] : 0;
+  along.stride[of_kept] = options.preactivation ? options.preactivation->strides[axis] : 0;
   return along;
 }
 
@@ -208,6 +209,9 @@ Problem reduce(const Arguments& call) {
   if (options.bias) problem.bias = {last_axis(*options.bias), stride_along(*options.bias, -2)};
   if (is_gated(options.activation.kind)) split_gates(problem);
   if (options.residual) problem.residual = axes.view(*options.residual, options.residual->dtype, of_residual, 1);
+  if (const std::optional<MutableTensorView>& kept = options.preactivation) {
+    problem.preactivation.emplace(axes.view(*kept, kept->dtype, of_kept, 1)).shape[3] = problem.n();
+  }
   if (options.quantize && options.out_scales) {
     problem.out_scales = out_scales_of(*options.quantize, *options.out_scales, axes);
   }

@@ -76,6 +76,11 @@ struct Groups {
   Vector offsets;
   int count = 0;
   bool zero_rest = true;  // the rows before the first offset and from the last one on get +0; else they are left alone
+  bool cut_k = false;     // instead the offsets count along K, and group g gives matrix g of the output
+
+  [[nodiscard]] constexpr i64 offset(int i, i64 extent) const {
+    return clamped<i64>(offsets.index_at(i * offsets.stride), 0, extent);
+  }
 };
 
 }  // namespace samebits::ops::gemm

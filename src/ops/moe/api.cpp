@@ -21,18 +21,19 @@ class Layer final : public Operation {
     memory.reads("down_bias", options.down_bias);
     if (const auto* scale = std::get_if<TensorView>(&options.hidden_scale)) memory.reads({"hidden_scale", *scale});
     memory.writes({"out", out});
+    if (options.preactivation) memory.writes({"preactivation", *options.preactivation});
   }
 
   void plan(Plan& plan) const override {
     if (call_.out.elements() == 0 && !plan.lists()) return;
     const Problem problem = lay_out(call_, plan.take(scratch_bytes_));
     if (problem.sort.pairs.count() > 0 || plan.lists()) {
-      plan.on_cpu() ? sort_cpu(problem) : gpu::plan_sort(problem, plan);
+      plan_sort(problem.sort_config, problem.sort, plan);
       plan.with_temporary_workspace([&] { gemm::plan(problem.gate_up, plan, {.queue = problem.sort.queues}); });
       const bool followed = problem.gate_up.out.elements() > 0;  // or the sort's is still the last launch
       gemm::plan(problem.down, plan, {.queue = problem.sort.queues + 1, .settled = followed});
     }
-    plan.on_cpu() ? sum_cpu(problem.sum_config, problem.sum) : gpu::plan_sum(problem.sum_config, problem.sum, plan);
+    plan_sum(problem.sum_config, problem.sum, plan);
   }
 
  private:

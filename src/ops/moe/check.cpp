@@ -1,10 +1,11 @@
 // The rules for a layer's arguments, and their reduction to a `Problem`.
-#include <bit>
+#include <algorithm>
 #include <cmath>
 
 #include "common/block_shapes.h"
 #include "common/checks.h"
 #include "ops/moe/problem.h"
+#include "ops/moe/scratch.h"
 #include "samebits/text.h"
 
 namespace samebits {
@@ -12,24 +13,6 @@ namespace ops::moe {
 namespace {
 
 using enum Error::Kind;
-
-/// Lays out tensors in scratch memory. It counts in integers, because a query's pointer is null.
-struct Scratch {
-  void* base;
-  Device device;
-  Allocator<i64> allocator = Allocator<i64>();
-
-  /// Its rows are padded to whole runs.
-  MutableTensorView matrix(DType type, i64 rows, i64 columns) {
-    constexpr i64 line_bytes = 128;
-    const i64 pitch = round_up<i64>(columns, run_bytes / size_of(type));
-    const i64 offset = allocator.take(round_up(rows * pitch * size_of(type), line_bytes));
-    return {std::bit_cast<void*>(std::bit_cast<i64>(base) + offset), type, {rows, columns}, {pitch, 1}, device};
-  }
-
-  MutableTensorView scalar() { return {matrix(DType::f32, 1, 1).data, DType::f32, {}, device}; }
-  int* integers(i64 count) { return static_cast<int*>(matrix(DType::i32, 1, count).data); }
-};
 
 /// The shape of a stack of matrices, in values.
 Dims matrices(const char* name, const Operand& operand, const char* expected) {
@@ -45,6 +28,56 @@ void check_bias(const char* name, const std::optional<TensorView>& bias, const D
   check::tensor({name, *bias}, check::floats, device);
   check::shape({name, *bias}, {weights[0], weights[1]});
 }
+
+/// How the hidden activations are quantized, if they are. No scale is measured over more than a row.
+std::optional<QuantizeOptions> hidden_format(const Operand& x, const MoeOptions& options) {
+  const bool per_tensor = is_fp8(x.data.dtype) && !is_block_scaled(x.format);
+  if (std::holds_alternative<std::monostate>(options.hidden_scale)) {
+    if (is_16_bit(x.data.dtype)) return std::nullopt;
+    if (x.format == Format::nvfp4) return QuantizeOptions{.format = x.format, .scale = 1.0F};
+    return QuantizeOptions{.format = per_tensor ? Format::fp8_row : x.format};
+  }
+  if (!per_tensor && x.format != Format::nvfp4) {
+    fail(value, "hidden_scale is given and x has format ", x.format, "; only fp8_tensor and nvfp4 take one");
+  }
+  if (const auto* number = std::get_if<float>(&options.hidden_scale)) {
+    if (!std::isfinite(*number) || *number <= 0) {
+      fail(value, "hidden_scale is ", *number, "; it must be positive and finite");
+    }
+  } else {
+    check::scalar({"hidden_scale", std::get<TensorView>(options.hidden_scale)}, x.data.device);
+  }
+  return QuantizeOptions{.format = per_tensor ? Format::fp8_tensor : x.format, .scale = options.hidden_scale};
+}
+
+/// Finds room for the sorted rows of `view`, and points it there.
+RowCopy copy_to_scratch(TensorView& view, i64 pairs, Scratch& memory) {
+  const MutableTensorView sorted = memory.matrix(view.dtype, pairs, view.shape[1]);
+  const RowCopy copy = row_copy(view, sorted);
+  view = sorted;
+  return copy;
+}
+
+/// Finds room for the product's quantized result, and returns that as an operand.
+Operand quantize_to_scratch(gemm::Arguments& product, QuantizeOptions quantize, const Dims& values, Scratch& memory) {
+  const Format format = quantize.format;
+  product.out = memory.matrix(product.a.data.dtype, values[0], data_shape(format, values, -1)[1]);
+  const MutableTensorView scales =
+      is_block_scaled(format) ? memory.matrix(scale_type(format), values[0], scale_shape(format, values, -1)[1])
+                              : memory.scalar();
+  if (format == Format::nvfp4) quantize.global_scale = memory.scalar();
+  product.options.quantize = quantize;
+  product.options.out_scales = scales;
+  return {product.out, scales, format, -1, quantize.global_scale};
+}
+
+void check_product(const char* names, const gemm::Arguments& product) try {
+  gemm::check_call(product);
+} catch (const Error& error) {
+  fail(error.kind(), names, ", as a and b of grouped_gemm: ", error.what());
+}
+
+}  // namespace
 
 void check_experts(const Experts& experts, const MoeOptions& options, i64 width, Device device) {
   check::activation(options.activation);
@@ -78,66 +111,15 @@ void check_routing(const Routing& routing, i64 tokens, Device device) {
   check::shape({"expert_weights", routing.weights}, shape);
 }
 
-/// How the hidden activations are quantized, if they are. No scale is measured over more than a row.
-std::optional<QuantizeOptions> hidden_format(const Operand& x, const MoeOptions& options) {
-  const bool per_tensor = is_fp8(x.data.dtype) && !is_block_scaled(x.format);
-  if (std::holds_alternative<std::monostate>(options.hidden_scale)) {
-    if (is_16_bit(x.data.dtype)) return std::nullopt;
-    if (x.format == Format::nvfp4) return QuantizeOptions{.format = x.format, .scale = 1.0F};
-    return QuantizeOptions{.format = per_tensor ? Format::fp8_row : x.format};
-  }
-  if (!per_tensor && x.format != Format::nvfp4) {
-    fail(value, "hidden_scale is given and x has format ", x.format, "; only fp8_tensor and nvfp4 take one");
-  }
-  if (const auto* number = std::get_if<float>(&options.hidden_scale)) {
-    if (!std::isfinite(*number) || *number <= 0) {
-      fail(value, "hidden_scale is ", *number, "; it must be positive and finite");
+void check_dense(const check::Named& view) {
+  const Dims dense = contiguous_strides(*view.shape);
+  if (std::ranges::find(*view.shape, 0) != view.shape->end()) return;
+  for (int axis = 0; axis < dense.rank(); ++axis) {
+    if ((*view.shape)[axis] > 1 && (*view.strides)[axis] != dense[axis]) {
+      fail(value, view.name, " has strides ", *view.strides, "; it must be dense");
     }
-  } else {
-    check::scalar({"hidden_scale", std::get<TensorView>(options.hidden_scale)}, x.data.device);
   }
-  return QuantizeOptions{.format = per_tensor ? Format::fp8_tensor : x.format, .scale = options.hidden_scale};
 }
-
-Slots slots_of(const TensorView& view) {
-  return {.first_token = {view.data, view.strides[1], view.dtype}, .token_stride = view.strides[0]};
-}
-
-u32 pitch_bytes(const TensorView& matrix) { return static_cast<u32>(matrix.strides[0] * size_of(matrix.dtype)); }
-
-/// Finds room for the sorted rows of `view`, and points it there.
-RowCopy copy_to_scratch(TensorView& view, i64 pairs, Scratch& memory) {
-  const MutableTensorView sorted = memory.matrix(view.dtype, pairs, view.shape[1]);
-  const RowCopy copy = {.from = view.data,
-                        .row_stride = view.strides[0],
-                        .column_stride = view.strides[1],
-                        .to = static_cast<u8*>(sorted.data),
-                        .pitch_bytes = pitch_bytes(sorted),
-                        .columns = static_cast<int>(view.shape[1])};
-  view = sorted;
-  return copy;
-}
-
-/// Finds room for the product's quantized result, and returns that as an operand.
-Operand quantize_to_scratch(gemm::Arguments& product, QuantizeOptions quantize, const Dims& values, Scratch& memory) {
-  const Format format = quantize.format;
-  product.out = memory.matrix(product.a.data.dtype, values[0], data_shape(format, values, -1)[1]);
-  const MutableTensorView scales =
-      is_block_scaled(format) ? memory.matrix(scale_type(format), values[0], scale_shape(format, values, -1)[1])
-                              : memory.scalar();
-  if (format == Format::nvfp4) quantize.global_scale = memory.scalar();
-  product.options.quantize = quantize;
-  product.options.out_scales = scales;
-  return {product.out, scales, format, -1, quantize.global_scale};
-}
-
-void check_product(const char* names, const gemm::Arguments& product) try {
-  gemm::check_call(product);
-} catch (const Error& error) {
-  fail(error.kind(), names, ", as a and b of grouped_gemm: ", error.what());
-}
-
-}  // namespace
 
 i64 check_call(const Arguments& call) {
   const auto& [x, experts, routing, out, options] = call;
@@ -148,6 +130,8 @@ i64 check_call(const Arguments& call) {
   check::tensor({"out", out}, check::floats, device);
   check::shape({"out", out}, shape);
   check::dense_rows({"out", out});
+  if (options.preactivation && shape[1] == 0)
+    fail(value, "x has shape ", shape, "; a backward pass needs an H of 1 or more");
 
   const Problem problem = lay_out(call, nullptr);
   check_product("x and w_gate_up", problem.gate_up);
@@ -161,19 +145,10 @@ Problem lay_out(const Arguments& call, void* scratch) {
   const Dims& shape = out.shape;
   const DType results_type = gemm::dequantized_type(x.data.dtype);
   const i64 intermediate = experts.down.data.shape[2] * packing(experts.down.format);
-  const Pairs pairs = {.ids = slots_of(routing.ids),
-                       .tokens = static_cast<int>(shape[0]),
-                       .top_k = static_cast<int>(routing.ids.shape[1]),
-                       .experts = static_cast<int>(experts.gate_up.data.shape[0])};
   Scratch memory = {scratch, device};
   SortConfig sort_config = {.ids = routing.ids.dtype, .data_bytes = static_cast<u8>(size_of(x.data.dtype))};
-  SortParams sort = {.pairs = pairs,
-                     .data = {},
-                     .scales = {},
-                     .counts = memory.integers(i64{pairs.chunks()} * pairs.experts),
-                     .offsets = memory.integers(pairs.experts + 1),
-                     .rows = memory.integers(pairs.count()),
-                     .queues = reinterpret_cast<u32*>(memory.integers(2))};
+  SortParams sort = sort_of(routing.ids, experts.gate_up.data.shape[0], memory);
+  const Pairs& pairs = sort.pairs;
 
   // The sorted tokens are dead once the second product starts, so its results take their place.
   Scratch reused = memory;
@@ -190,9 +165,12 @@ Problem lay_out(const Arguments& call, void* scratch) {
   gemm::Arguments gate_up = {
       sorted,
       experts.gate_up,
-      groups,
+      RowGroups{groups.offsets, options.preactivation.has_value()},  // the caller sees the rows of skipped pairs
       {},
-      {.bias = options.gate_up_bias, .activation = options.activation, .tuning = options.tuning}};
+      {.bias = options.gate_up_bias,
+       .activation = options.activation,
+       .tuning = options.tuning,
+       .preactivation = options.preactivation}};
   const std::optional<QuantizeOptions> quantize = hidden_format(x, options);
   if (!quantize) gate_up.out = memory.matrix(results_type, pairs.count(), intermediate);
   const Operand hidden =

@@ -2,6 +2,7 @@
 
 #include "ops/gemm/check.h"
 #include "ops/moe/common/config.h"
+#include "ops/moe/common/unweigh.h"
 #include "ops/operation.h"
 #include "samebits/moe.h"
 
@@ -26,19 +27,24 @@ struct Problem {
   i64 scratch_bytes = 0;  // without the products' own workspace
 };
 
+/// `width` is H.
+void check_experts(const Experts& experts, const MoeOptions& options, i64 width, Device device);
+void check_routing(const Routing& routing, i64 tokens, Device device);
+/// A kernel indexes this array as a flat one.
+void check_dense(const check::Named& view);
 /// Checks devices, types, shapes and strides, and looks at no pointer. Returns the problem's `scratch_bytes`.
 i64 check_call(const Arguments& call);
 /// The call has passed `check_call`, but for its products. To measure, `scratch` may be null.
 Problem lay_out(const Arguments& call, void* scratch);
 
-// The output is not empty, and the sort has pairs.
+// The steps that are not products. Their rows are not empty.
 
-void sort_cpu(const Problem& problem);
+void sort_cpu(const SortConfig& config, const SortParams& sort);
 void sum_cpu(const SumConfig& config, const SumParams& sum);
+void unweigh_cpu(const UnweighConfig& config, const UnweighParams& params);
 
-namespace gpu {
-void plan_sort(const Problem& problem, Plan& plan);
+void plan_sort(const SortConfig& config, SortParams params, Plan& plan);
 void plan_sum(const SumConfig& config, const SumParams& sum, Plan& plan);
-}  // namespace gpu
+void plan_unweigh(const UnweighConfig& config, const UnweighParams& params, Plan& plan);
 
 }  // namespace samebits::ops::moe

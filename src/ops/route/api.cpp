@@ -36,16 +36,17 @@ void check_options(const RouteOptions& options, i64 experts, i64 k) {
   }
 }
 
-Problem describe(const TensorView& logits, const MutableTensorView& weights, const MutableTensorView& ids,
-                 const RouteOptions& options) {
+/// The backward pass has the weights' gradient in their place, under another name.
+Problem describe(const TensorView& logits, const TensorView& weights, const TensorView& ids,
+                 const RouteOptions& options, const char* weights_name = "weights") {
   check::tensor({"logits", logits}, check::floats, logits.device);
-  check::tensor({"weights", weights}, {DType::f32}, logits.device);
+  check::tensor({weights_name, weights}, {DType::f32}, logits.device);
   check::tensor({"ids", ids}, check::indices, logits.device);
   if (logits.rank() != 2 || logits.shape[1] < 1 || logits.shape[1] > max_experts) {
     fail(value, "logits has shape ", logits.shape, "; it must be [tokens, E], with E from 1 to ", max_experts);
   }
   const Dims chosen = {logits.shape[0], weights.rank() > 0 ? weights.shape[-1] : 1};
-  check::shape({"weights", weights}, chosen);
+  check::shape({weights_name, weights}, chosen);
   check::shape({"ids", ids}, chosen);
   check_options(options, logits.shape[1], chosen[1]);
   return {.logits = rows_of(logits),
@@ -90,8 +91,41 @@ class Route final : public Operation {
   Problem problem_;
 };
 
+class Backward final : public Operation {
+ public:
+  Backward(const TensorView& grad, const TensorView& logits, const TensorView& ids, const MutableTensorView& out,
+           const RouteOptions& options)
+      : Operation(logits.device), grad_(grad), logits_(logits), ids_(ids), out_(out) {
+    problem_.forward = describe(logits, grad, ids, options, "grad");
+    check::tensor({"out", out}, check::floats, device());
+    check::shape({"out", out}, logits.shape);
+    problem_.out = rows_of(out);
+  }
+
+  void list_memory(check::Footprint& memory) const override {
+    memory.reads({"grad", grad_});
+    memory.reads({"logits", logits_});
+    memory.reads({"ids", ids_});
+    memory.writes({"out", out_});
+  }
+
+  void plan(Plan& plan) const override { plan.on_cpu() ? run_cpu(problem_) : gpu::plan(problem_, plan); }
+
+ private:
+  TensorView grad_;
+  TensorView logits_;
+  TensorView ids_;
+  MutableTensorView out_;
+  BackwardProblem problem_;
+};
+
 }  // namespace
 }  // namespace ops::route
+
+Call route_backward_call(const TensorView& grad, const TensorView& logits, const TensorView& ids,
+                         const MutableTensorView& out, const RouteOptions& options) {
+  return ops::make_call<ops::route::Backward>(grad, logits, ids, out, options);
+}
 
 Call route_call(const TensorView& logits, const MutableTensorView& weights, const MutableTensorView& ids,
                 const RouteOptions& options) {

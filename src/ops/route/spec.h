@@ -68,4 +68,35 @@ SB_EITHER_SIDE float weight_of(const Problem& problem, float term, float sum) {
   return weight != weight ? float_of(elementary::nan_bits) : weight * problem.scale;
 }
 
+/// The backward pass reads the weights' gradients from `forward.weights`, and the ids.
+struct BackwardProblem {
+  Problem forward;
+  Rows out;
+
+  [[nodiscard]] constexpr int id(i64 token, int place) const {
+    const Vector ids = {.data = forward.ids.data, .dtype = forward.ids.dtype};
+    return static_cast<int>(clamped<i64>(ids.index_at(forward.ids.offset(token, place)), 0, forward.experts - 1));
+  }
+
+  [[nodiscard]] constexpr float grad(i64 token, int place) const {
+    return static_cast<const float*>(forward.weights.data)[forward.weights.offset(token, place)];
+  }
+
+  /// Whether the weights are divided by a sum, and whether that is over all experts.
+  [[nodiscard]] constexpr bool divides() const { return !forward.sigmoid || forward.normalize; }
+  [[nodiscard]] constexpr bool sums_all() const { return !forward.sigmoid && !forward.normalize; }
+};
+
+/// `weighted` is the sum of the chosen experts' terms times their gradients.
+SB_EITHER_SIDE float mean_gradient(const BackwardProblem& problem, float weighted, float sum) {
+  return problem.divides() ? weighted / (sum + 1e-20F) : 0;
+}
+
+/// The gradient of a logit that has a part in the weights. `grad` is that of its own weight, or 0 if it has none.
+SB_EITHER_SIDE float logit_gradient(const Problem& problem, float logit, float term, float sum, float grad,
+                                    float mean) {
+  const float of_log_term = weight_of(problem, term, sum) * (grad - mean);
+  return problem.sigmoid ? of_log_term * sigmoid(-logit) : of_log_term;
+}
+
 }  // namespace samebits::ops::route

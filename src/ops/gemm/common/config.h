@@ -10,6 +10,10 @@
 
 namespace samebits::ops::gemm {
 
+/// A weight's gradient, whose K is the tokens, has M as the dense axis of `a`, and a transposed `b` too. That of
+/// experts has groups which cut K.
+enum class WeightGradient : u8 { none, dense, grouped };
+
 /// A consumer warpgroup accumulates 64 rows of the tile. Where operands are dequantized (swap-AB) it accumulates 64
 /// columns, or 32 where those don't divide the tile.
 struct Config {
@@ -20,23 +24,28 @@ struct Config {
   Format b_blocks = Format::plain;
   Format out_format = Format::plain;
   bool b_transposed = false;  // N is b's dense axis; 16-bit types only
-  bool aligned = true;        // the rows of the output, and of any residual, are aligned to 16 bytes
+  bool aligned = true;        // the rows of the outputs, and of any residual, are aligned to 16 bytes
   bool row_scales = false;    // the `SumScales` differ between rows or matrices
   bool grouped = false;
   bool queued = false;  // items may come from a counter, as those of a grouped call always may
   ActivationKind activation = ActivationKind::none;
   bool has_residual = false;
   DType residual = DType::f32;
+  WeightGradient weight_gradient = WeightGradient::none;
+  bool keeps = false;  // it stores the pre-activation too
   u16 block_m = 0;
   u16 block_n = 0;  // under a gated activation, the gates' columns and then as many of the up values'
   u16 shared_kib = core::default_shared_kib;
 
   SB_KERNEL(gemm::sm90::gemm_sm90, "ops/gemm/sm90/gemm.cuh", a, b, out, a_blocks, b_blocks, out_format, b_transposed,
-            aligned, row_scales, grouped, queued, activation, has_residual, residual, block_m, block_n, shared_kib);
+            aligned, row_scales, grouped, queued, activation, has_residual, residual, weight_gradient, keeps, block_m,
+            block_n, shared_kib);
 
   bool operator==(const Config&) const = default;
 
   SB_CONSTEVAL bool gated() const { return is_gated(activation); }
+  SB_CONSTEVAL bool a_transposed() const { return weight_gradient != WeightGradient::none; }
+  SB_CONSTEVAL bool groups_cut_k() const { return weight_gradient == WeightGradient::grouped; }
   SB_CONSTEVAL bool dequantizes() const { return needs_dequantizing(a, a_blocks, b, b_blocks); }
   SB_CONSTEVAL bool dequantizes_a() const { return dequantizes() && !is_16_bit(a); }
   /// A *short* tile has fewer rows than a wgmma does.
@@ -78,8 +87,13 @@ struct Config {
     return (a_blocks != Format::plain ? 1 : 0) + (b_blocks != Format::plain ? 2 : 0);
   }
 
-  SB_CONSTEVAL core::TileShape a_tile() const { return {mma_type(), block_m, block_k()}; }
-  SB_CONSTEVAL core::TileShape a_load() const { return {a, block_m, block_k() / values_in(a)}; }
+  SB_CONSTEVAL core::TileShape a_tile() const {
+    return a_transposed() ? a_load() : core::TileShape{mma_type(), block_m, block_k()};
+  }
+  SB_CONSTEVAL core::TileShape a_load() const {
+    return a_transposed() ? core::TileShape{a, block_k(), block_m}
+                          : core::TileShape{a, block_m, block_k() / values_in(a)};
+  }
   SB_CONSTEVAL core::TileShape b_tile() const { return b_columns(block_n); }
   /// What one tensor map loads: all of b's tile, or a gated one's half.
   SB_CONSTEVAL core::TileShape b_load() const { return b_columns(out_columns()); }
@@ -88,6 +102,7 @@ struct Config {
   }
   /// One warp's part of the output tile.
   SB_CONSTEVAL core::TileShape out_rows() const { return {out, core::warp_rows, warp_columns() / values_in(out)}; }
+  SB_CONSTEVAL core::TileShape kept_rows() const { return {dequantized_type(a), core::warp_rows, warp_columns()}; }
 
   /// Block scales that a row has in a stage, and the words that hold them. One-byte scales keep their place within a
   /// word, so they may start up to 3 bytes in.
@@ -161,6 +176,21 @@ struct Params {
   Groups groups;
   u32* queue;   // the atomic counter, which starts at 0; without one, each cluster has a fixed share
   int settled;  // the offsets and the counter predate the previous kernel, so they need no `pdl_wait`
+};
+
+/// One half of the pre-activation.
+struct Kept {
+  TensorMap map;  // set only if `aligned`
+  View4 view;
+};
+
+/// Only a kernel that keeps the pre-activation has the longer parameters, which take longer to launch.
+template <bool Keeps>
+struct KernelParams : Params {};
+
+template <>
+struct KernelParams<true> : Params {
+  Kept kept[2];
 };
 
 }  // namespace samebits::ops::gemm

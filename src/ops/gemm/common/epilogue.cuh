@@ -52,6 +52,8 @@ class Epilogue {
 
     if (first_row() >= tile_.row_end) return;
 
+    // The activation runs between the halves' stores, while the first leaves the staging memory.
+    if constexpr (C.keeps) keep(sums, 0, shared);
     Outputs outputs;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
@@ -63,13 +65,14 @@ class Epilogue {
         outputs[i] = activate<C.activation>(p_.activation, sums[i]);
       }
     }
+    if constexpr (C.keeps && C.gated()) keep(sums, 1, shared);
     if constexpr (C.has_residual) add_residual(outputs);
     if (C.grouped && tile_.zero_fill != 0) {
 #pragma unroll
       for (float& output : outputs) output = 0;
     }
     if constexpr (C.out_format != Format::plain) quantize(outputs);
-    store(outputs, shared);
+    store<C.out_rows()>(outputs, p_.out_view, p_.out, shared);
   }
 
  private:
@@ -141,6 +144,10 @@ class Epilogue {
         if constexpr (C.aligned && bytes == 2) {
           if (8 * j < columns) bits[0] = *reinterpret_cast<const u32*>(from);
           bits[1] = bits[0] >> 16;
+        } else if constexpr (C.aligned && C.a_transposed()) {
+          const uint2 pair = 8 * j < columns ? *reinterpret_cast<const uint2*>(from) : uint2{};
+          bits[0] = pair.x;
+          bits[1] = pair.y;
         } else {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
@@ -163,26 +170,34 @@ class Epilogue {
     }
   }
 
-  SB_INLINE void store(const Outputs& outputs, u32 shared) const {
-    const View4& out = p_.out_view;
-    constexpr int packing = values_in(C.out);
+  /// Stores one half of the pre-activation.
+  SB_INLINE void keep(const Sums& sums, int half, u32 shared) const {
+    const Kept& kept = static_cast<const KernelParams<true>&>(p_).kept[half];
+    Outputs values;
+#pragma unroll
+    for (int i = 0; i < count; ++i) values[i] = C.grouped && tile_.zero_fill != 0 ? 0 : sums[half * count + i];
+    store<C.kept_rows()>(values, kept.view, kept.map, shared);
+  }
+
+  template <core::TileShape Rows>
+  SB_INLINE void store(const Outputs& outputs, const View4& out, const TensorMap& map, u32 shared) const {
+    constexpr int packing = values_in(Rows.dtype);
     if constexpr (C.aligned) {
-      constexpr i64 bytes = size_of(C.out);
+      constexpr i64 bytes = size_of(Rows.dtype);
       const int rows = tile_.row_end - first_row();
       const ptx::Coordinates origin = {tile_.outer, tile_.inner, first_row(), first_column() / packing};
       const auto send = [&](u32 buffer, int column) {
-        if (!C.grouped || rows >= core::warp_rows) return core::send_by_tma(buffer, p_.out, origin, column);
+        if (!C.grouped || rows >= core::warp_rows) return core::send_by_tma(buffer, map, origin, column);
         u8* to = static_cast<u8*>(out.data) + (offset(out, first_row(), packing) + column) * bytes;
-        core::send_rows<C.out_rows()>(buffer, to, out.stride[2] * bytes, rows,
-                                      (columns_left() / packing - column) * bytes);
+        core::send_rows<Rows>(buffer, to, out.stride[2] * bytes, rows, (columns_left() / packing - column) * bytes);
       };
-      core::store_panels<C.out_rows(), C.warp_staging_bytes()>(
-          outputs, shared + Layout.staging + warp_ * C.warp_staging_bytes(), send);
+      core::store_panels<Rows, C.warp_staging_bytes()>(outputs,
+                                                       shared + Layout.staging + warp_ * C.warp_staging_bytes(), send);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (!has_row(half)) continue;
-        core::store_row<C.out>(outputs, half, out.data, offset(out, own_row(half), packing), columns_left());
+        core::store_row<Rows.dtype>(outputs, half, out.data, offset(out, own_row(half), packing), columns_left());
       }
     }
   }

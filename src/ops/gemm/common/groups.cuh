@@ -104,13 +104,24 @@ class GroupFinder {
   u32 chunk_end_ = 0;
 };
 
-/// The same for a dense call.
+/// The same for a dense call, and for one whose groups cut K.
 struct DenseFinder {
   const Schedule& schedule;
 
   SB_INLINE bool find(int index, Item& item) const {
     item = schedule.dense_item(index);
     return true;
+  }
+};
+
+/// The part of K that a group has, where groups cut K.
+struct RangeOfK {
+  int begin;
+  int end;
+
+  static SB_INLINE RangeOfK of_group(const Params& p, int group) {
+    const auto begin = static_cast<int>(p.groups.offset(group, p.k));
+    return {begin, greater(begin, static_cast<int>(p.groups.offset(group + 1, p.k)))};
   }
 };
 

@@ -14,6 +14,21 @@ bool reads_b_transposed(const Problem& problem) {
          (!is_gated(problem.activation.kind) || runtime::tma_can_address(transposed(problem.up.elements)));
 }
 
+/// Only Hopper's kernel reads `a` as it lies with M dense.
+WeightGradient weight_gradient_of(const Problem& problem, const Architecture& arch) {
+  if (problem.groups.cut_k) return WeightGradient::grouped;
+  const View4& a = problem.a.elements;
+  const bool is_one = !runtime::tma_can_address(a) && runtime::tma_can_address(transposed(a)) &&
+                      reads_b_transposed(problem) && !problem.grouped() && problem.halves() == 1 &&
+                      arch.family == runtime::Family::sm90;
+  return is_one ? WeightGradient::dense : WeightGradient::none;
+}
+
+bool is_aligned(const Problem& problem) {
+  return tma_can_store(problem.out) && (!problem.residual || runtime::tma_can_address(*problem.residual)) &&
+         (!problem.preactivation || tma_can_store(*problem.preactivation));
+}
+
 /// One-byte scales are copied unless they are dense along K.
 BlockScales dense_scales(const Matrices& matrices, i64 k, Plan& plan) {
   const BlockScales& scales = matrices.blocks;
@@ -90,14 +105,16 @@ Config features_of(const Problem& problem, const Architecture& arch) {
           .a_blocks = by_rows(problem.a.blocks.format),
           .b_blocks = problem.dequantizes() ? by_rows(problem.b.blocks.format) : problem.b.blocks.format,
           .out_format = problem.out_scales.format,
-          .b_transposed = reads_b_transposed(problem),
-          .aligned = tma_can_store(problem.out) && (!problem.residual || runtime::tma_can_address(*problem.residual)),
+          .b_transposed = problem.groups.cut_k || reads_b_transposed(problem),
+          .aligned = is_aligned(problem),
           .row_scales = problem.a.scales.vary() || problem.b.scales.vary(),
           .grouped = problem.grouped(),
-          .queued = problem.grouped() || problem.tuning.scheduler == GemmScheduler::queue,
+          .queued = problem.groups.count > 0 || problem.tuning.scheduler == GemmScheduler::queue,
           .activation = problem.activation.kind,
           .has_residual = problem.residual.has_value(),
           .residual = problem.residual ? problem.residual->dtype : DType::f32,
+          .weight_gradient = weight_gradient_of(problem, arch),
+          .keeps = problem.preactivation.has_value(),
           .shared_kib = arch.shared_kib};
 }
 
@@ -124,7 +141,8 @@ Loaded set_operands(Params& params, const Problem& problem, const Config& featur
   const auto of_b = [&](const View4& view) {
     return repack::addressable(features.b_transposed ? transposed(view) : view, plan);
   };
-  return {repack::addressable(problem.a.elements, plan), of_b(problem.b.elements),
+  const View4& a = problem.a.elements;
+  return {repack::addressable(features.a_transposed() ? transposed(a) : a, plan), of_b(problem.b.elements),
           features.gated() ? of_b(problem.up.elements) : View4()};
 }
 

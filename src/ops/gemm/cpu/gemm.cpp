@@ -128,6 +128,13 @@ void write(const Problem& problem, const Task& task, const Accumulators& values,
   }
 }
 
+void keep(const View4& view, const Task& task, const Accumulators& values) {
+  for (int i = 0; i < task.rows; ++i) {
+    const i64 offset = task.offset_in(view, task.row + i) + task.column;
+    for (int j = 0; j < task.columns; ++j) cpu::store(view.data, view.dtype, offset + j, values[i][j]);
+  }
+}
+
 /// Computes the task that starts at `column` in a band of rows.
 void compute(const Problem& problem, Task task, i64 column) {
   task.column = column;
@@ -137,6 +144,9 @@ void compute(const Problem& problem, Task task, i64 column) {
   linear(problem, problem.b, problem.bias, task, values);
   if (is_gated(problem.activation.kind)) linear(problem, problem.up, problem.up_bias, task, ups);
   write(problem, task, values, ups);
+  for (int half = 0; problem.preactivation && half < problem.halves(); ++half) {
+    keep(half_of(*problem.preactivation, half), task, half == 0 ? values : ups);
+  }
 }
 
 Task band(i64 outer, i64 inner, i64 row, i64 end) {
@@ -163,7 +173,7 @@ void zero_rows(const View4& out, i64 begin, i64 end) {
 
 void run_grouped(const Problem& problem) {
   const Groups& groups = problem.groups;
-  const auto offset = [&](int group) { return clamped<i64>(groups.offsets.index_or(group, 0), 0, problem.m()); };
+  const auto offset = [&](int group) { return groups.offset(group, problem.m()); };
   check::rising_on_host("offsets", groups.offsets, groups.count + 1, problem.m());
   std::vector<Task> bands;
   for (int group = 0; group < groups.count; ++group) {
@@ -173,14 +183,45 @@ void run_grouped(const Problem& problem) {
   const i64 tiles_n = ceil_div<i64>(problem.n(), panel_rows);
   cpu::parallel_for(std::ssize(bands) * tiles_n,
                     [&](i64 index) { compute(problem, bands[index / tiles_n], index % tiles_n * panel_rows); });
-  if (groups.zero_rest) {
-    zero_rows(problem.out, 0, offset(0));
-    zero_rows(problem.out, offset(groups.count), problem.m());
+  if (!groups.zero_rest) return;
+  const auto zero_rest = [&](const View4& view) {
+    zero_rows(view, 0, offset(0));
+    zero_rows(view, offset(groups.count), problem.m());
+  };
+  zero_rest(problem.out);
+  for (int half = 0; problem.preactivation && half < problem.halves(); ++half) {
+    zero_rest(half_of(*problem.preactivation, half));
+  }
+}
+
+/// `count` indices of the view from `first` on, along one axis.
+View4 narrowed(View4 view, int axis, i64 first, i64 count) {
+  view.data = static_cast<u8*>(view.data) + (count > 0 ? first * view.stride[axis] * size_of(view.dtype) : 0);
+  view.shape[axis] = count;
+  return view;
+}
+
+/// Each group is a dense product over its own part of K.
+void run_groups_of_k(const Problem& problem) {
+  const Groups& groups = problem.groups;
+  check::rising_on_host("offsets", groups.offsets, groups.count + 1, problem.k());
+  for (int group = 0; group < groups.count; ++group) {
+    const i64 begin = groups.offset(group, problem.k());
+    const i64 length = groups.offset(group + 1, problem.k()) - begin;
+    Problem own = problem;
+    own.a.elements = narrowed(problem.a.elements, 3, begin, length);
+    own.b.elements = narrowed(problem.b.elements, 3, begin, length);
+    own.out = narrowed(problem.out, 1, group, 1);
+    if (problem.residual) own.residual = narrowed(*problem.residual, 1, group, 1);
+    run_dense(own);
   }
 }
 
 }  // namespace
 
-void run_cpu(const Problem& problem) { problem.grouped() ? run_grouped(problem) : run_dense(problem); }
+void run_cpu(const Problem& problem) {
+  if (problem.groups.cut_k) return run_groups_of_k(problem);
+  problem.grouped() ? run_grouped(problem) : run_dense(problem);
+}
 
 }  // namespace samebits::ops::gemm

@@ -73,6 +73,11 @@ void plan_gemm(const Problem& problem, Plan& plan) {
   plan.launch(config, tactic.launch(), all);
 }
 
+Backend<Problem>::Support supports(const Problem& problem, const Architecture& /*arch*/) {
+  if (problem.groups.cut_k) return {"the gradient of a grouped product's weights"};
+  return {problem.preactivation ? "a product that keeps its pre-activation" : ""};
+}
+
 void list_representatives(Plan& plan) {
   for (Config config : variants) {
     config.gemm.shared_kib = plan.arch().shared_kib;
@@ -82,7 +87,7 @@ void list_representatives(Plan& plan) {
 
 }  // namespace
 
-constexpr Backend<Problem> backend = {Backend<Problem>::supports_all, plan_gemm, list_representatives};
+constexpr Backend<Problem> backend = {supports, plan_gemm, list_representatives};
 
 Config config_of(const gemm::Config& features, Block block, int pair_size) {
   Config config = {with_block(features, block), static_cast<u16>(pair_size)};

@@ -25,7 +25,7 @@ int resident_clusters(Block cluster, const runtime::GpuTraits& gpu) {
 /// Whether the planner weighs this cluster unasked. The others have a block that would always be spare, or never win.
 bool may_pay(Block cluster, const Config& c, i64 m) {
   if (m <= i64{cluster.m / 2} * c.block_m) return false;
-  if (cluster.m * cluster.n == 4) return !c.dequantizes() && !c.grouped && c.scale_warps() == 0;
+  if (cluster.m * cluster.n == 4) return !c.dequantizes() && !c.grouped && !c.groups_cut_k() && c.scale_warps() == 0;
   return cluster.n == 1 || c.dequantizes();
 }
 
@@ -91,6 +91,8 @@ Blocks blocks(const Config& features) {
     const Config config = with_block(features, block);
     if (config.warp_columns() % column_unit != 0) continue;
     if (needs_power_of_2 && !std::has_single_bit(static_cast<u32>(config.warp_sums()))) continue;
+    // A transposed a comes in panels of 64 too.
+    if (features.a_transposed() && config.is_short()) continue;
     // A tile may meet only two blocks of scales.
     if (shared_scales && block.n - std::gcd(block.n, 128) > 128) continue;
     // Groups count their items by shifts, and threads must share a's rows evenly to dequantize them.
@@ -112,7 +114,7 @@ Tactic choose_tactic(const Problem& problem, const runtime::GpuTraits& gpu) {
   const ClusterSet fallback = fallback_set(choice, tuning, gpu.sms - resident * cluster.size());
   const Schedule schedule = schedule_of(problem, choice, fallback.clusters > 0 ? resident : choice.workers, fallback);
   // Groups end in short tiles, which fixed shares deal out unevenly. Clearing a counter takes a launch.
-  const bool worth_a_queue = problem.grouped() && choice.clocks > 2e5F;
+  const bool worth_a_queue = problem.groups.count > 0 && choice.clocks > 2e5F;
   const bool streams_b = choice.rows <= 1;
   const int k_blocks = ceil_div(static_cast<int>(problem.k()), choice.config.block_k());
   return {.config = choice.config,

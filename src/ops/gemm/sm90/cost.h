@@ -59,12 +59,14 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
   const float a_lines = (!c.grouped && p.m() > p.n() ? 1.89F : 1) * mean_rows * lines(c.a);
   const float from_l2 = a_lines * (0.38F + 0.62F / cluster_n) + b_lines / cluster_m;
   // Where rows don't start on lines, this share of their loads takes two.
-  const float straddling = 1 - static_cast<float>(std::gcd<i64>(p.k(), line_k)) / static_cast<float>(line_k);
+  const i64 row_length = c.a_transposed() ? p.n() : p.k();
+  const float straddling = 1 - static_cast<float>(std::gcd<i64>(row_length, line_k)) / static_cast<float>(line_k);
   const float l2 = from_l2 * (1 + straddling + (c.is_short() ? 0.42F : 0)) * busy_sms / out_of_l2;
   // The chip is bound by power, so traffic has a price even where it is not the bottleneck.
   const float stage =
       slowest(arithmetic_clocks(c, choice.cluster), load, l2) + 0.51F * l2 + (choice.cluster.n > 1 ? 15.6F : 0);
-  const auto stages = static_cast<float>(ceil_div<i64>(p.k(), line_k));
+  const auto stages =
+      static_cast<float>(c.groups_cut_k() ? p.k() / p.groups.count / line_k + 1 : ceil_div<i64>(p.k(), line_k));
   const float between_tiles = 170 + (c.dequantizes() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
 
   // A row of `b` that two clusters need may have to reach both halves of L2.

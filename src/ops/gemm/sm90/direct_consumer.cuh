@@ -12,7 +12,7 @@ class DirectConsumer {
   SB_INLINE DirectConsumer(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
 
   SB_INLINE void compute(const Tile& tile, Stages<C>& stages, float tensor_scale) const {
-    const int k_blocks = C.grouped ? core::uniform(tile.k_blocks) : p_.k_blocks;
+    const int k_blocks = C.grouped || C.groups_cut_k() ? core::uniform(tile.k_blocks) : p_.k_blocks;
     // A group's last tile is often short.
     if (C.grouped && core::uniform(tile.row_end - tile.row) <= first_row()) {
 #pragma unroll 1
@@ -37,7 +37,7 @@ class DirectConsumer {
 
  private:
   using Sums = float[C.block_n / 2];
-  static constexpr int steps = C.a_tile().row_bytes() / core::mma_step_bytes;
+  static constexpr int steps = C.block_k() * size_of(C.a) / core::mma_step_bytes;
   static constexpr bool by_column = C.b_blocks == Format::fp8_1x128;  // too many scales to hold, so they keep the stage
   static constexpr int scale_row_bytes = 4 * C.scale_words(C.b_blocks);
 
@@ -61,13 +61,15 @@ class DirectConsumer {
   template <int Steps = steps, int Count>
   SB_INLINE void multiply(float (&sums)[Count], const Stages<C>& stages, int column, bool accumulate,
                           int first = 0) const {
-    const auto a = stages.a().from_row(first_row());
+    // A transposed tile has a panel of `block_k` rows for each warpgroup.
+    const auto a = stages.a().from_row(C.a_transposed() ? warp_ / core::warpgroup_warps * C.block_k() : first_row());
     const auto b = stages.b().from_row(column);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = first; step < first + Steps; ++step) {
-      ptx::wgmma<C.a, C.b, C.b_transposed>(sums, a.k_major(step), C.b_transposed ? b.mn_major(step) : b.k_major(step),
-                                           accumulate || step > first);
+      ptx::wgmma<C.a, C.b, C.b_transposed, C.a_transposed()>(
+          sums, C.a_transposed() ? a.mn_major(step) : a.k_major(step),
+          C.b_transposed ? b.mn_major(step) : b.k_major(step), accumulate || step > first);
     }
     ptx::wgmma_commit();
   }

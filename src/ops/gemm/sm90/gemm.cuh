@@ -7,6 +7,7 @@
 #include "ops/gemm/sm90/dequantizing_consumer.cuh"
 #include "ops/gemm/sm90/direct_consumer.cuh"
 #include "ops/gemm/sm90/load.cuh"
+#include "ops/gemm/sm90/load_transposed.cuh"
 
 namespace samebits::ops::gemm::sm90 {
 
@@ -43,7 +44,11 @@ SB_INLINE void run_block(const Params& p) {
   const u32 shared = ptx::shared_base();
   const auto produce = [&](int warp) {
     if (warp > 0) return load_scales<C>(p, shared, warp - 1);
-    ptx::cluster_size() > 1 ? load_elements<C, true>(p, shared) : load_elements<C, false>(p, shared);
+    if constexpr (C.a_transposed()) {
+      ptx::cluster_size() > 1 ? load_transposed<C, true>(p, shared) : load_transposed<C, false>(p, shared);
+    } else {
+      ptx::cluster_size() > 1 ? load_elements<C, true>(p, shared) : load_elements<C, false>(p, shared);
+    }
   };
   const auto run_consumer = [&](int warp) {
     if constexpr (C.dequantizes()) consume<C>(p, shared, DequantizingConsumer<C>(p, shared, warp));
@@ -55,7 +60,7 @@ SB_INLINE void run_block(const Params& p) {
 }
 
 template <Config C>
-__global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(C.threads(), 1) gemm_sm90(const __grid_constant__ KernelParams<C.keeps> p) {
   run_block<C>(p);
 }
 

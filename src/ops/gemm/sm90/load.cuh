@@ -51,15 +51,25 @@ SB_INLINE void load_b(const TensorMap& map, const Stages<C>& stages, int half, p
   }
 }
 
+struct OperandSharers {
+  core::Sharers a;
+  core::Sharers b;
+};
+
+template <bool Shared>
+SB_INLINE OperandSharers sharers_of(const Params& p) {
+  const ClusterShape shape = Shared ? p.schedule.cluster_set(ptx::cluster_size()).shape : ClusterShape{};
+  const int rank = ptx::cluster_rank();
+  return {{shape.n, shape.place(rank).column, shape.same_row(rank)},
+          {shape.m, shape.place(rank).row, shape.same_column(rank)}};
+}
+
 /// The load warp's loop. It binds narrow tiles, so a block without multicast has an instantiation of its own.
 template <Config C, bool Shared>
 SB_INLINE void load_elements(const Params& p, u32 shared) {
   // Finding a tile takes the whole warp only in a queued kernel. A lone lane saves an election for each stage.
   if (!C.queued && !ptx::elect_one()) return;
-  const ClusterShape shape = Shared ? p.schedule.cluster_set(ptx::cluster_size()).shape : ClusterShape{};
-  const int rank = ptx::cluster_rank();
-  const core::Sharers a_sharers = {shape.n, shape.place(rank).column, shape.same_row(rank)};
-  const core::Sharers b_sharers = {shape.m, shape.place(rank).row, shape.same_column(rank)};
+  const auto [a_sharers, b_sharers] = sharers_of<Shared>(p);
   const u64 b_policy = ptx::l2_policy(p.streams_b != 0);
 
   Stages<C> stages(shared);

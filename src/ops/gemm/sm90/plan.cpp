@@ -46,9 +46,26 @@ const Tactic& recent_tactic(const Problem& problem, const Config& features, cons
   return set.front().second;
 }
 
+/// A view through which a box can end at any row, though a tensor map's bounds are fixed. Axes 1 and 2 both step by one
+/// row, and axis 2 is one box tall. So the box at (end, height − n) has the n rows before `end`, and then zeros.
+View4 ragged(const View4& view, int height) {
+  const i64 stride = view.shape[2] > 1 ? view.stride[2] : round_up<i64>(view.shape[3], 8);
+  const i64 before_first = reinterpret_cast<i64>(view.data) - height * stride * size_of(view.dtype);
+  return {reinterpret_cast<void*>(before_first),
+          view.dtype,
+          {1, view.shape[2] + 1, height, view.shape[3]},
+          {0, stride, stride, 1}};
+}
+
 /// Each block loads a slice of a tile for its neighbours, so the boxes differ between cluster shapes.
 void map_operands(Params& params, const Loaded& loaded, const Tactic& tactic, ClusterShape cluster, const Plan& plan) {
   const Config& config = tactic.config;
+  if (config.a_transposed()) {
+    const auto view = [&](const View4& all) { return config.groups_cut_k() ? ragged(all, config.block_k()) : all; };
+    params.a = matrix_map(plan, view(loaded.a), config.a_load(), cluster.n);
+    params.b = matrix_map(plan, view(loaded.b), config.b_load(), cluster.m);
+    return;
+  }
   // No box reaches past the last row. `end` stays unset if nothing needs it.
   const auto map_slices = [&](const View4& view, core::TileShape tile, int sharers, TensorMap& map, TensorMap* end) {
     const i64 rows = view.shape[2];
@@ -101,7 +118,8 @@ Loaded set_params(Params& params, const Problem& problem, const Tactic& tactic, 
 /// Whether one kernel serves all products, whatever M and the SMs are. Its workspace is then that of separate launches.
 bool can_merge(std::span<const Problem> products, const Config& features, const Architecture& arch) {
   const auto is_alike = [&](const Problem& each) { return each.n() > 0 && features_of(each, arch) == features; };
-  return !features.queued && products[0].tuning.fallback_m == 0 && std::ranges::all_of(products, is_alike);
+  return !features.queued && !features.keeps && products[0].tuning.fallback_m == 0 &&
+         std::ranges::all_of(products, is_alike);
 }
 
 void plan_gemm(const Problem& problem, Plan& plan) {
@@ -111,15 +129,21 @@ void plan_gemm(const Problem& problem, Plan& plan) {
 
   const Tactic& tactic = recent_tactic(problem, features, plan);
   const Config& config = tactic.config;
-  Params params = {};
+  KernelParams<true> params = {};
   params.schedule = tactic.schedule;
   const Loaded loaded = set_params(params, problem, tactic, plan);
+  for (int half = 0; problem.preactivation && half < problem.halves(); ++half) {
+    Kept& kept = params.kept[half];
+    kept.view = half_of(*problem.preactivation, half);
+    if (config.aligned) kept.map = matrix_map(plan, kept.view, config.kept_rows());
+  }
   params.queue = queue_for(problem, tactic, plan);
 
   for (const ClusterSet* set : {&tactic.schedule.preferred, &tactic.schedule.fallback}) {
     if (set->clusters == 0) continue;
     if (params.k_blocks > 0) map_operands(params, loaded, tactic, set->shape, plan);
-    plan.launch(config, tactic.launch(*set), params);
+    config.keeps ? plan.launch(config, tactic.launch(*set), params)
+                 : plan.launch<Config, Params>(config, tactic.launch(*set), params);
   }
 }
 
@@ -157,6 +181,25 @@ void list_representatives(Plan& plan) {
     const Block widest = std::ranges::max(tiles.span(), {}, &Block::n);
     plan.list(with_block(config, tallest));
     if (!config.dequantizes() && widest.m != tallest.m) plan.list(with_block(config, widest));
+  }
+  constexpr Config training[] = {
+      {.a = bf16, .b = bf16, .out = bf16, .activation = swiglu, .keeps = true},
+      {.a = bf16,
+       .b = bf16,
+       .out = f32,
+       .b_transposed = true,
+       .has_residual = true,
+       .weight_gradient = WeightGradient::dense},
+      {.a = f16,
+       .b = f16,
+       .out = f16,
+       .b_transposed = true,
+       .queued = true,
+       .weight_gradient = WeightGradient::grouped},
+  };
+  for (Config config : training) {
+    config.shared_kib = plan.arch().shared_kib;
+    plan.list(with_block(config, {128, 256}));
   }
   plan.list(ClearQueueConfig{});
   for (const Block block : {Block{32, 64}, {128, 256}}) {

@@ -109,6 +109,10 @@ struct TileScheduler {
         tile.matrix = tile.k_blocks = 0;
         tile.zero_fill = 1;
       }
+      if constexpr (C.groups_cut_k()) {
+        const RangeOfK range = RangeOfK::of_group(p, item.matrix);
+        tile.k_blocks = ceil_div(range.end - range.begin, C.block_k());
+      }
       visit(tile);
     }
     if constexpr (C.queued) tickets.drain();

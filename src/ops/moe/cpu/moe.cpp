@@ -22,23 +22,21 @@ void copy_row(const RowCopy& copy, i64 element_bytes, i64 token, int row) {
 
 }  // namespace
 
-void sort_cpu(const Problem& problem) {
-  const SortParams& sort = problem.sort;
+void sort_cpu(const SortConfig& config, const SortParams& sort) {
   const Pairs& pairs = sort.pairs;
   std::fill_n(sort.offsets, pairs.experts + 1, 0);
   for (int pair = 0; pair < pairs.count(); ++pair) {
-    if (const int expert = pairs.expert_of(pair, problem.sort_config.ids); expert != skipped)
-      ++sort.offsets[expert + 1];
+    if (const int expert = pairs.expert_of(pair, config.ids); expert != skipped) ++sort.offsets[expert + 1];
   }
   std::partial_sum(sort.offsets, sort.offsets + pairs.experts + 1, sort.offsets);
 
   std::vector<int> next_row(sort.offsets, sort.offsets + pairs.experts);
   for (int pair = 0; pair < pairs.count(); ++pair) {
-    const int expert = pairs.expert_of(pair, problem.sort_config.ids);
+    const int expert = pairs.expert_of(pair, config.ids);
     const int row = sort.rows[pair] = expert == skipped ? skipped : next_row[expert]++;
     if (row == skipped) continue;
-    copy_row(sort.data, problem.sort_config.data_bytes, pair / pairs.top_k, row);
-    copy_row(sort.scales, problem.sort_config.scale_bytes, pair / pairs.top_k, row);
+    copy_row(sort.data, config.data_bytes, pair / pairs.top_k, row);
+    copy_row(sort.scales, config.scale_bytes, pair / pairs.top_k, row);
   }
 }
 

@@ -2,11 +2,11 @@
 
 namespace samebits::ops::moe {
 
-void gpu::plan_sort(const Problem& problem, Plan& plan) {
-  const CountConfig count = {problem.sort_config.ids};
+void plan_sort(const SortConfig& config, SortParams params, Plan& plan) {
+  if (plan.on_cpu()) return sort_cpu(config, params);
+  const CountConfig count = {config.ids};
   plan.list(count);
-  plan.list(problem.sort_config);
-  SortParams params = problem.sort;
+  plan.list(config);
   const Pairs& pairs = params.pairs;
   if (pairs.count() == 0) return;
 
@@ -15,13 +15,20 @@ void gpu::plan_sort(const Problem& problem, Plan& plan) {
   const int waves = ceil_div(pairs.tokens, sort_threads / pairs.top_k * sms);
   params.block_tokens = ceil_div(pairs.tokens, waves * sms);
   if (pairs.chunks() > 1) plan.launch(count, {.blocks = pairs.chunks(), .threads = sort_threads}, params);
-  plan.launch(problem.sort_config, {.blocks = ceil_div(pairs.tokens, params.block_tokens), .threads = sort_threads},
-              params);
+  plan.launch(config, {.blocks = ceil_div(pairs.tokens, params.block_tokens), .threads = sort_threads}, params);
 }
 
-void gpu::plan_sum(const SumConfig& config, const SumParams& sum, Plan& plan) {
+void plan_sum(const SumConfig& config, const SumParams& sum, Plan& plan) {
+  if (plan.on_cpu()) return sum_cpu(config, sum);
   const i64 blocks = ceil_div<i64>(i64{sum.tokens} * sum.strips(), sum_threads / 32);
   plan.launch(config, {.blocks = static_cast<int>(blocks), .threads = sum_threads}, sum);
+}
+
+void plan_unweigh(const UnweighConfig& config, const UnweighParams& params, Plan& plan) {
+  if (plan.on_cpu()) return unweigh_cpu(config, params);
+  plan.list(config);
+  const int blocks = ceil_div(params.pairs.count(), unweigh_threads / strands);
+  if (blocks > 0) plan.launch(config, {.blocks = blocks, .threads = unweigh_threads}, params);
 }
 
 void list_representatives(Plan& plan) {
@@ -29,6 +36,7 @@ void list_representatives(Plan& plan) {
   plan.list(CountConfig{DType::i64});
   for (const SortConfig config : {SortConfig{DType::i64, 2, 0}, {i32, 1, 1}, {i32, 1, 4}}) plan.list(config);
   for (const SumConfig config : {SumConfig{bf16, bf16}, {f16, f32}}) plan.list(config);
+  plan.list(UnweighConfig{bf16, ActivationKind::swiglu});
 }
 
 }  // namespace samebits::ops::moe

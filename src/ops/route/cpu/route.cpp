@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -62,7 +63,38 @@ void route_token(const Problem& problem, i64 token) {
     problem.store(token, place, weight_of(problem, chosen[place], sum), ids[place]);
 }
 
+void differentiate_token(const BackwardProblem& backward, i64 token) {
+  const Problem& p = backward.forward;
+  const auto logit = [&](int expert) {
+    return cpu::load(p.logits.data, p.logits.dtype, p.logits.offset(token, expert));
+  };
+  const float largest = logit(backward.id(token, 0));
+  std::vector<float> terms(p.experts);
+  for (int i = 0; i < p.experts; ++i) terms[i] = p.sigmoid ? sigmoid(logit(i)) : softmax_term(logit(i), largest);
+
+  std::vector<float> chosen(p.k);
+  std::vector<float> weighted(p.k);
+  std::vector<std::optional<float>> grads(p.experts);
+  for (int place = 0; place < p.k; ++place) {
+    const int id = backward.id(token, place);
+    grads[id] = backward.grad(token, place);
+    chosen[place] = terms[id];
+    weighted[place] = terms[id] * backward.grad(token, place);
+  }
+  const float sum = sum_of(backward.sums_all() ? terms : chosen);
+  const float mean = mean_gradient(backward, sum_of(weighted), sum);
+  for (int i = 0; i < p.experts; ++i) {
+    const bool has_part = grads[i] || backward.sums_all();
+    const float gradient = has_part ? logit_gradient(p, logit(i), terms[i], sum, grads[i].value_or(0), mean) : 0;
+    cpu::store(backward.out.data, backward.out.dtype, backward.out.offset(token, i), gradient);
+  }
+}
+
 }  // namespace
+
+void run_cpu(const BackwardProblem& problem) {
+  cpu::parallel_for(problem.forward.tokens, [&](i64 token) { differentiate_token(problem, token); });
+}
 
 void run_cpu(const Problem& problem) {
   cpu::parallel_for(problem.tokens, [&](i64 token) { route_token(problem, token); });

@@ -15,4 +15,11 @@ struct Config {
   SB_KERNEL(route::route, "ops/route/gpu/route.cuh", logits, held, sigmoid);
 };
 
+struct BackwardConfig {
+  DType logits;
+  DType out;
+
+  SB_KERNEL(route::route_backward, "ops/route/gpu/backward.cuh", logits, out);
+};
+
 }  // namespace samebits::ops::route

@@ -14,7 +14,15 @@ void gpu::plan(const Problem& problem, Plan& plan) {
               problem);
 }
 
+void gpu::plan(const BackwardProblem& problem, Plan& plan) {
+  const BackwardConfig config = {problem.forward.logits.dtype, problem.out.dtype};
+  plan.list(config);
+  const int blocks = plan.blocks(ceil_div<i64>(problem.forward.tokens, warps));
+  if (blocks > 0) plan.launch(config, {.blocks = blocks, .threads = warps * strands}, problem);
+}
+
 void list_representatives(Plan& plan) {
+  plan.list(BackwardConfig{DType::f32, DType::bf16});
   plan.list(Config{DType::f32, 32, false});
   plan.list(Config{DType::bf16, 8, true});
 }
