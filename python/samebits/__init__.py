@@ -24,6 +24,7 @@ from samebits.ops.gemm import grouped_gemm as grouped_gemm
 from samebits.ops.gemm import merged_gemm as merged_gemm
 from samebits.ops.gemm import merged_gemm_forward as merged_gemm_forward
 from samebits.ops.gemm_backward import grouped_gemm_weight_backward as grouped_gemm_weight_backward
+from samebits.ops.mlp import mlp as mlp
 from samebits.ops.moe import moe as moe
 from samebits.ops.moe import moe_sum as moe_sum
 from samebits.ops.moe_backward import moe_backward as moe_backward

@@ -6,7 +6,7 @@ is a product with ones, so it has the same fixed order.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebits._frameworks import Array, ArraySpec, DType
 from samebits.ops.activation import activation_backward
@@ -69,7 +69,7 @@ def _folded(x: Array, axes: Sequence[int]) -> Array:
     return x.flatten(0, -3) if x.ndim > 3 else x
 
 
-def _summed_to(form: Form, grad: Array, half: bool) -> Array:
+def summed_to(form: Form, grad: Array, half: bool) -> Array:
     """The gradient of a term that was broadcast to the shape of `grad`."""
     extents = (1,) * (grad.ndim - len(form.shape)) + form.shape
     summed = [axis for axis, extent in enumerate(extents) if extent != grad.shape[axis]]
@@ -79,7 +79,7 @@ def _summed_to(form: Form, grad: Array, half: bool) -> Array:
     return gemm(terms.new_ones(1, terms.shape[0]), terms.mT, out_dtype=form.dtype).view(form.shape)
 
 
-def _before_activation(grad: Array, preactivation: Array | None, activation: Any, half: bool, **_: Any) -> Array:
+def before_activation(grad: Array, preactivation: Array | None, activation: Any, half: bool, **_: Any) -> Array:
     """The gradient of the product plus its bias, in 16 bits."""
     if preactivation is None:
         return rounded(grad, half)
@@ -106,17 +106,17 @@ def _forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, An
 
 @gradient_of(gemm, "a", "b", "bias", "residual", forward=_forward)
 def _dense_gradients(needs: frozenset[str], grad: Array, *, forms: dict[str, Form], **kept: Any) -> Gradients:
-    found = {"residual": _summed_to(forms["residual"], grad, kept["half"])} if "residual" in needs else {}
+    found = {"residual": summed_to(forms["residual"], grad, kept["half"])} if "residual" in needs else {}
     if needs == {"residual"}:
         return found
-    grad = _before_activation(grad, **kept)
+    grad = before_activation(grad, **kept)
     options = {"alpha": kept["alpha"], "tuning": only_max_sms(kept["tuning"])}
     if "a" in needs:
         found["a"] = _product(grad, values_of(kept["b"], grad.dtype).mT, forms["a"], **options)
     if "b" in needs:
         found["b"] = _product(grad.mT, kept["a"].mT, forms["b"], **options)
     if "bias" in needs:
-        found["bias"] = _summed_to(forms["bias"], grad, kept["half"])
+        found["bias"] = summed_to(forms["bias"], grad, kept["half"])
     return found
 
 
@@ -129,10 +129,10 @@ def _grouped_gradients(
         # The rows outside the groups took no residual. A product over no K zeroes them, and passes the others on.
         nothing = grad.new_empty(grad.shape[0], 0).bfloat16(), grad.new_empty(1, grad.shape[1], 0).bfloat16()
         inside = grouped_gemm(*nothing, span, residual=with_dense_rows(grad), out_dtype=grad.dtype)
-        found["residual"] = _summed_to(forms["residual"], inside, kept["half"])
+        found["residual"] = summed_to(forms["residual"], inside, kept["half"])
     if needs == {"residual"}:
         return found
-    grad = _before_activation(grad, **kept)
+    grad = before_activation(grad, **kept)
     options = {"alpha": kept["alpha"], "tuning": only_max_sms(kept["tuning"])}
     if "a" in needs:
         found["a"] = grouped_gemm(grad, values_of(kept["b"], grad.dtype).mT, offsets, **options)
@@ -145,6 +145,31 @@ def _grouped_gradients(
         ones = grad.new_ones(grad.shape[0], 8)[:, :1]  # with rows that the TMA unit can address
         groups = offsets if len(shape) == 2 else span
         found["bias"] = grouped_gemm_weight_backward(ones, grad, groups, out_dtype=dtype).view(shape)
+    return found
+
+
+class Part(NamedTuple):
+    """One of several matrices on one input. Its value is kept only for that input's gradient."""
+
+    name: str
+    bias_name: str
+    value: Any
+    width: int
+
+
+def gradients_of_parts(
+    needs: frozenset[str], grad: Array, forms: dict[str, Form], name: str, x: Any, parts: Sequence[Part], tuning: Any
+) -> Gradients:
+    """Those of the input `x`, under `name`, and of the parts, given the 16-bit gradient of their products."""
+    found: Gradients = {}
+    tuning = only_max_sms(tuning)
+    for part, own in zip(parts, grad.split([part.width for part in parts], -1), strict=True):
+        if name in needs:
+            found[name] = gemm(own, values_of(part.value, grad.dtype).mT, residual=found.get(name), tuning=tuning)
+        if part.name in needs:
+            found[part.name] = _product(own.mT, x.mT, forms[part.name], tuning=tuning)
+        if part.bias_name in needs:
+            found[part.bias_name] = summed_to(forms[part.bias_name], own, is_half(grad))
     return found
 
 
@@ -163,13 +188,7 @@ def _merged_forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[
 
 @gradient_of(merged_gemm, "a", *_PARTS, *(f"{name}_bias" for name in _PARTS), forward=_merged_forward)
 def _merged_gradients(needs: frozenset[str], grad: Array, *, forms: dict[str, Form], **kept: Any) -> Gradients:
-    grad, tuning = _before_activation(grad, **kept), only_max_sms(kept["tuning"])
-    found: Gradients = {}
-    for name, own in zip(_PARTS, grad.split(kept["widths"], -1), strict=False):
-        if "a" in needs:
-            found["a"] = gemm(own, values_of(kept[name], grad.dtype).mT, residual=found.get("a"), tuning=tuning)
-        if name in needs:
-            found[name] = _product(own.mT, kept["a"].mT, forms[name], tuning=tuning)
-        if (bias := f"{name}_bias") in needs:
-            found[bias] = _summed_to(forms[bias], own, kept["half"])
-    return found
+    parts = [
+        Part(name, f"{name}_bias", kept.get(name), width) for name, width in zip(_PARTS, kept["widths"], strict=False)
+    ]
+    return gradients_of_parts(needs, before_activation(grad, **kept), forms, "a", kept["a"], parts, kept["tuning"])

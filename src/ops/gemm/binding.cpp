@@ -1,4 +1,4 @@
-// The Python binding of `gemm` and `grouped_gemm`.
+// The Python bindings of the matrix products.
 #include "binding/invocation.h"
 #include "samebits/grouped_gemm.h"
 #include "samebits/merged_gemm.h"
@@ -104,9 +104,42 @@ nb::object run_merged_gemm_forward(handle a, handle first, handle second, handle
                                nb::none(), tuning, workspace);
 }
 
+/// Two products. Both are checked before the first runs.
+nb::object run_mlp(handle x_array, handle w_gate, handle w_up, handle w_down, handle activation, handle gate_bias,
+                   handle up_bias, handle down_bias, handle residual, handle out_dtype, handle tuning) {
+  Invocation call;
+  const TensorView x = call.input("x", x_array);
+  const GemmPart gate = {call.operand("w_gate", w_gate), call.optional_input("gate_bias", gate_bias)};
+  const GemmPart parts[] = {gate,
+                            {w_up.is_none() ? x : call.operand("w_up", w_up), call.optional_input("up_bias", up_bias)}};
+  const Operand down = call.operand("w_down", w_down);
+  const GemmOptions first = {
+      .bias = gate.bias, .activation = to_activation(activation), .tuning = to_gemm_tuning(tuning)};
+  const MergedGemmOptions merged = {first.activation, first.tuning};
+  const GemmOptions second = {.bias = call.optional_input("down_bias", down_bias),
+                              .residual = call.optional_input("residual", residual),
+                              .tuning = first.tuning};
+  if (x.rank() != 2 || !is_16_bit(x.dtype) || gate.b.data.rank() != 2 || down.data.rank() != 2) {
+    fail(Error::Kind::value, "x is ", x.dtype, ' ', x.shape, ", w_gate has shape ", gate.b.data.shape, " and w_down ",
+         down.data.shape, "; they must be matrices, and x must be BF16 or FP16");
+  }
+  if (first.activation.kind == ActivationKind::none) fail(Error::Kind::value, "activation is None; an MLP needs one");
+  if (w_up.is_none() && parts[1].bias) fail(Error::Kind::value, "up_bias is given; it needs w_up");
+
+  const Output hidden =
+      call.allocate(w_up.is_none() ? gemm_output(x, gate.b, first) : merged_gemm_output(x, parts, merged));
+  const Output out = call.output(nb::none(), out_dtype, gemm_output(hidden.view, down, second));
+  const Call last = gemm_call(hidden.view, down, out.view, second);
+  call.run(w_up.is_none() ? gemm_call(x, gate.b, hidden.view, first) : merged_gemm_call(x, parts, hidden.view, merged),
+           tuning);
+  call.run(last, tuning);
+  return out.array;
+}
+
 const Export exports[] = {{"gemm", run_gemm},
                           {"grouped_gemm", run_grouped_gemm},
                           {"merged_gemm", run_merged_gemm<false>},
+                          {"mlp", run_mlp},
                           {"gemm_forward", run_gemm_forward},
                           {"merged_gemm_forward", run_merged_gemm_forward},
                           {"grouped_gemm_weight_backward", run_weight_backward}};
