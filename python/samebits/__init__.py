@@ -13,9 +13,12 @@ from samebits._core import UnsupportedError as UnsupportedError
 from samebits._core import numerics_version as numerics_version
 from samebits._frameworks import ArraySpec as ArraySpec
 from samebits.ops.activation import activation as activation
+from samebits.ops.activation import activation_backward as activation_backward
 from samebits.ops.attention import attention as attention
+from samebits.ops.attention import attention_backward as attention_backward
 from samebits.ops.conv import causal_conv1d as causal_conv1d
 from samebits.ops.embedding import embedding as embedding
+from samebits.ops.embedding import embedding_backward as embedding_backward
 from samebits.ops.gdn import gdn_decode as gdn_decode
 from samebits.ops.gdn import gdn_prefill as gdn_prefill
 from samebits.ops.gemm import gemm as gemm
@@ -35,14 +38,18 @@ from samebits.ops.options import Tuning as Tuning
 from samebits.ops.quantize import Quantized as Quantized
 from samebits.ops.quantize import quantize as quantize
 from samebits.ops.rms_norm import rms_norm as rms_norm
+from samebits.ops.rms_norm import rms_norm_backward as rms_norm_backward
 from samebits.ops.rope import Rotary as Rotary
 from samebits.ops.rope import rope as rope
+from samebits.ops.rope import rope_backward as rope_backward
 from samebits.ops.route import route as route
 from samebits.ops.route import route_backward as route_backward
 from samebits.ops.sample import sample as sample
 from samebits.ops.scan import scan as scan
 from samebits.ops.softmax import log_softmax as log_softmax
+from samebits.ops.softmax import log_softmax_backward as log_softmax_backward
 from samebits.ops.softmax import softmax as softmax
+from samebits.ops.softmax import softmax_backward as softmax_backward
 from samebits.ops.top_k import top_k as top_k
 from samebits.runtime.planning import supports as supports
 

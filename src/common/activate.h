@@ -96,12 +96,17 @@ SB_EITHER_SIDE float gelu_tanh(float x) {
   return times_sigmoid(x, t, t * fused(t * t, -0.10294324F, -2.3022082F));
 }
 
-/// The polynomial is a minimax fit of log2 Φ(−t), weighted by what it adds to the result.
+constexpr float normal_tail_bound = 10.293F;
+
+/// Φ(−t), for t from 0 to that bound. The polynomial is a minimax fit of its log2, weighted by what it adds to GELU.
+SB_EITHER_SIDE float normal_tail(float t) {
+  return two_to_the(polynomial(t, -1.0F, -1.1511078F, -0.45918232F, -0.05257991F, 0.0071889437F, -0.00023525002F,
+                               -0.00014484258F, 3.057877e-05F, -2.0938876e-06F));
+}
+
 SB_EITHER_SIDE float gelu(float x) {
-  const float t = at_most(magnitude(x), 10.293F);
-  const float y = polynomial(t, -1.0F, -1.1511078F, -0.45918232F, -0.05257991F, 0.0071889437F, -0.00023525002F,
-                             -0.00014484258F, 3.057877e-05F, -2.0938876e-06F);
-  return fused(-t, two_to_the(y), at_least(x, 0));
+  const float t = at_most(magnitude(x), normal_tail_bound);
+  return fused(-t, normal_tail(t), at_least(x, 0));
 }
 
 SB_EITHER_SIDE float sigmoid(float x, float slope) {

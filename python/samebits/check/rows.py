@@ -9,6 +9,7 @@ import numpy as np
 import samebits as sb
 from samebits import reference
 from samebits.check.backend import Backend, repeats, replay
+from samebits.check.rows_backward import trials as backward_trials
 from samebits.check.trial import ELEMENTS, Array, Finding, Trial, normal, same_bits, within_limits
 
 LENGTHS = 128, 4096, 50000  # for a few lanes, a block and a cluster
@@ -30,6 +31,7 @@ def trials(backend: Backend) -> Iterator[Trial]:
             promises["scored again"] = scored_again
         for promise, trial in (promises | {"replayable": replayable}).items():
             yield Trial(operator, promise, "BF16", partial(trial, backend, operator))
+    yield from backward_trials(backend)
 
 
 def _rows(count: int, length: int, seed: int = 0, mean: int = 0) -> Array:

@@ -20,11 +20,20 @@ from samebits.reference._rows import (
     softmax,
     top_k,
 )
+from samebits.reference._rows_backward import (
+    activation_backward,
+    embedding_backward,
+    log_softmax_backward,
+    rms_norm_backward,
+    rope_backward,
+    softmax_backward,
+)
 from samebits.reference._scan import scan
 
 __all__ = [
-    "BLOCK_LENGTHS", "activation", "attention", "attention_backward", "causal_conv1d", "distribution", "embedding",
-    "frequencies", "gate_and_up", "gdn_decode", "gdn_prefill", "gemm", "grouped_gemm", "grouped_gemm_weight_backward",
-    "log_softmax", "merged_gemm", "moe", "quantize", "rms_norm", "rope", "route", "scan", "softmax", "top_k", "values",
-    "visible",
+    "BLOCK_LENGTHS", "activation", "activation_backward", "attention", "attention_backward", "causal_conv1d",
+    "distribution", "embedding", "embedding_backward", "frequencies", "gate_and_up", "gdn_decode", "gdn_prefill",
+    "gemm", "grouped_gemm", "grouped_gemm_weight_backward", "log_softmax", "log_softmax_backward", "merged_gemm", "moe",
+    "quantize", "rms_norm", "rms_norm_backward", "rope", "rope_backward", "route", "scan", "softmax",
+    "softmax_backward", "top_k", "values", "visible",
 ]  # fmt: skip

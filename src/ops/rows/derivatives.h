@@ -42,9 +42,7 @@ SB_EITHER_SIDE float of_gelu_tanh(float x) {
 SB_EITHER_SIDE float of_gelu(float x) {
   const float t = at_most(magnitude(x), 13.2F);
   const float density = two_to_the(fused(t * t, -0.7213475F, -1.3257481F));
-  const float y = polynomial(at_most(magnitude(x), 10.293F), -1.0F, -1.1511078F, -0.45918232F, -0.05257991F,
-                             0.0071889437F, -0.00023525002F, -0.00014484258F, 3.057877e-05F, -2.0938876e-06F);
-  return mirrored(x, fused(-t, density, two_to_the(y)));
+  return mirrored(x, fused(-t, density, normal_tail(at_most(magnitude(x), normal_tail_bound))));
 }
 
 }  // namespace derivative_steps

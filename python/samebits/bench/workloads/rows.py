@@ -13,6 +13,7 @@ from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 from samebits.bench.workloads.copy import COPY, copy_peer
+from samebits.bench.workloads.rows_backward import GROUPS as BACKWARD_GROUPS
 
 TORCH = "PyTorch"
 TOP_P = 0.9
@@ -244,6 +245,7 @@ GROUPS = {
         memory_bound=True,
     ),
     "rope": Group("RoPE", _ROPES, *_NEAR_A_COPY, memory_bound=True),
+    **BACKWARD_GROUPS,
     "top-k": Group("Top-k", _TOP_KS, goal=Target(1.0, (TORCH,)), memory_bound=True),
     "sample": Group(
         f"Sampling with top-p {TOP_P}",
