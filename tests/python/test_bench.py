@@ -106,6 +106,8 @@ SMALL_PRODUCTS = [
     replace(GROUPS["gemm-clusters"].rows[-1], m=5, n=48, k=96),
     *(replace(row, experts=3, rows=20, n=256, k=32) for row in GROUPS["grouped-swiglu"].rows[::2]),
     replace(GROUPS["grouped-bf16"].rows[0], experts=30, rows=40, n=16, k=32),
+    *(replace(row, m=24, n=48, k=96) for row in GROUPS["gemm-backward"].rows[::6]),
+    *(replace(row, experts=3, rows=40, n=16, k=32) for row in GROUPS["grouped-backward"].rows[::5]),
     replace(GROUPS["moe"].rows[0], tokens=11, experts=12, hidden=32, intermediate=16),
 ]
 

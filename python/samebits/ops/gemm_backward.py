@@ -74,7 +74,8 @@ def summed_to(form: Form, grad: Array, half: bool) -> Array:
     extents = (1,) * (grad.ndim - len(form.shape)) + form.shape
     summed = [axis for axis, extent in enumerate(extents) if extent != grad.shape[axis]]
     if not summed:
-        return grad.to(form.dtype).view(form.shape)
+        # Autograd would adopt a fresh view as a leaf's gradient, though its memory is the caller's.
+        return (grad if grad.ndim == len(form.shape) else grad.reshape(form.shape).clone()).to(form.dtype)
     terms = rounded(grad, half).movedim(summed, list(range(len(summed)))).flatten(len(summed)).flatten(0, -2)
     return gemm(terms.new_ones(1, terms.shape[0]), terms.mT, out_dtype=form.dtype).view(form.shape)
 

@@ -104,7 +104,7 @@ def _gradients(needs: frozenset[str], grad: Array, *, w_gate_up: Any, w_down: An
     dtype, transposed = kept["preactivation"].dtype, kept["transposed"]
     matrices = {"w_gate_up": values_of(w_gate_up, dtype), "w_down": values_of(w_down, dtype)}
     given = {name: matrix.mT if transposed else matrix for name, matrix in matrices.items()}
-    flags = {f"needs_{name}": name in needs for name in matrices}
+    flags: dict[str, Any] = {f"needs_{name}": name in needs for name in matrices}
     flags["needs_biases"] = bool(needs & {"gate_up_bias", "down_bias"})
     found = dict(zip(_INPUTS, moe_backward(grad.to(dtype), **given, **flags, **kept), strict=True))
     return {name: found[name].mT if transposed and name in matrices else found[name] for name in needs}

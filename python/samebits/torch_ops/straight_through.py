@@ -42,7 +42,7 @@ def straight_through(
     return _record(name, torch.compiler.is_compiling(), x, flat)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _record(name: str, is_traced: bool, x: torch.Tensor, flat: dict[str, Any]) -> Any:
     declared = library.OPERATORS[name]
     arguments = dict.fromkeys(declared.names) | declared.out._arguments((), flat)
