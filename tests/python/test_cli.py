@@ -80,7 +80,7 @@ def test_demo_prints_text_as_text(model, capsys):
 
 def test_check_passes_a_model(model, device, capsys):
     assert main(["check", "--model", model, "--device", {"cuda": "gpu"}.get(device, device)]) == 0
-    assert "All 5 checks passed" in capsys.readouterr().out
+    assert "All 8 checks passed" in capsys.readouterr().out
 
 
 def break_in_bf16(monkeypatch, name, faulty):
@@ -96,7 +96,7 @@ def break_in_bf16(monkeypatch, name, faulty):
 def test_check_and_demo_find_a_norm_that_depends_on_the_batch(model, capsys, monkeypatch):
     break_in_bf16(monkeypatch, "rms_norm", lambda x: {"eps": 1e-6 * x.numel()})
     assert main(["check", "--model", model, "--device", "cpu"]) == 1
-    assert "4 of 5 checks missed" in capsys.readouterr().out
+    assert "5 of 8 checks missed" in capsys.readouterr().out
     monkeypatch.setattr(demo, "MOST_DISTANCE", float("inf"))
     assert main(["demo", "--model", model, "--tokens", "4", "sky"]) == 1
     assert "did not keep their bits" in capsys.readouterr().err

@@ -228,14 +228,12 @@ def test_hidden_states_and_router_logits_are_still_recorded():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "qwen3_5_text", "gpt_oss"])
-def test_forward_works_with_gradients_on_and_backward_is_refused(family):
+def test_forward_works_with_gradients_on(family):
     model = hf.patch(make(family))
     ids, _ = batch("none")
     with torch.enable_grad():
         result = model(ids, labels=ids)
     assert torch.equal(result.logits, model(ids).logits)
-    with pytest.raises(ValueError, match="gradients"):
-        result.loss.backward()
 
 
 def test_inference_mode():
@@ -258,7 +256,7 @@ def offloaded():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: make("llama", dtype=torch.float32), r"float32 weights.*dtype=torch.bfloat16"),
+        (lambda: make("llama", dtype=torch.float64), r"float64 weights.*dtype=torch.bfloat16"),
         (lambda: make("llama", head_dim=288), "head dimension 288"),
         (lambda: make("llama", output_attentions=True, attn_implementation="eager"), "output_attentions"),
         (lambda: make("gemma3_text", attn_logit_softcapping=30.0), "attn_logit_softcapping=30"),

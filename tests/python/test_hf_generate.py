@@ -5,7 +5,7 @@ import torch
 
 from hf_support import VOCABULARY, assert_same_bits, batch, make
 from samebits import hf
-from samebits.hf import generation
+from samebits.nn import losses
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_stop_token_ends_its_own_request(model):
 
 
 def test_scores_are_the_log_softmax_of_the_logits(model, monkeypatch):
-    monkeypatch.setattr(generation, "_SCORED_LOGITS", 7 * VOCABULARY)
+    monkeypatch.setattr(losses, "CHUNK", 7)
     ids, mask = batch("left", model.device)
     with torch.no_grad():
         logits = model(ids, attention_mask=mask).logits

@@ -1,4 +1,4 @@
-"""How many of a language model's logits change with the batch, the padding and the cache. It may be a stock one."""
+"""How many of a language model's logits change and gradients change with the batch, the padding and the cache."""
 
 import functools
 import time
@@ -70,12 +70,18 @@ def trials(model: Any, left: list[str], batches: tuple[int, int]) -> list[Trial]
 
     coverage = Finding(not left, f"left on PyTorch: {', '.join(left) or 'nothing'}")
     sampling = trial("split-invariant", lambda: _sampled_and_scored(model, prompt, NEW_TOKENS, batches[1]))
+    trained = functools.cache(lambda: gradient_differences(model, prompt[0], batches[1]))
+    training = [
+        trial("trains on its own bits", lambda: trained()[0]),
+        trial("gradients repeat", lambda: trained()[1]),
+        trial("batch-invariant gradients", lambda: trained()[2]),
+    ]
     return [
         Trial("model", "wholly patched", "", lambda: coverage),
         trial("batch-invariant", lambda: found()[0]),
         trial("batch-invariant", lambda: found()[1]),
         trial("split-invariant", lambda: found()[2]),
-        *([] if left else [sampling]),
+        *([] if left else [sampling, *training]),
     ]
 
 
@@ -93,6 +99,36 @@ def _sampled_and_scored(model: Any, prompt: torch.Tensor, tokens: int, size: int
     drawn = hf.generate(model, batch, attention_mask=mask, seeds=range(size), max_new_tokens=tokens, stop_tokens=())
     scores = hf.score(model, torch.cat((prompt, drawn.tokens[-1:]), 1))
     return _compare(f"Log-probabilities, sampled in a batch of {size}", drawn.logprobs[-1], scores[0, -tokens:])
+
+
+def gradient_differences(model: Any, ids: torch.Tensor, size: int) -> list[Difference]:
+    """Of `hf.logprobs` in a batch: against `hf.score`, against a second pass, and against the request alone.
+
+    Only the first and the last layer's weights get gradients, since all of them might not fit beside the model.
+    """
+    layers = model.base_model.layers
+    trained = [x for x in dict.fromkeys((*layers[0].parameters(), *layers[-1].parameters())) if x.requires_grad]
+    batch, mask = _among_strangers(ids, size, "left", model.get_input_embeddings().num_embeddings)
+
+    def backward(ids: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        """The log-probabilities, and the gradients of the embeddings and of the weights."""
+        embeddings: list[torch.Tensor] = []
+        hook = model.get_input_embeddings().register_forward_hook(
+            lambda _, __, x: embeddings.append(x.requires_grad_())
+        )
+        with hook, torch.enable_grad():
+            logprobs = hf.logprobs(model, ids, attention_mask=mask)
+        return logprobs.detach(), *torch.autograd.grad(logprobs, [*embeddings, *trained], torch.ones_like(logprobs))
+
+    logprobs, *first = backward(batch, mask)
+    repeated = [_compare("", x, y.float()) for x, y in zip(first, backward(batch, mask)[1:], strict=True)]
+    alone = backward(ids[None], None)[1]
+    return [
+        _compare("Log-probabilities, with gradients on", logprobs, hf.score(model, batch, attention_mask=mask)),
+        Difference("Gradients of a second pass", sum(x.differing for x in repeated), sum(x.total for x in repeated)),
+        # Adding 0 makes the two zeros one: a token that the loss doesn't depend on may get either.
+        _compare(f"Embeddings' gradients, in a batch of {size}", first[0][-1, -len(ids) :] + 0, alone[0].float() + 0),
+    ]
 
 
 def _among_strangers(ids: torch.Tensor, size: int, side: str, vocabulary: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,12 +1,12 @@
 """Hugging Face models whose log-probabilities are the same alone, in a batch, decoded or scored. See docs/models.md."""
 
-from samebits.hf.generation import Generation, generate, score
+from samebits.hf.generation import Generation, generate, logprobs, score
 from samebits.hf.loading import load
 from samebits.hf.patching import model_kernels, patch, unpatch
 from samebits.hf.support import PartialPatchWarning
 from samebits.nn import register_family
 
 __all__ = [
-    "Generation", "PartialPatchWarning", "generate", "load", "model_kernels", "patch", "register_family", "score",
-    "unpatch",
+    "Generation", "PartialPatchWarning", "generate", "load", "logprobs", "model_kernels", "patch", "register_family",
+    "score", "unpatch",
 ]  # fmt: skip

@@ -74,6 +74,13 @@ def parameters(forward: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {each.name: each for each in rest if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = parameters(forward)
+    if len(args) > len(names):
+        raise TypeError(f"{forward.__qualname__} takes {len(names)} arguments by position, and got {len(args)}")
+    return dict(**dict(zip(names, args, strict=False)), **kwargs)
+
+
 @functools.cache
 def cache_parameter(forward: Callable[..., Any]) -> str:
     """The name under which a model's `forward` takes its cache."""

@@ -16,7 +16,9 @@ from samebits.hf import arguments, caches, packing
 from samebits.hf.mask import real_columns
 from samebits.hf.modules import ModuleWeights, has_hooks
 from samebits.hf.rows import Rows
+from samebits.hf.sharding import Opaque
 from samebits.hf.support import CUSTOM_MASK, STATIC_CACHE, refusal
+from samebits.hf.weights import MASTER
 
 _INPUTS = "input_ids", "inputs_embeds", "attention_mask", "position_ids"
 _RECORDED = "output_hidden_states", "output_router_logits", "return_dict", "tie_last_hidden_states"
@@ -54,7 +56,8 @@ def run_stack(
         caches.check_layers(cache, stack.recurrent)
     tokens = _tokens(given, stack.whole)
     if stack.decoder and tokens is not None:
-        given["samebits_batch"] = batch = _batch(model, stack, given, tokens, cache)
+        batch = _batch(model, stack, given, tokens, cache)
+        given["samebits_batch"] = Opaque(batch)
         cache, name = batch.cache, name or arguments.cache_parameter(forward)
     elif tokens is not None:
         _check_other(stack, given, tokens, cache)
@@ -68,16 +71,13 @@ def run_stack(
 def _checked_arguments(
     stack: Stack, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    names = arguments.parameters(forward)
-    if len(args) > len(names):
-        raise TypeError(f"{forward.__qualname__} takes {len(names)} arguments by position, and got {len(args)}")
-    given = dict(**dict(zip(names, args, strict=False)), **kwargs)
+    names, given = arguments.parameters(forward), arguments.by_name(forward, args, kwargs)
     # transformers still takes its first name for the cache, where the signature has a later one.
     used = {arguments.find_cache(given), *((*_INPUTS, *packing.SIGNS) if stack.whole else names)}
     arguments.check_unused({name: value for name, value in given.items() if name not in used})
     arguments.check_unused({"output_attentions": given.get("output_attentions")})
     if any(module.training and getattr(module, rate) for module, rate in stack.droppers):
-        raise refusal("dropout or a router's jitter; call model.eval()")
+        raise refusal("dropout or a router's jitter; set its rate to 0, or call model.eval()")
     for name, module in stack.absorbed:
         if has_hooks(module):
             raise refusal(f"a hook on {name}, whose work a fused kernel does; hook the module around it")
@@ -182,14 +182,8 @@ def _recorded_pass(model: Any, decoder: nn.Decoder, given: dict[str, Any], outpu
     weights, x = ModuleWeights(model), given.get("inputs_embeds")
     if x is None:
         x = decoder.embedding(weights, given["input_ids"])
-    hidden = decoder.hidden_states(weights, x, given["samebits_batch"])
+    elif MASTER in vars(model):
+        x = x.to(torch.bfloat16)
+    hidden = decoder.hidden_states(weights, x, given["samebits_batch"].value)
     name = next(field.name for field in dataclasses.fields(output) if "Cache" in str(field.type))
     return output(last_hidden_state=hidden, **{name: cache})
-
-
-def run_head(model: Any, decoder: nn.Decoder, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Runs a language model's stock pass on a view of it, whose head also scales and caps the logits."""
-    view, config = object.__new__(type(model)), object.__new__(type(model.config))
-    vars(config).update(vars(model.config), **arguments.NEUTRAL_HEAD)
-    vars(view).update(vars(model), config=config, lm_head=lambda hidden: decoder.logits(ModuleWeights(model), hidden))
-    return forward(view, *args, **kwargs)

@@ -137,7 +137,7 @@ def check_miniature(stack: Any, patch: Callable[[Any], None]) -> None:
     with torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
             model, ids = _miniature(cls, config)
-            with _reference_functions(cls):
+            with reference_functions(cls):
                 theirs, their_length = _run(model, ids)
             for weight in model.parameters():
                 weight.data = weight.data.half()
@@ -195,7 +195,7 @@ def _miniature(cls: type, config: Any) -> tuple[Any, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def _reference_functions(cls: type) -> Iterator[None]:
+def reference_functions(cls: type) -> Iterator[None]:
     """Has a family call its PyTorch functions. Where FLA is installed, their wrappers may hand it CPU tensors."""
     names = vars(sys.modules[cls.__module__])
     with _unwrapping:

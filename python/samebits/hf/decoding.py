@@ -6,6 +6,7 @@ import torch
 
 from samebits import nn
 from samebits.hf.patching import is_chunked
+from samebits.hf.sharding import Opaque, groups_of
 
 
 class Decoder:
@@ -14,10 +15,12 @@ class Decoder:
     Attributes:
         prompt_logits: `[B, vocabulary]`, for the first new token.
         positions: `[B]`: that of the token which `logits` takes next.
+        groups: Under FSDP, those of the ranks that must take the same number of steps.
     """
 
     def __init__(self, model: Any, input_ids: torch.Tensor, mask: torch.Tensor, steps: int) -> None:
         self._model, mask = model, mask.bool()
+        self.groups = groups_of(model)
         lengths = mask.sum(1)
         cache = nn.Cache(len(mask), int(lengths.max()) + steps)
         first_slots = torch.arange(len(mask), device=mask.device) * cache.page_length
@@ -39,5 +42,5 @@ class Decoder:
 
     def _forward(self, ids: torch.Tensor, batch: nn.Batch, kept: int | torch.Tensor) -> torch.Tensor:
         options = {"output_router_logits": False, "return_dict": True}
-        logits: torch.Tensor = self._model(ids, samebits_batch=batch, logits_to_keep=kept, **options).logits
+        logits: torch.Tensor = self._model(ids, samebits_batch=Opaque(batch), logits_to_keep=kept, **options).logits
         return logits

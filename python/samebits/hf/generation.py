@@ -11,18 +11,18 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 import samebits as sb
+from samebits.hf import sharding, weights
 from samebits.hf.decoding import Decoder
+from samebits.hf.head import Request
 from samebits.hf.mask import real_columns
-from samebits.hf.modules import ModuleWeights
 from samebits.hf.packing import check_mask_values, restarts
-from samebits.hf.patching import check_wholly_patched, decoder_of
+from samebits.hf.patching import check_wholly_patched
 from samebits.hf.support import refusal
 from samebits.hf.wrappers import unwrapped
 
 Real = float | Sequence[float] | torch.Tensor
 Integer = int | Sequence[int] | torch.Tensor
 
-_SCORED_LOGITS = 2**27  # at a time. All of a batch's could outweigh the model.
 _STEPS_BETWEEN_LOOKS = 8  # a look at whether every request has stopped makes the GPU wait for the host
 _QUIET_SECONDS = 2  # before a progress bar appears
 
@@ -95,7 +95,8 @@ def generate(
     seeds = _sample_seeds(torch.as_tensor(options["seeds"], device=mask.device).expand(len(mask)), num_samples)
     input_ids, mask = (x.repeat_interleave(num_samples, 0) for x in (input_ids, mask))
     options = {name: x.repeat_interleave(num_samples) if torch.is_tensor(x) else x for name, x in options.items()}
-    with _evaluating(inner), _progress_bar(progress, max_new_tokens) as bar:
+    cuda_graph = cuda_graph and not sharding.is_sharded(inner.modules())
+    with _evaluating(inner), weights.rounded_once(inner), _progress_bar(progress, max_new_tokens) as bar:
         decoder = Decoder(inner, input_ids, mask, max_new_tokens - 1)
         tokens, logprobs = _draw(decoder, options | {"seeds": seeds}, stops, max_new_tokens, cuda_graph, bar)
     return _finish(input_ids, mask, tokens, logprobs, stops, seeds)
@@ -135,13 +136,21 @@ def _draw(
     for count in range(1, max_new_tokens + 1):
         tokens[:, count - 1], logprobs[:, count - 1] = token, logprob
         bar.update()
-        look = len(stops) and (not on_gpu or count % _STEPS_BETWEEN_LOOKS == 0)
-        if count == max_new_tokens or (look and torch.isin(tokens[:, :count], stops).any(1).all()):
+        look = (len(stops) or decoder.groups) and (not on_gpu or count % _STEPS_BETWEEN_LOOKS == 0)
+        if count == max_new_tokens or (look and _have_stopped(tokens[:, :count], stops, decoder.groups)):
             break
         if count == 2 and on_gpu and cuda_graph:  # the first step has compiled and loaded the kernels
             run_step = _captured(step, token.device)
         run_step()
     return tokens[:, :count], logprobs[:, :count]
+
+
+def _have_stopped(tokens: torch.Tensor, stops: torch.Tensor, groups: Sequence[Any]) -> bool:
+    """Whether every request has, on all ranks of these groups."""
+    flag = torch.isin(tokens, stops).any(1).all().int()
+    for group in groups:
+        torch.distributed.all_reduce(flag, torch.distributed.ReduceOp.MIN, group)
+    return bool(flag)
 
 
 @torch.no_grad()
@@ -159,26 +168,54 @@ def score(
     several sequences into a row. The other arguments are those of `generate`.
     """
     inner = unwrapped(model)
-    input_ids, mask = _checked_inputs(inner, input_ids, attention_mask)
-    temperature = _sampling_options(mask, temperature=temperature)["temperature"]
-    decoder, logprobs = decoder_of(inner), torch.zeros(mask.shape, dtype=torch.float32, device=mask.device)
-    assert decoder is not None
     with _evaluating(inner):
-        given = None if attention_mask is None else mask
-        inputs = {"attention_mask": given, "position_ids": position_ids, "use_cache": False, "return_dict": True}
-        hidden = inner.base_model(input_ids, **inputs).last_hidden_state
-        follows = mask[:, :-1] & mask[:, 1:]
-        if position_ids is not None:
-            follows &= ~restarts(position_ids.to(mask.device), mask, 0)[:, 1:]
-        for places in torch.split(follows.nonzero(), max(1, _SCORED_LOGITS // inner.lm_head.out_features)):
-            requests, columns = places.unbind(1)
-            logprobs[requests, columns + 1] = sb.log_softmax(
-                decoder.logits(ModuleWeights(inner), hidden[requests, columns]),
-                temperature=temperature[requests] if isinstance(temperature, torch.Tensor) else temperature,
-                index=input_ids[requests, columns + 1],
-                out_dtype=torch.float32,
-            )
-    return logprobs
+        options: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids}
+        scores: torch.Tensor = logprobs(inner, input_ids, temperature=temperature, **options)
+    return scores
+
+
+def logprobs(
+    model: nn.Module,
+    input_ids: torch.Tensor,
+    *,
+    attention_mask: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
+    temperature: Real = 1.0,
+    scored: torch.Tensor | None = None,
+    return_entropy: bool = False,
+    return_aux_loss: bool = False,
+) -> Any:
+    """`score`, with gradients. The model keeps its mode, and may be in DDP's wrapper. See docs/training.md.
+
+    Args:
+        scored: `[B, S]`. Where it is false, as for a prompt, the result is 0 and the head does no work.
+        return_entropy: Also returns `[B, S]`: the entropy of the distribution that each token is scored by.
+        return_aux_loss: Also returns, last, the auxiliary loss that balances a mixture of experts.
+    """
+    inner = unwrapped(model)
+    input_ids, mask = _checked_inputs(inner, input_ids, attention_mask)
+    if getattr(temperature, "requires_grad", False) and torch.is_grad_enabled():
+        raise refusal("a temperature that requires grad; detach it")
+    temperature = _sampling_options(mask, temperature=temperature)["temperature"]
+    wanted = torch.nn.functional.pad(mask[:, :-1] & mask[:, 1:], (1, 0))
+    if position_ids is not None:
+        wanted &= ~restarts(position_ids.to(mask.device), mask, 0)
+    if scored is not None:
+        if scored.shape != mask.shape:
+            raise ValueError(f"scored has shape {list(scored.shape)}; it must be {list(mask.shape)}")
+        wanted &= scored.to(mask.device, torch.bool)
+    places = wanted.flatten().nonzero()[:, 0]
+    if isinstance(temperature, torch.Tensor):
+        temperature = temperature[places // mask.shape[1]]
+
+    request = Request(places - 1, input_ids.flatten()[places], temperature, return_entropy, return_aux_loss)
+    inputs = {"attention_mask": None if attention_mask is None else mask, "position_ids": position_ids}
+    returned = model(input_ids=input_ids, **inputs, samebits_request=request)
+    results = [
+        x.new_zeros(mask.numel()).index_copy(0, places, x).view(mask.shape) if x.ndim else x
+        for x in map(sharding.uncast, returned, request.results)
+    ]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 @contextlib.contextmanager

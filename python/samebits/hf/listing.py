@@ -57,12 +57,17 @@ class _Shapes:
     def tensor(self, name: str) -> Any:
         self.trial.last, tensor = self.module, getattr(self.module, name)
         self.trial.read.add(id(tensor))
-        return _meta(tensor)
+        return self._working(_meta(tensor)) if name in self.module._parameters else _meta(tensor)
+
+    def _working(self, x: Any) -> Any:
+        is_master = self.module in self.trial.plan.masters and getattr(x, "dtype", None) == torch.float32
+        return x.bfloat16() if is_master else x
 
     def matrix(self, name: str = "weight") -> nn.Matrix:
         self.trial.last = self.module
         self.trial.read.update(map(id, self.module.parameters(recurse=False)))
         matrix = nn.Matrix(*map(_meta, weights.matrix(self.module, name)))
+        matrix = matrix._replace(weight=self._working(matrix.weight), bias=self._working(matrix.bias))
         if format := self.trial.plan.to_quantize.get(self.module):
             return nn.Matrix.of(
                 sb.quantize(_meta(weights.operand(self.module, name)).contiguous(), format), matrix.bias
@@ -100,9 +105,9 @@ def list_kernels(model: Any, plan: Plan, chunked: bool) -> set[Kernel]:
             x, bias = _tokens(module.weight.dtype, 2, module.in_features), _meta(module.bias)
             trial.run(lora.multiply, x, shapes.tensor("weight"), bias)
         elif replacement is modules.Linear and module not in inside:
-            trial.run(modules.LINEAR.compute, shapes, _tokens(model.dtype, 2, module.in_features))
+            trial.run(modules.LINEAR.compute, shapes, _tokens(weights.working_dtype(model), 2, module.in_features))
     for dim in {head_dim(layer) for _, layer in attention_layers(model) if layer not in inside}:
-        x = _tokens(model.dtype, 1, 2, 1, dim)
+        x = _tokens(weights.working_dtype(model), 1, 2, 1, dim)
         trial.run(sb.attention, x, x, x)
     if model.get_output_embeddings() is not None and not plan.left:
         trial.run(_try_head, _Shapes(trial, model), plan.matches[model.base_model].decoder)
@@ -121,7 +126,7 @@ def _inputs(stack: Any, chunked: bool) -> Iterator[tuple[torch.Tensor, nn.Batch]
         if shape != (2, 3):
             batch = dataclasses.replace(batch, cache=nn.Cache(1, 8), slots=positions, lengths=one)
         batch.chunked = chunked and shape != (1, 1)
-        yield _tokens(stack.dtype, *shape, stack.config.hidden_size), batch
+        yield _tokens(weights.working_dtype(stack), *shape, stack.config.hidden_size), batch
 
 
 def _try_stack(trial: _Trial, stack: Any, decoder: nn.Decoder, chunked: bool) -> None:
@@ -156,6 +161,8 @@ def _try_lone_parts(trial: _Trial, stack: Any, parts: dict[Module, nn.Part], chu
 
 def _try_head(shapes: _Shapes, decoder: nn.Decoder) -> None:
     for rows in 1, 2:
-        logits = decoder.logits(shapes, _tokens(shapes.module.dtype, rows, shapes.module.config.hidden_size))
+        logits = decoder.logits(
+            shapes, _tokens(weights.working_dtype(shapes.module), rows, shapes.module.config.hidden_size)
+        )
         sb.sample(logits, seeds=0, positions=0, return_logprobs=True)
         sb.log_softmax(logits, index=_tokens(torch.int64, rows), out_dtype=torch.float32)

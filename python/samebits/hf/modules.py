@@ -10,6 +10,7 @@ from samebits import nn
 from samebits.hf import weights
 from samebits.hf.arguments import check_unused, find_cache
 from samebits.hf.replacement import Replacement
+from samebits.hf.sharding import Opaque
 from samebits.hf.support import refusal
 
 PART = "_samebits_part"
@@ -32,7 +33,7 @@ class ModuleWeights:
         return ModuleWeights(module)
 
     def tensor(self, name: str) -> Any:
-        return getattr(self.module, name)
+        return weights.working(self.module, name)
 
     def matrix(self, name: str = "weight") -> nn.Matrix:
         return weights.matrix(self.module, name)
@@ -44,11 +45,17 @@ class ModuleWeights:
         return module.call if module.always_called or has_hooks(module) or _has_global_hooks() else None
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+def has_hooks(module: torch.nn.Module, but: str = _RECORDER) -> bool:
+    """Those that the package `but` has defined don't count."""
+    if module._backward_hooks or module._backward_pre_hooks:
         return True
-    hooks = module._forward_hooks
-    return bool(hooks) and any(getattr(hook, "__module__", None) != _RECORDER for hook in hooks.values())
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    homes = (
+        (str(getattr(hook, "__module__", "")) for hook in (*before.values(), *after.values()))
+        if before or after
+        else ()
+    )
+    return not all(home.startswith(but) for home in homes)
 
 
 def _has_global_hooks() -> bool:
@@ -72,8 +79,18 @@ class Bound(Replacement):
 
 
 class Linear(Bound):
-    def forward(self, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
+    def forward(self, input: torch.Tensor, out_dtype: torch.dtype | None = None, samebits_use: Any = None) -> Any:
+        """`samebits_use` takes the input and the matrix in its place, while FSDP has gathered that."""
+        if samebits_use is not None:
+            return samebits_use(input, weights.matrix(self, "weight"))
         return LINEAR.compute(ModuleWeights(self), input, out_dtype=out_dtype)
+
+
+class Embedding(Bound):
+    always_called = True
+
+    def forward(self, input: torch.Tensor) -> Any:
+        return self.compute(input, self.padding_idx)
 
 
 class Router(Bound):
@@ -89,19 +106,19 @@ class Layer(Bound):
         return self.compute(hidden_states, _checked(self, samebits_batch, arguments))
 
     def call(self, x: torch.Tensor, batch: nn.Batch) -> Any:
-        return self(x, samebits_batch=batch)
+        return self(x, samebits_batch=Opaque(batch))
 
 
 class Mlp(Bound):
     """Its layer takes the result in FP32. Whoever else calls it gets the input's type."""
 
-    def forward(self, hidden_states: torch.Tensor, samebits_batch: nn.Batch | None = None) -> Any:
-        out = self.compute(hidden_states, samebits_batch)
+    def forward(self, hidden_states: torch.Tensor, samebits_batch: Opaque | None = None) -> Any:
+        out = self.compute(hidden_states, samebits_batch and samebits_batch.value)
         out = out.to(hidden_states.dtype) if samebits_batch is None else out
         return (out, None) if self.stock.__name__ == "GptOssMLP" else out  # which also returns its router's scores
 
     def call(self, x: torch.Tensor, batch: nn.Batch) -> Any:
-        return _first(self(x, samebits_batch=batch))
+        return _first(self(x, samebits_batch=Opaque(batch)))
 
 
 class Mixer(Bound):
@@ -112,7 +129,7 @@ class Mixer(Bound):
         return (out, None) if isinstance(vars(self)[PART], nn.Attention) else out
 
     def call(self, x: torch.Tensor, batch: nn.Batch) -> Any:
-        return _first(self(hidden_states=x, samebits_batch=batch))
+        return _first(self(hidden_states=x, samebits_batch=Opaque(batch)))
 
 
 class LoneMixer(Bound):
@@ -130,15 +147,22 @@ def bound_class(part: nn.Part, whole: bool) -> type[Bound]:
     """`whole` says whether all of the model's layers are ours."""
     if not whole and isinstance(part, nn.GatedDeltaNet):
         return LoneMixer
-    kinds = {nn.Router: Router, nn.Layer: Layer, nn.Mlp: Mlp, nn.Moe: Mlp, nn.parts.Body: Mixer}
+    kinds = {
+        nn.Embedding: Embedding,
+        nn.Router: Router,
+        nn.Layer: Layer,
+        nn.Mlp: Mlp,
+        nn.Moe: Mlp,
+        nn.parts.Body: Mixer,
+    }
     return next((bound for base, bound in kinds.items() if isinstance(part, base)), Bound)
 
 
-def _checked(module: Bound, batch: nn.Batch | None, arguments: dict[str, Any]) -> nn.Batch:
+def _checked(module: Bound, batch: Opaque | None, arguments: dict[str, Any]) -> Any:
     if batch is None:
         raise refusal(f"calling a {module.stock.__name__} by itself; call the model, and use hooks to see inside it")
     check_unused(arguments)
-    return batch
+    return batch.value
 
 
 def _first(out: Any) -> Any:

@@ -12,13 +12,14 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from samebits import runtime
-from samebits.hf import conformance, lora, modules, weights
+from samebits.hf import conformance, lora, modules, sharding, weights
 from samebits.hf.attention import attention
-from samebits.hf.calls import Stack, run_head, run_stack
+from samebits.hf.calls import Stack, run_stack
 from samebits.hf.custody import Unsaveable, holds_sealed
+from samebits.hf.head import run_head
 from samebits.hf.listing import list_kernels
 from samebits.hf.mask import make_mask
-from samebits.hf.plan import HUB_KERNEL, Plan, is_stack, make_plan
+from samebits.hf.plan import HUB_KERNEL, Plan, check_type, is_stack, make_plan
 from samebits.hf.replacement import Replacement, replace, stock_class
 from samebits.hf.snapshot import Snapshot
 from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, refusal
@@ -28,6 +29,7 @@ from samebits.nn.gradients import check_no_tangents
 
 Model = TypeVar("Model", bound=nn.Module)
 Gdn = Literal["recurrent", "chunked"]
+Adapters = Literal["separate", "merged"]
 
 # Without a mask function of the same name, transformers drops the padding mask silently.
 AttentionInterface.register(IMPLEMENTATION, attention)
@@ -44,6 +46,8 @@ class _Record:
     gdn: Gdn
     strict: bool
     implementation: str  # of attention, before the patch
+    adapters: Adapters = "separate"
+    needs_autocast: bool = False
     left: tuple[str, ...] = ()
     stack: Stack | None = None
     snapshot: Snapshot = dataclasses.field(default_factory=Snapshot)
@@ -57,13 +61,17 @@ class PatchedModel(Replacement):
 
         @functools.wraps(cls.stock.forward)  # transformers' `generate` reads the signature
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            stack = _current_record(self).stack
+            if _RECORD not in vars(self):  # accelerate's wrapper holds on to this function after `unpatch`
+                return cls.stock.forward(self, *args, **kwargs)
+            record = _current_record(self)
             check_no_tangents()
-            with _without_autocast():
-                if stack is not None:
-                    return run_stack(self, stack, cls.stock.forward, args, kwargs)
-                decoder = decoder_of(self)
-                if decoder and (decoder.logit_softcap or decoder.logit_scale != 1) and not vars(self)[_RECORD].left:
+            if record.stack is not None:
+                if record.needs_autocast and not _is_autocast_to_bf16(self.device.type):
+                    check_type("the model", torch.float32)
+                with _without_autocast():
+                    return run_stack(self, record.stack, cls.stock.forward, args, kwargs)
+            with contextlib.nullcontext() if weights.MASTER in vars(self) else _without_autocast():
+                if not record.left and (decoder := decoder_of(self)):
                     return run_head(self, decoder, cls.stock.forward, args, kwargs)
                 return cls.stock.forward(self, *args, **kwargs)
 
@@ -83,22 +91,32 @@ class PatchedModel(Replacement):
         vars(self)["hf_quantizer"] = quantizer
 
 
-def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", strict: bool = True) -> Model:
+def patch(
+    model: Model,
+    *,
+    quantize: str | None = None,
+    gdn: Gdn = "recurrent",
+    strict: bool = True,
+    adapters: Adapters = "separate",
+) -> Model:
     """Replaces every operation whose bits can depend on the batch, the padding or the cache, and returns the model.
 
     It works in place, and copies no weight. A model that is refused stays as it was. Modules that join the model later
     are patched, or refused, in its next call.
 
     Args:
-        model: In BF16 or FP16, or a checkpoint in block-scaled FP8. It may be in PEFT's wrapper.
+        model: In BF16 or FP16, or a checkpoint in block-scaled FP8. It may be in PEFT's wrapper. One in FP32 runs only
+            under autocast to BF16, with the bits of its BF16 copy.
         quantize: A format of `Quantized`, to which the linear layers and experts are rounded for good.
         gdn: "chunked" runs prompts through `gdn_prefill`. That is faster, but scoring no longer has decoding's bits.
         strict: Refuses a model with modules that would stay on PyTorch. If false, a `PartialPatchWarning` names them,
             and the model's linear layers and attention are patched all the same.
+        adapters: "merged" multiplies by each weight with its LoRA adapters merged in, as an engine does that is sent
+            merged weights. "separate" adds the adapters' products to the base weight's, as PEFT does.
     """
     inner = unwrapped(model)
     if record := vars(inner).get(_RECORD):
-        if quantize not in (None, record.quantize) or gdn != record.gdn:
+        if quantize not in (None, record.quantize) or (gdn, adapters) != (record.gdn, record.adapters):
             raise refusal("a second patch with other options; call samebits.hf.unpatch(model) first")
         left = left_on_pytorch(inner)
         if strict:
@@ -106,8 +124,8 @@ def patch(model: Model, *, quantize: str | None = None, gdn: Gdn = "recurrent", 
         return model
     if inner.config._attn_implementation == IMPLEMENTATION:
         raise refusal("a model that shares its config object with a patched one")
-    record = _Record(quantize, gdn, strict, inner.config._attn_implementation)
-    plan = make_plan(inner, quantize, gdn)
+    record = _Record(quantize, gdn, strict, inner.config._attn_implementation, adapters)
+    plan = make_plan(inner, quantize, gdn, adapters=adapters)
     _check(inner, plan, record, known=[], advice="; strict=False patches the rest")
     _apply(inner, plan, record)
     return model
@@ -163,6 +181,11 @@ def decoder_of(model: Any) -> Decoder | None:
     return record.stack.decoder if record and record.stack and "lm_head" in model._modules else None
 
 
+def adapters_of(model: PreTrainedModel) -> Adapters | None:
+    """That option of its `patch`, or `None` for a stock model."""
+    return vars(model)[_RECORD].adapters if _RECORD in vars(model) else None
+
+
 def is_chunked(model: PreTrainedModel) -> bool:
     return bool(vars(model)[_RECORD].gdn == "chunked")
 
@@ -174,7 +197,7 @@ def _current_record(model: Any) -> _Record:
         raise refusal(f"a switch to {implementation!r} attention while patched; call samebits.hf.unpatch(model) first")
     if record.snapshot.matches(model):
         return record
-    plan = make_plan(model, None, record.gdn, is_root=False)
+    plan = make_plan(model, None, record.gdn, is_root=False, adapters=record.adapters)
     known = [name for part in _parts(model) if _RECORD in vars(part) for name in vars(part)[_RECORD].left]
     _check(
         model,
@@ -214,6 +237,8 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
         _restore(module)
         if vars(module).pop(HUB_KERNEL, None):
             del module.forward
+    for module in plan.masters:
+        vars(module)[weights.MASTER] = {}
     for module in plan.parts:
         vars(module)[modules.PART] = plan.parts[module]
     for module, replacement in plan.replacements.items():
@@ -234,6 +259,7 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
         vars(part)[_RECORD] = dataclasses.replace(
             record,
             implementation=implementation,
+            needs_autocast=part.dtype == torch.float32 and not sharding.is_sharded(part.modules()),
             left=tuple(dict.fromkeys(plan.left[module] for module in (part, *own) if module in plan.left)),
             stack=_stack(part, plan, record.gdn) if is_stack(part) else None,
             snapshot=Snapshot(part, own, plan.matches[part].watched if part in plan.matches else ()),
@@ -241,7 +267,8 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
 
 
 def _restore(module: nn.Module) -> None:
-    module.__class__ = stock_class(module)
+    sharding.set_own_class(module, stock_class(module))
+    vars(module).pop(weights.MASTER, None)
     vars(module).pop(modules.PART, None)
 
 
@@ -279,6 +306,10 @@ def _own(module: nn.Module) -> Iterator[nn.Module]:
         yield child
         if not isinstance(child, PreTrainedModel):
             yield from _own(child)
+
+
+def _is_autocast_to_bf16(device: str) -> bool:
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
 
 
 def _without_autocast() -> contextlib.AbstractContextManager[Any]:

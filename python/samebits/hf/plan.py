@@ -9,9 +9,10 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from samebits import nn
-from samebits.hf import conformance, lora, matching, modules, weights
+from samebits.hf import conformance, lora, matching, modules, sharding, weights
 from samebits.hf.replacement import Replacement, full_name, stock_class
 from samebits.hf.support import check_fp8_scheme, check_model, refusal
+from samebits.hf.wrappers import has_own_forward
 
 # Marks a module whose forward transformers took from the Hub, as it does by default on a GPU. A patch undoes that.
 HUB_KERNEL = "_kernel_repo"
@@ -32,6 +33,7 @@ class Plan:
         matches: For each stack of layers whose family has a description.
         whole: Those of them that `samebits.nn` runs from end to end.
         left: What stays on PyTorch, and so may depend on the batch.
+        masters: Those whose FP32 parameters compute in BF16.
     """
 
     replacements: dict[Module, type[Replacement]] = field(default_factory=dict)
@@ -40,13 +42,18 @@ class Plan:
     matches: dict[Module, matching.Match] = field(default_factory=dict)
     whole: set[Module] = field(default_factory=set)
     left: dict[Module, str] = field(default_factory=dict)
+    masters: set[Module] = field(default_factory=set)
 
 
-def make_plan(model: PreTrainedModel, quantize: str | None, gdn: str, is_root: bool = True) -> Plan:
+def make_plan(
+    model: PreTrainedModel, quantize: str | None, gdn: str, is_root: bool = True, adapters: str = "separate"
+) -> Plan:
     """The model may be patched already, wholly or in part."""
-    _check_options(quantize, gdn)
+    _check_options(quantize, gdn, adapters)
     check_model(model, is_root)
-    _check_type("the model", model.dtype)
+    has_masters = _has_masters(model) and not quantize
+    if not has_masters:
+        check_type("the model", model.dtype)
     plan, reasons = Plan(), {}
     for stack in filter(is_stack, model.modules()):
         try:
@@ -63,8 +70,29 @@ def make_plan(model: PreTrainedModel, quantize: str | None, gdn: str, is_root: b
             plan.replacements[module] = replacement
     for stack, match in plan.matches.items():
         _bind(plan, stack, match)
+    if has_masters and plan.left:
+        check_type(f"the model, in which {next(iter(plan.left.values()))} stays on PyTorch,", torch.float32)
+    plan.masters = {module for _, module, in_lora in walk if has_masters and not in_lora}
     _plan_matrices(plan, model, [(name, module) for name, module, _ in walk], quantize)
+    for name, module, _ in walk if adapters == "merged" else ():
+        if full_name(module) == lora.LAYER and module not in plan.left:
+            _check_mergeable(name, module, plan)
+            plan.replacements[module] = lora.Merged
     return plan
+
+
+def _has_masters(model: PreTrainedModel) -> bool:
+    """FSDP may hold them while the first weight, which gives the model's type, is gathered in BF16."""
+    if model.dtype != torch.bfloat16:
+        return model.dtype == torch.float32
+    return any(sharding.is_shard(x) and x.dtype == torch.float32 for x in model.parameters())
+
+
+def _check_mergeable(name: str, layer: Any, plan: Plan) -> None:
+    if weights.format_of(layer.base_layer) or layer.base_layer in plan.to_quantize:
+        raise refusal(f"adapters='merged' for {name}, whose weight is quantized")
+    if any(layer.lora_bias.values()):
+        raise refusal(f"adapters='merged' for {name}, which has a lora_bias")
 
 
 def is_stack(module: Module) -> bool:
@@ -91,9 +119,13 @@ def _why_left(plan: Plan, module: Any, in_lora: bool) -> str | None:
             return match.strangers[module]
     if not _is_known(plan, module, in_lora):
         return cls.__name__
-    if isinstance(module, Replacement) and "stock" not in vars(type(module)):
+    if isinstance(module, Replacement) and "stock" not in vars(sharding.own_class(module)):
         return f"{type(module).__name__}, a subclass of a patched module"
     if "forward" in vars(module) and HUB_KERNEL not in vars(module):
+        if isinstance(module, PreTrainedModel) and has_own_forward(module):
+            return (
+                None if isinstance(module, Replacement) else f"{cls.__name__} that accelerate prepared before the patch"
+            )
         return f"{cls.__name__} with a replaced forward"
     if full_name(module) == lora.LAYER and (variants := module.lora_variant):
         return f"PEFT's {type(next(iter(variants.values()))).__name__}"
@@ -150,34 +182,46 @@ def _plan_matrices(plan: Plan, model: Any, named: list[tuple[str, Module]], quan
     for name, module in named:
         if plan.replacements.get(module) is not modules.Linear and not isinstance(plan.parts.get(module), nn.Experts):
             continue
-        format = _checked_format(f"{name} ({stock_class(module).__name__})", module, quantize, model.dtype)
+        format = _checked_format(
+            f"{name} ({stock_class(module).__name__})",
+            module,
+            quantize,
+            weights.working_dtype(model),
+            module in plan.masters,
+        )
         kept = module in heads or name.removesuffix(".base_layer").endswith(_GATES)
         if quantize and not format and not kept and embeddings.isdisjoint(map(id, module.parameters())):
             plan.to_quantize[module] = quantize
 
 
-def _check_options(quantize: object, gdn: object) -> None:
+def _check_options(quantize: object, gdn: object, adapters: object) -> None:
     formats = list(nn.weights.INPUT_FORMATS)
     if quantize not in (None, *formats):
         raise ValueError(f"quantize is {quantize!r}; it must be None or one of {', '.join(map(repr, formats))}")
     if gdn not in ("recurrent", "chunked"):
         raise ValueError(f"gdn is {gdn!r}; it must be 'recurrent' or 'chunked'")
+    if adapters not in ("separate", "merged"):
+        raise ValueError(f"adapters is {adapters!r}; it must be 'separate' or 'merged'")
 
 
-def _check_type(label: str, dtype: torch.dtype) -> None:
+def check_type(label: str, dtype: torch.dtype) -> None:
     if dtype not in (torch.bfloat16, torch.float16):
         raise TypeError(
             f"{label} has {dtype} weights, and samebits.hf needs BF16 or FP16: "
-            "load the model with from_pretrained(..., dtype=torch.bfloat16)"
+            "load the model with from_pretrained(..., dtype=torch.bfloat16). FP32 master weights run under "
+            "torch.autocast to BF16, in a model that is wholly patched and not quantized"
         )
 
 
-def _checked_format(label: str, module: Any, quantize: str | None, model_dtype: torch.dtype) -> str | None:
+def _checked_format(
+    label: str, module: Any, quantize: str | None, model_dtype: torch.dtype, is_master: bool
+) -> str | None:
     """The format that the module's matrices have already."""
     format, name = weights.format_of(module), weights.names(module)[0]
     if format is None:
         dtype = getattr(module, name).dtype
-        _check_type(label, dtype)
+        dtype = torch.bfloat16 if is_master and dtype == torch.float32 else dtype
+        check_type(label, dtype)
         if dtype != model_dtype:
             raise TypeError(f"{label} has {dtype} weights in a model of {model_dtype}; give them all one type")
         # Where a checkpoint leaves an FP8 module in 16 bits, its unused scales stay in FP32.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import nn
 
 from samebits.hf.custody import Custodian
+from samebits.hf.sharding import own_class, set_own_class
 
 
 class Replacement(Custodian):
@@ -37,11 +38,11 @@ def combined(replacement: Any, stock: type) -> type[Replacement]:
 
 def replace(module: nn.Module, replacement: type[Replacement]) -> None:
     bases: tuple[type, type] = replacement, stock_class(module)
-    module.__class__ = combined(*bases)
+    set_own_class(module, combined(*bases))
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
-    return module.stock if isinstance(module, Replacement) else type(module)
+    return module.stock if isinstance(module, Replacement) else own_class(module)
 
 
 def full_name(module: nn.Module) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from samebits.hf.sharding import is_sharded
+
 
 class Snapshot:
     """Each module's class and children, whether its `forward` is replaced, and the types of its parameters. For a model
@@ -26,6 +28,8 @@ class Snapshot:
         self._attributes = list(map(vars, self._modules))
         self._children = [module._modules for module in everything]
         self._parameters = [module._parameters for module in everything if module._parameters]
+        if is_sharded(everything):
+            self._parameters = []  # whose types FSDP changes in every pass
         self._buffers = [module._buffers for module in everything if module._buffers and watched]
         self._config = None if root is None else copy.deepcopy(_settings(root))
         self._children_then = list(map(dict, self._children))
@@ -39,7 +43,7 @@ class Snapshot:
         # Loops that run in C take a third of a comprehension's time.
         weights = itertools.chain.from_iterable(map(dict.values, self._parameters))
         return (
-            "forward" in vars(root),
+            id(vars(root).get("forward")),
             list(map(type, self._modules)),
             list(map(operator.contains, self._attributes, itertools.repeat("forward"))),
             list(map(getattr, weights, itertools.repeat("dtype"), itertools.repeat(None))),

@@ -5,7 +5,9 @@ modules do. So it follows the model from one device to another. While the model 
 The host keeps a copy of a static NAME_input_scale, so that no pass asks the device which matrices share their input.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 
 import samebits as sb
 from samebits.hf.sealed import WRITE, Sealed, unsealed
+from samebits.hf.sharding import is_sharded
 from samebits.hf.support import refusal
 from samebits.nn.weights import Matrix, bias_name
 
@@ -21,6 +24,7 @@ SUFFIXES = "", "_scale_inv", "_global_scale", "_input_scale"  # of a quantized m
 _FORMAT = "_samebits_format"
 _INPUTS = "_samebits_inputs"
 _SEALED = "_samebits_sealed"
+MASTER = "_samebits_master"  # marks a module whose FP32 parameters compute in BF16, and may hold their rounded copies
 
 
 def names(module: nn.Module) -> tuple[str, ...]:
@@ -101,10 +105,36 @@ def inputs(module: nn.Module) -> dict[str, tuple[str | None, float | None]]:
     return vars(module).get(_INPUTS, {})  # type: ignore[no-any-return]
 
 
+def working(module: nn.Module, name: str) -> Any:
+    """The tensor that a pass computes with."""
+    tensor, copies = getattr(module, name), vars(module).get(MASTER)
+    if copies is None or module._parameters.get(name) is None or tensor.dtype != torch.float32:
+        return tensor
+    return copies[name] if name in copies else tensor.to(torch.bfloat16)
+
+
+def working_dtype(model: Any) -> Any:
+    return torch.bfloat16 if model.dtype == torch.float32 else model.dtype
+
+
+@contextlib.contextmanager
+def rounded_once(model: nn.Module) -> Iterator[None]:
+    """Surrounds passes without gradients, between which no weight changes."""
+    masters = [] if is_sharded(model.modules()) else [x for x in model.modules() if MASTER in vars(x)]
+    try:
+        for module in masters:
+            vars(module)[MASTER].update({name: working(module, name) for name in module._parameters})
+        yield
+    finally:
+        for module in masters:
+            vars(module).get(MASTER, {}).clear()
+
+
 def matrix(module: nn.Module, name: str) -> Matrix:
     """A 16-bit one is as the module stores it."""
-    weight = operand(module, name) if is_sealed(module) or format_of(module) else getattr(module, name)
+    weight = operand(module, name) if is_sealed(module) or format_of(module) else working(module, name)
     bias = getattr(module, bias_name(name), None)
+    bias = bias if bias is None else working(module, bias_name(name))
     return Matrix(weight, bias, *inputs(module)[name]) if is_ours(module) else Matrix.of(weight, bias)
 
 

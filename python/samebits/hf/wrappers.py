@@ -3,16 +3,23 @@
 import sys
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from samebits.hf.support import refusal
+
+# accelerate's mixed precision turns autocast on, and converts the results to FP32.
+_PRECISION_WRAPPERS = "torch.amp.autocast_mode", "accelerate.utils.operations"
 
 
 def unwrapped(model: Any) -> Any:
     """PEFT puts its layers into the model that it wraps, so that model computes what the wrapper does.
 
-    Any other wrapper may compute something else. PEFT is not imported: whoever holds its wrapper has done that.
+    So does the one in DDP's wrapper. Any other may compute something else. PEFT is not imported: whoever holds its
+    wrapper has done that.
     """
+    if isinstance(model, DistributedDataParallel):
+        model = model.module
     if (peft := sys.modules.get("peft")) and isinstance(model, peft.PeftModel):
         if model.active_peft_config.is_prompt_learning:
             raise refusal(f"PEFT's {type(model.active_peft_config).__name__}, whose tokens the wrapper adds; use LoRA")
@@ -20,3 +27,14 @@ def unwrapped(model: Any) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel or a PeftModel")
     return model
+
+
+def has_own_forward(model: Any) -> bool:
+    """Whether a call reaches the `forward` of its class, through nothing but accelerate's mixed precision."""
+    forward = model.forward
+    while (function := getattr(forward, "__func__", forward)) is not type(model).forward:
+        # A wrapper takes the `__module__` of what it wraps.
+        home = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
+        if home not in _PRECISION_WRAPPERS or (forward := getattr(function, "__wrapped__", None)) is None:
+            return False
+    return True

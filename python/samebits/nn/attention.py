@@ -55,6 +55,8 @@ class Attention(Body):
     def compute(self, weights: Weights, x: torch.Tensor, batch: Batch, residual: torch.Tensor | None = None) -> Any:
         q, k, v, gate = self._heads(weights, x)
         q, k, rope = self._normalize(weights, q, k)
+        if v.requires_grad and not rope:
+            v = v.contiguous()  # or the backward pass would keep q and k as they were before the rotation
         sinks = weights.tensor(self.sinks) if self.sinks else None
         options = {"window": batch.window(self.window), "scale": self.scale, "softcap": self.softcap, "sinks": sinks}
         out = batch.attend(q, k, v, {"rotary": self.rotary, **rope}, **options).view(q.shape)

@@ -77,8 +77,13 @@ class Embedding(Part):
 
     scale: float = 1.0
 
-    def compute(self, weights: Weights, ids: torch.Tensor) -> torch.Tensor:
-        x = torch.nn.functional.embedding(ids, weights.tensor("weight"))
+    def compute(self, weights: Weights, ids: torch.Tensor, padding_idx: int | None = None) -> Any:
+        """The row `padding_idx` gets no gradient. PyTorch's own gradient sums a token's rows in no fixed order."""
+        weight = weights.tensor("weight")
+        if weight.requires_grad and torch.is_grad_enabled():
+            x = run(sb.embedding, ids, weight, padding_idx=padding_idx)
+        else:
+            x = torch.nn.functional.embedding(ids, weight)
         return x if self.scale == 1 else x * _rounded(self.scale, x.dtype)
 
 
@@ -121,9 +126,20 @@ class Decoder:
             x = layer(weights, x, batch.at(index))
         return self.norm(weights, x)
 
+    @property
+    def adjusts_logits(self) -> bool:
+        return self.logit_scale != 1 or bool(self.logit_softcap)
+
     def logits(self, weights: Weights, hidden: torch.Tensor) -> Any:
-        softcap = sb.Activation("softcap", limit=self.logit_softcap) if self.logit_softcap else None
         if self.logit_scale == 1:
-            return self.head(weights, hidden, softcap)
-        logits = self.head(weights, hidden, out_dtype=torch.float32) * self.logit_scale
-        return run(sb.activation, logits, softcap, out_dtype=hidden.dtype) if softcap else logits.to(hidden.dtype)
+            return self.head(weights, hidden, self._softcap())
+        return self.adjusted(self.head(weights, hidden, out_dtype=torch.float32), hidden.dtype)
+
+    def adjusted(self, product: torch.Tensor, dtype: torch.dtype) -> Any:
+        """The logits, from the head's FP32 result."""
+        scaled = product if self.logit_scale == 1 else product * self.logit_scale
+        softcap = self._softcap()
+        return run(sb.activation, scaled, softcap, out_dtype=dtype) if softcap else scaled.to(dtype)
+
+    def _softcap(self) -> sb.Activation | None:
+        return sb.Activation("softcap", limit=self.logit_softcap) if self.logit_softcap else None

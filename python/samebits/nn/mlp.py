@@ -11,7 +11,7 @@ from samebits.nn.gradients import run
 from samebits.nn.parts import Activation, Body, Linear, Part, add, project_gated, rows_of
 from samebits.nn.settings import gated_activation
 from samebits.nn.sums import spread
-from samebits.nn.weights import Weights
+from samebits.nn.weights import Matrix, Weights
 from samebits.ops.options import is_gated
 
 _OUTPUT = Linear("down_proj")
@@ -38,6 +38,18 @@ class Mlp(Body):
 
     def compute(self, weights: Weights, x: torch.Tensor, batch: Batch, residual: torch.Tensor | None = None) -> Any:
         first, *others = self.projections
+        if torch.is_grad_enabled() and (matrices := self._trained_matrices(weights)):
+            gate, up, down = matrices if others else (matrices[0], Matrix(None), matrices[1])  # type: ignore[arg-type]
+            biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
+            ends = (
+                {"out_dtype": torch.float32}
+                if residual is None
+                else {"residual": rows_of(residual), "out_dtype": residual.dtype}
+            )
+            out = run(
+                sb.mlp, rows_of(x), gate.weight, up.weight, down.weight, activation=self.activation, **biases, **ends
+            )
+            return out.view(x.shape)
         if others and is_gated(self.activation):
             hidden = project_gated(weights, self.projections, x, self.activation)
         else:
@@ -45,6 +57,16 @@ class Mlp(Body):
             for other in others:
                 hidden = hidden * other(weights, x)
         return self.output.finish(weights, hidden, residual)
+
+    def _trained_matrices(self, weights: Weights) -> list[Matrix]:
+        """Those for `sb.mlp`, where it spares keeping the hidden activations for the last one's gradient."""
+        children = [weights.child(linear.name) for linear in (*self.projections, self.output)]
+        if len(children) > 2 + is_gated(self.activation) or any(child.observer() for child in children):
+            return []
+        matrices = [child.matrix() for child in children]
+        is_plain = all(isinstance(each.weight, torch.Tensor) for each in matrices)
+        biases_agree = (matrices[0].bias is None) == (matrices[-2].bias is None)
+        return matrices if is_plain and biases_agree and getattr(matrices[-1].weight, "requires_grad", False) else []
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,39 @@
+"""Losses and gradients of tiny models, and a GRPO run on them."""
+
+import torch
+
+from hf_support import assert_same_bits, batch
+
+KINDS = "llama", "qwen3_moe", "qwen3_next"  # dense with tied embeddings, a mixture of experts, and a hybrid
+
+
+def labelled(side, device="cpu"):
+    """No label follows padding."""
+    ids, mask = batch(side, device)
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.where((mask & mask.roll(1, 1)) == 1, -100)}
+
+
+def loss_of(x):
+    """It weighs every element differently."""
+    weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(2))
+    return (x * weights.to(x.device)).sum()
+
+
+def gradients(model, loss, **options):
+    model.zero_grad()
+    loss.backward(**options)
+    return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def distance(ours, exact):
+    """Relative, between two tensors or two models' gradients."""
+    if isinstance(exact, dict):
+        ours, exact = (torch.cat([each[name].flatten().double() for name in exact]) for each in (ours, exact))
+    return ((ours.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
+def assert_same_gradients(first, second):
+    assert first.keys() == second.keys()
+    assert any(x.any() for x in first.values())
+    for name in first:
+        assert_same_bits(first[name], second[name])
