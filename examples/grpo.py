@@ -3,11 +3,12 @@
     pip install ".[trl]" matplotlib
     python examples/grpo.py
 
-The task is to name the larger of two numbers, and nothing else. The plot shows each step's reward, and the largest gap
+The task is to finish a sentence with the larger of two numbers. The plot shows each step's reward, and the largest gap
 between the log-probability that a token had in the sampler and the one that it has in the trainer.
 """
 
 import argparse
+import operator
 import random
 import tempfile
 from typing import Any
@@ -24,15 +25,14 @@ from samebits.trl import GAP
 def task(size: int) -> Dataset:
     draw = random.Random(0)
     pairs = [draw.sample(range(10, 100), 2) for _ in range(size)]
-    questions = (f"Which is larger, {first} or {second}? Answer with the number alone." for first, second in pairs)
-    prompts = [[{"role": "user", "content": question}] for question in questions]
+    prompts = [f"The larger of {first} and {second} is" for first, second in pairs]
     return Dataset.from_dict({"prompt": prompts, "answer": [str(max(pair)) for pair in pairs]})
 
 
-def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    """The share of the reply that is the answer."""
-    replies = (completion[0]["content"].strip() for completion in completions)
-    return [len(right) / len(reply) if right in reply else 0.0 for reply, right in zip(replies, answer, strict=True)]
+def reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """The share of the characters that are those of the answer and a full stop."""
+    pairs = zip(completions, answer, strict=True)
+    return [sum(map(operator.eq, reply, f" {right}.")) / 4 for reply, right in pairs]
 
 
 class StockTrainer(trl.GRPOTrainer):
@@ -68,7 +68,7 @@ def train(trainer_class: type, options: argparse.Namespace) -> list[dict[str, fl
             max_steps=options.steps,
             per_device_train_batch_size=options.batch,
             num_generations=8,
-            max_completion_length=8,
+            max_completion_length=4,
             learning_rate=2e-5,
             gradient_checkpointing=False,
             logging_steps=1,
