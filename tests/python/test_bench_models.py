@@ -12,8 +12,10 @@ from samebits.bench.report import Entry, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.workloads import GROUPS, OURS
 from samebits.bench.workloads.models import LLAMA, QWEN3_NEXT, STOCK
+from samebits.bench.workloads.training import QWEN3_MOE
 
 ROWS = GROUPS["models"].rows
+STEPS = *GROUPS["training-dense"].rows, *GROUPS["training-moe"].rows
 
 
 def shrunk(row):
@@ -30,6 +32,14 @@ def test_both_models_compute_the_same_logits(row):
     assert contest.error(stock) < 0.04
 
 
+@pytest.mark.parametrize("row", STEPS, ids=lambda row: row.name)
+def test_both_models_compute_the_same_gradient(row):
+    contest = Contest(shrunk(row), "cpu")
+    ((_, stock, *_),) = contest.peers()[STOCK]
+    assert 0 < contest.error(contest.ours()) < 0.06
+    assert contest.error(stock) == 0
+
+
 def test_a_decode_step_can_be_repeated():
     contest = Contest(shrunk(ROWS[1]), "cpu")
     for (call,) in contest.ours(), contest.peers()[STOCK][0].contestant:
@@ -38,6 +48,7 @@ def test_a_decode_step_can_be_repeated():
 
 def test_the_shapes_are_the_published_ones():
     assert LLAMA.without_weights().num_parameters() == 8_030_261_248
+    assert round(QWEN3_MOE.without_weights().num_parameters() / 1e8) == 305
     whole = replace(QWEN3_NEXT, settings={**QWEN3_NEXT.settings, "num_hidden_layers": 48})
     assert round(whole.without_weights().num_parameters() / 1e9) == 80
 

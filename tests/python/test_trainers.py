@@ -2,16 +2,18 @@
 
 import copy
 import functools
+import os
 
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from peft import LoraConfig, get_peft_model
+from transformers import Trainer, TrainingArguments
 
 from hf_support import assert_same_bits, batch, make, three_models
 from samebits import hf
-from training_support import KINDS, assert_same_gradients, distance, gradients, labelled, loss_of
+from samebits.nn import losses
+from training_support import KINDS, adapted, assert_same_gradients, distance, gradients, labelled, loss_of
 
 
 def step(model, device="cpu", **options):
@@ -24,12 +26,6 @@ def with_masters(model):
     for weight in masters.parameters():
         weight.data *= 1 + 2**-11
     return masters
-
-
-def adapted(model, **changes):
-    torch.manual_seed(1)
-    targets = ["q_proj", "v_proj", "o_proj", "up_proj", "lm_head"]
-    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **changes))
 
 
 @torch.no_grad()
@@ -94,7 +90,8 @@ def test_fp16_trains_under_a_loss_scale(device):
 
 
 @pytest.fixture
-def accelerator():
+def accelerator(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     yield Accelerator(mixed_precision="bf16", cpu=True)
     AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -107,6 +104,24 @@ def test_a_forward_that_accelerate_has_wrapped(accelerator):
     assert_same_bits(hf.logprobs(model, ids), hf.score(rounded, ids))
     assert_same_bits(*(hf.generate(x, ids, seeds=0, max_new_tokens=3).logprobs for x in (model, rounded)))
     assert distance(hf.unpatch(model)(ids).logits, hf.unpatch(rounded)(ids).logits) < 0.05
+
+
+def test_transformers_trainer_trains_and_evaluates(tmp_path, monkeypatch, accelerator):
+    monkeypatch.setattr(losses, "CHUNK", 13)
+    model, (ids, _) = hf.patch(make("qwen3", dtype=torch.float32)), batch("none")
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    options = {
+        "max_steps": 2,
+        "learning_rate": 1e-2,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+    }
+    args = TrainingArguments(str(tmp_path), bf16=True, use_cpu=True, save_strategy="no", disable_tqdm=True, **options)
+    trainer = Trainer(model, args, train_dataset=data)
+    before = trainer.predict(data)
+    assert_same_bits(torch.tensor(before.predictions), model(ids).logits)
+    trainer.train()
+    assert trainer.predict(data).metrics["test_loss"] < before.metrics["test_loss"] - 1
 
 
 def test_other_wrappers_of_forward_are_refused(accelerator):
@@ -154,9 +169,7 @@ def test_what_merged_adapters_cannot_do_is_named():
     with pytest.raises(ValueError, match="dropout"):
         hf.patch(adapted(make("qwen3"), lora_dropout=0.1), adapters="merged").train()(ids)
     with pytest.raises(ValueError, match="adapter_names"):
-        hf.patch(adapted(make("qwen3"), task_type="CAUSAL_LM"), adapters="merged").eval()(
-            ids, adapter_names=["default"] * 3
-        )
+        hf.patch(adapted(make("qwen3")), adapters="merged").eval()(ids, adapter_names=["default"] * 3)
 
 
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "fp8_128x128"), ("qwen3", "nvfp4")])

@@ -135,8 +135,10 @@ def test_the_loss_takes_the_stock_options():
     ):
         assert ours(ids, **options).loss.item() == pytest.approx(exact(ids, **options).loss.item(), rel=5e-3)
     loss, logits, *_ = ours(ids, labels=ids, return_dict=False)
-    with torch.no_grad():
-        assert_same_bits(loss, ours(ids, labels=ids).loss)
+    with torch.inference_mode():
+        out = ours(ids, labels=ids)
+        assert_same_bits(out.logits, logits)
+    assert_same_bits(out.loss, loss)
     ours.loss_function = lambda logits, **_: logits.max()
     assert ours(ids, labels=ids).loss == logits.max()
 

@@ -5,6 +5,7 @@ import datetime
 import multiprocessing
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -12,7 +13,7 @@ from hf_support import assert_same_bits, batch, make
 from samebits import hf
 from samebits.nn import losses
 from support import run_python
-from training_support import assert_same_gradients, distance, gradients, loss_of
+from training_support import adapted, assert_same_gradients, distance, gradients, loss_of
 
 LENGTHS = (19, 12, 3), (5, 4)  # so that the ranks differ in their numbers of chunks
 
@@ -63,12 +64,32 @@ def fsdp(rank, stock, patch_first):
             assert distance(found, mean_gradients(whole, kind)) < 0.03
 
 
+def fsdp_with_adapters(rank, stock):
+    """PEFT's wrapper is the root. TRL asks each layer for what it adds to its weight."""
+    from torch.distributed.fsdp import fully_shard
+
+    options = {"target_modules": ["q_proj", "out_proj"]}
+    whole, model = (hf.patch(adapted(copy.deepcopy(stock), **options).bfloat16(), adapters="merged") for _ in range(2))
+    for unit in *model.get_base_model().model.layers, model:
+        fully_shard(unit, mesh=dist.init_device_mesh("cpu", (2,)))
+    ours, expected = (x.get_base_model().model.layers[1].self_attn.q_proj for x in (model, whole))
+    assert_same_bits(ours.get_delta_weight("default").full_tensor(), expected.get_delta_weight("default"))
+    found = {name: x.full_tensor() for name, x in gradients(model, loss_on(model, rank, "logprobs")).items()}
+    assert_same_gradients(found, {name: x.bfloat16() for name, x in mean_gradients(whole, "logprobs").items()})
+    ids, _ = batch("none")
+    assert_same_bits(*(hf.generate(x, ids, seeds=0, max_new_tokens=2).logprobs for x in (model, whole)))
+    fully_shard(whole.get_base_model().model.layers[0].mlp.experts, mesh=dist.init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match=r"unit inside a layer \(layers.0.mlp.experts"):
+        whole(ids)
+
+
 def work(rank, stock):
-    store, timeout = f"file://{os.environ['STORE']}", datetime.timedelta(seconds=40)
+    store, timeout = f"file://{os.environ['STORE']}", datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
     ddp(rank, stock)
     fsdp(rank, stock, patch_first=True)
     fsdp(rank, stock, patch_first=False)
+    fsdp_with_adapters(rank, stock)
     dist.destroy_process_group()
 
 

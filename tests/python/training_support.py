@@ -1,10 +1,17 @@
-"""Losses and gradients of tiny models, and a GRPO run on them."""
+"""Losses and gradients of tiny models."""
 
 import torch
+from peft import LoraConfig, get_peft_model
 
 from hf_support import assert_same_bits, batch
 
 KINDS = "llama", "qwen3_moe", "qwen3_next"  # dense with tied embeddings, a mixture of experts, and a hybrid
+
+
+def adapted(model, **changes):
+    torch.manual_seed(1)
+    options = {"target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "lm_head"], "task_type": "CAUSAL_LM"}
+    return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **options | changes))
 
 
 def labelled(side, device="cpu"):

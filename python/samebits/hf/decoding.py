@@ -7,6 +7,7 @@ import torch
 from samebits import nn
 from samebits.hf.patching import is_chunked
 from samebits.hf.sharding import Opaque, groups_of
+from samebits.hf.wrappers import unwrapped
 
 
 class Decoder:
@@ -26,7 +27,9 @@ class Decoder:
         first_slots = torch.arange(len(mask), device=mask.device) * cache.page_length
         columns, offsets = mask.cumsum(1) - 1, torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
         ids, positions, slots = (x[mask][None] for x in (input_ids, columns, columns + first_slots[:, None]))
-        prompts = nn.Batch(positions, offsets, cache=cache, slots=slots, lengths=lengths, chunked=is_chunked(model))
+        prompts = nn.Batch(
+            positions, offsets, cache=cache, slots=slots, lengths=lengths, chunked=is_chunked(unwrapped(model))
+        )
         self.prompt_logits = self._forward(ids, prompts, offsets[1:] - 1)[0]
 
         self._counters = torch.stack((lengths, first_slots + lengths, lengths + 1))

@@ -40,6 +40,9 @@ class Deferred(torch.Tensor):
         args, kwargs = tree_map_only(Deferred, Deferred.plain, (args, kwargs))
         return op(*args, **kwargs)
 
+    def data_ptr(self) -> int:
+        return self.plain().data_ptr()
+
     def tolist(self) -> Any:
         return self.plain().tolist()
 

@@ -18,7 +18,7 @@ from samebits.hf.mask import real_columns
 from samebits.hf.packing import check_mask_values, restarts
 from samebits.hf.patching import check_wholly_patched
 from samebits.hf.support import refusal
-from samebits.hf.wrappers import unwrapped
+from samebits.hf.wrappers import for_inference, unwrapped
 
 Real = float | Sequence[float] | torch.Tensor
 Integer = int | Sequence[int] | torch.Tensor
@@ -95,9 +95,9 @@ def generate(
     seeds = _sample_seeds(torch.as_tensor(options["seeds"], device=mask.device).expand(len(mask)), num_samples)
     input_ids, mask = (x.repeat_interleave(num_samples, 0) for x in (input_ids, mask))
     options = {name: x.repeat_interleave(num_samples) if torch.is_tensor(x) else x for name, x in options.items()}
-    cuda_graph = cuda_graph and not sharding.is_sharded(inner.modules())
+    cuda_graph = cuda_graph and not sharding.is_sharded(model.modules())
     with _evaluating(inner), weights.rounded_once(inner), _progress_bar(progress, max_new_tokens) as bar:
-        decoder = Decoder(inner, input_ids, mask, max_new_tokens - 1)
+        decoder = Decoder(for_inference(model), input_ids, mask, max_new_tokens - 1)
         tokens, logprobs = _draw(decoder, options | {"seeds": seeds}, stops, max_new_tokens, cuda_graph, bar)
     return _finish(input_ids, mask, tokens, logprobs, stops, seeds)
 
@@ -167,10 +167,9 @@ def score(
     The result is `[B, S]` in FP32, and 0 for padding and for a sequence's first token. `position_ids` that restart pack
     several sequences into a row. The other arguments are those of `generate`.
     """
-    inner = unwrapped(model)
-    with _evaluating(inner):
+    with _evaluating(unwrapped(model)):
         options: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids}
-        scores: torch.Tensor = logprobs(inner, input_ids, temperature=temperature, **options)
+        scores: torch.Tensor = logprobs(for_inference(model), input_ids, temperature=temperature, **options)
     return scores
 
 

@@ -56,7 +56,7 @@ def run_head(model: Any, decoder: nn.Decoder, forward: Callable[..., Any], args:
     if loss_of:
         fields["loss"], fields["logits"] = loss_of(out.logits)
     else:
-        fields["logits"] = decoder.logits(ModuleWeights(model), out.logits)
+        fields["logits"] = _logits(model, decoder, out.logits)
     if isinstance(fields.get("aux_loss"), torch.Tensor):
         fields["aux_loss"] = _balancing_loss(model, out.router_logits, given.get("attention_mask"))
         if loss_of:
@@ -79,12 +79,15 @@ def _balancing_loss(model: Any, router_logits: Sequence[torch.Tensor], mask: tor
 
 
 def _answer(model: Any, decoder: nn.Decoder, request: Request, given: dict[str, Any]) -> Tensors:
-    out = model.base_model(**given, use_cache=False, output_router_logits=request.aux_loss, return_dict=True)
+    inputs = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
+    out = model.base_model(**inputs, use_cache=False, output_router_logits=request.aux_loss, return_dict=True)
     if request.aux_loss and not out.get("router_logits"):
         raise refusal(f"return_aux_loss for a {model.stock.__name__}, which records no router's logits")
-    head = functools.partial(losses.Head, decoder, tokens=request.tokens, temperature=request.temperature)
-    hidden = _rows(out.last_hidden_state, request.rows)
-    request.results = _use_head(model, head, lambda each, x: each.scores(x, request.entropy), hidden)
+
+    def scores(weights: nn.Weights, hidden: torch.Tensor) -> Tensors:
+        return losses.Head(decoder, weights, request.tokens, request.temperature).scores(hidden, request.entropy)
+
+    request.results = _with_head(model, scores, _rows(out.last_hidden_state, request.rows))
     if request.aux_loss:
         request.results += (_balancing_loss(model, out.router_logits, given["attention_mask"]),)
     return request.results
@@ -95,17 +98,21 @@ def _rows(hidden: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return hidden.flatten(0, -2).index_select(0, rows)
 
 
-def _use_head(model: Any, head: Any, use: Callable[[losses.Head, torch.Tensor], Tensors], hidden: Any) -> Tensors:
+def _logits(model: Any, decoder: nn.Decoder, hidden: torch.Tensor) -> torch.Tensor:
+    return _with_head(model, lambda weights, x: (decoder.logits(weights, x),), hidden)[0]
+
+
+def _with_head(model: Any, use: Callable[[nn.Weights, torch.Tensor], Tensors], hidden: torch.Tensor) -> Tensors:
     """A head that FSDP gathers by itself is called once, since ranks may differ in their numbers of chunks."""
     module = model.lm_head
     if not any(map(sharding.is_unit, module.modules())):
-        return use(head(ModuleWeights(model)), hidden)
+        return use(ModuleWeights(model), hidden)
     if not isinstance(module, modules.Linear) or has_hooks(module, but=sharding.PACKAGE):
-        return use(head(ModuleWeights(model), chunk=max(1, len(hidden))), hidden)
+        raise refusal("an adapter or a hook on a head that is an FSDP unit; leave the head to the model's own unit")
     computed: list[torch.Tensor] = []
 
     def with_matrix(x: torch.Tensor, matrix: nn.Matrix) -> Tensors:
-        computed.extend(use(head(nn.Tensors({"lm_head.weight": matrix})), x))
+        computed.extend(use(nn.Tensors({"lm_head.weight": matrix}), x))
         return tuple(computed)
 
     return tuple(map(sharding.uncast, module(hidden, samebits_use=with_matrix), computed))
@@ -133,7 +140,7 @@ class _Loss:
         """The loss and the logits."""
         model = self._model
         if model.loss_function is not ForCausalLMLoss:
-            logits = self._logits(hidden)
+            logits = _logits(self._model, self._decoder, hidden)
             return model.loss_function(
                 logits=logits, labels=self._labels, vocab_size=logits.shape[-1], **self._options
             ), logits
@@ -145,15 +152,14 @@ class _Loss:
         is_sharded = sharding.is_sharded(model.modules())
         is_read = not torch.is_grad_enabled() and (is_sharded or count <= losses.CHUNK)
         if is_read or has_hooks(model.lm_head, but=sharding.PACKAGE):
-            logits = self._logits(hidden)
+            logits = _logits(self._model, self._decoder, hidden)
             return -total(self._logprobs(logits))[0] / divisor, logits
-        head = functools.partial(losses.Head, self._decoder, tokens=self._tokens)
-        loss, logprobs = _use_head(model, head, losses.Head.cross_entropy, _rows(hidden, self._rows))
+        loss, logprobs = _with_head(model, self._cross_entropy, _rows(hidden, self._rows))
         later = functools.partial(self._logits_again, logprobs)
         return loss / divisor, None if is_sharded else deferred(later, hidden, self._width, model.lm_head.parameters())
 
-    def _logits(self, hidden: torch.Tensor) -> Any:
-        return self._decoder.logits(ModuleWeights(self._model), hidden)
+    def _cross_entropy(self, weights: nn.Weights, hidden: torch.Tensor) -> Tensors:
+        return losses.Head(self._decoder, weights, self._tokens).cross_entropy(hidden)
 
     def _logprobs(self, logits: torch.Tensor) -> Any:
         return sb.log_softmax(logits.flatten(0, -2), index=self._targets, out_dtype=torch.float32).index_select(
@@ -162,7 +168,7 @@ class _Loss:
 
     def _logits_again(self, logprobs: torch.Tensor, hidden: torch.Tensor) -> Any:
         """A fused optimizer leaves no trace on a weight's version, but the bits show any change."""
-        logits = self._logits(hidden)
+        logits = _logits(self._model, self._decoder, hidden)
         if not torch.equal(self._logprobs(logits.detach()).view(torch.int32), logprobs.view(torch.int32)):
             raise refusal("reading the logits of a call with labels after the head has changed; read them before that")
         return logits

@@ -39,7 +39,7 @@ class Merged(Replacement):
         a, b = self.lora_A[adapter].weight, self.lora_B[adapter].weight
         if not is_shard(a):
             return merge(a, b, self.scaling[adapter], None, torch.float32)
-        delta = merge(a.full_tensor(), b.full_tensor(), self.scaling[adapter], None, torch.float32)
+        delta = merge(a.full_tensor(), b.full_tensor(), self.scaling[adapter], None, torch.float32).detach()
         return torch.distributed.tensor.distribute_tensor(delta, b.device_mesh, b.placements, src_data_rank=None)
 
     def forward(self, x: torch.Tensor, out_dtype: torch.dtype | None = None, **options: Any) -> Any:
@@ -49,7 +49,7 @@ class Merged(Replacement):
         if self.disable_adapters or self.merged or not adapters:
             return self.stock.forward(self, x, out_dtype=out_dtype)
         if any(map(has_hooks, (self.base_layer, *self.lora_A.values(), *self.lora_B.values()))):
-            raise refusal("a hook or an FSDP unit inside a LoRA layer with adapters='merged', which calls no module")
+            raise refusal("a hook inside a LoRA layer with adapters='merged', which calls no module")
         weight = self.base_layer.weight
         for name in adapters:
             self.lora_dropout[name](x)  # which refuses to draw

@@ -162,6 +162,11 @@ def _bind(plan: Plan, stack: Module, match: matching.Match) -> None:
     if is_whole := plan.left.keys().isdisjoint(stack.modules()):
         plan.whole.add(stack)
     for module, part in match.parts.items():
+        for name, inner in module.named_modules() if isinstance(part, nn.Layer) else ():
+            if name and sharding.is_unit(inner):
+                raise refusal(
+                    f"an FSDP unit inside a layer ({part.name}.{name}), whose FP32 inputs and results FSDP may round"
+                )
         if not (is_whole or isinstance(part, _WITH_MATRICES)):
             continue
         if strangers := [plan.left[inner] for inner in module.modules() if inner in plan.left]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
+from samebits.hf.sharding import is_unit
 from samebits.hf.support import refusal
 
 # accelerate's mixed precision turns autocast on, and converts the results to FP32.
@@ -27,6 +28,11 @@ def unwrapped(model: Any) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel or a PeftModel")
     return model
+
+
+def for_inference(model: Any) -> Any:
+    """What to call without gradients. A wrapper would only cost time, unless FSDP gathers weights in its call."""
+    return model if is_unit(model) else unwrapped(model)
 
 
 def has_own_forward(model: Any) -> bool:

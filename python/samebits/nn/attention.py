@@ -71,7 +71,8 @@ class Attention(Body):
             width = parts[0].shape[-1] // (self.group * (1 + self.gated) + 2)
             parts = parts[0].split_with_sizes([parts[0].shape[-1] - 2 * width, width, width], -1)
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in parts)
-        return (q[..., ::2, :], k, v, q[..., 1::2, :]) if self.gated else (q, k, v, None)
+        q, gate = q.unflatten(-2, (-1, 2)).unbind(-2) if self.gated else (q, None)
+        return q, k, v, gate
 
     def _normalize(self, weights: Weights, q: torch.Tensor, k: torch.Tensor) -> tuple[Any, Any, dict[str, Any]]:
         """Norms of single heads are left to `sb.rope`, whose options for them come last."""

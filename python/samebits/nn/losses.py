@@ -1,7 +1,7 @@
 """From hidden states to log-probabilities and losses, with the logits of one chunk of tokens at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,7 +33,6 @@ class Head:
     weights: Weights
     tokens: torch.Tensor
     temperature: float | torch.Tensor = 1.0
-    chunk: int = field(default_factory=lambda: CHUNK)
 
     def scores(self, hidden: torch.Tensor, entropy: bool = False) -> tuple[torch.Tensor, ...]:
         """The FP32 log-probabilities for `hidden [T, H]`, and with `entropy` also each distribution's entropy."""
@@ -63,14 +62,14 @@ class Head:
 
     def _chunks(self) -> Iterator[slice]:
         """Without tokens there is an empty one, so that every weight still gets a gradient."""
-        return (slice(start, start + self.chunk) for start in range(0, len(self.tokens) or 1, self.chunk))
+        return (slice(start, start + CHUNK) for start in range(0, len(self.tokens) or 1, CHUNK))
 
     def _options(self, rows: slice) -> dict[str, Any]:
         temperature = self.temperature[rows] if isinstance(self.temperature, torch.Tensor) else self.temperature
         return {"index": self.tokens[rows], "temperature": temperature}
 
     def _by_chunks(self, scores: Callable[..., Any], hidden: torch.Tensor, entropy: bool) -> tuple[torch.Tensor, ...]:
-        chunks = zip(hidden.split(self.chunk), self._chunks(), strict=True)  # type: ignore[no-untyped-call]
+        chunks = zip(hidden.split(CHUNK), self._chunks(), strict=True)  # type: ignore[no-untyped-call]
         return tuple(map(torch.cat, zip(*(scores(x, rows, entropy) for x, rows in chunks), strict=True)))
 
     def _chunk_scores(self, hidden: torch.Tensor, rows: slice, entropy: bool) -> tuple[torch.Tensor, ...]:
