@@ -15,8 +15,9 @@ struct Tile {
   int row;
   int row_end;  // a cluster's spare block has no rows or no columns: it only loads its share for the others
   int column;
-  int k_blocks;   // negative once the work is done
-  int zero_fill;  // the rows belong to no group, and get zeros
+  int k_blocks;  // negative once the work is done
+  // The rows belong to no group, and get zeros. Where groups cut K, it counts the last stage's tokens past the group.
+  int zero_fill;
 };
 
 /// Tiles along M and N, each 1, 2 or 4. Ranks run along M first.

@@ -26,7 +26,7 @@ class DirectConsumer {
     epilogue.start_rows(warp_ * core::warp_rows);
     Sums sums = {};
     if constexpr (!is_fp8(C.a)) {
-      sum_in_tensor_core(sums, stages, k_blocks);
+      sum_in_tensor_core(sums, stages, k_blocks, C.groups_cut_k() ? core::uniform(tile.zero_fill) : 0);
     } else if constexpr (C.block_k() == promotion_k) {
       sum_with_promotion(sums, stages, k_blocks, second_block(tile));
     } else {
@@ -56,13 +56,17 @@ class DirectConsumer {
   /// The first row of the warp's warpgroup, in the tile.
   [[nodiscard]] SB_INLINE int first_row() const { return warp_ / core::warpgroup_warps * core::warpgroup_rows; }
 
+  /// The warpgroup's part of a's tile. A transposed one has a panel of `block_k` rows for each warpgroup.
+  [[nodiscard]] SB_INLINE auto own_rows(const Stages<C>& stages) const {
+    return stages.a().from_row(C.a_transposed() ? warp_ / core::warpgroup_warps * C.block_k() : first_row());
+  }
+
   /// Issues `Steps` of a stage's products from `first` on, for the columns that `sums` covers from `column` on. The
   /// tensor core reads 64 rows even of a short tile, and nobody stores the sums of those past its end.
   template <int Steps = steps, int Count>
   SB_INLINE void multiply(float (&sums)[Count], const Stages<C>& stages, int column, bool accumulate,
                           int first = 0) const {
-    // A transposed tile has a panel of `block_k` rows for each warpgroup.
-    const auto a = stages.a().from_row(C.a_transposed() ? warp_ / core::warpgroup_warps * C.block_k() : first_row());
+    const auto a = own_rows(stages);
     const auto b = stages.b().from_row(column);
     ptx::wgmma_fence();
 #pragma unroll
@@ -74,21 +78,54 @@ class DirectConsumer {
     ptx::wgmma_commit();
   }
 
-  /// For 16-bit operands the accumulator carries the whole sum. A stage is issued before the last one ends.
-  SB_INLINE void sum_in_tensor_core(Sums& sums, Stages<C>& stages, int k_blocks) const {
+  /// Issues the products of a stage's first `tokens`. The others are the next group's, which not even a 0 may multiply.
+  /// So the consumers clear those in the last step, from both operands, and skip the steps after it.
+  SB_INLINE void multiply_part(Sums& sums, const Stages<C>& stages, int tokens) const {
+    constexpr int step_tokens = C.block_k() / steps;
+    constexpr int row_bytes = C.a_tile().panel_row_bytes();
+    const int thread = static_cast<int>(threadIdx.x % core::warpgroup_threads);
+    const int last_step = (tokens - 1) / step_tokens;
+    const int byte = last_step * step_tokens * row_bytes + 16 * thread;  // a warpgroup spans one step of a panel
+#pragma unroll
+    for (int first = 0; first < C.stage_bytes(); first += C.consumers() * C.a_tile().panel_bytes()) {
+      const int panel = first + warp_ / core::warpgroup_warps * C.a_tile().panel_bytes();
+      if (panel < C.stage_bytes() && byte >= tokens * row_bytes) ptx::fill_16_bytes(stages.address() + panel + byte, 0);
+    }
+    ptx::fence_async_proxy();
+    ptx::named_barrier_sync(1 + C.consumers(), C.consumer_threads());
+#pragma unroll 1
+    for (int step = 0; step <= last_step; ++step) {
+      ptx::wgmma_fence();
+      ptx::wgmma<C.a, C.b, true, true>(sums, own_rows(stages).from_row(step * step_tokens).mn_major(0),
+                                       stages.b().from_row(step * step_tokens).mn_major(0), true);
+      ptx::wgmma_commit();
+    }
+  }
+
+  /// For 16-bit operands the accumulator carries the whole sum. A stage is issued before the last one ends. The last
+  /// stage has `surplus` tokens that belong to another group.
+  SB_INLINE void sum_in_tensor_core(Sums& sums, Stages<C>& stages, int k_blocks, int surplus) const {
+    const int whole = surplus > 0 ? k_blocks - 1 : k_blocks;
     int previous = 0;
     ptx::fence_operands(sums);
 #pragma unroll 1
-    for (int block = 0; block < k_blocks; ++block, stages.advance()) {
+    for (int block = 0; block < whole; ++block, stages.advance()) {
       stages.wait_until_full();
       multiply(sums, stages, 0, true);
       ptx::wgmma_wait<1>();
       stages.release(previous, block > 0);
       previous = stages.stage();
     }
+    if constexpr (C.groups_cut_k()) {
+      if (surplus > 0) {
+        stages.wait_until_full();
+        multiply_part(sums, stages, C.block_k() - surplus);
+      }
+    }
     ptx::wgmma_wait<0>();
     ptx::fence_operands(sums);
-    stages.release(previous, k_blocks > 0);
+    stages.release(previous, whole > 0);
+    if (surplus > 0) stages.release_and_advance();
   }
 
   /// In FP8 the tensor core keeps only 13 bits, so each stage's sum starts from zero and is promoted to FP32. The other

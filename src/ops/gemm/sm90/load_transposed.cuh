@@ -33,11 +33,8 @@ SB_INLINE void load_transposed(const Params& p, u32 shared) {
     for (int k = range.begin; k < range.end; k += C.block_k(), stages.advance()) {
       stages.wait_until_empty();
       if (C.queued && !ptx::elect_one()) continue;
-      // A group's maps end at any token that the coordinates name, and zeros fill the rest: see `ragged`.
-      const int tokens = lesser(range.end - k, C.block_k());
       const auto at = [&](int column) -> ptx::Coordinates {
-        if constexpr (C.groups_cut_k()) return {0, k + tokens, C.block_k() - tokens, column};
-        return {tile.outer, tile.inner, k, column};
+        return {tile.outer, C.groups_cut_k() ? 0 : tile.inner, k, column};
       };
       const u32 barrier = stages.full_barrier();
       ptx::mbarrier_arrive_expect_tx(barrier, C.stage_bytes());

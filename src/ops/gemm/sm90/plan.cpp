@@ -46,24 +46,12 @@ const Tactic& recent_tactic(const Problem& problem, const Config& features, cons
   return set.front().second;
 }
 
-/// A view through which a box can end at any row, though a tensor map's bounds are fixed. Axes 1 and 2 both step by one
-/// row, and axis 2 is one box tall. So the box at (end, height − n) has the n rows before `end`, and then zeros.
-View4 ragged(const View4& view, int height) {
-  const i64 stride = view.shape[2] > 1 ? view.stride[2] : round_up<i64>(view.shape[3], 8);
-  const i64 before_first = reinterpret_cast<i64>(view.data) - height * stride * size_of(view.dtype);
-  return {reinterpret_cast<void*>(before_first),
-          view.dtype,
-          {1, view.shape[2] + 1, height, view.shape[3]},
-          {0, stride, stride, 1}};
-}
-
 /// Each block loads a slice of a tile for its neighbours, so the boxes differ between cluster shapes.
 void map_operands(Params& params, const Loaded& loaded, const Tactic& tactic, ClusterShape cluster, const Plan& plan) {
   const Config& config = tactic.config;
   if (config.a_transposed()) {
-    const auto view = [&](const View4& all) { return config.groups_cut_k() ? ragged(all, config.block_k()) : all; };
-    params.a = matrix_map(plan, view(loaded.a), config.a_load(), cluster.n);
-    params.b = matrix_map(plan, view(loaded.b), config.b_load(), cluster.m);
+    params.a = matrix_map(plan, loaded.a, config.a_load(), cluster.n);
+    params.b = matrix_map(plan, loaded.b, config.b_load(), cluster.m);
     return;
   }
   // No box reaches past the last row. `end` stays unset if nothing needs it.

@@ -112,6 +112,7 @@ struct TileScheduler {
       if constexpr (C.groups_cut_k()) {
         const RangeOfK range = RangeOfK::of_group(p, item.matrix);
         tile.k_blocks = ceil_div(range.end - range.begin, C.block_k());
+        tile.zero_fill = tile.k_blocks * C.block_k() - (range.end - range.begin);
       }
       visit(tile);
     }
