@@ -43,7 +43,7 @@ struct CausalConv1dGradients {
 /// The backward pass. `grad` is the gradient of `out`, in its shape and type.
 ///
 /// `state` holds what preceded `x`. It is a constant, and is only read: `update_state` has no effect, and snapshots are
-/// refused. Padding gets 0. On a GPU the call needs a workspace. The CPU returns the H100's bits.
+/// refused. Padding gets 0. On a GPU the call needs a workspace.
 Call causal_conv1d_backward_call(const TensorView& grad, const TensorView& x, const TensorView& weight,
                                  const TensorView& state, const CausalConv1dGradients& gradients,
                                  const CausalConv1dOptions& options = {});

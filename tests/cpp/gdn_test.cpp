@@ -95,5 +95,47 @@ TEST(CausalConv1d, PutsTheLastWeightOnTheCurrentToken) {
   EXPECT_EQ(state, (std::vector<float>{3, 4}));
 }
 
+TEST(GdnBackward, PassesTheGradientToTheValueThatItRecalls) {
+  HostTensor key = HostTensor::filled(bf16, {1, 1, 1, 64}, 0);
+  key.set(5, 1);
+  const HostTensor v = HostTensor::normal(bf16, key.shape, 0);
+  const HostTensor grad = HostTensor::normal(bf16, key.shape, 1);
+  const HostTensor g = HostTensor::filled(f32, {1, 1, 1}, 0);
+  const HostTensor beta = HostTensor::filled(f32, g.shape, 1);
+  const HostTensor state = HostTensor::filled(f32, {1, 1, 64, 64}, 0);
+  HostTensor dq(bf16, key.shape);
+  HostTensor dk(bf16, key.shape);
+  HostTensor dv(bf16, key.shape);
+  HostTensor dg(f32, g.shape);
+  HostTensor d_beta(bf16, g.shape);
+  GdnGradients gradients = {dq.output(), dk.output(), dv.output(), dg.output(), d_beta.output()};
+  const auto run = [&] {
+    gdn_backward(grad.view(), key.view(), key.view(), v.view(), g.view(), beta.view(), state.view(), gradients,
+                 {.l2norm = false, .scale = 1.0F});
+  };
+  run();
+  EXPECT_EQ(dv.bytes, grad.bytes);
+  EXPECT_EQ(state.values(), std::vector<double>(i64{64} * 64));
+
+  gradients.k = dq.output();
+  EXPECT_THROW(run(), Error);
+  gradients.k = dk.output();
+  gradients.a_log = dg.output();
+  EXPECT_THROW(run(), Error);
+}
+
+TEST(CausalConv1dBackward, CountsTheStateInTheWeightsGradient) {
+  const float grad[] = {10, 1};
+  const float x[] = {3, 4};
+  const float weight[] = {100, 10, 1};
+  const float state[] = {1, 2};
+  std::vector<float> dx(2);
+  std::vector<float> d_weight(3);
+  causal_conv1d_backward({grad, f32, {1, 2, 1}}, {x, f32, {1, 2, 1}}, {weight, f32, {1, 3}}, {state, f32, {1, 1, 2}},
+                         {{dx.data(), f32, {1, 2, 1}}, {d_weight.data(), f32, {1, 3}}});
+  EXPECT_EQ(dx, (std::vector<float>{20, 1}));
+  EXPECT_EQ(d_weight, (std::vector<float>{12, 23, 34}));
+}
+
 }  // namespace
 }  // namespace samebits

@@ -127,14 +127,22 @@ def gradients(function, grad, arguments, dtype=None, **options):
     leaves = {name: arguments[name].detach().to(dtype).requires_grad_() for name in names}
     out = function(**arguments | leaves)
     out = out[0] if isinstance(out, tuple) else out
-    if not out.requires_grad:  # the reference, on nothing but padding
-        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
     found = torch.autograd.grad(out, list(leaves.values()), grad.to(out.dtype), materialize_grads=True)
     return dict(zip(names, found, strict=True))
 
 
 def exact_gradients(operator, grad, arguments):
-    return gradients(getattr(reference, operator.__name__), grad, arguments, torch.float64)
+    """By name, from the FP64 reference of this backward operator."""
+    names = [name for name in DIFFERENTIABLE if arguments.get(name) is not None]
+    arguments = {name: value for name, value in arguments.items() if name != "update_state"}
+    return dict(zip(names, getattr(reference, operator.__name__)(grad, **arguments), strict=True))
+
+
+def assert_reference_is_autograds(forward, backward, grad, arguments):
+    """For a call on three packed sequences."""
+    arguments = arguments | {"slots": indices([2, -1, 0], "cpu"), "has_state": indices([1, 1, 0], "cpu")}
+    expected = gradients(getattr(reference, forward.__name__), grad, arguments, torch.float64)
+    assert_accurate(exact_gradients(backward, grad, arguments), expected, 1e-12)
 
 
 def assert_accurate(actual, expected, limit):

@@ -144,8 +144,8 @@ EXPECTED = {
     r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
     r"(rope|route)_": {"no approximate function": lacks(r"MUFU\.(EX2|LG2|TANH|SIN|COS)")},
     r"rope_.*_aligned": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
-    r"gdn_sweep_": MATRIX_KERNEL,
-    r"gdn_solve_": {"a product on the tensor core": has("HMMA")},
+    r"gdn_(sweep|backward_sweep|backward_chunks)_": MATRIX_KERNEL,
+    r"gdn_(backward_)?solve_": {"a product on the tensor core": has("HMMA")},
     "scan_tiles_": {
         "a bulk load": has(r"UBLKCP\.S\.G"),
         "a bulk store": has(r"UBLKCP\.G\.S"),

@@ -231,6 +231,15 @@ def test_a_recurrent_operator_is_checked_with_its_state(group, monkeypatch):
     assert race.error(race.ours()) < race.workload.tolerance < race.error(stale)
 
 
+@pytest.mark.parametrize("group", ["gdn-backward", "conv-backward"])
+def test_a_recurrent_backward_pass_is_checked(group, monkeypatch):
+    monkeypatch.setattr(contest, "INPUT_BYTES", 1)
+    row = GROUPS[group].rows[0]
+    race = Contest(replace(row, forward=replace(row.forward, tokens=3)), "cpu")
+    wrong = race.contestant(lambda grad, *others: race.workload.run(-grad, *others, **race._options))
+    assert race.error(race.ours()) < race.workload.tolerance < race.error(wrong)
+
+
 @pytest.mark.parametrize("group", ["rows", "top-k", "sample"])
 def test_a_row_operator_and_its_peer_are_checked(untimed, group):
     for row in GROUPS[group].rows:

@@ -9,6 +9,7 @@ import torch
 import samebits as sb
 from gdn_support import (
     assert_accurate,
+    assert_reference_is_autograds,
     conv_inputs,
     cut,
     exact_gradients,
@@ -18,7 +19,7 @@ from gdn_support import (
     wild_offsets,
 )
 from samebits.ops.registry import NoGradientError
-from support import BF16, F16, F32, LAYOUTS, assert_same_bits, assert_within, indices, laid_out, moved, normal, seeds
+from support import BF16, F16, F32, LAYOUTS, assert_same_bits, assert_within, indices, laid_out, normal, seeds
 
 
 def example_calls(new, rows):
@@ -29,6 +30,12 @@ def example_calls(new, rows):
 def grad_for(arguments):
     x = arguments["x"]
     return normal(x.shape, x.device, 99).to(x.dtype)
+
+
+def test_the_reference_is_the_convolutions_derivative():
+    arguments = conv_inputs((12,), "cpu", slots=3, channels=2, history=4) | {"bias": normal((2,), "cpu", 3)}
+    arguments["offsets"] = offsets_of([6, 2, 2], "cpu", 1)
+    assert_reference_is_autograds(sb.causal_conv1d, sb.causal_conv1d_backward, grad_for(arguments), arguments)
 
 
 @seeds(cpu=18, gpu=30, sanitize=9)
@@ -47,12 +54,11 @@ def test_random_calls(device, seed):
     grad = laid_out(grad_for(arguments), random.choice(layouts))
 
     found = gradients(sb.causal_conv1d, grad, arguments)
-    for name, exact in exact_gradients(sb.causal_conv1d, grad, arguments).items():
+    for name, exact in exact_gradients(sb.causal_conv1d_backward, grad, arguments).items():
         assert_within(found[name], exact, 1e-5 if name == "x" else 2e-4, name)
     del arguments["update_state"]
-    for where in {device, "cpu"}:
-        own = {name: moved(value, where) for name, value in (arguments | {"grad": grad}).items()}
-        assert_same_bits(sb.causal_conv1d_backward(**own, tuning=sb.Tuning(max_sms=2)), tuple(found.values()), where)
+    again = sb.causal_conv1d_backward(grad, **arguments, tuning=sb.Tuning(max_sms=2))
+    assert_same_bits(again, tuple(found.values()))
 
 
 def test_a_sequence_has_the_same_bits_alone_and_packed_among_nan(device):

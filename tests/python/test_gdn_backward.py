@@ -10,6 +10,7 @@ import torch
 import samebits as sb
 from gdn_support import (
     assert_accurate,
+    assert_reference_is_autograds,
     cut,
     exact_gradients,
     gdn_inputs,
@@ -61,8 +62,16 @@ def with_raw_gates(arguments, dtype=F32):
 def check(arguments, limit=LIMIT):
     grad = grad_for(arguments)
     found = gradients(sb.gdn_decode, grad, arguments)
-    assert_accurate(found, exact_gradients(sb.gdn_decode, grad, arguments), limit)
+    assert_accurate(found, exact_gradients(sb.gdn_backward, grad, arguments), limit)
     return found
+
+
+@pytest.mark.parametrize("l2norm", [False, True])
+def test_the_reference_is_the_recurrences_derivative(l2norm):
+    arguments = gdn_inputs((145,), "cpu", slots=3, heads=(2, 4), dims=(3, 2)) | {"l2norm": l2norm}
+    arguments = with_raw_gates(arguments) if l2norm else arguments | {"k": arguments["k"] / 4}
+    arguments["offsets"] = offsets_of([135, 2, 5], "cpu", 1)
+    assert_reference_is_autograds(sb.gdn_decode, sb.gdn_backward, grad_for(arguments), arguments)
 
 
 @seeds(cpu=8, gpu=32, sanitize=6)
@@ -107,14 +116,15 @@ def test_a_zero_vector_has_a_gradient(device, dtype):
 
 @pytest.mark.parametrize("mean", [0, 1])
 def test_is_as_accurate_as_transformers(device, mean):
-    """With a mean, the keys are correlated, as they are after SiLU."""
+    """Its products have 16 bits under autocast. With a mean, the keys are correlated, as they are after SiLU."""
     model = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next")
 
     def stock(q, k, v, g, beta, state, a_log, dt_bias, **_):
         q, k = (x.repeat_interleave(2, 2) for x in (q, k))
         g = -a_log.float().exp() * torch.nn.functional.softplus(g.float() + dt_bias)
         rule = inspect.unwrap(model.torch_chunk_gated_delta_rule)
-        return rule(q, k, v, g, beta.sigmoid(), initial_state=state.mT, use_qk_l2norm_in_kernel=True)
+        with torch.autocast(device, BF16):
+            return rule(q, k, v, g, beta.sigmoid(), initial_state=state.mT, use_qk_l2norm_in_kernel=True)
 
     size = (
         {"tokens": (2, 512), "heads": (8, 16)}
@@ -124,7 +134,7 @@ def test_is_as_accurate_as_transformers(device, mean):
     arguments = with_raw_gates(gdn_inputs(device=device, mean=mean, **size), BF16)
     arguments["state"].zero_()
     grad = grad_for(arguments)
-    exact = exact_gradients(sb.gdn_decode, grad, arguments)
+    exact = exact_gradients(sb.gdn_backward, grad, arguments)
     ours, theirs = (gradients(function, grad, arguments) for function in (sb.gdn_prefill, stock))
     ratios = {
         name: relative_error(ours[name], exact[name]) / relative_error(theirs[name], exact[name]) for name in exact

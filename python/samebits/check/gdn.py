@@ -12,6 +12,8 @@ import samebits as sb
 from samebits import reference
 from samebits.check.backend import Backend, Updated, repeats, replay, with_state
 from samebits.check.trial import ELEMENTS, Array, Finding, Trial, normal, same_bits, within_limits
+from samebits.ops.conv import causal_conv1d_backward
+from samebits.ops.gdn import gdn_backward
 
 HEADS, DIM, CHANNELS = 2, 128, 520
 
@@ -26,7 +28,7 @@ class _Subject:
 
     def operands(self, tokens: int, sequences: int, *, seed: int = 0, mean: int = 0) -> list[Array]:
         dtype = ELEMENTS[self.element]
-        if self.operator is sb.causal_conv1d:
+        if self.operator in (sb.causal_conv1d, causal_conv1d_backward):
             return [normal(*shape, seed=seed).astype(dtype) for shape in ((tokens, CHANNELS), (sequences, CHANNELS, 3))]
         vectors = [normal(tokens, heads, DIM, seed=seed + i) + mean for i, heads in enumerate((1, 1, HEADS))]
         g, beta = 1 / (1 + np.exp(normal(2, tokens, HEADS, seed=seed + 3)))
@@ -42,6 +44,15 @@ class _Subject:
         method = partial(how, self.backend) if how else self.backend.run
         return method(with_state(self.operator), *tokens, Updated(state), **options)
 
+    def backward(self, operands: list[Array], lengths: list[int]) -> tuple[list[Array], dict[str, Any]]:
+        """The arguments of a backward operator. The output's gradient is made of the tokens, and so moves with them."""
+        *tokens, state = operands
+        options: dict[str, Any] = {"offsets": np.cumsum([0, *lengths])}
+        if self.operator is gdn_backward:
+            return [np.roll(tokens[2], 1, -1), *operands], options
+        weight = normal(CHANNELS, 4, seed=9)
+        return [np.roll(tokens[0], 1, -1), *tokens, weight, state], options | {"activation": "silu"}
+
 
 def trials(backend: Backend) -> Iterator[Trial]:
     for operator in sb.gdn_decode, sb.gdn_prefill, sb.causal_conv1d:
@@ -52,6 +63,10 @@ def trials(backend: Backend) -> Iterator[Trial]:
             promises["replayable"] = replayable
         for (promise, trial), element in itertools.product(promises.items(), ("BF16", "FP16")):
             yield Trial(operator.__name__, promise, element, partial(trial, _Subject(backend, operator, element)))
+    for operator in gdn_backward, causal_conv1d_backward:
+        promises = {"accurate": gradients_accurate, "repeatable": gradients_repeat, "batch-invariant": gradients_batch}
+        for promise, trial in promises.items():
+            yield Trial(operator.__name__, promise, "BF16", partial(trial, _Subject(backend, operator, "BF16")))
 
 
 def accurate(subject: _Subject) -> Finding:
@@ -103,3 +118,28 @@ def replayable(subject: _Subject) -> Finding:
     operands[0][7] = 0
     operands[-1][1] *= 1e-39
     return same_bits([subject.run(operands, [4, 1, 95], replay)])
+
+
+def gradients_accurate(subject: _Subject) -> Finding:
+    operands, options = subject.backward(subject.operands(150, 2, mean=1), [140, 10])
+    found = subject.backend.run(subject.operator, *operands, **options)
+    exact = getattr(reference, subject.operator.__name__)(*operands, **options)
+    names = ("q", "k", "v", "g", "beta") if subject.operator is gdn_backward else ("x", "weight")
+    return within_limits(zip(names, found, exact, itertools.repeat(6e-3), strict=False))
+
+
+def gradients_repeat(subject: _Subject) -> Finding:
+    operands, options = subject.backward(subject.operands(100, 3), [70, 1, 29])
+    return same_bits(repeats(subject.backend, subject.operator, *operands, **options))
+
+
+def gradients_batch(subject: _Subject) -> Finding:
+    """One sequence among strangers, and alone."""
+    *tokens, state = together = subject.operands(100, 3)
+
+    def of_tokens(operands: list[Array], lengths: list[int]) -> tuple[Array, ...]:
+        arguments, options = subject.backward(operands, lengths)
+        return tuple(subject.backend.run(subject.operator, *arguments, **options)[: len(tokens)])
+
+    alone = of_tokens([*(each[9:79] for each in tokens), state[1:2]], [70])
+    return same_bits([(tuple(each[9:79] for each in of_tokens(together, [9, 70, 21])), alone)])

@@ -69,7 +69,7 @@ def causal_conv1d_backward(
 
     `grad` is the gradient of the output, in its shape and type. `state` holds what preceded `x`: it is a constant, and
     is only read. The other arguments are the forward call's, and `workspace` is as in `gemm`. A sequence's gradient has
-    the same bits in any batch, padding gets 0, and the CPU returns the H100's bits.
+    the same bits in any batch, and padding gets 0.
 
     Returns:
         The gradients of `x` and `weight`, and then that of `bias` if it is given. Each has its input's shape and type.

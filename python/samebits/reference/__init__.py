@@ -8,6 +8,7 @@ from samebits.reference._attention import attention, attention_backward, visible
 from samebits.reference._gemm import gemm, grouped_gemm, grouped_gemm_weight_backward, merged_gemm, moe
 from samebits.reference._quantize import BLOCK_LENGTHS, quantize, values
 from samebits.reference._recurrent import causal_conv1d, gdn_decode, gdn_prefill
+from samebits.reference._recurrent_backward import causal_conv1d_backward, gdn_backward
 from samebits.reference._rope import frequencies, rope
 from samebits.reference._rows import (
     activation,
@@ -37,3 +38,4 @@ __all__ = [
     "quantize", "rms_norm", "rms_norm_backward", "rope", "rope_backward", "route", "scan", "softmax",
     "softmax_backward", "top_k", "values", "visible",
 ]  # fmt: skip
+__all__ += ["causal_conv1d_backward", "gdn_backward"]

@@ -12,6 +12,7 @@ from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 from samebits.bench.workloads.copy import COPY, copy_peer
+from samebits.bench.workloads.gdn_backward import groups as backward_groups
 
 KEY_HEADS, VALUE_HEADS, DIM = 16, 32, 128
 CHANNELS, WIDTH = (2 * KEY_HEADS + VALUE_HEADS) * DIM, 4
@@ -171,4 +172,5 @@ GROUPS = {
         subsets={"64 MB or more": _against_a_copy(_LARGE, 0.8, 0.95)},
         memory_bound=True,
     ),
+    **backward_groups([Prefill(*row) for row in _PROMPTS], _LARGE[:2]),
 }

@@ -5,7 +5,6 @@
 // where sequences begin, so the order depends on the number of rows alone.
 #pragma once
 
-#include "common/activate.h"
 #include "ops/conv/common/config.h"
 #include "ops/recurrent/totals.h"
 
@@ -20,23 +19,17 @@ struct Backward {
   static constexpr int tile_rows = 128;
 };
 
-SB_EITHER_SIDE float silu_slope(float z) {
-  using namespace activation_steps;
-  const float s = sigmoid(z, 1);
-  return fused(z, fused(-s, s, s), s);
-}
-
 /// A thread takes a few channels through a tile of rows.
 struct BackwardConfig {
   DType x = DType::bf16;
   u8 width = 4;
   bool silu = false;
   u8 channels = 4;  // 4 where they are adjacent and aligned in x and both gradients, or else 1
-  u8 batch = 4;
-  u8 ahead = 0;
-  u8 blocks = 3;
 
-  SB_KERNEL(conv::causal_conv1d_backward, "ops/conv/gpu/backward.cuh", x, width, silu, channels, batch, ahead, blocks);
+  SB_KERNEL(conv::causal_conv1d_backward, "ops/conv/gpu/backward.cuh", x, width, silu, channels);
+
+  static constexpr int stages = 3;
+  static constexpr int blocks_per_sm = 4;
 };
 
 }  // namespace samebits::ops::conv

@@ -1,6 +1,7 @@
 // The CPU back end of `causal_conv1d_backward`, one channel at a time.
 #include <vector>
 
+#include "common/activate.h"
 #include "cpu/formats.h"
 #include "cpu/threads.h"
 #include "ops/conv/problem.h"
@@ -10,6 +11,11 @@ namespace samebits::ops::conv {
 namespace {
 
 using activation_steps::fused;
+
+float silu_slope(float z) {
+  const float s = activation_steps::sigmoid(z, 1);
+  return fused(z, fused(-s, s, s), s);
+}
 
 class Channel {
  public:

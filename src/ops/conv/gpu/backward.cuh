@@ -1,8 +1,10 @@
 // The convolution's backward pass. A thread takes its channels through a tile of rows, one sequence's part after
-// another. It recomputes the activation's input, and runs W − 1 tokens past the tile for the last of its dx.
+// another. It recomputes the activation's input, and runs W − 1 tokens past the tile for the last of its dx. Its inputs
+// come through a ring in shared memory that is its own, since registers could not keep enough loads in flight.
 #pragma once
 
-#include "device/ptx/global.cuh"
+#include "device/ptx/approximate.cuh"
+#include "device/ptx/copy_through_l1.cuh"
 #include "ops/conv/common/backward.h"
 #include "ops/recurrent/packed.cuh"
 #include "ops/recurrent/search.cuh"
@@ -50,36 +52,31 @@ class BackwardTile {
   static constexpr int channels = C.channels;
   static constexpr int width = C.width;
   static constexpr int size = size_of(C.x);
-  static constexpr int batch = C.batch;  // tokens that load while as many others are used
+  static constexpr int batch = 4;  // tokens in a stage of the ring
+  static constexpr int stages = C.stages;
 
   using Run = recurrent::Packed<C.x, channels>;
   using Scalar = recurrent::Scalar;
 
-  /// Steps through the tokens of one array.
-  struct Cursor {
-    u8* address;
-    i64 step;
+  [[nodiscard]] SB_INLINE u8* address(const View4& view, const recurrent::Span& span, int token) const {
+    return recurrent::at(view, span.batch, span.first, channel_, size) + token * view.stride[1] * size;
+  }
 
-    SB_INLINE u8* next() {
-      address += step;
-      return address - step;
-    }
-  };
-
-  [[nodiscard]] SB_INLINE Cursor cursor(const View4& view, const recurrent::Span& span, int token) const {
-    return {recurrent::at(view, span.batch, span.first + token, channel_, size), view.stride[1] * size};
+  /// The special-function unit takes a third of the instructions that the forward pass's sigmoid does.
+  static SB_INLINE float silu_slope(float z) {
+    const float s = ptx::reciprocal(1 + ptx::exp2(z * -1.442695F));
+    return __fmaf_rn(z, __fmaf_rn(-s, s, s), s);
   }
 
   SB_INLINE void write_zeros(const recurrent::Span& span, int start, int end) const {
-    Cursor dx = cursor(p_.dx, span, start);
 #pragma unroll 1
-    for (int token = start; token < end; ++token) Run().store(dx.next());
+    for (int token = start; token < end; ++token) Run().store(address(p_.dx, span, token));
   }
 
   /// A negative `token` lies in the state.
   [[nodiscard]] SB_INLINE Run input(const recurrent::Span& span, int token) const {
     const View4& state = f_.sequences.state;
-    if (token >= 0) return Run::load(cursor(f_.x, span, token).address);
+    if (token >= 0) return Run::load(address(f_.x, span, token));
     if (!span.has_state) return {};
     return Run::of_codes([&](int c) {
       const u8* element = recurrent::at(state, span.slot, channel_ + c, state.shape[2] + token, size);
@@ -87,9 +84,8 @@ class BackwardTile {
     });
   }
 
-  /// Takes one token, and returns dx of the token W − 1 before it. Only an `owned` one adds to the tile's sums, and
-  /// one that isn't `real` lies past the sequence's end.
-  SB_INLINE Run advance(const Run& x, const Run& grad, bool owned, bool real) {
+  /// Takes one token, and returns dx of the token W − 1 before it. Only an `owned` one adds to the tile's sums.
+  SB_INLINE Run advance(const Run& x, const Run& grad, bool owned) {
     return Run::of([&](int c) {
       float z = bias_[c];
 #pragma unroll
@@ -97,7 +93,8 @@ class BackwardTile {
         inputs_[i][c] = i + 1 < width ? inputs_[(i + 1) % width][c] : x[c];
         z = __fmaf_rn(weights_[i][c], inputs_[i][c], z);
       }
-      const float dz = !real ? 0 : C.silu ? grad[c] * silu_slope(z * f_.activation.slope) : grad[c];
+      const float slope = C.silu ? silu_slope(z * f_.activation.slope) : 1;
+      const float dz = grad[c] * slope;
       float dx = 0;
 #pragma unroll
       for (int i = 0; i < width; ++i) {
@@ -110,30 +107,37 @@ class BackwardTile {
     });
   }
 
-  /// Tokens `start` up to `end` of a sequence.
+  /// The thread's place for a token of x (0) or of the gradient (1).
+  static SB_INLINE Run& staged(int stage, int token, int array) {
+    __shared__ Run ring[stages][batch][2][threads];
+    return ring[stage][token][array][threadIdx.x];
+  }
+
+  /// Starts a copy, or else writes zeros. cp.async can't move 2 bytes.
+  static SB_INLINE void fetch(Run& to, const u8* from, bool valid) {
+    if constexpr (Run::bytes == 2) {
+      to = valid ? Run::load(from) : Run();
+    } else {
+      ptx::cp_async_or_zero<Run::bytes>(static_cast<u32>(__cvta_generic_to_shared(&to)), from, valid);
+    }
+  }
+
+  /// Tokens `start` up to `end` of a sequence. Those past the sequence's end are zeros.
   SB_INLINE void walk(const recurrent::Span& span, int start, int end) {
-    Cursor x = cursor(f_.x, span, start);
-    Cursor grad = cursor(f_.out, span, start);
-    Cursor dx = cursor(p_.dx, span, start);
-    dx.address -= (width - 1) * dx.step;
-    struct Batch {
-      Run x[batch];
-      Run grad[batch];
-    } next;
-    // Only the last batch or two of a walk can reach past the sequence.
-    const auto load_next = [&](int first) {
+    const u8* x = address(f_.x, span, start);
+    const u8* grad = address(f_.out, span, start);
+    int unread = lesser(span.length, end + width - 1) - start;
+    const auto fill = [&](int stage) {
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        if (first + i >= lesser(span.length, end + width - 1)) break;
-        if (C.ahead > 0 && first + i + C.ahead < end) {
-          ptx::prefetch_to_l2(x.address + C.ahead * x.step);
-          ptx::prefetch_to_l2(grad.address + C.ahead * grad.step);
-        }
-        next.x[i] = Run::load(x.next());
-        next.grad[i] = Run::load(grad.next());
+      for (int i = 0; i < batch; ++i, x += f_.x.stride[1] * size, grad += f_.out.stride[1] * size) {
+        fetch(staged(stage, i, 0), x, i < unread);
+        fetch(staged(stage, i, 1), grad, i < unread);
       }
+      unread -= batch;
+      ptx::cp_async_commit();
     };
-    load_next(start);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage) fill(stage);
 #pragma unroll
     for (int i = 1; i < width; ++i) {
       const Run before = input(span, start - width + i);
@@ -141,22 +145,25 @@ class BackwardTile {
       for (int c = 0; c < channels; ++c) inputs_[i][c] = before[c];
     }
 
+    u8* dx = address(p_.dx, span, start - width + 1);
+    int stage = 0;
     const auto take_batch = [&](int first, bool whole) {
-      const Batch current = next;
-      load_next(first + batch);
+      ptx::cp_async_wait<stages - 1>();
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
+      for (int i = 0; i < batch; ++i, dx += p_.dx.stride[1] * size) {
         const int token = first + i;
-        const Run result = advance(current.x[i], current.grad[i], whole || token < end, whole || token < span.length);
-        u8* to = dx.next();
-        if ((i >= width - 1 || token >= start + width - 1) && (whole || token < end + width - 1)) result.store(to);
+        const Run result = advance(Run(staged(stage, i, 0)), Run(staged(stage, i, 1)), whole || token < end);
+        if ((i >= width - 1 || first > start) && (whole || token < end + width - 1)) result.store(dx);
       }
+      fill(stage);
+      stage = stage + 1 < stages ? stage + 1 : 0;
     };
     int token = start;
 #pragma unroll 1
     for (; token + batch <= end; token += batch) take_batch(token, true);
 #pragma unroll 1
     for (; token < end + width - 1; token += batch) take_batch(token, false);
+    ptx::cp_async_wait_all();
   }
 
   const Backward& p_;
@@ -170,7 +177,7 @@ class BackwardTile {
 };
 
 template <BackwardConfig C>
-__global__ void __launch_bounds__(threads, C.blocks) causal_conv1d_backward(const __grid_constant__ Backward p) {
+__global__ void __launch_bounds__(threads, C.blocks_per_sm) causal_conv1d_backward(const __grid_constant__ Backward p) {
   const Params& f = p.forward;
   ptx::pdl_wait_and_launch_dependents();
   for (u32 item = blockIdx.x; item < f.items; item += gridDim.x) {

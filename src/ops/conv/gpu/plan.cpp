@@ -55,8 +55,9 @@ void gpu::plan(Params params, Plan& plan) {
 
 void gpu::plan(Backward problem, Plan& plan) {
   Params& p = problem.forward;
-  BackwardConfig config = {p.x.dtype, static_cast<u8>(p.weight.shape[1]), p.activation.kind == ActivationKind::silu,
-                           static_cast<u8>(dense(p.x) && dense(p.out) && dense(problem.dx) ? channels : 1)};
+  const BackwardConfig config = {p.x.dtype, static_cast<u8>(p.weight.shape[1]),
+                                 p.activation.kind == ActivationKind::silu,
+                                 static_cast<u8>(dense(p.x) && dense(p.out) && dense(problem.dx) ? channels : 1)};
   plan.list(config);
   if (p.empty()) return;
   p.slices = core::Divisor(ceil_div(problem.totals.length, threads * config.channels));

@@ -7,7 +7,7 @@
 //   reverse   R = H Kᵀ · carry_factors        Xᵀ = R + R · beta · Y + dOᵀ · scores
 //             H ← decay · H + dOᵀ · query_factors · Q − Xᵀ · beta · key_factors · K
 //
-// One warp loads, and one sends each chunk's slab to the workspace. That traffic bounds the kernel.
+// One warp loads, and one sends each chunk's slab to the workspace.
 #pragma once
 
 #include "device/core/ring.cuh"
@@ -227,6 +227,7 @@ __global__ void __launch_bounds__(C.threads, 1) gdn_backward_sweep(const __grid_
   };
   const auto consume = [&](int warp) {
     Body::for_each_item(p, [&](const Body::Item& item) {
+      // NOLINTNEXTLINE(misc-redundant-expression): it overlooks the template argument
       item.reverse ? Body::template carry<true>(p, item, stages, slabs, warp)
                    : Body::template carry<false>(p, item, stages, slabs, warp);
     });
