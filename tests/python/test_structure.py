@@ -31,7 +31,7 @@ def test_no_modules_import_each_other():
                     yield name if name in paths else node.module
 
     graph = {name: set(imported(path)) & paths.keys() for name, path in paths.items()}
-    assert "samebits.torch_ops.tracing" in graph["samebits.ops.routing"]
+    assert "samebits.torch_ops.library" in graph["samebits.ops.routing"]
     graphlib.TopologicalSorter(graph).prepare()  # which raises for a cycle
 
 

@@ -7,7 +7,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.version import __version_tuple__
 
 from engines import DEVICE, assert_equals_hf, drawn, engine, generated, prompts, run, saved
-from hf_support import make
+from hf_support import VOCABULARY, make
 from samebits import hf
 
 LONG = {"max_model_len": 5120, "max_num_batched_tokens": 4100, "kv_cache_memory_bytes": 2**26}
@@ -57,6 +57,25 @@ def test_a_request_that_is_preempted(speculation, preempted, tmp_path):
     assert list(map(drawn, results)) == [generated(model, prompt, i, 12, top_k=2) for i, prompt in enumerate(batch)]
     if speculation:
         assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]
+
+
+@pytest.mark.skipif(__version_tuple__ < (0, 27), reason="this vLLM's second model runner has no n-gram speculation")
+@pytest.mark.parametrize("caches_prefixes", [False, True])
+def test_a_hybrid_goes_on_from_its_last_accepted_draft(caches_prefixes, tmp_path):
+    """The first request crosses into a new page of states while it speculates, and the second is still a prompt."""
+    options = {"enable_prefix_caching": caches_prefixes, "max_model_len": 1024, "max_num_batched_tokens": 512}
+    folder = saved(tmp_path, "qwen3_next", max_position_embeddings=1024)
+    with engine(folder, speculative_config=NGRAMS, disable_log_stats=False, **options) as llm:
+        page = llm.llm_engine.vllm_config.cache_config.block_size
+        batch = prompts(page - 5, 900, vocabulary=VOCABULARY)
+        results = run(llm, batch, max_tokens=14, top_k=2)
+        longer = batch[0] + drawn(results[0])[0]
+        (again,) = run(llm, [longer], max_tokens=1)
+        counts = {each.name: getattr(each, "value", None) for each in llm.get_metrics()}
+    model = hf.load(folder).to(DEVICE)
+    assert list(map(drawn, results)) == [generated(model, prompt, i, 14, top_k=2) for i, prompt in enumerate(batch)]
+    assert drawn(again) == generated(model, longer, 0, 1)
+    assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")

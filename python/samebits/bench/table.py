@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from samebits.bench.report import RECORDED_ON, SCRATCH_ALLOWANCE, SCRATCH_PER_INPUT_BYTE, WORST_ROW_SHARE, Report, Row
-from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS, Target
+from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS, Target, serving
 
 _VERDICTS = {True: Text("met", "green"), False: Text("missed", "red"), None: Text("incomplete", "yellow")}
 
@@ -18,6 +18,8 @@ def tables(report: Report) -> Iterator[RenderableType]:
     for name, rows in report.groups.items():
         if limit := GROUPS[name].peak_memory:
             yield _with_peaks(name, rows, limit)
+        elif name == serving.GROUP:
+            yield _throughput(rows)
         else:
             yield _group(name, rows)
         yield from _failures(rows)
@@ -77,6 +79,17 @@ def _with_peaks(name: str, rows: list[Row], limit: Target) -> Table:
         table.add_row(
             Text(row.name), *times, *peaks, _VERDICTS[ours <= limit.ratio * theirs if ours and theirs else None]
         )
+    return table
+
+
+def _throughput(rows: list[Row]) -> Table:
+    title = f"{GROUPS[serving.GROUP].title}, in new tokens a second"
+    table = _table(title, "Shape", "ours", serving.STOCK, "ratio")
+    tokens = {each.name: each.requests * each.new_tokens for each in serving.ROWS}
+    for row in rows:
+        times = map(row.microseconds, (OURS, serving.STOCK))
+        rates = (_number(time and 1e6 * tokens[row.name] / time, 0) for time in times)
+        table.add_row(Text(row.name), *rates, _number(row.ratio((serving.STOCK,)), 3))
     return table
 
 

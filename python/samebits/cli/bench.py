@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 import itertools
 import platform
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from samebits.bench.report import RECORDED_ON, Entry, ErrorPoint, HostCost, Repo
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
 from samebits.bench.workloads import ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, Workload
+from samebits.bench.workloads.serving import GROUP as VLLM
+from samebits.bench.workloads.serving import Serve
 from samebits.cli.compiling import ARCH, compile_all
 from samebits.cli.terminal import console, track
 
@@ -98,6 +101,8 @@ def _run_gpu(gpu: runtime.GpuInfo, args: argparse.Namespace, saved: Path) -> Rep
         raise RuntimeError(f"the peers need PyTorch with CUDA, and this one can't use the {gpu.name}")
     report = Report(_machine(gpu))
     report.save(saved)
+    served = [row for _, row in rows if isinstance(row, Serve)]
+    rows = [(group, row) for group, row in rows if row not in served]
     _precompile([row for _, row in rows])
     with Worker(f"cuda:{gpu.index}", job_seconds=300) as worker:  # FLA compiles for minutes when it first runs
         for group, row in track(rows, "Timing"):
@@ -111,7 +116,19 @@ def _run_gpu(gpu: runtime.GpuInfo, args: argparse.Namespace, saved: Path) -> Rep
             for cost in track(_host_costs(worker), "Timing the host"):
                 report.host.append(cost)
                 report.save(saved)
+    if served and importlib.util.find_spec("vllm") is None:
+        console().print("vLLM is not installed, so its rows are left out. It comes with the extra `vllm`.")
+        return report
+    for shape in track(list(dict.fromkeys(row.shape for row in served)), "Timing vLLM"):
+        report.rows += _race_engines([row for row in served if row.shape == shape], gpu.index)
+        report.save(saved)
     return report
+
+
+def _race_engines(rows: list[Serve], gpu: int) -> list[Row]:
+    from samebits.bench.engine import race
+
+    return [Row(VLLM, row.name, 0, entries) for row, entries in zip(rows, race(rows, gpu), strict=True)]
 
 
 def _kernels(workload: Workload) -> list[runtime.Kernel]:
@@ -177,7 +194,7 @@ def _machine(gpu: runtime.GpuInfo) -> dict[str, str]:
     import torch
 
     info = runtime.info()
-    peers = "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-cudnn-frontend", "fla-core"
+    peers = "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-cudnn-frontend", "fla-core", "liger-kernel", "vllm"
     installed = (found for peer in peers for found in importlib.metadata.distributions(name=peer))
     return {
         "device": gpu.name,

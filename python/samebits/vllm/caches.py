@@ -1,4 +1,4 @@
-"""Tells vLLM what each layer keeps, and turns its metadata for a step into that layer's `nn.Batch`."""
+"""Tells vLLM what each attention layer keeps, and turns its metadata for a step into that layer's `nn.Batch`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.mamba import abstract, mamba_utils
 from vllm.v1.attention import backend
-from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 import samebits as sb
 from samebits import nn
@@ -49,10 +47,6 @@ class Backend(backend.AttentionBackend):
         return pages, heads, page_length, 2 * dim
 
 
-class RecurrentBackend(Backend):
-    is_ssm = staticmethod(lambda: True)
-
-
 class KeysAndValues(Attention):
     def __init__(self, config: Any, prefix: str, part: nn.Attention, heads: int, scales: Mapping[str, Any]) -> None:
         options = {"cache_config": config.cache_config, "prefix": prefix, "attn_backend": Backend}
@@ -75,73 +69,31 @@ class KeysAndValues(Attention):
             for x, scale in zip(halves, scales, strict=True)
         )
 
-    def fields(self, metadata: Any, tokens: int) -> dict[str, Any]:
-        slots = metadata.slot_mapping[:tokens]
+    def batch(self, metadata: Any, step: "Step") -> nn.Batch:
+        slots, tokens = metadata.slot_mapping[: len(step.positions)], len(step.positions)
         slots = slots if len(slots) == tokens else torch.nn.functional.pad(slots, (0, tokens - len(slots)), value=-1)
-        return {"slots": slots, "lengths": metadata.seq_lens, "page_table": metadata.block_table_tensor}
-
-
-class RecurrentStates(torch.nn.Module, abstract.MambaBase):
-    mamba_type = MambaAttentionBackendEnum.GDN_ATTN
-
-    def __init__(self, config: Any, prefix: str) -> None:
-        super().__init__()
-        self.prefix, self._config = prefix, config
-        config.compilation_config.static_forward_context[prefix] = self
-
-    def get_state_shape(self) -> Any:
-        return state_shapes(self._config)
-
-    def get_state_dtype(self) -> Any:
-        return state_types(self._config)
-
-    def get_attn_backend(self) -> Any:
-        return RecurrentBackend
-
-    def pool_on_meta(self) -> list[torch.Tensor]:
-        kinds = zip(self.get_state_shape(), self.get_state_dtype(), strict=True)
-        return [torch.empty(1, *shape, dtype=dtype, device="meta") for shape, dtype in kinds]
-
-    def tensors(self, pools: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        history, state = pools
-        return history if mamba_utils.is_conv_state_dim_first() else history.mT, state
-
-    def fields(self, metadata: Any, tokens: int) -> dict[str, Any]:
-        """A sequence's state is in the page of its last token. vLLM has copied it there if that page is new."""
-        lengths, new = metadata.seq_lens, metadata.query_start_loc.diff()
-        columns = ((lengths - 1) // self._config.cache_config.mamba_block_size).clamp(min=0)
-        slots = metadata.block_table_tensor.gather(1, columns[:, None].long())[:, 0]
-        # Page 0 belongs to no request. vLLM's warm-up passes and its padding name it.
-        return {"state_slots": slots.masked_fill((new == 0) | (slots == 0), -1), "has_state": lengths > new}
-
-
-def state_shapes(config: Any) -> Any:
-    text, ranks = config.model_config.hf_text_config, config.parallel_config.tensor_parallel_size
-    heads, dims = (
-        (text.linear_num_key_heads, text.linear_num_value_heads),
-        (text.linear_key_head_dim, text.linear_value_head_dim),
-    )
-    return mamba_utils.MambaStateShapeCalculator.gated_delta_net_state_shape(
-        ranks, *heads, *dims, text.linear_conv_kernel_dim
-    )
-
-
-def state_types(config: Any) -> tuple[torch.dtype, torch.dtype]:
-    return config.model_config.dtype, torch.float32
+        paging = {"slots": slots, "lengths": metadata.seq_lens, "page_table": metadata.block_table_tensor}
+        return nn.Batch(step.positions, metadata.query_start_loc, **paging)
 
 
 @dataclass
 class Step(nn.Batch):
-    """Layers that keep different things have different metadata, and those that keep the same share theirs."""
+    """Layers that keep different things have different metadata, and those that keep the same share theirs.
+
+    Attributes:
+        drafts: Under speculative decoding of a hybrid, its `states.Drafts`.
+    """
 
     holders: Sequence[Any] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    _fields: dict[int, dict[str, Any]] = field(default_factory=dict)
+    drafts: Any = None
+    _batches: dict[int, nn.Batch] = field(default_factory=dict)
 
     def at(self, layer: int) -> nn.Batch:
         holder = self.holders[layer]
         metadata = self.metadata[holder.prefix]
-        if id(metadata) not in self._fields:
-            self._fields[id(metadata)] = holder.fields(metadata, len(self.positions))
-        cache = nn.Cache(0, 0, layers={layer: holder.tensors(holder.kv_cache)})
-        return nn.Batch(self.positions, metadata.query_start_loc, cache=cache, **self._fields[id(metadata)]).at(layer)
+        if id(metadata) not in self._batches:
+            self._batches[id(metadata)] = holder.batch(metadata, self)
+        batch = self._batches[id(metadata)].at(layer)
+        batch.cache = nn.Cache(0, 0, layers={layer: holder.tensors(holder.kv_cache)})
+        return batch

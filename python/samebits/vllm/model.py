@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import distributed
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -21,7 +20,7 @@ from samebits.cli.compiling import compile_all
 from samebits.hf import weights as hf_weights
 from samebits.hf.patching import decoder_of
 from samebits.hf.plan import make_plan
-from samebits.vllm import caches, options, sampling
+from samebits.vllm import caches, options, sampling, states
 from samebits.vllm.hooks import changed, hook
 from samebits.vllm.ranks import Cut, Ranks
 from samebits.vllm.weights import Layout, Store
@@ -44,7 +43,10 @@ class _OurState(DefaultModelState):
 
 
 class _OurHybridState(_OurState, MambaHybridModelState):
-    pass
+    def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.model.drafts is not None:
+            self.model.drafts.prepare(input_batch, hook(self, "num_accepted_tokens_gpu"))
+        return super().prepare_attn(input_batch, *args, **kwargs)
 
 
 class Model(torch.nn.Module):
@@ -69,7 +71,9 @@ class Model(torch.nn.Module):
             if isinstance(mixer, nn.Attention):
                 self.holders.append(caches.KeysAndValues(vllm_config, name, mixer, heads, self.store.cache_scales))
             else:
-                self.holders.append(caches.RecurrentStates(vllm_config, name))
+                self.holders.append(states.RecurrentStates(vllm_config, name))
+        speculates = vllm_config.speculative_config is not None and vllm_config.model_config.is_hybrid
+        self.drafts = states.Drafts(vllm_config, self._device) if speculates else None
         if vllm_config.load_config.load_format == "dummy":
             self.store.fill(torch.Generator(self._device).manual_seed(0))
             self._compile()
@@ -91,7 +95,7 @@ class Model(torch.nn.Module):
         if not self.has_our_sampler:
             raise changed("the model runner did not ask for our sampler")
         if metadata := get_forward_context().attn_metadata:
-            batch: nn.Batch = caches.Step(positions, holders=list(self.holders), metadata=metadata)
+            batch: nn.Batch = caches.Step(positions, holders=list(self.holders), metadata=metadata, drafts=self.drafts)
         else:  # the pass that measures memory, before there is a cache
             batch = nn.Batch(positions, torch.arange(2, device=positions.device) * len(positions))
         return self._decoder.hidden_states(self._weights.child("model"), self.embed_input_ids(input_ids), batch)
@@ -127,9 +131,9 @@ class Model(torch.nn.Module):
 
 
 class HybridModel(Model, HasInnerState, IsHybrid):
-    get_mamba_state_shape_from_config = staticmethod(caches.state_shapes)
-    get_mamba_state_dtype_from_config = staticmethod(caches.state_types)
-    get_mamba_state_copy_func = staticmethod(MambaStateCopyFuncCalculator.gated_delta_net_state_copy_func)
+    get_mamba_state_shape_from_config = staticmethod(states.shapes)
+    get_mamba_state_dtype_from_config = staticmethod(states.types)
+    get_mamba_state_copy_func = staticmethod(states.copy_functions)
 
     @staticmethod
     def get_model_state_cls() -> type:

@@ -99,8 +99,6 @@ def configure(config: Any) -> None:
             raise refusal(f"the option {path.rpartition('.')[2]}{shown}")
     if model.dtype.itemsize != 2:
         raise refusal(f"dtype={model.dtype}; it must be bfloat16 or float16")
-    if config.speculative_config is not None and model.is_hybrid:
-        raise refusal("speculative decoding of a model with Gated DeltaNet")
     quantization(config)
 
     config.compilation_config.mode = CompilationMode.NONE

@@ -89,21 +89,27 @@ class Cut:
     """A description for one rank.
 
     Attributes:
-        rows: For each tensor that is cut, the indices that this rank keeps along its first axis.
+        rows: For each tensor that is cut or reordered, the indices that this rank keeps along its first axis.
     """
 
     def __init__(self, decoder: nn.Decoder, shapes: Mapping[str, Sequence[int]], ranks: Ranks) -> None:
         self._shapes, self._ranks, self.rows = shapes, ranks, dict[str, list[int]]()
         self.decoder = decoder
         if ranks.count > 1:
-            layers = tuple(map(self._layer, decoder.layers))
-            self.decoder = replace(decoder, layers=layers, head=self._output("", decoder.head, gathers_input=False))
+            head = self._output("", decoder.head, gathers_input=False)
+            self.decoder = replace(_with_bodies(decoder, self._body), head=head)
+        self.decoder = _with_bodies(self.decoder, self._side_by_side)
 
-    def _layer(self, layer: nn.Layer) -> nn.Layer:
-        path = f"model.{layer.name}."
-        return replace(
-            layer, branches=tuple(replace(each, body=self._body(path, each.body)) for each in layer.branches)
-        )
+    def _side_by_side(self, parent: str, part: Any) -> Any:
+        """Qwen3-Next orders Gated DeltaNet's projections by key head, which would cost four copies in every step."""
+        if not isinstance(part, nn.GatedDeltaNet) or len(part.projections) != 2:
+            return part
+        widths = [part.key_dim] * 2 + [part.group * part.value_dim] * 2, [part.group] * 2
+        for linear, sizes in zip(part.projections, widths, strict=True):
+            for name in self._shapes.keys() & {f"{parent}{part.name}.{linear.name}.{x}" for x in ("weight", "bias")}:
+                rows = torch.tensor(self.rows.get(name, range(self._shapes[name][0])), device="cpu")
+                self.rows[name] = torch.cat([x.flatten() for x in rows.view(-1, sum(sizes)).split(sizes, 1)]).tolist()
+        return replace(part, by_head=False)
 
     def _body(self, parent: str, body: Any) -> Any:
         cutters: dict[type, Callable[[str, Any], Any]]
@@ -177,6 +183,16 @@ class Cut:
         self._keep(names, (count, 1))
         experts = OwnExperts(**vars(part.experts), ranks=self._ranks, first=self._ranks.share(count).start)
         return replace(part, experts=experts, shared=part.shared and self._body(path, part.shared))
+
+
+def _with_bodies(decoder: nn.Decoder, change: Callable[[str, Any], Any]) -> nn.Decoder:
+    """`change` takes the path of a layer, and one of its bodies."""
+
+    def changed(layer: nn.Layer) -> nn.Layer:
+        branches = (replace(each, body=change(f"model.{layer.name}.", each.body)) for each in layer.branches)
+        return replace(layer, branches=tuple(branches))
+
+    return replace(decoder, layers=tuple(map(changed, decoder.layers)))
 
 
 def take_rows(weight: Any, rows: list[int] | None) -> Any:

@@ -8,6 +8,7 @@ import inspect
 from typing import Any
 
 import torch
+import vllm
 
 import samebits as sb
 from samebits.vllm.hooks import changed, hook, replace
@@ -93,13 +94,22 @@ class _Drawer:
     def _mode(self) -> str:
         return str(self._sampler.logprobs_mode)
 
+    def _may_edit(self, requests: Any) -> bool:
+        """vLLM 0.26 copies the logits even if no request has any of its three kinds of edit."""
+        if vllm.__version_tuple__[:2] != (0, 26):
+            return True
+        own = self._sampler
+        kinds = own.logit_bias_state.use_logit_bias, own.penalties_state.use_penalty, own.bad_words_state.num_bad_words.np
+        return any(kind[requests].any() for kind in kinds)
+
     def sample(self, logits: torch.Tensor, *args: Any, return_logprobs: bool = False) -> tuple[Any, Any]:
         """The tokens, and the processed logits or log-probabilities if the engine returns those."""
-        if not hasattr(self._sampler, "needs_logits_processing"):
-            logits = logits.float()  # as later versions do, so that a penalty is not rounded to 16 bits
         given = self._signature.bind(logits, *args).arguments
-        logits = self._edit(logits, *args, skip_top_k_top_p=True)
         rows, requests = given["expanded_idx_mapping"], given["idx_mapping_np"]
+        if hasattr(self._sampler, "needs_logits_processing"):
+            logits = self._edit(logits, *args, skip_top_k_top_p=True)
+        elif self._may_edit(requests):  # in FP32, as later versions do, so that a penalty is not rounded to 16 bits
+            logits = self._edit(logits.float(), *args, skip_top_k_top_p=True)
         neutral = {"temperature": None, "top_k": logits.shape[1], "top_p": 1, "min_p": 0}
         states = {name: getattr(self._states, name) for name in neutral}
         options = {name: x.gpu[rows] for name, x in states.items() if (x.np[requests] != neutral[name]).any()}

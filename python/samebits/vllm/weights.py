@@ -74,13 +74,14 @@ class Store:
         """Random weights, for vLLM's dummy format. Its own are so small that they would hide any difference."""
         for name, like in self._layout.tensors.items():
             if not (name == _HEAD and self._layout.is_tied):
-                x = torch.randn(like.shape, generator=generator, device=generator.device, dtype=like.dtype)
+                x = torch.empty_like(like, device=generator.device)
+                x.normal_(float(name.endswith("norm.weight")), 0.02, generator=generator)
                 form = (
                     published.placeholder(self._quantization, name, self._operand(name, like).shape)
                     if _is_matrix(name, like)
                     else None
                 )
-                self._put(name, x * 0.02 + name.endswith("norm.weight"), form)
+                self._put(name, x, form)
         self._finish()
 
     def check_whole(self) -> None:

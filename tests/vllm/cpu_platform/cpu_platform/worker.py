@@ -1,4 +1,5 @@
 import contextlib
+import types
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's own stand-ins for streams, events and pinned memory)
@@ -21,12 +22,14 @@ interpreter._patch_lang_tensor = _with_index
 
 class CpuWorker(gpu_worker.Worker):
     def init_device(self):
-        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+        from vllm.v1.worker.gpu import model_runner
 
+        # Only GPUs have vLLM's exchange of tokens between experts, which the plugin doesn't use.
+        model_runner.get_ep_all2all_manager = lambda: types.SimpleNamespace(support_fault_tolerance=False)
         self.device = torch.device("cpu")
         place = self.rank, self.distributed_init_method, self.local_rank
         gpu_worker.init_worker_distributed_environment(self.vllm_config, *place, "gloo")
-        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = model_runner.GPUModelRunner(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
