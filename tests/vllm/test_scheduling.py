@@ -7,7 +7,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.version import __version_tuple__
 
 from engines import DEVICE, assert_equals_hf, drawn, engine, generated, prompts, run, saved
-from hf_support import VOCABULARY, make
+from hf_support import make
 from samebits import hf
 
 LONG = {"max_model_len": 5120, "max_num_batched_tokens": 4100, "kv_cache_memory_bytes": 2**26}
@@ -64,10 +64,10 @@ def test_a_request_that_is_preempted(speculation, preempted, tmp_path):
 def test_a_hybrid_goes_on_from_its_last_accepted_draft(caches_prefixes, tmp_path):
     """The first request crosses into a new page of states while it speculates, and the second is still a prompt."""
     options = {"enable_prefix_caching": caches_prefixes, "max_model_len": 1024, "max_num_batched_tokens": 512}
-    folder = saved(tmp_path, "qwen3_next", max_position_embeddings=1024)
+    folder = saved(tmp_path, "qwen3_next", max_position_embeddings=1024, vocab_size=8)
     with engine(folder, speculative_config=NGRAMS, disable_log_stats=False, **options) as llm:
         page = llm.llm_engine.vllm_config.cache_config.block_size
-        batch = prompts(page - 5, 900, vocabulary=VOCABULARY)
+        batch = prompts(page - 5, 900, vocabulary=8)
         results = run(llm, batch, max_tokens=14, top_k=2)
         longer = batch[0] + drawn(results[0])[0]
         (again,) = run(llm, [longer], max_tokens=1)
