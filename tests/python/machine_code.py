@@ -139,6 +139,7 @@ EXPECTED = {
     },
     "gemm_sm90_": MATRIX_KERNEL,
     "attention_sm90_": MATRIX_KERNEL,
+    "attention_backward_sm90_": MATRIX_KERNEL | {"no floating-point atomics": lacks(r"(ATOM|RED)\S*\.F(16|32)")},
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
     r"(rms_norm|activation|softmax|top_k|sample)_.*_run\.[48]_": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
     r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},

@@ -91,6 +91,8 @@ CALLS = itertools.count()
         ("attention", "layout-invariant when paged", lambda out, **options: nudged(out, "page_table" in options)),
         ("attention", "accurate when scaled", lambda out, **_: out.astype(np.float32) * 1.005),
         ("attention", "accurate under BF16 q", lambda out, **_: out.astype(np.float32) * 1.005),
+        ("attention_backward", "accurate", lambda out, **_: (out[0].astype(np.float32) * 1.005, *out[1:])),
+        ("attention_backward", "batch-invariant", lambda out, **_: (nudged(out[0], out[0].ndim == 3), *out[1:])),
         ("rms_norm", "accurate", lambda out, **_: out * 1.000003),
         ("softmax", "repeatable", lambda out, **_: nudged(out, next(CALLS) % 2)),
         ("log_softmax", "batch-invariant", lambda out, **_: nudged(out, len(out) > 1)),
