@@ -8,7 +8,7 @@
 namespace samebits::ops::attention_backward::sm90 {
 
 /// The gradients that a sweep sums. dK and dV have a sweep each where one thread can't hold both.
-enum class Sweep : u8 { dq, dk, dv, dk_dv };
+enum class Sweep : u8 { dq, dk, dv, dk_dv, dk_dv_split };
 
 /// A block of resident rows of one head, and the streamed tiles that any of them meets.
 struct Item {
@@ -23,40 +23,50 @@ struct Item {
 
 /// Offsets in shared memory.
 struct SharedLayout {
-  int resident, x, y, lse, delta, items, resident_barriers, x_barriers, y_barriers, tail_barriers, bytes;
+  int resident, x, y, handover, lse, delta, items;
+  int resident_barriers, x_barriers, y_barriers, handover_barriers, tail_barriers, bytes;
 };
 
 struct Config {
   DType dtype;
   Sweep sweep;
   bool softcap;
-  u8 consumers;  // warpgroups, of 64 resident rows each
-  u8 held;       // how many of the resident operands, x first, move to registers
   u8 tile_rows;  // streamed at a time
   u16 x_dim;     // D and Dv, padded
   u16 y_dim;
-  u16 ping_pong = 0;
+  u16 variant = 0;
 
   SB_KERNEL(attention_backward::sm90::attention_backward_sm90, "ops/attention_backward/sm90/sweep.cuh", dtype, sweep,
-            softcap, consumers, held, tile_rows, x_dim, y_dim, ping_pong);
+            softcap, tile_rows, x_dim, y_dim, variant);
 
+  static constexpr int consumers = 2;  // warpgroups
+  static constexpr int consumer_warps = consumers * core::warpgroup_warps;
+  static constexpr int consumer_registers = 240;
+  static constexpr int threads = (1 + consumers) * core::warpgroup_threads;
   static constexpr int most_stages = 6;
+  static constexpr int handover_stages = 2;
 
   SB_CONSTEVAL bool keys_resident() const { return sweep != Sweep::dq; }
+  SB_CONSTEVAL bool split() const { return sweep == Sweep::dk_dv_split; }
   SB_CONSTEVAL bool has_grad_x() const { return sweep != Sweep::dv; }
-  SB_CONSTEVAL bool has_grad_y() const { return sweep == Sweep::dv || sweep == Sweep::dk_dv; }
+  SB_CONSTEVAL bool has_grad_y() const { return sweep >= Sweep::dv; }
+  /// The resident rows of a block.
+  SB_CONSTEVAL int rows() const { return (split() ? 1 : consumers) * core::warpgroup_rows; }
 
-  SB_CONSTEVAL int rows() const { return consumers * core::warpgroup_rows; }
-  SB_CONSTEVAL int threads() const { return (1 + consumers) * core::warpgroup_threads; }
-  SB_CONSTEVAL int consumer_warps() const { return consumers * core::warpgroup_warps; }
-  SB_CONSTEVAL int consumer_registers() const { return consumers == 2 ? 240 : 160; }
-
-  SB_CONSTEVAL core::TileShape resident_x() const { return {dtype, rows(), x_dim}; }
-  SB_CONSTEVAL core::TileShape resident_y() const { return {dtype, rows(), y_dim}; }
+  /// A warpgroup's resident tiles, and the streamed ones.
+  SB_CONSTEVAL core::TileShape resident_x() const { return {dtype, core::warpgroup_rows, x_dim}; }
+  SB_CONSTEVAL core::TileShape resident_y() const { return {dtype, core::warpgroup_rows, y_dim}; }
   SB_CONSTEVAL core::TileShape x_tile() const { return {dtype, tile_rows, x_dim}; }
   SB_CONSTEVAL core::TileShape y_tile() const { return {dtype, tile_rows, y_dim}; }
-  /// dV needs no dP, and so no resident y.
-  SB_CONSTEVAL int resident_bytes() const { return resident_x().bytes() + (has_grad_x() ? resident_y().bytes() : 0); }
+  /// What the first warpgroup has resident, and what both have.
+  SB_CONSTEVAL int first_resident_bytes() const {
+    return resident_x().bytes() + (split() || !has_grad_x() ? 0 : resident_y().bytes());
+  }
+  SB_CONSTEVAL int resident_bytes() const {
+    return first_resident_bytes() + (split() ? resident_y().bytes() : first_resident_bytes());
+  }
+  /// A tile of P, in FP32.
+  SB_CONSTEVAL int handover_bytes() const { return split() ? rows() * tile_rows * int{sizeof(float)} : 0; }
   /// Streamed queries bring their LSE along with x, and their δ with y.
   SB_CONSTEVAL int statistics_bytes() const { return keys_resident() ? tile_rows * int{sizeof(float)} : 0; }
 
@@ -74,19 +84,23 @@ struct Config {
     return {.resident = memory.take(resident_bytes(), 1024),
             .x = memory.take(x_stages() * x_tile().bytes(), 1024),
             .y = memory.take(y_stages() * y_tile().bytes(), 1024),
+            .handover = memory.take(handover_stages * handover_bytes()),
             .lse = memory.take(x_stages() * statistics_bytes()),
             .delta = memory.take(y_stages() * statistics_bytes()),
             .items = memory.take(core::mailbox_bytes(sizeof(Item))),
-            .resident_barriers = memory.take(core::ring_barrier_bytes(1)),
+            .resident_barriers = memory.take(consumers * core::ring_barrier_bytes(1)),
             .x_barriers = memory.take(core::ring_barrier_bytes(x_stages())),
             .y_barriers = memory.take(core::ring_barrier_bytes(y_stages())),
+            .handover_barriers = memory.take(core::ring_barrier_bytes(handover_stages)),
             .tail_barriers = memory.take(2 * 8),
             .bytes = memory.end()};
   }
 
  private:
   /// A kilobyte holds the mailbox and the barriers.
-  SB_CONSTEVAL int ring_budget() const { return 1024 * (core::default_shared_kib - 1) - resident_bytes(); }
+  SB_CONSTEVAL int ring_budget() const {
+    return 1024 * (core::default_shared_kib - 1) - resident_bytes() - handover_stages * handover_bytes();
+  }
 };
 
 /// Where a gradient goes.

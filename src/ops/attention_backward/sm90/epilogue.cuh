@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/core/store.cuh"
-#include "ops/attention_backward/sm90/mainloop.cuh"
+#include "ops/attention_backward/sm90/softmax.cuh"
 
 namespace samebits::ops::attention_backward::sm90 {
 
@@ -17,14 +17,16 @@ SB_INLINE void store_aligned_row(const float (&sums)[Count], int half, u16* row,
     const u32 left = ptx::pack_pair<Type>(own[0], own[1]);
     const u32 right = ptx::pack_pair<Type>(own[4], own[5]);
     const u32 traded = __shfl_xor_sync(core::all_lanes, odd ? left : right, 1);
-    if (column < columns - first) *reinterpret_cast<uint2*>(row + first + column) = {odd ? traded : left, odd ? right : traded};
+    if (column < columns - first)
+      *reinterpret_cast<uint2*>(row + first + column) = {odd ? traded : left, odd ? right : traded};
   }
 }
 
 /// A row that is not live may have summed anything, NaN included.
 template <DType Type, int Count>
-SB_INLINE void write_gradient(float (&sums)[Count], float scale, const Destination& to, const Item& item, int warp) {
-  const int rows[2] = {own_row(item, warp, 0), own_row(item, warp, 1)};
+SB_INLINE void write_gradient(float (&sums)[Count], float scale, const Destination& to, const Item& item,
+                              int warp_row) {
+  const int rows[2] = {own_row(warp_row, 0), own_row(warp_row, 1)};
   const bool live[2] = {is_live(item.sequence, rows[0]), is_live(item.sequence, rows[1])};
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] = live[half_of(i)] ? __fmaf_rn(sums[i], scale, 0) : 0;  // −0 + 0 is +0

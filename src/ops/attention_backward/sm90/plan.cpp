@@ -15,11 +15,12 @@ u16 padded(i64 dim) { return static_cast<u16>(greater<i64>(round_up<i64>(dim, 32
 
 /// Only the types and the head dimensions decide, so a sequence meets the same kernels in any batch.
 Config config_for(Sweep sweep, DType dtype, bool softcap, u16 x_dim, u16 y_dim) {
-  Config config = {dtype, sweep, softcap, 2, 0, 64, x_dim, y_dim};
-  if (x_dim + y_dim <= (sweep == Sweep::dq ? 256 : 128) && x_dim <= 128 && !softcap) config.held = 2;
+  Config config = {dtype, sweep, softcap, 64, x_dim, y_dim};
+  if (sweep == Sweep::dq && x_dim <= 128 && y_dim <= 128) config.tile_rows = 128;
+  if (sweep == Sweep::dk_dv && x_dim + y_dim <= 128) config.tile_rows = 96;
   if (const char* text = std::getenv(("SB_BWD" + std::to_string(int(sweep))).c_str())) {
-    int a, b, c, d;
-    if (std::sscanf(text, "%d,%d,%d,%d", &a, &b, &c, &d) == 4) config.consumers = a, config.held = b, config.tile_rows = c, config.ping_pong = d;
+    int a, b;
+    if (std::sscanf(text, "%d,%d", &a, &b) == 2) config.tile_rows = a, config.variant = b;
   }
   return config;
 }
@@ -35,6 +36,7 @@ struct Side {
 int band_heads(const Problem& problem, const Side& streamed, bool keys_resident, i64 l2_bytes) {
   const i64 length = streamed.x.shape[0] * streamed.x.shape[1] / greater(problem.sequences.count, 1);
   const i64 head_bytes = length * (streamed.x.shape[3] + streamed.y.shape[3]) * size_of(streamed.x.dtype);
+  if (const char* text = std::getenv("SB_L2")) l2_bytes = l2_bytes * std::atoi(text) / 4;
   const i64 heads = l2_bytes / 3 / greater<i64>(head_bytes, 1);
   const i64 band = keys_resident ? heads / problem.group() : greater<i64>(heads, 1) * problem.group();
   return static_cast<int>(clamped<i64>(band, 1, 1 << 20));
@@ -66,7 +68,7 @@ void plan_sweep(const Problem& problem, const Config& config, const Side& reside
   params.grad_x = {resident.grad_x, tma_can_store(resident.grad_x)};
   params.grad_y = {resident.grad_y, tma_can_store(resident.grad_y)};
   const int blocks = clamped(params.items, 1, plan.traits().sms);
-  plan.launch(config, {.blocks = blocks, .threads = config.threads(), .shared_bytes = config.shared().bytes}, params);
+  plan.launch(config, {.blocks = blocks, .threads = config.threads, .shared_bytes = config.shared().bytes}, params);
 }
 
 View4 addressable(const View4& view, Plan& plan) {
@@ -117,6 +119,8 @@ void plan_backward(const Problem& problem, Plan& plan) {
   };
   if (x_dim + y_dim <= 256) {
     add(Sweep::dk_dv, keys, queries);
+  } else if (!std::getenv("SB_APART")) {
+    add(Sweep::dk_dv_split, keys, queries);
   } else {
     add(Sweep::dk, keys, queries);
     add(Sweep::dv, keys, queries);
@@ -127,8 +131,7 @@ void plan_backward(const Problem& problem, Plan& plan) {
 void list_representatives(Plan& plan) {
   plan.list(config_for(Sweep::dk_dv, DType::bf16, false, 128, 128));
   plan.list(config_for(Sweep::dq, DType::bf16, false, 128, 128));
-  plan.list(config_for(Sweep::dk, DType::f16, true, 256, 256));
-  plan.list(config_for(Sweep::dv, DType::bf16, false, 192, 128));
+  plan.list(config_for(Sweep::dk_dv_split, DType::f16, true, 256, 256));
   plan.list(StatisticsConfig{DType::bf16});
   plan.list(SinksConfig{DType::f32});
 }

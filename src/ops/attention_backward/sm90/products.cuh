@@ -6,60 +6,45 @@
 
 namespace samebits::ops::attention_backward::sm90 {
 
-/// A warpgroup's 64 resident rows. If they are `Held` in registers, they cost no bandwidth of shared memory.
-template <core::TileShape Shape, bool Held>
-class Resident {
- public:
-  SB_INLINE Resident(core::SharedTile<Shape> tile, int warp)
-      : tile_(tile.from_row(warp / core::warpgroup_warps * core::warpgroup_rows)) {
-    if constexpr (Held) {
-      const u32 lane = core::lane_index();
+/// Starts sums = resident · streamedᵀ, which is S or dP.
+///
+/// The resident rows must stay in shared memory. If they wait in registers, ptxas gives those to `Factors` of the same
+/// shape, which overwrite them.
+template <core::TileShape Resident, core::TileShape Tile>
+SB_INLINE void start_product(float (&sums)[Tile.rows / 2], core::SharedTile<Resident> resident,
+                             core::SharedTile<Tile> streamed) {
+  ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < steps; ++step) {
-        const u32 byte = step * core::mma_step_bytes + lane / 16 * 16;
-        ptx::ldmatrix(tile.address + core::offset_in<Shape>(warp * core::warp_rows + lane % 16, byte), words_[step]);
-      }
-    }
+  for (int step = 0; step < Tile.row_bytes() / core::mma_step_bytes; ++step) {
+    ptx::wgmma<Tile.dtype, Tile.dtype>(sums, resident.k_major(step), streamed.k_major(step), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+/// A tile of P or dS, rounded and laid out as the left operand of a product.
+template <DType Type, int Columns>
+class Factors {
+ public:
+  /// Takes the place of sums `i` and `i` + 1.
+  SB_INLINE void set(int i, float first, float second) {
+    words_[i / 8][i / 2 % 4] = ptx::pack_pair<Type>(first, second);
   }
 
-  /// Starts sums = resident · streamedᵀ.
+  /// Starts gradient += factors · streamed.
   template <core::TileShape Tile>
-  SB_INLINE void start_product(float (&sums)[Tile.rows / 2], core::SharedTile<Tile> streamed) const {
+  SB_INLINE void start_gradient(float (&gradient)[Tile.columns / 2], core::SharedTile<Tile> streamed) {
+#pragma unroll
+    for (auto& words : words_) ptx::fence_operands(words);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < steps; ++step) {
-      if constexpr (Held) {
-        ptx::wgmma<Shape.dtype, Shape.dtype>(sums, words_[step], streamed.k_major(step), step > 0);
-      } else {
-        ptx::wgmma<Shape.dtype, Shape.dtype>(sums, tile_.k_major(step), streamed.k_major(step), step > 0);
-      }
+    for (int step = 0; step < Columns / 16; ++step) {
+      ptx::wgmma<Type, Type, true>(gradient, words_[step], streamed.mn_major(step), true);
     }
     ptx::wgmma_commit();
   }
 
  private:
-  static constexpr int steps = Shape.row_bytes() / core::mma_step_bytes;
-
-  core::SharedTile<Shape> tile_;
-  u32 words_[Held ? steps : 1][4];
+  u32 words_[Columns / 16][4];
 };
-
-/// Rounds `factors`, which are P or dS, and starts gradient += factors · streamed.
-template <core::TileShape Tile>
-SB_INLINE void start_gradient(float (&gradient)[Tile.columns / 2], const float (&factors)[Tile.rows / 2],
-                              core::SharedTile<Tile> streamed) {
-  constexpr int steps = Tile.rows / 16;
-  u32 words[steps][4];
-#pragma unroll
-  for (int i = 0; i < 4 * steps; ++i) words[i / 4][i % 4] = ptx::pack_pair<Tile.dtype>(factors[2 * i], factors[2 * i + 1]);
-#pragma unroll
-  for (auto& each : words) ptx::fence_operands(each);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < steps; ++step) {
-    ptx::wgmma<Tile.dtype, Tile.dtype, true>(gradient, words[step], streamed.mn_major(step), true);
-  }
-  ptx::wgmma_commit();
-}
 
 }  // namespace samebits::ops::attention_backward::sm90

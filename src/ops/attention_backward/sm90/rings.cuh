@@ -31,32 +31,50 @@ class Stream : public core::Ring<Stages, Shape.bytes(), false> {
 /// together, for one load.
 constexpr int statistic_place(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2; }
 
+/// Each consumer warpgroup has its own ring of resident rows, so one can start an item while the other ends the last.
 template <Config C>
 struct Rings {
   core::Mailbox<Item> items;
   core::Ring<1, 0, false> resident;
   Stream<C.x_tile(), C.x_stages(), C.statistics_bytes()> x;
   Stream<C.y_tile(), C.y_stages(), C.statistics_bytes()> y;
+  core::Ring<C.handover_stages, C.handover_bytes(), false> handover;
 
-  SB_INLINE explicit Rings(u32 shared)
+  SB_INLINE Rings(u32 shared, int warpgroup)
       : items(shared + C.shared().items),
-        resident(shared + C.shared().resident, shared + C.shared().resident_barriers),
+        resident(shared + C.shared().resident + warpgroup * C.first_resident_bytes(),
+                 shared + C.shared().resident_barriers + warpgroup * core::ring_barrier_bytes(1)),
         x(shared + C.shared().x, shared + C.shared().lse, shared + C.shared().x_barriers),
-        y(shared + C.shared().y, shared + C.shared().delta, shared + C.shared().y_barriers) {}
+        y(shared + C.shared().y, shared + C.shared().delta, shared + C.shared().y_barriers),
+        handover(shared + C.shared().handover, shared + C.shared().handover_barriers) {}
 
-  /// Two loaders read the mailbox too.
-  SB_INLINE void init() const {
-    items.init(C.consumer_warps() + 2);
-    resident.init(C.consumer_warps());
-    x.init(C.consumer_warps());
-    y.init(C.consumer_warps());
+  /// Every warp but the scheduler reads the mailbox.
+  static SB_INLINE void init(u32 shared) {
+    const Rings rings(shared, 0);
+    rings.items.init(C.threads / core::warp_threads - 1);
+    rings.resident.init(core::warpgroup_warps);
+    Rings(shared, 1).resident.init(core::warpgroup_warps);
+    rings.x.init(C.consumer_warps);
+    rings.y.init(C.consumer_warps);
+    rings.handover.init(core::warpgroup_warps, core::warpgroup_warps);
+    ptx::mbarrier_init(shared + C.shared().tail_barriers, 1);
+    ptx::mbarrier_init(shared + C.shared().tail_barriers + 8, 1);
   }
 
   [[nodiscard]] SB_INLINE core::SharedTile<C.resident_x()> resident_x() const { return {resident.address()}; }
   [[nodiscard]] SB_INLINE core::SharedTile<C.resident_y()> resident_y() const {
-    return {resident.address() + C.resident_x().bytes()};
+    return {resident.address() + (C.split() ? 0 : C.resident_x().bytes())};
   }
 };
+
+/// A consumer warpgroup's resident rows.
+template <Config C>
+SB_INLINE Range rows_of(const Item& item, int warpgroup) {
+  const int first = item.first_row + warpgroup * core::warpgroup_rows % C.rows();
+  return {first, first + core::warpgroup_rows};
+}
+
+SB_INLINE Range uniform(Range range) { return {core::uniform(range.begin), core::uniform(range.end)}; }
 
 /// The heads whose tiles an item streams. A key's gradient sums over its group of query heads.
 template <Config C>

@@ -1,0 +1,105 @@
+// The arithmetic between the products: from the scores to P, and from dP to dS.
+#pragma once
+
+#include "device/ptx/approximate.cuh"
+#include "ops/attention/common/rows.cuh"
+#include "ops/attention_backward/sm90/products.cuh"
+#include "ops/attention_backward/sm90/rings.cuh"
+
+namespace samebits::ops::attention_backward::sm90 {
+
+using attention::half_of;
+
+/// The thread's upper (`half` = 0) or lower row, where its warp's rows start at `warp_row`.
+SB_INLINE int own_row(int warp_row, int half) { return warp_row + core::lane_index() / 4 + 8 * half; }
+
+/// The LSE or δ that goes with each of a thread's scores. It is that of the score's query: a row, or a column.
+template <Config C>
+class Statistic {
+ public:
+  SB_INLINE Statistic(const Params& p, const float* all, const Item& item, int warp_row) {
+    if constexpr (!C.keys_resident()) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = lesser(own_row(warp_row, half), item.sequence.rows.end - 1);
+        values_[half] = all[p.statistics.index(item.batch, row, item.head)];
+      }
+    }
+  }
+
+  /// Reads those of the stream's current tile.
+  SB_INLINE void follow(const auto& stream) {
+    if constexpr (C.keys_resident()) {
+#pragma unroll
+      for (int i = 0; i < C.tile_rows / 4; i += 4) {
+        ptx::load_f32x4(stream.statistics() + 16 * (i + core::lane_index() % 4), values_ + i);
+      }
+    }
+  }
+
+  SB_INLINE float operator[](int i) const { return values_[C.keys_resident() ? i / 4 * 2 + i % 2 : half_of(i)]; }
+
+ private:
+  float values_[C.keys_resident() ? C.tile_rows / 4 : 2];
+};
+
+template <Config C>
+class Softmax {
+ public:
+  using Sums = float[C.tile_rows / 2];
+  using Rounded = Factors<C.dtype, C.tile_rows>;
+
+  Statistic<C> lse;
+  Statistic<C> delta;
+
+  SB_INLINE Softmax(const Params& p, const Item& item, int warp_row)
+      : lse(p, p.statistics.lse, item, warp_row),
+        delta(p, p.statistics.delta, item, warp_row),
+        p_(p),
+        sequence_(item.sequence),
+        warp_row_(warp_row) {
+    const Range all = sequence_.visible_to_all({warp_row, warp_row + core::warp_rows});
+    unmasked_tiles_ =
+        uniform(all.empty() ? Range{} : Range{ceil_div<int>(all.begin, C.tile_rows), all.end / C.tile_rows});
+  }
+
+  /// Computes P, and leaves each score's *slope* in its place: P, times the derivative of any softcap.
+  SB_INLINE void forward(Sums& scores, int tile, Rounded& weights) const {
+    if (unmasked_tiles_.contains(tile)) return weigh(scores, weights, [](int /*i*/) { return true; });
+    const int origin = tile * C.tile_rows + core::lane_index() % 4 * 2;
+    Range columns[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Range visible = sequence_.visible(own_row(warp_row_, half));
+      columns[half] = {visible.begin - origin, visible.end - origin};
+    }
+    weigh(scores, weights, [&](int i) { return columns[half_of(i)].contains(i / 4 * 8 + i % 2); });
+  }
+
+  /// Computes dS from the slopes and dP.
+  SB_INLINE void backward(const Sums& slopes, const Sums& grad_weights, Rounded& grad_scores) const {
+    const auto one = [&](int i) { return slopes[i] * (grad_weights[i] - delta[i]); };
+#pragma unroll
+    for (int i = 0; i < C.tile_rows / 2; i += 2) grad_scores.set(i, one(i), one(i + 1));
+  }
+
+ private:
+  SB_INLINE void weigh(Sums& scores, Rounded& weights, auto is_visible) const {
+    const auto one = [&](int i) {
+      const float score = C.softcap ? ptx::tanh(scores[i] * p_.before_cap) : scores[i];
+      const float unmasked = ptx::exp2(__fmaf_rn(score, p_.scale_log2, -lse[i]));
+      const float weight = is_visible(i) ? unmasked : 0;
+      scores[i] = C.softcap ? weight * __fmaf_rn(-score, score, 1) : weight;
+      return weight;
+    };
+#pragma unroll
+    for (int i = 0; i < C.tile_rows / 2; i += 2) weights.set(i, one(i), one(i + 1));
+  }
+
+  const Params& p_;
+  const Sequence& sequence_;
+  int warp_row_;
+  Range unmasked_tiles_;  // they hide nothing from the warp's real rows
+};
+
+}  // namespace samebits::ops::attention_backward::sm90
