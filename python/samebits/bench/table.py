@@ -70,15 +70,15 @@ def _group(name: str, rows: list[Row]) -> Table:
 def _with_peaks(name: str, rows: list[Row], limit: Target) -> Table:
     (peer,) = limit.peers
     title = f"{GROUPS[name].title} (ratio: {GROUPS[name].rival} time over ours)"
-    headers = "ours µs", f"{peer} µs", "ratio", "ours GB", f"{peer} GB", f"at most {limit.ratio:.2f}x"
-    table = _table(title, "Shape", *headers)
+    rivals = dict.fromkeys(each for row in rows for each in (*row.entries, peer) if each != OURS)
+    headers = [header for rival in rivals for header in (f"{rival} µs", "ratio")]
+    table = _table(title, "Shape", "ours µs", *headers, "ours GB", f"{peer} GB", f"at most {limit.ratio:.2f}x")
     for row in rows:
         ours, theirs = row.peak_bytes(OURS), row.peak_bytes(peer)
-        times = _time(row, OURS), _time(row, peer), _number(row.ratio(limit.peers), 3)
+        times = [cell for rival in rivals for cell in (_time(row, rival), _number(row.ratio((rival,)), 3))]
         peaks = (_number(size and size / 1e9, 2) for size in (ours, theirs))
-        table.add_row(
-            Text(row.name), *times, *peaks, _VERDICTS[ours <= limit.ratio * theirs if ours and theirs else None]
-        )
+        verdict = _VERDICTS[ours <= limit.ratio * theirs if ours and theirs else None]
+        table.add_row(Text(row.name), _time(row, OURS), *times, *peaks, verdict)
     return table
 
 
