@@ -18,10 +18,10 @@ SB_INLINE float unweigh_run(const UnweighParams& p, int row, int source, int col
     run.load(from.data, from_row * from.stride + first, 1, length);
     return run;
   };
-  const auto store = [&](const PairRows& to, int first, int count, auto value) {
+  const auto store = [&](const PairRows& to, int first_column, int run_length, auto value) {
     Run run;
     run.fill(value);
-    run.store(to.data, row * to.stride + first, 1, count);
+    run.store(to.data, row * to.stride + first_column, 1, run_length);
   };
 
   const Run d = load(p.hidden, source, column);
