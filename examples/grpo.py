@@ -69,7 +69,7 @@ def train(trainer_class: type, options: argparse.Namespace) -> list[dict[str, fl
             per_device_train_batch_size=options.batch,
             num_generations=8,
             max_completion_length=4,
-            learning_rate=2e-5,
+            learning_rate=1e-4,  # much smaller steps would leave most weights as they are in BF16
             gradient_checkpointing=False,
             logging_steps=1,
             save_strategy="no",
