@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from transformers import DynamicCache
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import samebits as sb
@@ -91,8 +92,17 @@ def test_a_default_cache_changes_no_gradient_and_can_be_continued(family, device
     following = model(ids[:, -1:], attention_mask=mask, past_key_values=cache).logits
     assert_same_bits(following, model(ids, attention_mask=mask).logits[:, -1:])
     if family == "qwen3_next":
-        with pytest.raises(ValueError, match=r"no gradients.*update_state"):
+        with pytest.raises(ValueError, match=r"no gradients.*state"):
             following.sum().backward()
+
+
+def test_a_gradient_through_a_cached_recurrent_state_is_refused_and_not_dropped():
+    model, (ids, _) = hf.patch(make("qwen3_next")).requires_grad_(False), batch("none")
+    prefix = model.get_input_embeddings()(ids).requires_grad_()
+    cache = DynamicCache(config=model.config)
+    model(inputs_embeds=prefix, past_key_values=cache)
+    with pytest.raises(ValueError, match="state requires grad"):
+        model(ids, past_key_values=cache).logits.sum().backward()
 
 
 def test_the_backward_pass_leaves_pytorch_no_sum_and_no_function(device):
@@ -171,7 +181,7 @@ def test_no_more_than_a_chunk_of_logits_exists_until_they_are_read(monkeypatch):
     assert_same_bits(logits, expected)
     assert out.logits.tolist() == expected.tolist()
     assert torch.equal(pickle.loads(pickle.dumps(out.logits)), expected)
-    assert_same_gradients(*(gradients(model, loss_of(x)) for x in (model(ids, labels=ids).logits, expected)))
+    assert_same_gradients(*(gradients(model, loss_of(x[:, 1:])) for x in (model(ids, labels=ids).logits, expected)))
 
 
 def test_logits_are_not_computed_from_a_newer_head():

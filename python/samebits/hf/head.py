@@ -22,6 +22,8 @@ Tensors = tuple[torch.Tensor, ...]
 class Request:
     """Asks a call for scores in place of logits, so that DDP, FSDP and accelerate all see that call.
 
+    It is no dataclass, since FSDP would copy one and round its temperature.
+
     Attributes:
         rows: `[T]`: which hidden states, counted row by row, predict the `tokens`.
         results: The log-probabilities, and then the entropies and the routers' loss if they are wanted.
@@ -141,9 +143,8 @@ class _Loss:
         model = self._model
         if model.loss_function is not ForCausalLMLoss:
             logits = _logits(self._model, self._decoder, hidden)
-            return model.loss_function(
-                logits=logits, labels=self._labels, vocab_size=logits.shape[-1], **self._options
-            ), logits
+            options = {"labels": self._labels, "vocab_size": logits.shape[-1], **self._options}
+            return model.loss_function(logits=logits, **options), logits
         if (count := hidden.shape[:-1].numel()) != len(self._targets):
             raise ValueError(f"there are {len(self._targets)} labels for the logits of {count} tokens")
         divisor = self._options.get("num_items_in_batch")
@@ -162,9 +163,8 @@ class _Loss:
         return losses.Head(self._decoder, weights, self._tokens).cross_entropy(hidden)
 
     def _logprobs(self, logits: torch.Tensor) -> Any:
-        return sb.log_softmax(logits.flatten(0, -2), index=self._targets, out_dtype=torch.float32).index_select(
-            0, self._rows
-        )
+        logprobs = sb.log_softmax(logits.flatten(0, -2), index=self._targets, out_dtype=torch.float32)
+        return logprobs.index_select(0, self._rows)
 
     def _logits_again(self, logprobs: torch.Tensor, hidden: torch.Tensor) -> Any:
         """A fused optimizer leaves no trace on a weight's version, but the bits show any change."""

@@ -14,6 +14,8 @@ from samebits.hf.support import refusal
 from samebits.nn.batch import Shape, zero_states
 from samebits.nn.gradients import run
 
+_HAS_GRADIENT = "samebits_has_gradient"  # marks a cache's layer whose state depends on something that requires one
+
 
 @dataclass
 class Rows(nn.Batch):
@@ -56,14 +58,15 @@ class Rows(nn.Batch):
         *inputs, state = args
         offsets, slots, first_slot = self._sequences()
         if self.cache is not None:
-            needs_gradient = torch.is_grad_enabled() and any(
-                x.requires_grad for x in (*inputs, *options.values()) if torch.is_tensor(x)
-            )
-            if self.past or not needs_gradient:
-                return run(operator, *args, offsets=offsets, slots=slots, **options)
+            marks, is_recorded = vars(self.cache.layers[self.layer]), torch.is_grad_enabled()
+            if self.past and is_recorded and _HAS_GRADIENT in marks:
+                state = state.detach().requires_grad_()  # for the backward pass to refuse
+            tensors = filter(torch.is_tensor, (*inputs, *options.values()))
+            if self.past or not (is_recorded and any(x.requires_grad for x in tensors)):
+                return run(operator, *inputs, state, offsets=offsets, slots=slots, **options)
             with torch.no_grad():
                 operator(*args, offsets=offsets, slots=slots, **options)
-            state = torch.zeros_like(state[:1])
+            state, marks[_HAS_GRADIENT] = torch.zeros_like(state[:1]), True
         return run(operator, *inputs, state, offsets=offsets, slots=first_slot, update_state=False, **options)
 
     def _sequences(self) -> tuple[Any, Any, Any]:

@@ -39,17 +39,7 @@ class Mlp(Body):
     def compute(self, weights: Weights, x: torch.Tensor, batch: Batch, residual: torch.Tensor | None = None) -> Any:
         first, *others = self.projections
         if torch.is_grad_enabled() and (matrices := self._trained_matrices(weights)):
-            gate, up, down = matrices if others else (matrices[0], Matrix(None), matrices[1])  # type: ignore[arg-type]
-            biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
-            ends = (
-                {"out_dtype": torch.float32}
-                if residual is None
-                else {"residual": rows_of(residual), "out_dtype": residual.dtype}
-            )
-            out = run(
-                sb.mlp, rows_of(x), gate.weight, up.weight, down.weight, activation=self.activation, **biases, **ends
-            )
-            return out.view(x.shape)
+            return self._as_one_operator(matrices, x, residual)
         if others and is_gated(self.activation):
             hidden = project_gated(weights, self.projections, x, self.activation)
         else:
@@ -57,6 +47,15 @@ class Mlp(Body):
             for other in others:
                 hidden = hidden * other(weights, x)
         return self.output.finish(weights, hidden, residual)
+
+    def _as_one_operator(self, matrices: list[Matrix], x: torch.Tensor, residual: torch.Tensor | None) -> Any:
+        gate, *others, down = matrices
+        up, up_bias, *_ = others[0] if others else (None, None)
+        options: dict[str, Any] = {"activation": self.activation, "out_dtype": torch.float32}
+        options |= {"gate_bias": gate.bias, "up_bias": up_bias, "down_bias": down.bias}
+        if residual is not None:
+            options |= {"residual": rows_of(residual), "out_dtype": residual.dtype}
+        return run(sb.mlp, rows_of(x), gate.weight, up, down.weight, **options).view(x.shape)
 
     def _trained_matrices(self, weights: Weights) -> list[Matrix]:
         """Those for `sb.mlp`, where it spares keeping the hidden activations for the last one's gradient."""
