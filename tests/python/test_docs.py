@@ -13,8 +13,8 @@ from support import run_python
 
 ROOT = Path(__file__).resolve().parents[2]
 # The first three don't teach calls. models.md takes long to load its model, as the README's first example does.
-# vllm.md needs vLLM, and tests/vllm/test_server.py follows it.
-NOT_RUN = {"architecture.md", "blackwell.md", "performance.md", "models.md", "vllm.md"}
+# vllm.md needs vLLM, and tests/vllm/test_server.py follows it. test_verify.py runs verify.md on a tiny model.
+NOT_RUN = {"architecture.md", "blackwell.md", "performance.md", "models.md", "vllm.md", "verify.md"}
 
 
 def examples(page):

@@ -64,6 +64,15 @@ def test_concurrent_requests_have_the_bits_of_hf(server):
     assert " is on for llama" in log.read_text()
 
 
+def test_saved_responses_verify(server, tmp_path):
+    options = {"model": DEFAULT_MODEL, "max_tokens": 2, "temperature": 0.7, "extra_body": {"return_token_ids": True}}
+    completion = server[0].completions.create(prompt=TEXTS[1], logprobs=0, echo=True, **options)
+    messages = [{"role": "system", "content": ""}, {"role": "user", "content": "Hi"}]
+    chat = server[0].chat.completions.create(messages=messages, logprobs=True, **options)
+    (path := tmp_path / "responses").write_text(f"{completion.model_dump_json()}\n{chat.to_json()}", encoding="utf-8")
+    assert hf.verify(hf.load(DEFAULT_MODEL), path) == 3
+
+
 def test_structured_output(server):
     extra = {"structured_outputs": {"choice": ["Lyon", "Nice"]}}
     answer = server[0].completions.create(model=DEFAULT_MODEL, prompt=TEXTS[0], seed=0, extra_body=extra)

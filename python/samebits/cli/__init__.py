@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import samebits as sb
-from samebits.cli import bench, check, demo, info, precompile
+from samebits.cli import bench, check, demo, info, precompile, verify
 from samebits.cli.terminal import console, printable
 
-_COMMANDS = {"info": info, "demo": demo, "check": check, "bench": bench, "precompile": precompile}
+_COMMANDS = {"info": info, "demo": demo, "check": check, "verify": verify, "bench": bench, "precompile": precompile}
 _OPTIONAL_PACKAGES = ("torch", "transformers", "matplotlib")
 
 
@@ -56,4 +56,4 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 def _fail(command: str, message: str) -> int:
     console(stderr=True).print(f"samebits {command}: {' '.join(message.split())}", style="red", soft_wrap=True)
-    return 1
+    return getattr(_COMMANDS[command], "ERROR_STATUS", 1)

@@ -28,14 +28,19 @@ from samebits.nn.schemes import Quantization
 
 def load_generator(name: str, *, stock: bool) -> Any:
     """A causal language model, in BF16 unless quantized. A `stock` one also runs once it is unpatched."""
-    config = _config(name)
-    if not issubclass(_architecture(config), transformers.GenerationMixin) or config.is_encoder_decoder:
-        raise ValueError(f"{name!r} is a {_architecture(config).__name__}, and not a causal language model")
+    config = _generator_config(name)
     model = load_unpatched(name)  # which accounts for every tensor, as `from_pretrained` does not
     if not (stock and quantization_settings(model.config)):  # which only transformers' FP8 modules leave there
         return model
     del model
     return AutoModelForCausalLM.from_pretrained(name, config=config, dtype="bfloat16", trust_remote_code=False)
+
+
+def load_patched(name: str, device: str, dtype: str | None, quantize: str | None) -> Any:
+    """A wholly patched causal language model. Without a `dtype` it has the type that vLLM would give it."""
+    is_fp16 = _generator_config(name).dtype == torch.float16
+    model = hf.load(name, dtype=getattr(torch, dtype or ("float16" if is_fp16 else "bfloat16")), quantize=quantize)
+    return model.to(device)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -87,6 +92,13 @@ def _config(name: str) -> Any:
     if settings := read_settings(name, config, {}):
         Quantization.of(settings)  # which refuses an unknown scheme before any weight is downloaded
         config.quantization_config = settings
+    return config
+
+
+def _generator_config(name: str) -> Any:
+    config = _config(name)
+    if not issubclass(_architecture(config), transformers.GenerationMixin) or config.is_encoder_decoder:
+        raise ValueError(f"{name!r} is a {_architecture(config).__name__}, and not a causal language model")
     return config
 
 

@@ -3,10 +3,12 @@
 from samebits.hf.generation import Generation, generate, logprobs, score
 from samebits.hf.loading import load
 from samebits.hf.patching import model_kernels, patch, unpatch
+from samebits.hf.provenance import header
 from samebits.hf.support import PartialPatchWarning
+from samebits.hf.verification import verify
 from samebits.nn import register_family
 
 __all__ = [
-    "Generation", "PartialPatchWarning", "generate", "load", "logprobs", "model_kernels", "patch", "register_family",
-    "score", "unpatch",
+    "Generation", "PartialPatchWarning", "generate", "header", "load", "logprobs", "model_kernels", "patch",
+    "register_family", "score", "unpatch", "verify",
 ]  # fmt: skip

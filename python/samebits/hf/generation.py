@@ -1,17 +1,20 @@
 """Sampling and scoring, with equal log-probabilities."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers.utils.logging import tqdm
 
 import samebits as sb
-from samebits.hf import sharding, weights
+from samebits import rollouts
+from samebits.hf import provenance, sharding, weights
 from samebits.hf.decoding import Decoder
 from samebits.hf.head import Request
 from samebits.hf.mask import real_columns
@@ -40,6 +43,7 @@ class Generation:
         sequences: `[B, S + N]`: the prompts, padded on the left, and then `tokens`.
         attention_mask: That of `sequences`.
         seeds: `[B]`: with its seed as a request's, each sample can be drawn again alone.
+        temperatures: `[B]`, in FP32.
     """
 
     tokens: torch.Tensor
@@ -48,6 +52,24 @@ class Generation:
     sequences: torch.Tensor
     attention_mask: torch.Tensor
     seeds: torch.Tensor
+    temperatures: torch.Tensor
+
+    def save(self, path: str | os.PathLike[str], model: nn.Module, *, append: bool = False) -> None:
+        """Writes a record for each row, for `samebits verify`. If that fails, the file keeps what it held.
+
+        Args:
+            model: The one that drew these, before its weights change. Each record's header describes it.
+            append: Whether the records go after those of the file, and not in their place.
+        """
+        header, width = provenance.header(model), self.sequences.shape[1] - self.tokens.shape[1]
+        ids, real = self.sequences[:, :width].cpu(), self.attention_mask[:, :width].cpu().bool()
+        prompts = (row[own].tolist() for row, own in zip(ids, real, strict=True))
+        columns = (x.tolist() for x in (self.tokens, self.logprobs, self.lengths, self.temperatures))
+        records = [
+            rollouts.Rollout(prompt, tokens[:length], logprobs[:length], float(str(np.float32(temperature))), header)
+            for prompt, tokens, logprobs, length, temperature in zip(prompts, *columns, strict=True)
+        ]
+        rollouts.write(path, records, append=append)
 
 
 @torch.no_grad()
@@ -99,7 +121,8 @@ def generate(
     with _evaluating(inner), weights.rounded_once(inner), _progress_bar(progress, max_new_tokens) as bar:
         decoder = Decoder(for_inference(model), input_ids, mask, max_new_tokens - 1)
         tokens, logprobs = _draw(decoder, options | {"seeds": seeds}, stops, max_new_tokens, cuda_graph, bar)
-    return _finish(input_ids, mask, tokens, logprobs, stops, seeds)
+    temperatures = torch.as_tensor(options["temperature"], dtype=torch.float32, device=mask.device).expand(len(mask))
+    return _finish(input_ids, mask, tokens, logprobs, stops, seeds, temperatures)
 
 
 def _sample_seeds(seeds: torch.Tensor, num_samples: int) -> torch.Tensor:
@@ -161,14 +184,15 @@ def score(
     attention_mask: torch.Tensor | None = None,
     position_ids: torch.Tensor | None = None,
     temperature: Real = 1.0,
+    scored: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Each token's log-probability given those before it, with the bits that `generate` gave it.
 
     The result is `[B, S]` in FP32, and 0 for padding and for a sequence's first token. `position_ids` that restart pack
-    several sequences into a row. The other arguments are those of `generate`.
+    several sequences into a row. `scored` is that of `logprobs`, and the other arguments are those of `generate`.
     """
     with _evaluating(unwrapped(model)):
-        options: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids}
+        options: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids, "scored": scored}
         scores: torch.Tensor = logprobs(for_inference(model), input_ids, temperature=temperature, **options)
     return scores
 
@@ -301,6 +325,7 @@ def _finish(
     logprobs: torch.Tensor,
     stops: torch.Tensor,
     seeds: torch.Tensor,
+    temperatures: torch.Tensor,
 ) -> Generation:
     """Drops what a request drew after it had stopped."""
     stopped = torch.isin(tokens, stops)
@@ -311,4 +336,4 @@ def _finish(
     real, tokens, logprobs = (x[:, : int(lengths.max())] for x in (real, tokens, logprobs))
     tokens, logprobs = tokens.where(real, 0), logprobs.where(real, 0)
     sequences, mask = torch.cat((input_ids, tokens), 1), torch.cat((mask, real), 1).long()
-    return Generation(tokens, logprobs, lengths, sequences, mask, seeds)
+    return Generation(tokens, logprobs, lengths, sequences, mask, seeds, temperatures)

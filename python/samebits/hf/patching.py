@@ -186,6 +186,11 @@ def adapters_of(model: PreTrainedModel) -> Adapters | None:
     return vars(model)[_RECORD].adapters if _RECORD in vars(model) else None
 
 
+def quantize_of(model: PreTrainedModel) -> str | None:
+    """That option of its `patch`."""
+    return vars(model)[_RECORD].quantize  # type: ignore[no-any-return]
+
+
 def is_chunked(model: PreTrainedModel) -> bool:
     return bool(vars(model)[_RECORD].gdn == "chunked")
 
