@@ -47,10 +47,25 @@ class Head:
     def cross_entropy(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The sum of the negative log-probabilities, and the log-probabilities without their gradient."""
         weight = self._plain_weight() if torch.is_grad_enabled() else None
-        if weight is not None and (hidden.requires_grad or weight.requires_grad):
-            return _CrossEntropy.apply(self, hidden, weight)  # type: ignore[no-any-return, no-untyped-call]
-        (logprobs,) = self.scores(hidden)
-        return -total(logprobs)[0], logprobs.detach()
+        if weight is None or not (hidden.requires_grad or weight.requires_grad):
+            (logprobs,) = self.scores(hidden)
+            return -total(logprobs)[0], logprobs.detach()
+
+        # All tokens weigh the same, so the gradients are known up to a factor while each chunk's logits are at hand.
+        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        grad = torch.full_like(logprobs, -_LOSS_SCALE)
+
+        def derivative(logits: torch.Tensor, rows: slice) -> Any:
+            sb.log_softmax(logits, out=logprobs[rows], **self._options(rows))
+            return sb.log_softmax_backward(grad[rows], logits, out=logits, **self._options(rows))
+
+        with torch.no_grad():
+            found = self._gradients(hidden, weight, (hidden.requires_grad, weight.requires_grad), derivative)
+        loss = -total(logprobs)[0]
+        # Autograd then frees the smaller FP32 gradient before it rounds the larger one.
+        for x, known in (weight, found[1]), (hidden, found[0]):
+            loss = loss if known is None else _KnownGradient.apply(loss, x, known)  # type: ignore[no-untyped-call]
+        return loss, logprobs
 
     def _plain_weight(self) -> torch.Tensor | None:
         """The matrix of a head that is nothing but a 16-bit product. Autograd finds any other head's gradients."""
@@ -147,32 +162,20 @@ class _Scores(torch.autograd.Function):
         return None, *(x if x is None else x.to(hidden.dtype) for x in found), None
 
 
-class _CrossEntropy(torch.autograd.Function):
-    """All tokens weigh the same, so the forward pass finds the gradients up to a factor, while it has the logits."""
+class _KnownGradient(torch.autograd.Function):
+    """Passes a loss on, and makes it depend on `x`. `known` is that gradient in FP32, times the loss scale."""
 
     @staticmethod
-    def forward(ctx: Any, head: Head, hidden: torch.Tensor, weight: torch.Tensor) -> Any:
-        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        grad = torch.full_like(logprobs, -_LOSS_SCALE)
-
-        def derivative(logits: torch.Tensor, rows: slice) -> Any:
-            sb.log_softmax(logits, out=logprobs[rows], **head._options(rows))
-            return sb.log_softmax_backward(grad[rows], logits, out=logits, **head._options(rows))
-
-        ctx.save_for_backward(*head._gradients(hidden, weight, ctx.needs_input_grad[1:], derivative))
-        ctx.dtype = hidden.dtype
-        ctx.mark_non_differentiable(logprobs)
-        return -total(logprobs)[0], logprobs
+    def forward(ctx: Any, loss: torch.Tensor, x: torch.Tensor, known: torch.Tensor) -> Any:
+        ctx.save_for_backward(known)
+        ctx.dtype = x.dtype
+        return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor, _: Any) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         _check_first_derivative()
-        factor = grad * (1 / _LOSS_SCALE)
-
-        def scaled(x: torch.Tensor | None) -> Any:
-            return x if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
-
-        return None, *map(scaled, ctx.saved_tensors)
+        (known,) = ctx.saved_tensors
+        return grad, torch.mul(known, grad * (1 / _LOSS_SCALE), out=torch.empty_like(known, dtype=ctx.dtype)), None
 
 
 def balancing_loss(router_logits: Sequence[torch.Tensor], top_k: int, mask: torch.Tensor | None = None) -> Any:
