@@ -45,6 +45,15 @@ def test_the_bits_of_each_group_alone(n, k, dtype, device):
     out.assert_guards_intact()
 
 
+@pytest.mark.gpu
+def test_operands_at_the_edges_of_their_allocations():
+    """PyTorch gives a large tensor memory of its own, beside which nothing may be mapped."""
+    torch.cuda.empty_cache()
+    grad, a = (torch.empty(8192, 2048, dtype=BF16, device="cuda").normal_() for _ in range(2))
+    offsets = 0, 7, 500, 500, 4001, 8192
+    assert_same_bits(sb.grouped_gemm_weight_backward(grad, a, indices(offsets, "cuda")), one_by_one(grad, a, offsets))
+
+
 def test_it_accumulates_in_place(device):
     grad, a = operands(72, 40, BF16, device)
     (total,) = drawn({"total": (6, 72, 40)}, F32, device).values()

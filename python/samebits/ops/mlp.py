@@ -53,7 +53,7 @@ def _forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, An
     x, w_gate, w_up, w_down = (arguments[name] for name in ("x", "w_gate", "w_up", "w_down"))
     ranks = {len(matrix.shape) for matrix in (x, w_gate, w_down)}
     has_stray_bias = w_up is None and arguments["up_bias"] is not None
-    if ranks != {2} or x.itemsize != 2 or arguments["activation"] is None or has_stray_bias:
+    if ranks != {2} or getattr(x, "itemsize", 1) != 2 or arguments["activation"] is None or has_stray_bias:
         mlp(**arguments)  # raises the error, which the two products alone would miss
     options = {"activation": arguments["activation"], "tuning": arguments["tuning"]}
     if w_up is None:
@@ -79,9 +79,9 @@ def _gradients(needs: frozenset[str], grad: Array, *, forms: dict[str, Form], **
     # The hidden activations are freed before their gradient is allocated, and that before the first layer's are.
     grad, kind = rounded(grad, kept["half"]), kept["activation"]
     in_halves = dataclasses.replace(kind, interleaved=False) if isinstance(kind, Activation) else kind
-    found |= layer(
-        needs, grad, "hidden", activate(kept["preactivation"], in_halves) if "w_down" in needs else None, "down"
-    )
+    hidden = activate(kept["preactivation"], in_halves) if "w_down" in needs else None
+    found |= layer(needs, grad, "hidden", hidden, "down")
+    del hidden
     if needs & _OF_FIRST_LAYER:
         grad = before_activation(layer(frozenset({"hidden"}), grad, "hidden", None, "down")["hidden"], **kept)
         found |= layer(needs, grad, "x", kept["x"], "gate", "up")

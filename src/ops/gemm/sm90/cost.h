@@ -67,7 +67,10 @@ inline float cost(const Problem& p, const Choice& choice, int sms) {
       slowest(arithmetic_clocks(c, choice.cluster), load, l2) + 0.51F * l2 + (choice.cluster.n > 1 ? 15.6F : 0);
   const auto stages =
       static_cast<float>(c.groups_cut_k() ? p.k() / p.groups.count / line_k + 1 : ceil_div<i64>(p.k(), line_k));
-  const float between_tiles = 170 + (c.dequantizes() ? 3 * block_m : 12.2F * block_n) + (c.grouped ? 860.0F : 0);
+  // Where groups cut K it is short, and the stores of a third warpgroup show.
+  const float stores =
+      c.dequantizes() ? 3 * block_m : 12.2F * block_n * (c.groups_cut_k() && c.consumers() > 2 ? 1.5F : 1);
+  const float between_tiles = 170 + stores + (c.grouped || c.groups_cut_k() ? 860.0F : 0);
 
   // A row of `b` that two clusters need may have to reach both halves of L2.
   const auto b_rows = static_cast<float>(c.gated() ? 2 * p.n() : p.n());
