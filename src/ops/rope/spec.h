@@ -11,7 +11,7 @@ inline constexpr int run = 8;  // neighbouring channels in a lane of a GPU
 /// The lanes that share a head are a power of 2.
 constexpr int lanes_for(i64 dim) {
   int lanes = 1;
-  while (lanes * run < dim) lanes *= 2;
+  while (i64{lanes} * run < dim) lanes *= 2;
   return lanes;
 }
 

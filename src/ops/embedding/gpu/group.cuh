@@ -32,7 +32,7 @@ class RangeSort {
   SB_INLINE void count() const {
     for (int id = lane(); id < ids; id += 32) tables_.next[warp()][id] = 0;
     __syncwarp();
-    int below = 0;
+    u32 below = 0;
 #pragma unroll 4
     for (u32 token = begin_ + lane(); token < end_; token += 32) {
       const u32 id = id_of(token);
@@ -40,13 +40,13 @@ class RangeSort {
       if (id - first_id_ < ids) atomicAdd(&tables_.next[warp()][id - first_id_], 1);
     }
     below = __reduce_add_sync(~0U, below);
-    if (lane() == 0) tables_.below[warp()] = below;
+    if (lane() == 0) tables_.below[warp()] = static_cast<int>(below);
   }
 
   /// Each thread has an id.
   SB_INLINE void lay_out_groups() const {
     int count = 0;
-    for (int w = 0; w < warps; ++w) count += tables_.next[w][threadIdx.x];
+    for (const auto& of_warp : tables_.next) count += of_warp[threadIdx.x];
     int through = count;
     for (int step = 1; step < 32; step *= 2) {
       const int earlier = __shfl_up_sync(~0U, through, step);
@@ -58,9 +58,9 @@ class RangeSort {
     int place = through - count;
     for (int w = 0; w < warps; ++w) place += tables_.below[w] + (w < warp() ? tables_.in_warp[w] : 0);
     tables_.groups[threadIdx.x] = {place, count};
-    for (int w = 0; w < warps; ++w) {
-      const int own = tables_.next[w][threadIdx.x];
-      tables_.next[w][threadIdx.x] = place;
+    for (auto& of_warp : tables_.next) {
+      const int own = of_warp[threadIdx.x];
+      of_warp[threadIdx.x] = place;
       place += own;
     }
     const u32 id = first_id_ + threadIdx.x;

@@ -41,7 +41,7 @@ SB_INLINE void sum_group(const Params& params, const Place& place) {
     const int start = place.first - lane * S.run;
 #pragma unroll
     for (int i = 0; i < C.shape.span(); i += 64 / size_of(C.grad)) {
-      if (start + i < problem.batch.length) ptx::prefetch_to_l2(row + (start + i) * size_of(C.grad));
+      if (start + i < problem.batch.length) ptx::prefetch_to_l2(row + i64{start + i} * size_of(C.grad));
     }
     return row;
   };

@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(rows::part_threads, C.heads.aligned ? 2 : 1)
       if constexpr (C.sums_weights) {
 #pragma unroll
         for (int i = 0; i < run; ++i) sums[threadIdx.x * run + i] = lane.sums[i];
-        float* part_sums = problem.grad_weights[which].parts + part * problem.dim();
+        float* part_sums = problem.grad_weights[which].parts + i64{part} * problem.dim();
         rows::join_chains(sums, teams, C.heads.lanes * run, part_sums, problem.dim());
       }
     }

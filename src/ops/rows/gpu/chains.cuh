@@ -13,8 +13,8 @@ SB_INLINE void join_chains(float* sums, int chains, int width, float* part, int 
   __syncthreads();
   for (int step = 1; step < chains; step *= 2) {
     for (auto i = static_cast<int>(threadIdx.x); i < chains / (2 * step) * width; i += threads) {
-      float* sum = sums + i / width * 2 * step * width + i % width;
-      *sum += sum[step * width];
+      const int left = i / width * 2 * step * width + i % width;
+      sums[left] += sums[left + step * width];
     }
     __syncthreads();
   }

@@ -102,7 +102,7 @@ SB_INLINE void prefetch_share(const NormBackwardParams& params, u32 index, int f
   if (index >= static_cast<u32>(params.batch.rows) || first >= params.batch.length) return;
   const Row row = params.batch[static_cast<int>(index)];
   const auto fetch = [&](const Tensor& tensor, int size) {
-    ptx::prefetch_to_l2(static_cast<const u8*>(tensor.at(row)) + first * size);
+    ptx::prefetch_to_l2(static_cast<const u8*>(tensor.at(row)) + i64{first} * size);
   };
   fetch(params.x, size_of(C.x));
   fetch(params.grad, size_of(C.grad));
