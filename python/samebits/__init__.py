@@ -17,8 +17,10 @@ from samebits.ops.activation import activation_backward as activation_backward
 from samebits.ops.attention import attention as attention
 from samebits.ops.attention import attention_backward as attention_backward
 from samebits.ops.conv import causal_conv1d as causal_conv1d
+from samebits.ops.conv import causal_conv1d_backward as causal_conv1d_backward
 from samebits.ops.embedding import embedding as embedding
 from samebits.ops.embedding import embedding_backward as embedding_backward
+from samebits.ops.gdn import gdn_backward as gdn_backward
 from samebits.ops.gdn import gdn_decode as gdn_decode
 from samebits.ops.gdn import gdn_prefill as gdn_prefill
 from samebits.ops.gemm import gemm as gemm

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samebits as sb
-from row_support import cases, replayed
+from row_support import cases
 from support import BF16, F32, assert_same_bits, indices, normal
 
 
@@ -22,7 +22,7 @@ def test_a_picked_entry_gives_the_bits_of_a_one_hot_gradient(length, device):
     x[:, 9] = -math.inf
     index, temperature = indices([9, 0, 63, length - 1, length // 7], device), normal((5,), device, 2).exp()
     one_hot = torch.zeros_like(x, dtype=F32).scatter(1, index.long()[:, None], grad[:, None])
-    got = replayed(sb.log_softmax_backward, grad, x, index=index, temperature=temperature)
+    got = sb.log_softmax_backward(grad, x, index=index, temperature=temperature)
     assert_same_bits(got, sb.log_softmax_backward(one_hot, x, temperature=temperature))
     assert got.isfinite().all()
 

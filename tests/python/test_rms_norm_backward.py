@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import samebits as sb
-from row_support import assert_compiles, assert_same_on_few_sms, cases, exact_gradients, gradients, present, replayed
+from row_support import assert_compiles, assert_same_on_few_sms, cases, exact_gradients, gradients, present
 from support import BF16, F16, F32, Guarded, assert_same_bits, assert_within, laid_out, normal, relative_error
 
 # For one lane, some lanes, several teams of warps, one team, and pieces. Most have more rows than chains.
@@ -42,7 +42,7 @@ def test_gradients_are_rounded_from_fp64s(rows, length, dtype, extra, device):
     wanted = [key for key in ("weight", "gate") if key in options]
     exact_x, *exact = exact_gradients("rms_norm", [grad], ["x", *wanted], x=x, **options)
     exact_x = exact_x + other if extra == "grad_residual" else exact_x
-    got = present(replayed(sb.rms_norm_backward, grad, x, **options | {extra: other}))
+    got = present(sb.rms_norm_backward(grad, x, **options | {extra: other}))
     for ours, expected in zip(got, (exact_x, *exact), strict=True):
         assert_within(ours, expected, 1e-6 * expected.abs().max())
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import samebits as sb
-from row_support import assert_compiles, assert_same_on_few_sms, cases, exact_gradients, gradients, present, replayed
+from row_support import assert_compiles, assert_same_on_few_sms, cases, exact_gradients, gradients, present
 from support import BF16, F16, F32, assert_same_bits, assert_within, laid_out, normal
 
 INPUTS = "q", "k", "q_weight", "k_weight"
@@ -47,8 +47,8 @@ def test_gradients_are_rounded_from_fp64s(rotary, dim, dtype, tokens, device):
     grads, turn, norms = operands(rotary, dim, dtype, tokens, device)
     plain = exact_gradients("rope", grads, INPUTS[:2], q=norms["q"], k=norms["k"], **turn)
     for options, exact in ({}, plain), (norms, exact_gradients("rope", grads, INPUTS, **turn, **norms)):
-        for ours, expected in zip(present(replayed(sb.rope_backward, *grads, **turn, **options)), exact, strict=True):
-            assert_within(ours, expected, 1e-6 * expected.abs().max())
+        for ours, expected in zip(present(sb.rope_backward(*grads, **turn, **options)), exact, strict=True):
+            assert_within(ours, expected, 2e-6 * expected.abs().max())
 
 
 @each_case

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samebits as sb
-from row_support import assert_compiles, assert_same_on_few_sms, cases, exact_gradients, gradients, replayed
+from row_support import assert_compiles, assert_same_on_few_sms, cases, exact_gradients, gradients
 from support import BF16, F16, F32, Guarded, assert_same_bits, assert_within, indices, laid_out, normal, relative_error
 
 FORMS = "softmax", "log_softmax", "picked"
@@ -42,7 +42,7 @@ def operands(form, length, x_type, grad_type, device):
 def test_gradients_are_rounded_from_fp64s(form, length, x_type, grad_type, device):
     operator, grad, x, options = operands(form, length, x_type, grad_type, device)
     (exact,) = exact_gradients(operator, [grad], ["x"], x=x, temperature=0.7, **options)
-    got = replayed(getattr(sb, f"{operator}_backward"), grad, x, temperature=0.7, **options)
+    got = getattr(sb, f"{operator}_backward")(grad, x, temperature=0.7, **options)
     assert_within(got, exact, 2e-6 * exact.abs().max())
 
 

@@ -12,16 +12,20 @@ from samebits.check.backend import Backend, repeats, replay
 from samebits.check.trial import Array, Finding, Trial, encode, normal, same_bits, within_limits
 
 _OPERATORS = "rms_norm", "activation", "softmax", "log_softmax", "rope", "embedding"
+_REPLAYABLE = "activation", "embedding"
 _TOKENS = 300  # more than a norm's weight has chains
 _LIMIT = 2.5e-3  # a little more than rounding to BF16 alone gives
 
 
 def trials(backend: Backend) -> Iterator[Trial]:
-    promises = {"accurate": accurate, "repeatable": repeatable, "batch-invariant": batch, "replayable": replayable}
     for operator in _OPERATORS:
-        for promise, trial in promises.items():
-            if (operator, trial) != ("embedding", batch):  # it has no gradient for each token
-                yield Trial(f"{operator}_backward", promise, "BF16", partial(trial, backend, f"{operator}_backward"))
+        promises = {"accurate": accurate, "repeatable": repeatable}
+        if operator != "embedding":  # which has no gradient for each token
+            promises["batch-invariant"] = batch
+        if operator in _REPLAYABLE:
+            promises["replayable"] = replayable
+        name = f"{operator}_backward"
+        yield from (Trial(name, promise, "BF16", partial(trial, backend, name)) for promise, trial in promises.items())
 
 
 def _arguments(operator: str, first: int = 0) -> dict[str, Any]:

@@ -30,4 +30,23 @@ SB_INLINE float reciprocal(float x) {
   return y;
 }
 
+SB_INLINE float reciprocal_sqrt(float x) {
+  float y = 0;
+  asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Within 2^−20 from −π to π, as is `cos`.
+SB_INLINE float sin(float x) {
+  float y = 0;
+  asm("sin.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+SB_INLINE float cos(float x) {
+  float y = 0;
+  asm("cos.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 }  // namespace samebits::ptx

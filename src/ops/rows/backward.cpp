@@ -30,6 +30,7 @@ struct CheckedNormBackward : Checked<NormBackwardParams> {
       arguments.writes({"grad_gate", *options.grad_gate}, params.grad_gate, values, {params.gate.dtype});
     }
     params.batch = arguments.batch(x.shape[-1]);
+    params.inverse_length = 1 / static_cast<float>(greater(params.batch.length, 1));
     params.teams = NormTeams(params.batch.length, params.gate.present);
   }
 };

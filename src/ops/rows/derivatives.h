@@ -1,8 +1,11 @@
-// The arithmetic of the backward passes, for both back ends. Sums across a row are those of spec.h, and
-// common/chains.h orders a weight's sum over rows.
+// The arithmetic of the backward passes, for both back ends. The activations have the same bits on both. The norm and
+// the softmaxes would then be bound by their instructions, so a GPU uses its special-function unit (MUFU) for them.
 #pragma once
 
 #include "ops/rows/spec.h"
+#ifdef __CUDA_ARCH__
+#include "device/ptx/approximate.cuh"
+#endif
 
 namespace samebits::ops::rows {
 
@@ -74,51 +77,98 @@ struct GatedGradients {
   float up;
 };
 
-/// A value beyond the limit has no gradient. One at the limit has, as in PyTorch.
-template <ActivationKind Kind>
+/// A value beyond the limit has no gradient. One at the limit has, as in PyTorch. A kernel that knows that there is no
+/// limit saves its tests.
+template <ActivationKind Kind, bool MayBeLimited = true>
 SB_EITHER_SIDE GatedGradients activation_gradient(const Activation& activation, float grad, float gate, float up) {
   using namespace activation_steps;
-  const float limit = activation.limit > 0 ? activation.limit : infinity();
-  const float held_gate = at_most(gate, limit);
-  const float factor = at_least(at_most(up, limit), -limit) + activation.up_offset;
-  const float of_gate = activation_gradient<Kind>(activation, grad * factor, held_gate);
-  const float of_up = grad * activate<Kind>(activation, held_gate);
-  return {gate > limit ? 0 : of_gate, magnitude(up) > limit ? 0 : of_up};
+  if constexpr (MayBeLimited) {
+    const float limit = activation.limit > 0 ? activation.limit : infinity();
+    const GatedGradients held =
+        activation_gradient<Kind, false>(activation, grad, at_most(gate, limit), at_least(at_most(up, limit), -limit));
+    return {gate > limit ? 0 : held.gate, magnitude(up) > limit ? 0 : held.up};
+  } else {
+    return {activation_gradient<Kind>(activation, grad * (up + activation.up_offset), gate),
+            grad * activate<Kind>(activation, gate)};
+  }
 }
 
-/// What the backward pass of a norm sums across a row. A *weighted* gradient is that of the normalized value: the
-/// result's gradient, times the SiLU of the gate, times the weight.
+namespace quick {
+#ifdef __CUDA_ARCH__
+using ptx::exp2;
+using ptx::reciprocal;
+using ptx::reciprocal_sqrt;
+#else
+inline float exp2(float x) { return elementary::exp(x * 0.6931472F); }
+inline float reciprocal(float x) { return 1 / x; }
+inline float reciprocal_sqrt(float x) { return 1 / __builtin_sqrtf(x); }
+#endif
+}  // namespace quick
+
+/// The SiLU of a norm's gate, and its derivative.
+struct NormGate {
+  float value;
+  float derivative;
+
+  SB_EITHER_SIDE explicit NormGate(float gate) {
+    const float share = quick::reciprocal(1 + quick::exp2(gate * -1.442695F));
+    value = gate * share;
+    derivative = elementary::fused(value, 1 - share, share);
+  }
+};
+
+/// What the backward pass of a norm sums across a row. Here and below, `grad` has been multiplied by the gate.
 struct alignas(8) NormSums {
   float squares = 0;
-  float products = 0;  // of x and its weighted gradient
+  float products = 0;
+
+  SB_EITHER_SIDE void add(float x, float grad, float weight) {
+    squares = elementary::fused(x, x, squares);
+    products = elementary::fused(grad * x, weight, products);
+  }
 };
 
 /// One row's gradient under `rms_norm`.
 class NormGradient {
  public:
-  /// Adding 0 makes it immaterial whether a row was padded with zeros.
-  SB_EITHER_SIDE NormGradient(const NormSums& sums, int length, float eps)
-      : scale_(inverse_rms(sums.squares, length, eps)),
-        projection_((sums.products + 0.0F) * scale_ * (1 / static_cast<float>(length))) {}
+  SB_EITHER_SIDE NormGradient(const NormSums& sums, float inverse_length, float eps)
+      : scale_(quick::reciprocal_sqrt(elementary::fused(sums.squares, inverse_length, eps))),
+        projection_(sums.products * inverse_length * scale_ * scale_) {}
 
-  [[nodiscard]] SB_EITHER_SIDE float normalized(float x) const { return x * scale_; }
-
-  [[nodiscard]] SB_EITHER_SIDE float of_x(float x, float weighted) const {
-    return elementary::fused(-normalized(x), projection_, weighted) * scale_;
+  [[nodiscard]] SB_EITHER_SIDE float of_x(float x, float grad, float weight) const {
+    return elementary::fused(grad, weight, x * -projection_) * scale_;
   }
 
-  [[nodiscard]] SB_EITHER_SIDE float of_gate(float x, float grad, float weight, float gate) const {
-    return grad * derivative_steps::of_silu(gate, 1) * (normalized(x) * weight);
+  /// `slope` is the result's gradient times the derivative of the gate.
+  [[nodiscard]] SB_EITHER_SIDE float of_gate(float x, float slope, float weight) const {
+    return slope * weight * (x * scale_);
   }
 
-  /// Continues a chain of the weight's gradient. `grad` has been through the gate.
+  /// Continues a chain of the weight's gradient.
   [[nodiscard]] SB_EITHER_SIDE float add_to_weight(float sum, float x, float grad) const {
-    return elementary::fused(grad, normalized(x), sum);
+    return elementary::fused(grad * x, scale_, sum);
   }
 
  private:
   float scale_;
-  float projection_;  // the mean of the weighted gradient times the normalized value
+  float projection_;  // how much of x the gradient loses, since scaling x changes nothing
+};
+
+/// A `Softmax` whose weights may come from the special-function unit.
+struct QuickSoftmax {
+  Softmax exact;
+
+  [[nodiscard]] SB_EITHER_SIDE QuickSoftmax of_row(float largest) const { return {exact.of_row(largest)}; }
+  [[nodiscard]] SB_EITHER_SIDE QuickSoftmax of_span(float largest) const { return {exact.of_span(largest)}; }
+  [[nodiscard]] SB_EITHER_SIDE float share_of(const Weights& span) const { return span.sum * weight(span.largest); }
+
+  [[nodiscard]] SB_EITHER_SIDE float weight(float x) const {
+#ifdef __CUDA_ARCH__
+    return ptx::exp2(exact.exponent(x));
+#else
+    return exact.weight(x);
+#endif
+  }
 };
 
 /// A product that is 0 with the gradient, whatever the other factor is.
@@ -128,9 +178,9 @@ SB_EITHER_SIDE float unless_zero(float grad, float factor) { return grad == 0 ? 
 class SoftmaxGradient {
  public:
   /// `total` is the row's sum of `grad` under the logarithm, and otherwise that of `unless_zero(grad, weight)`.
-  SB_EITHER_SIDE SoftmaxGradient(const Softmax& softmax, float sum_of_weights, float total)
+  SB_EITHER_SIDE SoftmaxGradient(const QuickSoftmax& softmax, float sum_of_weights, float total)
       : softmax_(softmax),
-        scale_(softmax.inverse_temperature() / sum_of_weights),
+        scale_(softmax.exact.inverse_temperature() / sum_of_weights),
         total_(total),
         mean_(total == 0 ? 0 : total / sum_of_weights) {}
 
@@ -139,12 +189,12 @@ class SoftmaxGradient {
   }
 
   [[nodiscard]] SB_EITHER_SIDE float log(float x, float grad) const {
-    const float own = unless_zero(grad, softmax_.inverse_temperature());
+    const float own = unless_zero(grad, softmax_.exact.inverse_temperature());
     return total_ == 0 ? own : elementary::fused(softmax_.weight(x), -total_ * scale_, own);
   }
 
  private:
-  Softmax softmax_;
+  QuickSoftmax softmax_;
   float scale_;
   float total_;
   float mean_;  // of the gradient, under the distribution

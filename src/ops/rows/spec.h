@@ -67,6 +67,9 @@ class Softmax {
 
   [[nodiscard]] SB_EITHER_SIDE float inverse_temperature() const { return inverse_; }
 
+  /// The log2 of the weight.
+  [[nodiscard]] SB_EITHER_SIDE float exponent(float x) const { return (x - largest_) * rate_; }
+
   /// From 0 to 1, and exactly 1 for the largest.
   [[nodiscard]] SB_EITHER_SIDE float weight(float x) const {
     using namespace activation_steps;
@@ -81,7 +84,7 @@ class Softmax {
   }
 
   /// Whether the weight of `x`, and of all above it, is far from underflow.
-  [[nodiscard]] SB_EITHER_SIDE bool is_near(float x) const { return (x - largest_) * rate_ > -120; }
+  [[nodiscard]] SB_EITHER_SIDE bool is_near(float x) const { return exponent(x) > -120; }
 
   /// The bits of `weight` for such an `x`, in two instructions fewer: no floor, and the power of 2 goes straight into
   /// the exponent. The shifter has to be odd to round ties alike, so it adds 1, and the polynomial is halved.

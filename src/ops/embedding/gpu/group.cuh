@@ -9,6 +9,7 @@
 
 namespace samebits::ops::embedding {
 
+template <DType Ids>
 class RangeSort {
  public:
   static constexpr int ids = GroupConfig::threads;
@@ -16,9 +17,9 @@ class RangeSort {
 
   struct Tables {
     int next[warps][ids];  // first a warp's count of an id, and then the place of its next token with that id
-    Group groups[ids];
-    int in_warp[warps];  // the tokens of a warp's 32 ids
-    int below[warps];    // the tokens in a warp's share whose ids lie below the range
+    int2 groups[ids];      // the start and the count
+    int in_warp[warps];    // the tokens of a warp's 32 ids
+    int below[warps];      // the tokens in a warp's share whose ids lie below the range
   };
 
   SB_INLINE RangeSort(const Params& params, Tables& tables, u32 first_id)
@@ -33,12 +34,10 @@ class RangeSort {
     for (int id = lane(); id < ids; id += 32) tables_.next[warp()][id] = 0;
     __syncwarp();
     u32 below = 0;
-#pragma unroll 4
-    for (u32 token = begin_ + lane(); token < end_; token += 32) {
-      const u32 id = id_of(token);
+    for_each_token([&](u32 /*token*/, u32 id) {
       below += id < first_id_ ? 1 : 0;
       if (id - first_id_ < ids) atomicAdd(&tables_.next[warp()][id - first_id_], 1);
-    }
+    });
     below = __reduce_add_sync(~0U, below);
     if (lane() == 0) tables_.below[warp()] = static_cast<int>(below);
   }
@@ -69,50 +68,74 @@ class RangeSort {
 
   /// Lanes with one id take their places in the order of their tokens.
   SB_INLINE void place_tokens() const {
-    for (u32 first = begin_; first < end_; first += 32) {
-      const u32 token = first + lane();
-      const u32 id = token < end_ ? id_of(token) : no_gradient;
-      if (token < end_ && id == no_gradient && first_id_ == 0) params_.led_by[token] = {};
+    for_each_token([&](u32 token, u32 id) {
+      if (token < end_ && id == no_gradient && first_id_ == 0) params_.memberships[token] = {};
       const u32 own = lesser<u32>(id - first_id_, ids);
-      if (__all_sync(~0U, own == ids) != 0) continue;
+      if (__all_sync(~0U, own == ids) != 0) return;
       const u32 peers = __match_any_sync(~0U, own);
       const int place = own < ids ? tables_.next[warp()][own] + __popc(peers & ((1U << lane()) - 1)) : 0;
       __syncwarp();
       if (own < ids) {
-        const Group group = tables_.groups[own];
+        const int2 group = tables_.groups[own];
         params_.sorted[place] = static_cast<int>(token);
-        params_.led_by[token] = place == group.start ? group : Group{};
+        params_.memberships[token] = {static_cast<int>(id), group.x, group.y, place - group.x};
         if (peers >> lane() == 1) tables_.next[warp()][own] = place + 1;
       }
       __syncwarp();
-    }
+    });
   }
 
  private:
   static constexpr u32 no_gradient = ~0U;  // it is above every range
 
-  static SB_INLINE int warp() { return static_cast<int>(threadIdx.x / 32); }
+  [[nodiscard]] SB_INLINE int warp() const { return warp_; }
   static SB_INLINE int lane() { return static_cast<int>(threadIdx.x % 32); }
 
-  [[nodiscard]] SB_INLINE u32 id_of(u32 token) const {
-    const i64 id = params_.problem.id_of(static_cast<int>(token));
-    return params_.problem.has_gradient(id) ? static_cast<u32>(id) : no_gradient;
+  /// The warp calls `visit(token, id)` for 32 tokens of its share at a time, with several loads in flight.
+  template <class Visit>
+  SB_INLINE void for_each_token(const Visit& visit) const {
+    constexpr u32 in_flight = 8;
+    const Problem& problem = params_.problem;
+#pragma unroll 1
+    for (u32 first = begin_; first < end_; first += 32 * in_flight) {
+      const auto token = [&](u32 j) { return first + 32 * j + lane(); };
+      i64 found[in_flight];
+      const auto load = [&](const auto& row_of) {
+#pragma unroll
+        for (u32 j = 0; j < in_flight; ++j) {
+          const rows::Row row = row_of(static_cast<int>(lesser(token(j), end_ - 1)));
+          found[j] = Vector{.data = problem.ids.at(row), .dtype = Ids}.index_at(0);
+        }
+      };
+      if (problem.is_flat()) {
+        load([](int index) { return rows::Row{{index, 0, 0}}; });
+      } else {
+        load([&](int index) { return problem.batch[index]; });
+      }
+#pragma unroll
+      for (u32 j = 0; j < in_flight; ++j) {
+        visit(token(j), token(j) < end_ && problem.has_gradient(found[j]) ? static_cast<u32>(found[j]) : no_gradient);
+      }
+    }
   }
 
   const Params& params_;
   Tables& tables_;
   u32 first_id_;
+  // The shuffle tells the compiler that a warp takes its loops as one.
+  int warp_ = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
   u32 begin_;
   u32 end_;
 };
 
 template <GroupConfig C>
 __global__ void __launch_bounds__(C.threads) group_tokens(const __grid_constant__ Params params) {
-  __shared__ RangeSort::Tables tables;
+  using Sort = RangeSort<C.ids>;
+  __shared__ typename Sort::Tables tables;
   ptx::pdl_wait_and_launch_dependents();
   const auto table_rows = static_cast<u32>(params.problem.table_rows);
-  for (u32 first_id = blockIdx.x * RangeSort::ids; first_id < table_rows; first_id += gridDim.x * RangeSort::ids) {
-    const RangeSort sort(params, tables, first_id);
+  for (u32 first_id = blockIdx.x * Sort::ids; first_id < table_rows; first_id += gridDim.x * Sort::ids) {
+    const Sort sort(params, tables, first_id);
     sort.count();
     __syncthreads();
     sort.lay_out_groups();

@@ -32,28 +32,29 @@ void plan_look_up(const Problem& problem, Plan& plan) {
 }
 
 void plan_sum(const Problem& problem, Plan& plan) {
-  // A lane's share of a row takes four registers.
+  // A lane's share of a row takes eight registers.
   const int run = run_of(problem);
-  const int per_lane = run > 1 && is_16_bit(problem.rows.dtype) ? 8 : least_span / 32;
+  const int per_lane = run > 1 && is_16_bit(problem.rows.dtype) ? 16 : least_span / 32;
   const SumConfig config = {shape_of(per_lane, run), problem.rows.dtype, problem.table.dtype};
-  plan.list(GroupConfig());
+  const GroupConfig grouping = {problem.ids.dtype};
+  plan.list(grouping);
   plan.list(config);
   if (problem.table_rows == 0 || problem.batch.length == 0) return;
 
   Params params = params_of(problem, config.shape, problem.table_rows);
   params.sorted = plan.take<int>(problem.batch.rows);
-  params.led_by = plan.take<Group>(problem.batch.rows);
+  params.memberships = plan.take<Membership>(problem.batch.rows);
   params.is_used = plan.take<bool>(problem.table_rows);
   const int ranges = plan.blocks(ceil_div<i64>(problem.table_rows, GroupConfig::threads));
-  plan.launch(GroupConfig(), {.blocks = ranges, .threads = GroupConfig::threads}, params);
+  plan.launch(grouping, {.blocks = ranges, .threads = GroupConfig::threads}, params);
   launch_warps(config, params, plan);
 }
 
 void list_representatives(Plan& plan) {
   using enum DType;
   plan.list(LookUpConfig{shape_of(16, 4), f32, bf16});
-  plan.list(GroupConfig());
-  plan.list(SumConfig{shape_of(8, 8), bf16, bf16});
+  plan.list(GroupConfig{i64});
+  plan.list(SumConfig{shape_of(16, 8), bf16, bf16});
 }
 
 }  // namespace samebits::ops::embedding

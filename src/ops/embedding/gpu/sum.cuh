@@ -7,55 +7,83 @@
 
 namespace samebits::ops::embedding {
 
-/// Adds the rows that the first `count` lanes point to. The additions are in order, but several loads are in flight.
+/// A group with this many tokens is *long*.
+inline constexpr int long_group = 32;
+
+/// Where a token's row lies in the gradient, in bytes.
+SB_INLINE i64 offset_of(const Problem& problem, int token) {
+  return static_cast<const u8*>(problem.rows.at(problem.row_of(token))) - static_cast<const u8*>(problem.rows.data);
+}
+
+SB_INLINE const u8* row_at(const Problem& problem, i64 offset) {
+  return static_cast<const u8*>(problem.rows.data) + offset;
+}
+
+/// The group's token of that rank, or its last.
+SB_INLINE int token_in(const Params& params, const Membership& group, int rank) {
+  return params.sorted[group.start + lesser(rank, group.count - 1)];
+}
+
+/// The warp of a short group's first token sums the whole span.
 template <SumConfig C>
-SB_INLINE void add_rows(rows::Fragment<C.shape, DType::f32>& sums, const void* row, int count, const Place& place) {
-  constexpr int in_flight = 8;
+SB_INLINE void sum_short_group(const Params& params, const Membership& group, const Place& place) {
+  using Sums = rows::Fragment<C.shape, DType::f32>;
+  const Problem& problem = params.problem;
+  rows::Fragment<C.shape, C.grad> next;
+  next.load(problem.rows.at(problem.row_of(place.token)), place.first, place.left);
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const i64 row = group.count > 1 ? offset_of(problem, token_in(params, group, lane)) : 0;
+  Sums sums = Sums::of([](int) { return 0.0F; });
 #pragma unroll 1
-  for (int done = 0; done < lesser(count, 32); done += in_flight) {
-    rows::Fragment<C.shape, C.grad> terms[in_flight];
-#pragma unroll
-    for (int j = 0; j < in_flight; ++j) {
-      const auto* from = reinterpret_cast<const void*>(__shfl_sync(~0U, reinterpret_cast<u64>(row), done + j));
-      __builtin_assume(__isGlobal(from));
-      terms[j].load(from, place.first, done + j < count ? place.left : 0);
-    }
-#pragma unroll
-    for (const auto& term : terms) sums = sums.of([&](int i) { return sums[i] + term[i]; });
+  for (int rank = 1; rank <= group.count; ++rank) {
+    const auto term = next;
+    if (rank < group.count) next.load(row_at(problem, __shfl_sync(~0U, row, rank)), place.first, place.left);
+    sums = Sums::of([&](int i) { return sums[i] + term[i]; });
   }
+  rows::Fragment<C.shape, C.table>::of([&](int i) {
+    return sums[i];
+  }).store(problem.table_row(group.id), place.first, place.left);
+}
+
+/// Only its columns can share out a long chain of additions. So the warps of its first tokens take 32 columns each, and
+/// then have registers for 32 rows at a time. Meanwhile L2 fetches the next 32, and the lanes look up those after them.
+template <SumConfig C>
+SB_INLINE void sum_long_group(const Params& params, const Membership& group, int first_column) {
+  const Problem& problem = params.problem;
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const int column = lesser(first_column + lane, problem.batch.length - 1);
+  i64 row = offset_of(problem, token_in(params, group, lane));
+  i64 next = offset_of(problem, token_in(params, group, 32 + lane));
+  float sum = 0;
+#pragma unroll 1
+  for (int done = 0; done < group.count; done += 32) {
+    const int later = token_in(params, group, done + 64 + lane);
+    ptx::prefetch_to_l2(row_at(problem, next) + i64{first_column} * size_of(C.grad));
+    float terms[32];
+#pragma unroll
+    for (int j = 0; j < 32; ++j)
+      terms[j] = rows::load_element<C.grad>(row_at(problem, __shfl_sync(~0U, row, j)), column);
+#pragma unroll
+    for (int j = 0; j < 32; ++j) sum += done + j < group.count ? terms[j] : 0;
+    row = next;
+    next = offset_of(problem, later);
+  }
+  if (column == first_column + lane) rows::store_element<C.table>(problem.table_row(group.id), column, sum);
 }
 
 template <SumConfig C>
 SB_INLINE void sum_group(const Params& params, const Place& place) {
   constexpr rows::Shape S = C.shape;
-  const Problem& problem = params.problem;
-  const Group group = params.led_by[place.token];
-  const i64 id = problem.id_of(place.token);
-  if (group.count == 0) return;
-
-  // Each lane finds one of the group's next 32 rows, and has L2 fetch the warp's span of it.
-  const auto lane = static_cast<int>(threadIdx.x % 32);
-  const auto look_ahead = [&](int done) -> const void* {
-    if (lane >= group.count - done) return problem.rows.data;
-    const auto* row = static_cast<const u8*>(problem.rows.at(problem.batch[params.sorted[group.start + done + lane]]));
-    const int start = place.first - lane * S.run;
-#pragma unroll
-    for (int i = 0; i < C.shape.span(); i += 64 / size_of(C.grad)) {
-      if (start + i < problem.batch.length) ptx::prefetch_to_l2(row + i64{start + i} * size_of(C.grad));
-    }
-    return row;
-  };
-  rows::Fragment<S, C.grad> leader;
-  leader.load(problem.rows.at(problem.batch[place.token]), place.first, place.left);
-  const void* next = look_ahead(1);
-  auto sums = rows::Fragment<S, DType::f32>::of([&](int i) { return 0.0F + leader[i]; });
-#pragma unroll 1
-  for (int done = 1; done < group.count; done += 32) {
-    const void* row = next;
-    next = look_ahead(done + 32);
-    add_rows<C>(sums, row, group.count - done, place);
+  static_assert(S.per_lane() <= long_group);
+  const Membership group = params.memberships[place.token];
+  if (group.count >= long_group) {
+    const int first_column =
+        place.first - static_cast<int>(threadIdx.x % 32) * S.run + 32 * lesser(group.rank, S.per_lane());
+    if (group.rank < S.per_lane() && first_column < params.problem.batch.length)
+      sum_long_group<C>(params, group, first_column);
+  } else if (group.count > 0 && group.rank == 0) {
+    sum_short_group<C>(params, group, place);
   }
-  rows::Fragment<S, C.table>::of([&](int i) { return sums[i]; }).store(problem.table_row(id), place.first, place.left);
 }
 
 template <SumConfig C>

@@ -21,18 +21,15 @@ Channels read_head(const View4& view, int row, int column, int head) {
   return x;
 }
 
-/// A balanced tree, as in `rms_norm`.
-float sum_of_products(Channels sums, const Channels& other) {
-  for (int i = 0; i < max_dim; ++i) sums[i] *= other[i];
+/// As `rms_norm` would, whose sum is a balanced tree.
+void normalize(Channels& x, const Heads& part, const Problem& problem) {
+  Channels sums = x;
+  for (float& value : sums) value *= value;
   for (std::size_t count = max_dim / 2; count > 0; count /= 2) {
     for (std::size_t i = 0; i < count; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
   }
-  return sums[0];
-}
-
-void normalize(Channels& x, const Heads& part, const Problem& problem) {
   const auto dim = static_cast<int>(part.in.shape[3]);
-  const float scale = rows::inverse_rms(sum_of_products(x, x), dim, problem.eps);
+  const float scale = rows::inverse_rms(sums[0], dim, problem.eps);
   for (int i = 0; i < dim; ++i) {
     x[i] = cpu::round_to(part.in.dtype, x[i] * scale * (cpu::load(part.weight, i) + problem.weight_offset));
   }
@@ -105,13 +102,16 @@ void differentiate_bundle(const BackwardProblem& problem, int which, int bundle,
     const Channels x = read_head(problem.inputs[which], row, column, head);
     Channels grad = read_head(part.in, row, column, head);
     rotate(grad, DType::f32, rotations, reverse);
-    Channels weighted = {};
-    for (int i = 0; i < problem.dim(); ++i) weighted[i] = grad[i] * (cpu::load(part.weight, i) + reverse.weight_offset);
-    const rows::NormGradient gradient({sum_of_products(x, x), sum_of_products(x, weighted)}, problem.dim(),
-                                      reverse.eps);
+    Channels weight = {};
+    rows::NormSums head_sums;
+    for (int i = 0; i < problem.dim(); ++i) {
+      weight[i] = cpu::load(part.weight, i) + reverse.weight_offset;
+      head_sums.add(x[i], grad[i], weight[i]);
+    }
+    const rows::NormGradient gradient(head_sums, 1 / static_cast<float>(problem.dim()), reverse.eps);
     const i64 to = head_offset(part.out, row, column, head);
     for (int i = 0; i < problem.dim(); ++i) {
-      cpu::store(part.out.data, part.out.dtype, to + i, gradient.of_x(x[i], weighted[i]));
+      cpu::store(part.out.data, part.out.dtype, to + i, gradient.of_x(x[i], grad[i], weight[i]));
       sums[i] = gradient.add_to_weight(sums[i], x[i], grad[i]);
     }
   }

@@ -37,12 +37,17 @@ struct BackwardConfig {
   bool sums_weights;
 
   SB_KERNEL(rope::rope_backward, "ops/rope/gpu/backward.cuh", heads, sums_weights);
+
+  // A warp's stage of the ring holds a bundle's inputs, and then its gradients.
+  static constexpr int head_bytes = 32 * run * 2;
+  static constexpr int stage_bytes = 2 * bundle_heads * head_bytes;
 };
 
 struct BackwardParams {
   BackwardProblem problem;
+  float inverse_dim = 0;
   int parts = 0;
-  u32 bundles_ahead = 0;     // how far ahead of its own bundle a team prefetches to L2
+  u32 all_bundles[2] = {};   // of q and of k
   core::Divisor bundles[2];  // in a token
   core::Divisor columns;     // S
 };

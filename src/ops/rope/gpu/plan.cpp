@@ -49,21 +49,21 @@ void gpu::plan(const BackwardProblem& problem, Plan& plan) {
   plan.list(config);
 
   const int teams = rows::part_threads / config.heads.lanes;
-  const i64 bundles = problem.reverse.tokens() * greater(problem.bundles(0), problem.bundles(1));
-  // Without the weights' gradients there are no chains, and every bundle gets a team of its own.
-  const int parts =
-      config.sums_weights ? rows::parts_for(bundles, teams) : static_cast<int>(ceil_div<i64>(bundles, teams));
+  const auto bundles = [&](int which) { return static_cast<u32>(problem.reverse.tokens() * problem.bundles(which)); };
+  const int parts = rows::parts_for(greater(bundles(0), bundles(1)), teams);
   const auto divisor = [](i64 value) { return core::Divisor(static_cast<int>(greater<i64>(value, 1))); };
   BackwardParams params = {.problem = problem,
+                           .inverse_dim = 1 / static_cast<float>(problem.dim()),
                            .parts = parts,
-                           .bundles_ahead = static_cast<u32>(parts * teams),
+                           .all_bundles = {bundles(0), bundles(1)},
                            .bundles = {divisor(problem.bundles(0)), divisor(problem.bundles(1))},
                            .columns = divisor(problem.inputs[0].shape[1])};
   auto& weights = params.problem.grad_weights;
   if (config.sums_weights) {
     for (rows::WeightGradient& weight : weights) weight.parts = plan.take<float>(i64{parts} * problem.dim());
   }
-  if (parts > 0) plan.launch(config, {.blocks = plan.blocks(parts), .threads = rows::part_threads}, params);
+  constexpr int ring_bytes = rows::part_threads / 32 * rows::ring_stages * BackwardConfig::stage_bytes;
+  if (parts > 0) plan.launch(config, {plan.blocks(parts), rows::part_threads, 1, ring_bytes}, params);
   if (config.sums_weights) rows::gpu::plan_join({{weights[0], weights[1]}, 2, parts, problem.dim()}, plan);
 }
 

@@ -25,13 +25,21 @@ struct NormTeams {
   [[nodiscard]] constexpr int piece() const { return per_lane * threads; }
 };
 
+/// A lane has the same elements at any alignment, since it adds them in order.
 struct NormBackwardConfig {
   Shape shape;
   DType x, grad, out, weight, gate, grad_residual;
-  bool has_weight, has_gate, has_residual, sums_weight, in_pieces;
+  bool has_weight, has_gate, has_residual, sums_weight, in_pieces, aligned;
 
   SB_KERNEL(rows::rms_norm_backward, "ops/rows/gpu/norm_backward.cuh", shape, x, grad, out, weight, gate, grad_residual,
-            has_weight, has_gate, has_residual, sums_weight, in_pieces);
+            has_weight, has_gate, has_residual, sums_weight, in_pieces, aligned);
+
+  // A warp's stage of the ring holds x, and then these.
+  SB_CONSTEVAL int grad_offset() const { return bytes_of(x); }
+  SB_CONSTEVAL int gate_offset() const { return grad_offset() + bytes_of(grad); }
+  SB_CONSTEVAL int residual_offset() const { return gate_offset() + (has_gate ? bytes_of(gate) : 0); }
+  SB_CONSTEVAL int stage_bytes() const { return residual_offset() + (has_residual ? bytes_of(grad_residual) : 0); }
+  SB_CONSTEVAL int bytes_of(DType type) const { return 32 * shape.per_lane() * size_of(type); }
 };
 
 struct NormBackwardParams {
@@ -39,11 +47,11 @@ struct NormBackwardParams {
   Tensor x, grad, out, weight, gate, grad_residual, grad_weight, grad_gate;
   float eps = 0;
   float weight_offset = 0;
+  float inverse_length = 0;
   NormTeams teams;
 
   // The planner sets the rest.
   int parts = 0;
-  u32 rows_ahead = 0;  // how far ahead of its own row a team prefetches to L2
   float* part_sums = nullptr;
 };
 
@@ -51,9 +59,9 @@ struct ActivationBackwardConfig {
   Shape shape;  // of `grad`
   DType x, grad, out;
   ActivationKind kind;
-  bool interleaved;
+  bool interleaved, limited;
 
-  SB_KERNEL(rows::activation_backward, "ops/rows/gpu/backward.cuh", shape, x, grad, out, kind, interleaved);
+  SB_KERNEL(rows::activation_backward, "ops/rows/gpu/backward.cuh", shape, x, grad, out, kind, interleaved, limited);
 };
 
 /// The batch's length is that of `grad`.

@@ -15,6 +15,9 @@ inline constexpr int max_parts = 256;
 /// In a block, unless one team alone has more.
 inline constexpr int part_threads = 256;
 
+/// A chain on a GPU fetches this many rows ahead. More are slower.
+inline constexpr int ring_stages = 2;
+
 /// The parts that have any rows.
 constexpr int parts_for(i64 rows, int chains_in_part) {
   return static_cast<int>(lesser<i64>(ceil_div<i64>(rows, chains_in_part), max_parts));

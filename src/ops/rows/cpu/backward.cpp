@@ -12,34 +12,27 @@ Values computed(int length, const auto& value) {
   return values;
 }
 
-NormSums sums_of(const Values& x, const Values& weighted, int piece) {
-  NormSums sums;
-  for (int first = 0; first < std::ssize(x); first += piece) {
-    const int count = lesser(piece, static_cast<int>(x.size()) - first);
-    sums.squares += tree_sum(computed(count, [&](std::size_t i) { return x[first + i] * x[first + i]; }));
-    sums.products += tree_sum(computed(count, [&](std::size_t i) { return x[first + i] * weighted[first + i]; }));
-  }
-  return sums;
-}
-
 /// `weight` includes its offset. `sums` are those of the row's chain, or none.
 void differentiate_norm(const NormBackwardParams& params, const Row& row, const Values& weight, Values& sums) {
   const int length = params.batch.length;
   const Values x = read(params.x, row, length);
   const Values grad = read(params.grad, row, length);
   const Values gate = params.gate.present ? read(params.gate, row, length) : Values();
-  const Values passed = gate.empty() ? grad : computed(length, [&](std::size_t i) { return gated(grad[i], gate[i]); });
-  const Values weighted = computed(length, [&](std::size_t i) { return passed[i] * weight[i]; });
-  const NormGradient gradient(sums_of(x, weighted, params.teams.piece()), length, params.eps);
+  const Values passed =
+      computed(length, [&](std::size_t i) { return gate.empty() ? grad[i] : grad[i] * NormGate(gate[i]).value; });
+  const NormSums row_sums = {tree_sum(computed(length, [&](std::size_t i) { return x[i] * x[i]; })),
+                             tree_sum(computed(length, [&](std::size_t i) { return passed[i] * x[i] * weight[i]; }))};
+  const NormGradient gradient(row_sums, params.inverse_length, params.eps);
 
-  Values out = computed(length, [&](std::size_t i) { return gradient.of_x(x[i], weighted[i]); });
+  Values out = computed(length, [&](std::size_t i) { return gradient.of_x(x[i], passed[i], weight[i]); });
   if (params.grad_residual.present) {
     const Values residual = read(params.grad_residual, row, length);
     for (int i = 0; i < length; ++i) out[i] += residual[i];
   }
   write(params.out, row, out);
   if (params.grad_gate.present) {
-    compute(out, [&](std::size_t i) { return gradient.of_gate(x[i], grad[i], weight[i], gate[i]); });
+    compute(out,
+            [&](std::size_t i) { return gradient.of_gate(x[i], grad[i] * NormGate(gate[i]).derivative, weight[i]); });
     write(params.grad_gate, row, out);
   }
   compute(sums, [&](std::size_t i) { return gradient.add_to_weight(sums[i], x[i], passed[i]); });
@@ -92,14 +85,14 @@ void run_cpu(const SoftmaxBackwardParams& params) {
     if (params.form == SoftmaxForm::picked_log) {
       const float grad = read(params.grad, row, 1)[0];
       const i64 index = params.index.index_or(row, 0);
-      const SoftmaxGradient gradient(softmax, sum, picked_total(grad, index, length));
+      const SoftmaxGradient gradient({softmax}, sum, picked_total(grad, index, length));
       compute(x, [&, gradient](i64 i) { return gradient.log(x[i], i == index ? grad : 0); });
     } else if (const Values grad = read(params.grad, row, length); params.form == SoftmaxForm::log) {
-      const SoftmaxGradient gradient(softmax, sum, tree_sum(grad));
+      const SoftmaxGradient gradient({softmax}, sum, tree_sum(grad));
       compute(x, [&, gradient](std::size_t i) { return gradient.log(x[i], grad[i]); });
     } else {
       const auto term = [&, softmax](std::size_t i) { return unless_zero(grad[i], softmax.weight(x[i])); };
-      const SoftmaxGradient gradient(softmax, sum, tree_sum(computed(length, term)));
+      const SoftmaxGradient gradient({softmax}, sum, tree_sum(computed(length, term)));
       compute(x, [&, gradient](std::size_t i) { return gradient.plain(x[i], grad[i]); });
     }
     write(params.out, row, x);

@@ -29,9 +29,7 @@ Values sum_in_chains(int rows, int chains_in_part, int length, const std::functi
     }
     parts[part] = join(std::move(chains));
   });
-  Values total = join(std::move(parts));
-  for (float& sum : total) sum += 0.0F;  // as the parts without rows would
-  return total;
+  return join(std::move(parts));
 }
 
 }  // namespace samebits::ops::rows

@@ -31,7 +31,8 @@ SB_INLINE void differentiate(const ActivationBackwardParams& params, const Row& 
     Fragment<doubled, C.x> pairs;
     pairs.load(x, 2 * first, 2 * left);
     Fragment<doubled, C.out>::of([&](int i) {
-      const auto both = activation_gradient<C.kind>(params.function, grad[i / 2], pairs[i & ~1], pairs[i | 1]);
+      const auto both =
+          activation_gradient<C.kind, C.limited>(params.function, grad[i / 2], pairs[i & ~1], pairs[i | 1]);
       return i % 2 == 0 ? both.gate : both.up;
     }).store(out, 2 * first, 2 * left);
   } else {
@@ -39,7 +40,9 @@ SB_INLINE void differentiate(const ActivationBackwardParams& params, const Row& 
     Fragment<S, C.x> ups;
     gates.load(x, first, left);
     ups.load(x, params.batch.length + first, left);
-    const auto both = [&](int i) { return activation_gradient<C.kind>(params.function, grad[i], gates[i], ups[i]); };
+    const auto both = [&](int i) {
+      return activation_gradient<C.kind, C.limited>(params.function, grad[i], gates[i], ups[i]);
+    };
     Fragment<S, C.out>::of([&](int i) { return both(i).gate; }).store(out, first, left);
     Fragment<S, C.out>::of([&](int i) { return both(i).up; }).store(out, params.batch.length + first, left);
   }
@@ -54,7 +57,7 @@ __global__ void __launch_bounds__(C.shape.max_threads())
 
 /// The first pass of the forward kernel. A cluster caches the row, and prefetches a later one to L2.
 template <SoftmaxBackwardConfig C>
-SB_INLINE Weights weigh_and_cache(Team<C.shape>& team, RowReader<C.shape, C.x>& x, const Softmax& scale,
+SB_INLINE Weights weigh_and_cache(Team<C.shape>& team, RowReader<C.shape, C.x>& x, const QuickSoftmax& scale,
                                   const SoftmaxBackwardParams& params) {
   x.start_caching(team);
   if (C.shape.reach == Reach::cluster && C.shape.run > 1 && params.rows_ahead > 0) {
@@ -69,7 +72,7 @@ template <SoftmaxBackwardConfig C>
 SB_INLINE void differentiate_picked(Team<C.shape>& team, const SoftmaxBackwardParams& params, const Row& row) {
   constexpr Shape S = C.shape;
   RowReader<S, C.x> x(team, params.x.at(row), Padding::minus_infinity);
-  const Softmax scale(value_of(params.temperature, row));
+  const QuickSoftmax scale = {Softmax(value_of(params.temperature, row))};
   const i64 index = params.index.index_or(row, 0);
   const float grad = load_element<C.grad>(params.grad.at(row), 0);
   const Weights weights = weigh_and_cache<C>(team, x, scale, params);
@@ -95,10 +98,10 @@ SB_INLINE void differentiate_whole(Team<C.shape>& team, const SoftmaxBackwardPar
   constexpr Shape S = C.shape;
   RowReader<S, C.x> x(team, params.x.at(row), Padding::minus_infinity);
   RowReader<S, C.grad> grad(team, params.grad.at(row));
-  const Softmax scale(value_of(params.temperature, row));
+  const QuickSoftmax scale = {Softmax(value_of(params.temperature, row))};
   grad.start_caching_gradient(team);
   const Weights weights = weigh_and_cache<C>(team, x, scale, params);
-  const Softmax softmax = scale.of_row(weights.largest);
+  const QuickSoftmax softmax = scale.of_row(weights.largest);
 
   const auto terms = [&](const Span& span) {
     if constexpr (C.form == SoftmaxForm::log) {

@@ -2,23 +2,28 @@
 #pragma once
 
 #include "ops/rows/common/chains.h"
-#include "ops/rows/gpu/fragment.cuh"
+#include "ops/rows/derivatives.h"
+#include "ops/rows/gpu/team.cuh"
 
 namespace samebits::ops::rows {
+
+/// Every lane gets the balanced trees over its `Lanes` neighbours.
+template <int Lanes>
+SB_INLINE NormSums across_lanes(const NormSums& own) {
+  return {butterfly<1, Lanes>(Plus(), [&](int) { return own.squares; }),
+          butterfly<1, Lanes>(Plus(), [&](int) { return own.products; })};
+}
 
 /// The whole block joins its chains into its part. Each chain has left `width` sums in `sums`, in shared memory, which
 /// is free again on return.
 SB_INLINE void join_chains(float* sums, int chains, int width, float* part, int length) {
-  const auto threads = static_cast<int>(blockDim.x);
   __syncthreads();
-  for (int step = 1; step < chains; step *= 2) {
-    for (auto i = static_cast<int>(threadIdx.x); i < chains / (2 * step) * width; i += threads) {
-      const int left = i / width * 2 * step * width + i % width;
-      sums[left] += sums[left + step * width];
+  for (auto column = static_cast<int>(threadIdx.x); column < length; column += static_cast<int>(blockDim.x)) {
+    for (int step = width; step < chains * width; step *= 2) {
+      for (int left = column; left < chains * width; left += 2 * step) sums[left] += sums[left + step];
     }
-    __syncthreads();
+    part[column] = sums[column];
   }
-  for (auto column = static_cast<int>(threadIdx.x); column < length; column += threads) part[column] = sums[column];
   __syncthreads();
 }
 
@@ -42,7 +47,7 @@ __global__ void __launch_bounds__(32 * C.warps) join_parts(const __grid_constant
   sums[warp][lane] = tree<in_warp>(Plus(), [&](int i) { return terms[i]; });
   __syncthreads();
   if (warp != 0 || column >= params.length) return;
-  const float total = tree<C.warps>(Plus(), [&](int i) { return sums[i][lane]; }) + 0.0F;
+  const float total = tree<C.warps>(Plus(), [&](int i) { return sums[i][lane]; });
   if (weight.dtype == DType::bf16) store_element<DType::bf16>(weight.data, column, total);
   if (weight.dtype == DType::f16) store_element<DType::f16>(weight.data, column, total);
   if (weight.dtype == DType::f32) store_element<DType::f32>(weight.data, column, total);

@@ -5,7 +5,7 @@ namespace samebits::ops::rows {
 namespace {
 
 NormBackwardConfig config_for(const NormBackwardParams& p) {
-  const int run = gpu::run_for(p.batch, {&p.x, &p.grad, &p.out, &p.gate, &p.grad_residual});
+  const int run = gpu::run_for({.aligned = true}, {&p.x, &p.grad, &p.out, &p.gate, &p.grad_residual});
   const Shape shape = {p.teams.threads > 32 ? Reach::block : Reach::lanes, static_cast<u8>(lesser(p.teams.threads, 32)),
                        static_cast<u8>(p.teams.per_lane / run), static_cast<u8>(run)};
   return {.shape = shape,
@@ -19,7 +19,8 @@ NormBackwardConfig config_for(const NormBackwardParams& p) {
           .has_gate = p.gate.present,
           .has_residual = p.grad_residual.present,
           .sums_weight = p.grad_weight.present,
-          .in_pieces = p.batch.length > p.teams.piece()};
+          .in_pieces = p.batch.length > p.teams.piece(),
+          .aligned = p.batch.aligned};
 }
 
 }  // namespace
@@ -37,17 +38,11 @@ void gpu::plan(NormBackwardParams params, Plan& plan) {
   const NormBackwardConfig config = config_for(params);
   plan.list(config);
 
-  // Without a weight's gradient there are no chains, and every row gets a team of its own.
-  runtime::LaunchShape shape = {.threads = teams.in_block * teams.threads};
-  params.parts = static_cast<int>(ceil_div<i64>(batch.rows, teams.in_block));
-  if (config.sums_weight) {
-    params.parts = parts_for(batch.rows, teams.in_block);
-    params.part_sums = plan.take<float>(i64{params.parts} * batch.length);
-    params.rows_ahead = params.parts * teams.in_block;
-    if (!config.in_pieces) shape.shared_bytes = teams.in_block * teams.piece() * 4;
-  }
-  shape.blocks = plan.blocks(params.parts);
-  if (!batch.empty()) plan.launch(config, shape, params);
+  params.parts = parts_for(batch.rows, teams.in_block);
+  if (config.sums_weight) params.part_sums = plan.take<float>(i64{params.parts} * batch.length);
+  const int threads = teams.in_block * teams.threads;
+  const int ring_bytes = threads / 32 * ring_stages * config.stage_bytes();
+  if (!batch.empty()) plan.launch(config, {plan.blocks(params.parts), threads, 1, ring_bytes}, params);
   if (!config.sums_weight) return;
   const WeightGradient weight = {params.part_sums, params.grad_weight.data, params.grad_weight.dtype};
   plan_join({.weights = {weight}, .parts = params.parts, .length = batch.length}, plan);

@@ -69,10 +69,16 @@ SoftmaxConfig config_for(const SoftmaxParams& p) {
 /// Interleaved inputs move in runs of twice the gradient's length, or else one pair at a time.
 ActivationBackwardConfig config_for(const ActivationBackwardParams& p) {
   const int run = run_for(p.batch, {&p.x, &p.grad, &p.out});
-  const Shape shape = !p.function.interleaved ? lanes_shape(p.batch.length, 8, run)
+  const Shape shape = !p.function.interleaved ? lanes_shape(p.batch.length, is_gated(p.function.kind) ? 8 : 16, run)
                       : run > 1               ? lanes_shape(p.batch.length, 8, run / 2)
                                               : lanes_shape(p.batch.length, 1, 1);
-  return {shape, p.x.dtype, p.grad.dtype, p.out.dtype, p.function.kind, p.function.interleaved};
+  return {shape,
+          p.x.dtype,
+          p.grad.dtype,
+          p.out.dtype,
+          p.function.kind,
+          p.function.interleaved,
+          is_gated(p.function.kind) && p.function.limit > 0};
 }
 
 SoftmaxBackwardConfig config_for(const SoftmaxBackwardParams& p) {
@@ -244,13 +250,13 @@ void list_representatives(Plan& plan) {
   plan.list(SampleConfig{cluster_shape(4), f32});
   plan.list(SampleConfig{cluster_shape(8), bf16});
 
-  // The flags are has_weight, has_gate, has_residual, sums_weight and in_pieces.
+  // The flags are has_weight, has_gate, has_residual, sums_weight, in_pieces and aligned.
   const Shape warps = shape_of(Reach::block, 32, 16, 8);
-  plan.list(
-      NormBackwardConfig{lanes_shape(128, 8, 8), bf16, bf16, bf16, bf16, bf16, f32, true, true, false, true, false});
-  plan.list(NormBackwardConfig{warps, bf16, bf16, bf16, f32, f32, bf16, true, false, true, true, true});
+  plan.list(NormBackwardConfig{lanes_shape(128, 8, 8), bf16, bf16, bf16, bf16, bf16, f32, true, true, false, true,
+                               false, true});
+  plan.list(NormBackwardConfig{warps, bf16, bf16, bf16, f32, f32, bf16, true, false, true, true, true, false});
   plan.list(JoinConfig());
-  plan.list(ActivationBackwardConfig{lanes_shape(1024, 8, 4), bf16, bf16, bf16, ActivationKind::swiglu, true});
+  plan.list(ActivationBackwardConfig{lanes_shape(1024, 8, 4), bf16, bf16, bf16, ActivationKind::swiglu, true, true});
   plan.list(SoftmaxBackwardConfig{lanes, f16, f16, f16, SoftmaxForm::plain});
   plan.list(SoftmaxBackwardConfig{cluster_shape(8), bf16, f32, bf16, SoftmaxForm::picked_log});
 }

@@ -12,12 +12,12 @@ SB_INLINE float largest_across(float value) {
   return butterfly<1, Lanes>(Larger(), [&](int) { return value; });
 }
 
-/// `scale` gives the temperature.
-template <Shape S, DType Type>
-SB_INLINE Weights weigh_span(const Fragment<S, Type>& values, const Softmax& scale) {
+/// `scale` gives the temperature. It is a `Softmax`, or in a backward pass a `QuickSoftmax`.
+template <Shape S, DType Type, class Scale>
+SB_INLINE Weights weigh_span(const Fragment<S, Type>& values, const Scale& scale) {
   const float largest = largest_across<S.lanes>(values.largest());
-  const Softmax own = scale.of_span(largest);
-  if constexpr (S.reach == Reach::cluster && is_16_bit(Type)) {
+  const Scale own = scale.of_span(largest);
+  if constexpr (S.reach == Reach::cluster && is_16_bit(Type) && requires { own.is_near(0); }) {
     if (warp_uniform(own.is_near(values.smallest()))) {
       return {largest, span_sum(values, [&](float value) { return own.near_weight(value); })};
     }
@@ -26,8 +26,8 @@ SB_INLINE Weights weigh_span(const Fragment<S, Type>& values, const Softmax& sca
 }
 
 /// `read(span)` gives a fragment, and is called once for each span.
-template <Shape S, class Read>
-SB_INLINE Weights weigh_row(Team<S>& team, const Read& read, const Softmax& scale) {
+template <Shape S, class Read, class Scale>
+SB_INLINE Weights weigh_row(Team<S>& team, const Read& read, const Scale& scale) {
   static_assert(S.reach == Reach::lanes || S.span() == softmax_span);
   const auto of_span = [&](const Span& span) { return weigh_span(read(span), scale); };
   if constexpr (S.reach == Reach::lanes) {
@@ -41,7 +41,7 @@ SB_INLINE Weights weigh_row(Team<S>& team, const Read& read, const Softmax& scal
 #pragma unroll 1
       for (int i = team.lane(); i < team.spans(); i += 32) largest = Larger()(largest, spans[i].largest);
       largest = largest_across<32>(largest);
-      const Softmax softmax = scale.of_row(largest);
+      const Scale softmax = scale.of_row(largest);
       return Weights{largest, team.sum_of_spans([&](int i) { return softmax.share_of(spans[i]); })};
     };
     return S.reach == Reach::block ? join() : team.by_first_warp(join);
