@@ -195,6 +195,32 @@ def test_a_sequence_has_its_bits_in_any_batch_and_layout_on_any_sms(device, seed
         assert_same_bits(run(batch, grad, *forms, strided=True, tuning=sb.Tuning(max_sms=sms))[:3], expected, forms)
 
 
+def test_over_a_thousand_packed_sequences(device):
+    """The GPU's search for a block's sequence takes three steps."""
+    q, k, v = operands(BF16, device, batch=1100, rows=3, keys=3, heads=(2, 1), dim=64)
+    dense, offsets = (grad_for(q, v), q, k, v), 3 * torch.arange(1101, device=device)
+    packed = gradients(*(x.flatten(0, 1) for x in dense), causal=True, q_offsets=offsets, kv_offsets=offsets)
+    assert_same_bits(packed[:3], tuple(x.flatten(0, 1) for x in gradients(*dense, causal=True)[:3]))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_its_offsets_and_survives_wild_ones():
+    q, k, v = (x[0] for x in operands(BF16, "cuda", rows=700, keys=700))
+    offsets = indices([0, 300, 301, 700], "cuda")
+    options = {"causal": True, "q_offsets": offsets, "kv_offsets": offsets}
+    call = grad_for(q, v), q, k, v, *sb.attention(q, k, v, return_lse=True, **options)
+    expected = sb.attention_backward(*call, **options)[:3]
+    graph, right = torch.cuda.CUDAGraph(), offsets.clone()
+    offsets.copy_(indices([2**31 - 1, 650, -5, 400], "cuda"))
+    sb.attention_backward(*call, **options)
+    with torch.cuda.graph(graph):
+        found = sb.attention_backward(*call, **options)[:3]
+    graph.replay()
+    offsets.copy_(right)
+    graph.replay()
+    assert_same_bits(found, expected)
+
+
 @pytest.mark.gpu
 def test_repeats_beside_a_busy_stream():
     q, k, v = operands(BF16, "cuda", rows=2048, keys=2048, heads=(16, 2))
