@@ -169,9 +169,10 @@ def _forward(needs: frozenset[str], **arguments: Any) -> tuple[Any, dict[str, An
         raise NoGradientError(
             f"{min(needs)} requires grad, and attention has no gradient with {reason}; use torch.no_grad()"
         )
-    out, lse = attention(**arguments | {"return_lse": True})
+    return_lse = arguments.pop("return_lse")
+    out, lse = attention(**arguments, return_lse=True)
     kept = {name: arguments[name] for name in _KEPT} | {"result": out, "lse": lse}
-    return (out, lse) if arguments["return_lse"] else out, kept
+    return (out, lse) if return_lse else out, kept
 
 
 @gradient_of(attention, "q", "k", "v", "sinks", forward=_forward)

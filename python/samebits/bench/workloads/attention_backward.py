@@ -24,6 +24,7 @@ class AttentionBackward(Workload):
     dim: int
 
     operator = "attention_backward"
+    captured = False  # like the peer, which runs through autograd
 
     @property
     def name(self) -> str:

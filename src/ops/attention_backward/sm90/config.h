@@ -7,8 +7,9 @@
 
 namespace samebits::ops::attention_backward::sm90 {
 
-/// The gradients that a sweep sums. dK and dV have a sweep each where one thread can't hold both.
-enum class Sweep : u8 { dq, dk, dv, dk_dv, dk_dv_split };
+/// The gradients that a sweep sums. Where a thread can't hold both dK and dV, the sweep is *split*: each of the two
+/// consumer warpgroups sums one of them, for the same keys.
+enum class Sweep : u8 { dq, dk_dv, dk_dv_split };
 
 /// A block of resident rows of one head, and the streamed tiles that any of them meets.
 struct Item {
@@ -34,10 +35,9 @@ struct Config {
   u8 tile_rows;  // streamed at a time
   u16 x_dim;     // D and Dv, padded
   u16 y_dim;
-  u16 variant = 0;
 
   SB_KERNEL(attention_backward::sm90::attention_backward_sm90, "ops/attention_backward/sm90/sweep.cuh", dtype, sweep,
-            softcap, tile_rows, x_dim, y_dim, variant);
+            softcap, tile_rows, x_dim, y_dim);
 
   static constexpr int consumers = 2;  // warpgroups
   static constexpr int consumer_warps = consumers * core::warpgroup_warps;
@@ -48,8 +48,6 @@ struct Config {
 
   SB_CONSTEVAL bool keys_resident() const { return sweep != Sweep::dq; }
   SB_CONSTEVAL bool split() const { return sweep == Sweep::dk_dv_split; }
-  SB_CONSTEVAL bool has_grad_x() const { return sweep != Sweep::dv; }
-  SB_CONSTEVAL bool has_grad_y() const { return sweep >= Sweep::dv; }
   /// The resident rows of a block.
   SB_CONSTEVAL int rows() const { return (split() ? 1 : consumers) * core::warpgroup_rows; }
 
@@ -58,14 +56,10 @@ struct Config {
   SB_CONSTEVAL core::TileShape resident_y() const { return {dtype, core::warpgroup_rows, y_dim}; }
   SB_CONSTEVAL core::TileShape x_tile() const { return {dtype, tile_rows, x_dim}; }
   SB_CONSTEVAL core::TileShape y_tile() const { return {dtype, tile_rows, y_dim}; }
-  /// What the first warpgroup has resident, and what both have.
-  SB_CONSTEVAL int first_resident_bytes() const {
-    return resident_x().bytes() + (split() || !has_grad_x() ? 0 : resident_y().bytes());
-  }
-  SB_CONSTEVAL int resident_bytes() const {
-    return first_resident_bytes() + (split() ? resident_y().bytes() : first_resident_bytes());
-  }
-  /// A tile of P, in FP32.
+  /// In a split sweep the first warpgroup has only x resident, and the second only y.
+  SB_CONSTEVAL int first_resident_bytes() const { return resident_x().bytes() + (split() ? 0 : resident_y().bytes()); }
+  SB_CONSTEVAL int resident_bytes() const { return rows() * (x_dim + y_dim) * size_of(dtype); }
+  /// A tile of FP32, which a split sweep hands over from the first warpgroup to the second.
   SB_CONSTEVAL int handover_bytes() const { return split() ? rows() * tile_rows * int{sizeof(float)} : 0; }
   /// Streamed queries bring their LSE along with x, and their δ with y.
   SB_CONSTEVAL int statistics_bytes() const { return keys_resident() ? tile_rows * int{sizeof(float)} : 0; }
@@ -127,7 +121,7 @@ struct Params {
   float scale;
   float before_cap;  // a logit in base 2 is score · scale_log2, or tanh(score · before_cap) · scale_log2
   float scale_log2;
-  bool overlaps;  // it need not wait for the kernel before it, which is another sweep
+  bool overlaps;  // it need not wait for the kernel before it, which is the other sweep
 };
 
 struct StatisticsConfig {
@@ -140,7 +134,7 @@ struct StatisticsConfig {
   static constexpr int team = 8;  // the lanes that share a row
 };
 
-inline constexpr int most_sweeps = 3;
+inline constexpr int sweeps = 2;
 
 struct StatisticsParams {
   View4 out;  // these two have rows that are aligned to 16 bytes

@@ -6,18 +6,14 @@
 
 namespace samebits::ops::attention_backward::sm90 {
 
-/// Loads a warpgroup's resident rows. They make their way to L2 while it still works on the last ones.
+/// Loads a warpgroup's resident rows, unless they meet nothing.
 template <Config C>
 SB_INLINE void load_resident(const Params& p, Rings<C>& rings, const Item& item, int warpgroup) {
   const Range rows = rows_of<C>(item, warpgroup);
   if (tiles_seen_by<C>(item.sequence, rows).empty()) return;
   const ptx::Coordinates origin = {item.batch, rows.begin, item.head, 0};
   const bool has_x = !C.split() || warpgroup == 0;
-  const bool has_y = C.has_grad_x() && (!C.split() || warpgroup == 1);
-  if (!(C.variant & 2) && ptx::elect_one()) {
-    if (has_x) rings.resident_x().prefetch(p.resident_x, origin, ptx::l2_policy(false));
-    if (has_y) rings.resident_y().prefetch(p.resident_y, origin, ptx::l2_policy(false));
-  }
+  const bool has_y = !C.split() || warpgroup == 1;
   rings.resident.fill((has_x ? C.resident_x().bytes() : 0) + (has_y ? C.resident_y().bytes() : 0), [&](u32 barrier) {
     if (has_x) rings.resident_x().template load<1>(p.resident_x, origin, barrier);
     if (has_y) rings.resident_y().template load<1>(p.resident_y, origin, barrier);

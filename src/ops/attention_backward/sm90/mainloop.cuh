@@ -16,7 +16,7 @@ class Mainloop {
   ///
   ///   tensor cores   S   dP   dV   dK   next S
   ///   threads            P    dS
-  SB_INLINE void sum_all(auto& grad_x, auto& grad_y) {
+  SB_INLINE void sum_all(float (&grad_x)[C.x_dim / 2], float (&grad_y)[C.y_dim / 2]) {
     for_each_step([&](int tile, bool first, bool last) {
       Sums scores;
       Sums grad_weights;
@@ -24,33 +24,25 @@ class Mainloop {
       start_product(scores, rings_.resident_x(), rings_.x.tile());
       ptx::wgmma_wait<1>();
       release_previous(!first);
-      if constexpr (C.has_grad_x()) {
-        rings_.y.wait_until_full();
-        start_product(grad_weights, rings_.resident_y(), rings_.y.tile());
-      }
+      rings_.y.wait_until_full();
+      start_product(grad_weights, rings_.resident_y(), rings_.y.tile());
 
-      if constexpr (!(C.variant & 1)) softmax_.lse.follow(rings_.x);
-      finish<C.has_grad_x() ? 1 : 0>(scores);
-      if constexpr (C.variant & 1) softmax_.lse.follow(rings_.x);
+      softmax_.lse.follow(rings_.x);
+      finish<1>(scores);
       Rounded weights;
       softmax_.forward(scores, tile, weights);
-      if constexpr (!C.has_grad_x()) rings_.y.wait_until_full(), rings_.resident.release(0, last);
-      if constexpr (C.has_grad_y()) weights.start_gradient(grad_y, rings_.y.tile());
+      if constexpr (C.keys_resident()) weights.start_gradient(grad_y, rings_.y.tile());
 
-      if constexpr (C.has_grad_x()) {
-        if constexpr (!(C.variant & 1) || !C.has_grad_y()) softmax_.delta.follow(rings_.y);
-        finish<C.has_grad_y() ? 1 : 0>(grad_weights);
-        if constexpr ((C.variant & 1) && C.has_grad_y()) softmax_.delta.follow(rings_.y);
-        if constexpr (!C.has_grad_y()) rings_.y.release(rings_.y.stage());
-        rings_.resident.release(0, last);
-        Rounded grad_scores;
-        softmax_.backward(scores, grad_weights, grad_scores);
-        grad_scores.start_gradient(grad_x, rings_.x.tile());
-      }
+      softmax_.delta.follow(rings_.y);
+      finish<C.keys_resident() ? 1 : 0>(grad_weights);
+      if constexpr (!C.keys_resident()) rings_.y.release(rings_.y.stage());
+      rings_.resident.release(0, last);
+      Rounded grad_scores;
+      softmax_.backward(scores, grad_weights, grad_scores);
+      grad_scores.start_gradient(grad_x, rings_.x.tile());
     });
-    ptx::wgmma_wait<0>();
-    if constexpr (C.has_grad_x()) ptx::fence_operands(grad_x);
-    if constexpr (C.has_grad_y()) ptx::fence_operands(grad_y);
+    finish<0>(grad_x);
+    if constexpr (C.keys_resident()) ptx::fence_operands(grad_y);
     release_previous(true);
   }
 
@@ -72,20 +64,14 @@ class Mainloop {
 
       Rounded weights;
       softmax_.forward(scores, tile, weights);
-      if constexpr (C.variant & 4) {
-        rings_.y.wait_until_full();
-        weights.start_gradient(grad_v, rings_.y.tile());
-      }
       rings_.handover.wait_until_empty();
 #pragma unroll
       for (int i = 0; i < C.tile_rows / 2; i += 4) ptx::store_f32x4(handover_address(i), scores + i);
       rings_.handover.publish();
       rings_.handover.advance();
 
-      if constexpr (!(C.variant & 4)) {
-        rings_.y.wait_until_full();
-        weights.start_gradient(grad_v, rings_.y.tile());
-      }
+      rings_.y.wait_until_full();
+      weights.start_gradient(grad_v, rings_.y.tile());
       finish<0>(grad_v);
       rings_.y.release(rings_.y.stage());
     });
@@ -98,19 +84,13 @@ class Mainloop {
       rings_.y.wait_until_full();
       start_product(grad_weights, rings_.resident_y(), rings_.y.tile());
       softmax_.delta.follow(rings_.y);
-      if constexpr (C.variant & 8) {
-        finish<0>(grad_weights);
-        rings_.y.release(rings_.y.stage());
-      }
       rings_.handover.wait_until_full();
 #pragma unroll
       for (int i = 0; i < C.tile_rows / 2; i += 4) ptx::load_f32x4(handover_address(i), slopes + i);
       __syncwarp();
       rings_.handover.release_and_advance();
-      if constexpr (!(C.variant & 8)) {
-        finish<0>(grad_weights);
-        rings_.y.release(rings_.y.stage());
-      }
+      finish<0>(grad_weights);
+      rings_.y.release(rings_.y.stage());
       rings_.resident.release(0, last);
 
       Rounded grad_scores;
@@ -153,7 +133,7 @@ class Mainloop {
   /// Releases the tiles that the last step's gradients have read.
   SB_INLINE void release_previous(bool really) const {
     rings_.x.release_previous(really);
-    if constexpr (C.has_grad_y()) rings_.y.release_previous(really);
+    if constexpr (C.keys_resident()) rings_.y.release_previous(really);
   }
 
   /// Where sums `i` to `i` + 3 pass to the thread with the same place in the other warpgroup.

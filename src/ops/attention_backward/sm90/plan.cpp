@@ -1,8 +1,4 @@
 // The Hopper back end of attention's backward pass.
-#include <cstdio>
-#include <cstdlib>
-#include <string>
-
 #include "ops/attention_backward/problem.h"
 #include "ops/attention_backward/sm90/config.h"
 #include "ops/repack/repack.h"
@@ -13,16 +9,13 @@ namespace {
 
 u16 padded(i64 dim) { return static_cast<u16>(greater<i64>(round_up<i64>(dim, 32), 64)); }
 
-/// Only the types and the head dimensions decide, so a sequence meets the same kernels in any batch.
-Config config_for(Sweep sweep, DType dtype, bool softcap, u16 x_dim, u16 y_dim) {
-  Config config = {dtype, sweep, softcap, 64, x_dim, y_dim};
-  if (sweep == Sweep::dq && x_dim <= 128 && y_dim <= 128) config.tile_rows = 128;
-  if (sweep == Sweep::dk_dv && x_dim + y_dim <= 128) config.tile_rows = 96;
-  if (const char* text = std::getenv(("SB_BWD" + std::to_string(int(sweep))).c_str())) {
-    int a, b;
-    if (std::sscanf(text, "%d,%d", &a, &b) == 2) config.tile_rows = a, config.variant = b;
-  }
-  return config;
+/// Only the types and the head dimensions decide, so a sequence meets the same kernels in any batch. Tiles are as tall
+/// as the registers allow.
+Config config_for(bool keys_resident, DType dtype, bool softcap, u16 x_dim, u16 y_dim) {
+  const int both = x_dim + y_dim;
+  const Sweep sweep = !keys_resident ? Sweep::dq : both <= 256 ? Sweep::dk_dv : Sweep::dk_dv_split;
+  const int tile_rows = keys_resident ? (both <= 128 && !softcap ? 96 : 64) : (greater(x_dim, y_dim) <= 128 ? 128 : 64);
+  return {dtype, sweep, softcap, static_cast<u8>(tile_rows), x_dim, y_dim};
 }
 
 /// The x and y of the queries or of the keys, as TMA can read them, and where their gradients go.
@@ -36,7 +29,6 @@ struct Side {
 int band_heads(const Problem& problem, const Side& streamed, bool keys_resident, i64 l2_bytes) {
   const i64 length = streamed.x.shape[0] * streamed.x.shape[1] / greater(problem.sequences.count, 1);
   const i64 head_bytes = length * (streamed.x.shape[3] + streamed.y.shape[3]) * size_of(streamed.x.dtype);
-  if (const char* text = std::getenv("SB_L2")) l2_bytes = l2_bytes * std::atoi(text) / 4;
   const i64 heads = l2_bytes / 3 / greater<i64>(head_bytes, 1);
   const i64 band = keys_resident ? heads / problem.group() : greater<i64>(heads, 1) * problem.group();
   return static_cast<int>(clamped<i64>(band, 1, 1 << 20));
@@ -101,37 +93,27 @@ void plan_backward(const Problem& problem, Plan& plan) {
 
   Params params = {};
   params.statistics = {plan.take<float>(rows), plan.take<float>(rows), problem.tokens(), problem.sequences.q_rows};
-  params.tickets = plan.take<u64>(most_sweeps);
+  params.tickets = plan.take<u64>(sweeps);
   params.group = core::Divisor(problem.group());
   params.scale = problem.scale;
   params.before_cap = capped ? problem.scale / problem.softcap : 0;
   params.scale_log2 = (capped ? problem.softcap : problem.scale) * log2_e;
   plan_statistics(problem, queries.y, params, plan);
 
-  // dQ's items are the shortest, so its sweep comes last and evens out the others' tails.
-  const u16 x_dim = padded(problem.q.shape[3]);
-  const u16 y_dim = padded(problem.v.shape[3]);
-  const auto add = [&](Sweep sweep, const Side& resident, const Side& streamed) {
-    if (const char* only = std::getenv("SB_ONLY"); only && std::atoi(only) != int(sweep)) return;
-    plan_sweep(problem, config_for(sweep, problem.q.dtype, capped, x_dim, y_dim), resident, streamed, params, plan);
-    params.overlaps = plan.traits().sms == plan.all_sms() && !std::getenv("SB_SERIAL");
-    ++params.tickets;
+  const auto config = [&](bool keys_resident) {
+    return config_for(keys_resident, problem.q.dtype, capped, padded(problem.q.shape[3]), padded(problem.v.shape[3]));
   };
-  if (x_dim + y_dim <= 256) {
-    add(Sweep::dk_dv, keys, queries);
-  } else if (!std::getenv("SB_APART")) {
-    add(Sweep::dk_dv_split, keys, queries);
-  } else {
-    add(Sweep::dk, keys, queries);
-    add(Sweep::dv, keys, queries);
-  }
-  add(Sweep::dq, queries, keys);
+  plan_sweep(problem, config(true), keys, queries, params, plan);
+  // dQ's items are the shorter ones, so they come last and fill the other sweep's tail, unless SMs must stay free.
+  params.overlaps = plan.traits().sms == plan.all_sms();
+  ++params.tickets;
+  plan_sweep(problem, config(false), queries, keys, params, plan);
 }
 
 void list_representatives(Plan& plan) {
-  plan.list(config_for(Sweep::dk_dv, DType::bf16, false, 128, 128));
-  plan.list(config_for(Sweep::dq, DType::bf16, false, 128, 128));
-  plan.list(config_for(Sweep::dk_dv_split, DType::f16, true, 256, 256));
+  plan.list(config_for(true, DType::bf16, false, 128, 128));
+  plan.list(config_for(false, DType::bf16, false, 128, 128));
+  plan.list(config_for(true, DType::f16, true, 256, 256));
   plan.list(StatisticsConfig{DType::bf16});
   plan.list(SinksConfig{DType::f32});
 }

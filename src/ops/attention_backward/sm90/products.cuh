@@ -8,8 +8,8 @@ namespace samebits::ops::attention_backward::sm90 {
 
 /// Starts sums = resident · streamedᵀ, which is S or dP.
 ///
-/// The resident rows must stay in shared memory. If they wait in registers, ptxas gives those to `Factors` of the same
-/// shape, which overwrite them.
+/// The resident rows must stay in shared memory. If a loop holds them in registers, ptxas also gives those registers to
+/// any `Factors` of the same shape, and the results are wrong.
 template <core::TileShape Resident, core::TileShape Tile>
 SB_INLINE void start_product(float (&sums)[Tile.rows / 2], core::SharedTile<Resident> resident,
                              core::SharedTile<Tile> streamed) {
@@ -25,9 +25,10 @@ SB_INLINE void start_product(float (&sums)[Tile.rows / 2], core::SharedTile<Resi
 template <DType Type, int Columns>
 class Factors {
  public:
-  /// Takes the place of sums `i` and `i` + 1.
-  SB_INLINE void set(int i, float first, float second) {
-    words_[i / 8][i / 2 % 4] = ptx::pack_pair<Type>(first, second);
+  /// `value(i)` is the factor in the place of the thread's sum `i`.
+  SB_INLINE void set(auto value) {
+#pragma unroll
+    for (int i = 0; i < Columns / 2; i += 2) words_[i / 8][i / 2 % 4] = ptx::pack_pair<Type>(value(i), value(i + 1));
   }
 
   /// Starts gradient += factors · streamed.

@@ -65,35 +65,46 @@ class Softmax {
 
   /// Computes P, and leaves each score's *slope* in its place: P, times the derivative of any softcap.
   SB_INLINE void forward(Sums& scores, int tile, Rounded& weights) const {
-    if (unmasked_tiles_.contains(tile)) return weigh(scores, weights, [](int /*i*/) { return true; });
-    const int origin = tile * C.tile_rows + core::lane_index() % 4 * 2;
-    Range columns[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Range visible = sequence_.visible(own_row(warp_row_, half));
-      columns[half] = {visible.begin - origin, visible.end - origin};
+    if (unmasked_tiles_.contains(tile)) {
+      weigh(scores, weights, [](int /*i*/) { return true; });
+    } else {
+      const Range columns[2] = {visible_columns(tile, 0), visible_columns(tile, 1)};
+      weigh(scores, weights, [&](int i) { return columns[half_of(i)].contains(i / 4 * 8 + i % 2); });
     }
-    weigh(scores, weights, [&](int i) { return columns[half_of(i)].contains(i / 4 * 8 + i % 2); });
+    // Within the branches, ptxas would put each conversion right behind its exponentials, where it stalls.
+    if constexpr (!C.softcap) weights.set([&](int i) { return scores[i]; });
   }
 
   /// Computes dS from the slopes and dP.
   SB_INLINE void backward(const Sums& slopes, const Sums& grad_weights, Rounded& grad_scores) const {
-    const auto one = [&](int i) { return slopes[i] * (grad_weights[i] - delta[i]); };
-#pragma unroll
-    for (int i = 0; i < C.tile_rows / 2; i += 2) grad_scores.set(i, one(i), one(i + 1));
+    grad_scores.set([&](int i) { return slopes[i] * (grad_weights[i] - delta[i]); });
   }
 
  private:
+  /// Those that one of the thread's rows sees, counted from the thread's first.
+  [[nodiscard]] SB_INLINE Range visible_columns(int tile, int half) const {
+    const int first = tile * C.tile_rows + core::lane_index() % 4 * 2;
+    const Range visible = sequence_.visible(own_row(warp_row_, half));
+    return {visible.begin - first, visible.end - first};
+  }
+
+  /// Under a softcap P is rounded at once, since there are no registers for it beside the slopes.
   SB_INLINE void weigh(Sums& scores, Rounded& weights, auto is_visible) const {
-    const auto one = [&](int i) {
-      const float score = C.softcap ? ptx::tanh(scores[i] * p_.before_cap) : scores[i];
-      const float unmasked = ptx::exp2(__fmaf_rn(score, p_.scale_log2, -lse[i]));
-      const float weight = is_visible(i) ? unmasked : 0;
-      scores[i] = C.softcap ? weight * __fmaf_rn(-score, score, 1) : weight;
-      return weight;
+    const auto weight_of = [&](int i, float score) {
+      const float weight = ptx::exp2(__fmaf_rn(score, p_.scale_log2, -lse[i]));
+      return is_visible(i) ? weight : 0;
     };
+    if constexpr (C.softcap) {
+      weights.set([&](int i) {
+        const float capped = ptx::tanh(scores[i] * p_.before_cap);
+        const float weight = weight_of(i, capped);
+        scores[i] = weight * __fmaf_rn(-capped, capped, 1);
+        return weight;
+      });
+    } else {
 #pragma unroll
-    for (int i = 0; i < C.tile_rows / 2; i += 2) weights.set(i, one(i), one(i + 1));
+      for (int i = 0; i < C.tile_rows / 2; ++i) scores[i] = weight_of(i, scores[i]);
+    }
   }
 
   const Params& p_;

@@ -43,7 +43,7 @@ template <StatisticsConfig C>
 __global__ void __launch_bounds__(C.threads) attention_backward_statistics(const __grid_constant__ StatisticsParams p) {
   constexpr int teams = C.threads / C.team;
   ptx::pdl_wait_and_launch_dependents();
-  if (blockIdx.x == 0 && threadIdx.x < most_sweeps) p.tickets[threadIdx.x] = 0;
+  if (blockIdx.x == 0 && threadIdx.x < sweeps) p.tickets[threadIdx.x] = 0;
 
   const int rows = p.statistics.tokens * p.heads.value();
   const int lane = static_cast<int>(threadIdx.x % C.team);

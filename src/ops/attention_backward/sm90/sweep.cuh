@@ -54,8 +54,8 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
     const auto write_y = [&] { write_gradient<C.dtype>(grad_y, 1, p.grad_y, item, warp_row); };
     if constexpr (!C.split()) {
       run([&](Mainloop<C>&& loop) { loop.sum_all(grad_x, grad_y); });
-      if constexpr (C.has_grad_y()) write_y();
-      if constexpr (C.has_grad_x()) write_x();
+      if constexpr (C.keys_resident()) write_y();
+      write_x();
     } else if (warpgroup == 0) {
       run([&](Mainloop<C>&& loop) { loop.sum_dv(grad_y); });
       write_y();
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(C.threads, 1) attention_backward_sm90(const __
   const auto set_up = [&] {
     if (threadIdx.x == 0) Rings<C>::init(shared);
   };
-  // No sweep reads what another writes. So each fills the SMs that the one before leaves idle, up to dQ's, the last.
+  // dQ's sweep reads nothing that the keys' sweep writes. It may start once that one has seen the statistics complete.
   const auto started = [&](auto role) {
     return [&, role](int warp) {
       if (!p.overlaps) ptx::pdl_wait();
