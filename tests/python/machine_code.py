@@ -225,8 +225,13 @@ def own_kernels(arch):
     every, hoppers = map(runtime.representative_kernels, (arch, ARCH))
     if arch == ARCH:
         return every
-    templates = {kernel.expression.partition("<")[0]: kernel for kernel in reversed(every) if kernel in hoppers}
-    return [kernel for kernel in every if kernel not in hoppers] + list(templates.values())
+    shared = one_of_each([kernel for kernel in every if kernel in hoppers])
+    return [kernel for kernel in every if kernel not in hoppers] + shared
+
+
+def one_of_each(kernels):
+    """The first kernel of each template."""
+    return list({kernel.expression.partition("<")[0]: kernel for kernel in reversed(kernels)}.values())
 
 
 def survey(kernels, arch):

@@ -24,7 +24,7 @@ from machine_code import (
 from samebits import runtime
 from support import run_python
 
-# `make test-latest` names the oldest and the newest. Otherwise the installed one is tried alone.
+# `make test-latest` names the oldest and the newest. Otherwise the installed one tries one kernel of each template.
 NVRTCS = [path for path in os.environ.get("SAMEBITS_TEST_NVRTCS", "").split(os.pathsep) if path]
 
 
@@ -33,7 +33,8 @@ def test_the_representative_kernels(arch):
     """One test for all of them, so that parallel workers don't each compile them."""
     script = f"""
 import json, machine_code, samebits
-survey = machine_code.survey(machine_code.own_kernels({arch!r}), {arch!r})
+kernels = machine_code.own_kernels({arch!r})
+survey = machine_code.survey(kernels if {bool(NVRTCS)} else machine_code.one_of_each(kernels), {arch!r})
 print(json.dumps([samebits.runtime.info().nvrtc.version, *survey]))
 """
     found, lengths = [], {}
