@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from samebits import _core, ops
+from samebits import _core
 from samebits import runtime as runtime
 from samebits._core import UnsupportedError as UnsupportedError
 from samebits._core import numerics_version as numerics_version
@@ -54,9 +54,6 @@ from samebits.ops.softmax import softmax as softmax
 from samebits.ops.softmax import softmax_backward as softmax_backward
 from samebits.ops.top_k import top_k as top_k
 from samebits.runtime.planning import supports as supports
-
-# The backward operators, until each has its line above.
-globals().update({name: each.function for name, each in ops.registry.OPERATORS.items() if name != "dequantize"})
 
 __version__ = _core.version
 

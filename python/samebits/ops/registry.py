@@ -1,10 +1,18 @@
 """What `torch.ops.samebits` needs to know of each operator, beside its signature."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from samebits import _core
 from samebits._frameworks import ArraySpec
+
+Route = Mapping[str, Callable[..., Any]]
+
+EXTENSION: Route = vars(_core.operators)
+# AOTAutograd runs an operator's gradient on tensors without memory. Its calls then go through `torch.ops.samebits`.
+ROUTE = ContextVar("samebits_route", default=EXTENSION)
 
 Results: TypeAlias = tuple[ArraySpec | None, ...]
 Assemble: TypeAlias = Callable[[Mapping[str, Any], Sequence[Any]], Any]

@@ -1,16 +1,9 @@
 """Sends a call to the extension, or into the graph that `torch.compile` is tracing, without importing PyTorch."""
 
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
-from samebits import _core
-
-Route = Mapping[str, Callable[..., Any]]
-
-EXTENSION: Route = vars(_core.operators)
-# AOTAutograd runs an operator's gradient on tensors without memory. Its calls then go through `torch.ops.samebits`.
-ROUTE = ContextVar("samebits_route", default=EXTENSION)
+from samebits.ops.registry import ROUTE
 
 
 def routed(name: str) -> Callable[..., Any]:

@@ -4,25 +4,22 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from samebits.ops import routing
-from samebits.ops.quantize import Quantized
-from samebits.ops.registry import DERIVATIVES, OPERATORS, NoGradientError
+from samebits.ops.registry import DERIVATIVES, EXTENSION, OPERATORS, ROUTE, NoGradientError, Route
 
 DESTINATIONS = "out", "residual_out"
-_PARTS = "data", "scale", "global_scale"
 
 
 def record_call(name: str, values: tuple[Any, ...]) -> Any:
     """The extension calls this in place of running, when it meets a tensor that requires a gradient."""
     names = inspect.signature(OPERATORS[name].function).parameters
-    return record(name, dict(zip(names, values, strict=True)), routing.EXTENSION)
+    return record(name, dict(zip(names, values, strict=True)), EXTENSION)
 
 
-def record(name: str, arguments: dict[str, Any], route: routing.Route) -> Any:
+def record(name: str, arguments: dict[str, Any], route: Route) -> Any:
     """Returns what the operator's function does. Both passes call operators by this route."""
     wanted = [key for key, x in _tensors_in(arguments) if x.requires_grad]
     inputs = DERIVATIVES[name].inputs if name in DERIVATIVES else ()
@@ -35,22 +32,29 @@ def record(name: str, arguments: dict[str, Any], route: routing.Route) -> Any:
     return _Recorded.apply(name, route, arguments, wanted, *(arguments[key] for key in wanted))  # type: ignore[no-untyped-call]
 
 
+def _fields_of(value: Any) -> dict[str, Any]:
+    """Those of a dataclass that holds tensors, such as a `Quantized`. Any other value has none."""
+    names = (field.name for field in dataclasses.fields(value)) if dataclasses.is_dataclass(value) else ()
+    fields = {name: getattr(value, name) for name in names}
+    return fields if any(isinstance(each, torch.Tensor) for each in fields.values()) else {}
+
+
 def _tensors_in(values: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     """The parts of a `Quantized` are named as in `b.scale`."""
     for key, value in values.items():
-        if isinstance(value, Quantized):
-            yield from _tensors_in({f"{key}.{part}": getattr(value, part) for part in _PARTS})
+        if fields := _fields_of(value):
+            yield from _tensors_in({f"{key}.{name}": each for name, each in fields.items()})
         elif isinstance(value, torch.Tensor):
             yield key, value
 
 
 @contextlib.contextmanager
-def taking(route: routing.Route) -> Iterator[None]:
-    token = routing.ROUTE.set(route)
+def taking(route: Route) -> Iterator[None]:
+    token = ROUTE.set(route)
     try:
         yield
     finally:
-        routing.ROUTE.reset(token)
+        ROUTE.reset(token)
 
 
 class _Recorded(torch.autograd.Function):
@@ -79,18 +83,21 @@ class _Recorded(torch.autograd.Function):
         return None, None, None, None, *map(found.get, wanted)
 
 
-class _Hollow(dict[str, Any]):
-    """The fields of a `Quantized` that are not tensors."""
+class _Hollow(NamedTuple):
+    """Such a dataclass, with `None` for its tensors."""
+
+    cls: type
+    fields: dict[str, Any]
 
 
 def _without_tensors(value: Any) -> Any:
     """Autograd alone holds the tensors, so that checkpointing can drop them and a write to one is noticed."""
-    if isinstance(value, Quantized):
-        return _Hollow({each.name: _without_tensors(getattr(value, each.name)) for each in dataclasses.fields(value)})
+    if fields := _fields_of(value):
+        return _Hollow(type(value), {name: _without_tensors(each) for name, each in fields.items()})
     return None if isinstance(value, torch.Tensor) else value
 
 
 def _with_tensors(key: str, value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     if isinstance(value, _Hollow):
-        return Quantized(**{part: tensors.get(f"{key}.{part}", each) for part, each in value.items()})
+        return value.cls(**{name: tensors.get(f"{key}.{name}", each) for name, each in value.fields.items()})
     return tensors.get(key, value)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from samebits.ops import registry, routing
+from samebits.ops import registry
 from samebits.torch_ops import autograd, schema
 from samebits.torch_ops.autograd import DESTINATIONS
 
@@ -67,7 +67,7 @@ class Overload:
 
     def _real(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._arguments(args, kwargs)
-        with autograd.taking(routing.EXTENSION):
+        with autograd.taking(registry.EXTENSION):
             return self._returned(self._operator.function(**arguments), arguments)
 
     def _returned(self, result: Any, arguments: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from samebits.ops import routing
+from samebits.ops import registry
 from samebits.ops.quantize import Quantized
 from samebits.torch_ops import autograd, library
 
@@ -47,5 +47,5 @@ def _record(name: str, is_traced: bool, x: torch.Tensor, flat: dict[str, Any]) -
     declared = library.OPERATORS[name]
     arguments = dict.fromkeys(declared.names) | declared.out._arguments((), flat)
     first = declared.names[0]
-    route = library.STAND_INS if is_traced else routing.EXTENSION
+    route = library.STAND_INS if is_traced else registry.EXTENSION
     return autograd.record(name, arguments | {first: x, "quantized": arguments[first]}, route)

@@ -99,7 +99,11 @@ class _Drawer:
         if vllm.__version_tuple__[:2] != (0, 26):
             return True
         own = self._sampler
-        kinds = own.logit_bias_state.use_logit_bias, own.penalties_state.use_penalty, own.bad_words_state.num_bad_words.np
+        kinds = (
+            own.logit_bias_state.use_logit_bias,
+            own.penalties_state.use_penalty,
+            own.bad_words_state.num_bad_words.np,
+        )
         return any(kind[requests].any() for kind in kinds)
 
     def sample(self, logits: torch.Tensor, *args: Any, return_logprobs: bool = False) -> tuple[Any, Any]:

@@ -77,7 +77,9 @@ class Drafts:
 
     def __init__(self, config: Any, device: torch.device) -> None:
         self.most = config.speculative_config.num_speculative_tokens
-        self.accepted, self.logits = torch.ones(2, config.scheduler_config.max_num_seqs, dtype=torch.int64, device=device)
+        self.accepted, self.logits = torch.ones(
+            2, config.scheduler_config.max_num_seqs, dtype=torch.int64, device=device
+        )
 
     def prepare(self, input_batch: Any, accepted_by_request: torch.Tensor) -> None:
         self.accepted[: input_batch.num_reqs] = accepted_by_request[input_batch.idx_mapping]

@@ -1,6 +1,6 @@
 """What the benchmark runs, and the targets that it holds the results to: one module for each family of operators."""
 
-from samebits.bench.workloads import attention, gdn, gemm, gemm_backward, models, moe, rows, scan, training, serving
+from samebits.bench.workloads import attention, gdn, gemm, gemm_backward, models, moe, rows, scan, serving, training
 from samebits.bench.workloads.attention import ERROR_KEYS, ERROR_LIMITS, decode, prefill
 from samebits.bench.workloads.base import OURS, Group, Target, Workload
 from samebits.bench.workloads.gemm import Gemm
