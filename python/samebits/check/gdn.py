@@ -63,10 +63,10 @@ def trials(backend: Backend) -> Iterator[Trial]:
             promises["replayable"] = replayable
         for (promise, trial), element in itertools.product(promises.items(), ("BF16", "FP16")):
             yield Trial(operator.__name__, promise, element, partial(trial, _Subject(backend, operator, element)))
-    for operator in gdn_backward, causal_conv1d_backward:
+    for backward in gdn_backward, causal_conv1d_backward:
         promises = {"accurate": gradients_accurate, "repeatable": gradients_repeat, "batch-invariant": gradients_batch}
         for promise, trial in promises.items():
-            yield Trial(operator.__name__, promise, "BF16", partial(trial, _Subject(backend, operator, "BF16")))
+            yield Trial(backward.__name__, promise, "BF16", partial(trial, _Subject(backend, backward, "BF16")))
 
 
 def accurate(subject: _Subject) -> Finding:

@@ -109,8 +109,8 @@ class BackwardTile {
 
   /// The thread's place for a token of x (0) or of the gradient (1).
   static SB_INLINE Run& staged(int stage, int token, int array) {
-    __shared__ Run ring[stages][batch][2][threads];
-    return ring[stage][token][array][threadIdx.x];
+    alignas(Run) __shared__ u8 ring[stages][batch][2][threads][sizeof(Run)];
+    return *reinterpret_cast<Run*>(ring[stage][token][array][threadIdx.x]);
   }
 
   /// Starts a copy, or else writes zeros. cp.async can't move 2 bytes.

@@ -227,9 +227,8 @@ __global__ void __launch_bounds__(C.threads, 1) gdn_backward_sweep(const __grid_
   };
   const auto consume = [&](int warp) {
     Body::for_each_item(p, [&](const Body::Item& item) {
-      // NOLINTNEXTLINE(misc-redundant-expression): it overlooks the template argument
-      item.reverse ? Body::template carry<true>(p, item, stages, slabs, warp)
-                   : Body::template carry<false>(p, item, stages, slabs, warp);
+      if (item.reverse) return Body::template carry<true>(p, item, stages, slabs, warp);
+      Body::template carry<false>(p, item, stages, slabs, warp);
     });
   };
   core::run_roles<2, 1, 255>(set_up, produce, consume);
