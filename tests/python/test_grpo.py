@@ -1,6 +1,10 @@
 """TRL's GRPO trainer on samebits, sampling through `hf.generate`."""
 
 import os
+import re
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ from training_support import KINDS, assert_same_gradients
 trl = pytest.importorskip("trl", reason="TRL needs Python 3.11")
 
 from samebits.trl import SamplerMismatchWarning  # noqa: E402
-from trl_support import train_on_policy, trainer_for  # noqa: E402
+from trl_support import tokenizer, train_on_policy, trainer_for  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +55,17 @@ def test_lora_on_a_patched_model_resumes_to_the_same_weights(device, tmp_path):
     expected, resumed = train_on_policy(trainer()), trainer()
     resumed.train(str(tmp_path / "checkpoint-1"))
     assert_same_gradients(dict(resumed.model.named_parameters()), expected)
+
+
+def test_the_example_trains_with_both_trainers_and_plots_them(tmp_path, monkeypatch, capsys):
+    for each in make("llama"), tokenizer():
+        each.save_pretrained(tmp_path)
+    example, plot = Path(__file__).resolve().parents[2] / "examples/grpo.py", tmp_path / "plot.png"
+    monkeypatch.setattr(sys, "argv", ["grpo.py", f"--model={tmp_path}", "--steps=2", "--batch=8", f"--plot={plot}"])
+    runpy.run_path(str(example), run_name="__main__")
+    ours, stock = map(float, re.findall(r"largest gap was (\S+)", capsys.readouterr().out))
+    assert ours == 0 < stock < 0.5
+    assert plot.stat().st_size
 
 
 def test_a_sampler_with_other_bits_is_reported(tmp_path, monkeypatch):

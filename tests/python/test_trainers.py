@@ -13,11 +13,11 @@ from transformers import Trainer, TrainingArguments
 from hf_support import assert_same_bits, batch, make, three_models
 from samebits import hf
 from samebits.nn import losses
-from training_support import KINDS, adapted, assert_same_gradients, distance, gradients, labelled, loss_of
+from training_support import KINDS, LONG, adapted, assert_same_gradients, distance, gradients, labelled, loss_of
 
 
-def step(model, device="cpu", **options):
-    return gradients(model, model(**labelled("right", device), **options).loss)
+def step(model, device="cpu", **sizes):
+    return gradients(model, model(**labelled("right", device, **sizes)).loss)
 
 
 def with_masters(model):
@@ -26,16 +26,6 @@ def with_masters(model):
     for weight in masters.parameters():
         weight.data *= 1 + 2**-11
     return masters
-
-
-@torch.no_grad()
-def as_served(wrapper):
-    """A stock FP32 copy that computes with the merged weights as they are in 16 bits."""
-    copied = hf.unpatch(copy.deepcopy(wrapper)).float()
-    for layer in (x for x in copied.modules() if hasattr(x, "lora_A")):
-        delta = layer.get_delta_weight("default")
-        layer.base_layer.weight.copy_((layer.base_layer.weight + delta).bfloat16() - delta)
-    return copied
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -85,7 +75,7 @@ def test_master_weights_are_refused_where_they_would_not_run_as_asked():
 
 def test_fp16_trains_under_a_loss_scale(device):
     ours, stock, exact = three_models("llama", device, dtype=torch.float16)
-    found = [gradients(x, 1024 * x(**labelled("right", device)).loss) for x in (ours, stock, exact)]
+    found = [gradients(x, 1024 * x(**labelled("right", device, lengths=LONG)).loss) for x in (ours, stock, exact)]
     assert distance(found[0], found[2]) <= 1.25 * distance(found[1], found[2])
 
 
@@ -140,11 +130,11 @@ def test_lora_trains_before_or_after_the_patch(adapters, device):
     base = make("llama", device, tie_word_embeddings=False)
     before = hf.patch(adapted(copy.deepcopy(base)), adapters=adapters)
     after = adapted(hf.patch(copy.deepcopy(base), adapters=adapters))
-    ours, stock, exact = (step(x, device) for x in (before, adapted(copy.deepcopy(base)), adapted(base.float())))
+    models = before, after, adapted(copy.deepcopy(base)), adapted(base.float())
+    ours, again, stock, exact = (step(model, device, lengths=LONG) for model in models)
     assert all("lora" in name for name in ours)
-    limit = 1.25 * distance(stock, exact)
-    assert distance(ours, step(as_served(before), device) if adapters == "merged" else exact) <= limit
-    assert_same_gradients(step(after, device), ours)
+    assert distance(ours, exact) <= 1.25 * distance(stock, exact)
+    assert_same_gradients(again, ours)
     drawn = hf.generate(before, batch("none", device)[0], seeds=0, max_new_tokens=3)
     assert_same_bits(hf.logprobs(after, drawn.sequences)[:, -3:], drawn.logprobs)
 

@@ -12,7 +12,7 @@ import samebits as sb
 from hf_support import WHOLE, assert_same_bits, batch, make, three_models
 from samebits import hf
 from samebits.nn import losses
-from training_support import KINDS, assert_same_gradients, distance, gradients, labelled, loss_of
+from training_support import KINDS, LONG, assert_same_gradients, distance, gradients, labelled, loss_of
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def short_chunks(monkeypatch):
 
 @pytest.mark.parametrize("family", WHOLE)
 def test_gradients_are_as_accurate_as_the_stock_models(family, device):
-    inputs = labelled("right", device)
+    inputs = labelled("right", device, lengths=LONG)
     models = three_models(family, device)
     (ours, our_loss), (stock, _), (exact, exact_loss) = ((gradients(x, loss := x(**inputs).loss), loss) for x in models)
     assert our_loss.item() == pytest.approx(exact_loss.item(), rel=5e-3)

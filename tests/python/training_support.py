@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 from hf_support import assert_same_bits, batch
 
 KINDS = "llama", "qwen3_moe", "qwen3_next"  # dense with tied embeddings, a mixture of experts, and a hybrid
+LONG = 70, 64, 50, 41, 3  # an error that is measured on few tokens is noisy
 
 
 def adapted(model, **changes):
@@ -14,9 +15,9 @@ def adapted(model, **changes):
     return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **options | changes))
 
 
-def labelled(side, device="cpu"):
+def labelled(side, device="cpu", **sizes):
     """No label follows padding."""
-    ids, mask = batch(side, device)
+    ids, mask = batch(side, device, **sizes)
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.where((mask & mask.roll(1, 1)) == 1, -100)}
 
 
