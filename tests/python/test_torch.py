@@ -34,6 +34,11 @@ def test_a_call_that_needs_gradients_is_refused(x, argument):
         sb.gemm(**arguments | {argument: torch.nn.Parameter(arguments[argument])})
 
 
+def test_a_transform_is_refused(x):
+    with pytest.raises(ValueError, match=r"rms_norm can't run under a transform of torch\.func"):
+        torch.func.grad(lambda x: sb.rms_norm(x).sum())(x)
+
+
 @pytest.mark.parametrize("gemm", [sb.gemm, lambda a, b: torch.ops.samebits.gemm(a, b)[0]], ids=["function", "operator"])
 def test_a_forward_mode_tangent_is_refused(x, gemm):
     import samebits.torch_ops  # noqa: F401

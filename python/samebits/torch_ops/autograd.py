@@ -21,6 +21,8 @@ def record_call(name: str, values: tuple[Any, ...]) -> Any:
 
 def record(name: str, arguments: dict[str, Any], route: Route) -> Any:
     """Returns what the operator's function does. Both passes call operators by this route."""
+    if torch._C._are_functorch_transforms_active():
+        raise ValueError(f"{name} can't run under a transform of torch.func; use backward() or torch.autograd.grad")
     wanted = [key for key, x in _tensors_in(arguments) if x.requires_grad]
     inputs = DERIVATIVES[name].inputs if name in DERIVATIVES else ()
     for key in wanted:
