@@ -64,7 +64,7 @@ struct AttentionOptions {
 /// along the sequence, and the others along D. `out` is FP8, 16-bit or FP32, and its last axis has stride 1.
 ///
 /// A padded row, and a row that sees no key, gives 0. A row's bits depend only on its query, the keys and values that
-/// it sees, and their absolute positions.
+/// it sees, and their absolute positions. The CPU returns the H100's bits.
 Call attention_call(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
                     const AttentionOptions& options = {});
 inline void attention(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,

@@ -47,7 +47,8 @@ inline void gdn_decode(const TensorView& q, const TensorView& k, const TensorVie
 
 /// The same function, in chunks of 64 tokens on the tensor cores, and so with other bits. It takes no snapshots.
 ///
-/// With an FP32 state, calls that cut a sequence at multiples of 64 give the bits of one call.
+/// With an FP32 state, calls that cut a sequence at multiples of 64 give the bits of one call. The CPU returns the
+/// H100's bits.
 Call gdn_prefill_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
                       const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
                       const GdnOptions& options = {});

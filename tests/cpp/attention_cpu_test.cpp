@@ -4,17 +4,13 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <memory>
-#include <numbers>
 #include <numeric>
-#include <random>
 #include <utility>
 #include <vector>
 
 #include "cpu/lanes.h"
-#include "cpu/machine.h"
-#include "ops/attention/cpu/tile.h"
 #include "ops/attention/problem.h"
+#include "ops/attention/row.h"
 #include "samebits/attention.h"
 #include "samebits/text.h"
 #include "support/host_tensor.h"
@@ -223,37 +219,6 @@ TEST_P(AttentionCpu, PackedQueriesOverPagesHaveTheDenseBitsAtAnyStrideOfTheLse) 
   for (i64 i = 0; i < lse.size(); ++i) ASSERT_EQ(lse[i % heads * queries + i / heads], dense.lse[i]) << i;
 }
 
-#ifdef __x86_64__
-TEST_P(AttentionCpu, Avx2EqualsThePortableStep) {
-  using namespace ops::attention;
-  if (!cpu::has_avx2()) GTEST_SKIP() << "needs AVX2";
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
-  std::normal_distribution<float> normal;
-  const auto up_to = [&](int count) { return 1 + static_cast<int>(random() % count); };
-  const auto tile = std::make_unique<KeyTile>();
-  for (auto& row : tile->k) std::ranges::generate(row, [&] { return normal(random); });
-  for (auto& row : tile->v) std::ranges::generate(row, [&] { return normal(random); });
-
-  for (int trial = 0; trial < 300; ++trial) {
-    const float scale = std::ldexp(normal(random), up_to(10) - 6);
-    const StepRules rules = step_rules(weight_type(GetParam(), GetParam()), up_to(max_head_dim), up_to(max_head_dim),
-                                       scale, trial % 3 == 0 ? 20.0F : 0.0F);
-    Partial expected;
-    Partial actual;
-    for (int repeat = 0; repeat < 3; ++repeat) {
-      const int end = up_to(key_tile);
-      const Range visible = {up_to(end) - 1, end};
-      step_portable(rules, tile->v[end - 1], *tile, visible, expected);
-      step_avx2(rules, tile->v[end - 1], *tile, visible, actual);
-    }
-    ASSERT_EQ(actual.reference, expected.reference);
-    ASSERT_EQ(actual.divisor, expected.divisor);
-    ASSERT_EQ(actual.mass, expected.mass);
-    ASSERT_TRUE(std::equal(actual.out, actual.out + rules.value_dim, expected.out));
-  }
-}
-#endif
-
 TEST(AttentionCpuCases, AMillionEqualKeysAverageExactly) {
   const auto zero = HostTensor::filled(e4m3, {1, 1, 1, 1}, 0);
   const auto element = HostTensor::filled(e4m3, {1}, 2.25F);
@@ -264,14 +229,10 @@ TEST(AttentionCpuCases, AMillionEqualKeysAverageExactly) {
 
 TEST(AttentionCpuCases, A16BitReferenceMovesOnlyPastItsHeadroom) {
   using namespace ops::attention;
-  const StepRules rules = step_rules(f16, 1, 1, std::numbers::ln2_v<float>, 0);
-  const auto tile = std::make_unique<KeyTile>();
-  const float query = 1;
-  Partial partial;
+  float held = no_maximum;
   for (const auto& [logit, reference] : {std::pair{-3.0F, -3.0F}, {11.5F, -3.0F}, {12.5F, 12.5F}, {0.0F, 12.5F}}) {
-    tile->k[0][0] = logit;
-    step_portable(rules, &query, *tile, {0, 1}, partial);
-    EXPECT_FLOAT_EQ(partial.reference, reference) << logit;
+    held = raised_reference<f16>(held, logit, 1);
+    EXPECT_EQ(held, reference) << logit;
   }
 }
 

@@ -26,6 +26,7 @@ from support import (
     bits,
     elements,
     laid_out,
+    moved,
     name,
     normal,
     operand,
@@ -339,6 +340,12 @@ class Call(NamedTuple):
         expected = torch.zeros_like(blank), blank_lse.expand(blank.shape[:2])
         assert_same_bits((blank, take(lse, padding)), expected, f"padding rows, with {changes.get('tuning')}")
         return self.real_rows(out), self.real_rows(lse), *amax
+
+    def assert_replayable(self, results, **changes):
+        """On a GPU, what `run` returned has the CPU's bits."""
+        if results[0].is_cuda:
+            on_cpu = {key: moved(value, "cpu") for key, value in (self.arguments | changes).items()}
+            assert_same_bits(results, self.run(**on_cpu), "the CPU's")
 
     def real_rows(self, x):
         return take(x, self.queries.slots)

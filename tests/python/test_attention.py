@@ -1,4 +1,4 @@
-"""attention against FP64, over random features, and what it returns."""
+"""attention against FP64 and the CPU's bits, over random features, and what it returns."""
 
 from dataclasses import replace
 
@@ -41,6 +41,7 @@ def test_random_features(device, seed):
 
     out, lse, amax = call.run(out=guarded.tensor, out_scale=given_scale, return_amax=True)
     batch.assert_right(out, lse, out_scale)
+    call.assert_replayable((out, lse, amax), out_scale=given_scale, return_amax=True)
     guarded.assert_guards_intact()
     largest = out.double().abs().max() / abs(out_scale)
     info = torch.finfo(kind.out)

@@ -42,9 +42,11 @@ class Other(check.Cpu):
 
 
 @pytest.mark.parametrize("operator", check.recorded.CASES)
-def test_a_gpu_with_other_bits_misses_the_checksums(operator):
-    """The CPU is as accurate as an H100 in these operators, and has other bits."""
-    finding = check.recorded.matches_record(check.Cpu(), operator)
+def test_a_gpu_with_other_bits_misses_the_checksums(operator, monkeypatch):
+    first = next(iter(check.recorded.CASES[operator].items()))
+    monkeypatch.setitem(check.recorded.CASES, operator, dict([first]))
+    assert check.recorded.matches_record(check.Cpu(), operator).passed
+    finding = check.recorded.matches_record(Other(), operator)
     assert not finding.passed
     assert f"checksums differ, such as {operator}-" in finding.detail
 

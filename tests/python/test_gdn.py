@@ -94,6 +94,7 @@ def test_random_prefills(device, seed):
     arguments = random_case(seed, device, (64, 130, 40, 330)[seed % 4], snapshots=False)
     results = run(sb.gdn_prefill, arguments)
     assert_close(results, exact(sb.gdn_prefill, arguments), 1e-2)
+    assert_replayable(sb.gdn_prefill, arguments, results)
     assert_plans_agree(sb.gdn_prefill, arguments, results)
 
 

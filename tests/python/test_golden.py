@@ -7,7 +7,7 @@ import pytest
 
 import record_golden
 import samebits as sb
-from golden import CASES, GPU_ONLY, RECORDS, record_path, run
+from golden import CASES, RECORDS, record_path, run
 from samebits.check import recorded
 from samebits.check.recorded import checksum
 
@@ -33,7 +33,7 @@ def test_the_record_is_current(operator):
         pytest.param(operator, name, device, id=f"{name}-{device}", marks=[pytest.mark.gpu] * (device == "cuda"))
         for operator in CASES
         for name in CASES[operator]
-        for device in (["cuda"] if operator in GPU_ONLY else ["cpu", "cuda"])
+        for device in ("cpu", "cuda")
     ],
 )
 def test_bits_match_the_h100(operator, name, device):

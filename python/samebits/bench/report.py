@@ -89,6 +89,7 @@ class CpuRow:
     name: str
     microseconds: float
     giga_multiply_adds_per_core_second: float
+    tokens_per_core_second: float | None = None  # of a whole model
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from samebits.bench.report import RECORDED_ON, SCRATCH_ALLOWANCE, SCRATCH_PER_INPUT_BYTE, WORST_ROW_SHARE, Report, Row
 from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS, Target, serving
+from samebits.bench.workloads.models import Score
 
 _VERDICTS = {True: Text("met", "green"), False: Text("missed", "red"), None: Text("incomplete", "yellow")}
 
@@ -178,7 +179,9 @@ def _host(report: Report) -> Table:
 
 
 def _cpu(report: Report) -> Table:
-    table = _table("CPU back end", "Work", "ms", "G multiply-adds a second per core")
+    table = _table("CPU back end", "Work", "ms", "G multiply-adds a second per core", "tokens a second per core")
     for row in report.cpu:
-        table.add_row(Text(row.name), f"{row.microseconds / 1000:.1f}", f"{row.giga_multiply_adds_per_core_second:.2f}")
+        rate, tokens = f"{row.giga_multiply_adds_per_core_second:.2f}", _number(row.tokens_per_core_second, 0)
+        targets = f" (floor {Score.floor}, goal {Score.goal})" if row.tokens_per_core_second else ""
+        table.add_row(Text(row.name), f"{row.microseconds / 1000:.1f}", rate, tokens + targets)
     return table

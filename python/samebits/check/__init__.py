@@ -11,4 +11,4 @@ _OPERATORS = gemm, moe, attention, rows, layers, gdn, scan, recorded  # each has
 
 def trials(backend: Backend) -> list[Trial]:
     every = (trial for operator in _OPERATORS for trial in operator.trials(backend))
-    return [trial for trial in every if not (trial.needs_h100 and isinstance(backend, Cpu))]
+    return [trial for trial in every if not (trial.promise.startswith("replayable") and isinstance(backend, Cpu))]

@@ -59,8 +59,7 @@ def trials(backend: Backend) -> Iterator[Trial]:
         promises = {"repeatable": repeatable, "batch-invariant": batch, "split-invariant": split}
         if operator is not sb.causal_conv1d:
             promises = {"accurate": accurate, **promises}
-        if operator is not sb.gdn_prefill:
-            promises["replayable"] = replayable
+        promises["replayable"] = replayable
         for (promise, trial), element in itertools.product(promises.items(), ("BF16", "FP16")):
             yield Trial(operator.__name__, promise, element, partial(trial, _Subject(backend, operator, element)))
     for backward in gdn_backward, causal_conv1d_backward:

@@ -1,4 +1,4 @@
-"""Holds a GPU and its compiler to checksums that an H100 gave, for the operators that the CPU can't replay."""
+"""Holds a back end to checksums that an H100 gave, for the operators that use its approximate instructions."""
 
 import hashlib
 import json

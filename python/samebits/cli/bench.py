@@ -81,6 +81,9 @@ def _run_cpu(args: argparse.Namespace) -> Report:
     from samebits.bench import cpu
 
     rows = _select([(name, row) for name, group in GROUPS.items() for row in group.cpu_rows], args)
+    for group, row in [each for each in rows if not cpu.can_measure(each[1])]:
+        console().print(f"transformers is not installed, so {row.name} is left out. It comes with the extra `hf`.")
+        rows.remove((group, row))
     if not rows:
         raise ValueError(f"there is no supported GPU, and no row for the CPU in {', '.join(args.groups)}")
     console().print("There is no supported GPU, so this times the CPU back end on small shapes.")

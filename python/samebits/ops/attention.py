@@ -42,6 +42,7 @@ def attention(
     A row's bits depend only on its query, the keys and values that it sees, and their absolute positions. A padded
     row, and a row that sees no key, gives 0. Index arrays are int32 or int64, on the operands' device, and `[B]` unless
     noted. Lengths, starts and offsets are clamped to the tensors, and a page that is not in the pool reads as zeros.
+    The CPU returns the H100's bits.
 
     The operands are all BF16 or all FP16, or else `k` and `v` are FP8 and `q` is FP8 or 16-bit. An "fp8_tensor" operand
     may have a scale for each of its heads. Unless paged, `k` and `v` may be "mxfp8", under an "mxfp8" or BF16 `q`: `v`

@@ -89,7 +89,7 @@ def gdn_prefill(
     """Computes what `gdn_decode` does, from the same arguments, in chunks of 64 tokens on the tensor cores.
 
     Its bits are not `gdn_decode`'s. They are the same in any batch, and with an FP32 state also when calls cut a
-    sequence at multiples of 64. The CPU agrees with the H100 within the accuracy limit. `workspace` is as in `gemm`.
+    sequence at multiples of 64. The CPU returns the H100's bits. `workspace` is as in `gemm`.
     """
     return routed("gdn_prefill")(
         q, k, v, g, beta, state, a_log, dt_bias, offsets, slots, has_state,

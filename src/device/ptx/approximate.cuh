@@ -1,5 +1,5 @@
-// The special-function unit (MUFU). Its results repeat on one GPU generation, but no CPU reproduces them, so an
-// operator that promises the same bits on the CPU must not use these.
+// The special-function unit (MUFU). Its results may differ between GPU generations. cpu/approximate.h models the
+// H100's.
 #pragma once
 
 #include "device/ptx/grid.cuh"

@@ -1,4 +1,4 @@
-// The arithmetic of `gdn_decode` that both back ends share. docs/numerics.md states it in full.
+// The arithmetic that both back ends share. docs/numerics.md states it in full.
 #pragma once
 
 #include "common/base.h"
@@ -49,12 +49,14 @@ constexpr auto join_strands(const Strand& strand, int first = 0) {
   }
 }
 
+inline constexpr float norm_epsilon = 1e-6F;
+
 /// What multiplies a q or k whose squares have this sum.
 SB_EITHER_SIDE float inverse_norm(float squares) {
 #ifdef __CUDA_ARCH__
-  return 1.0F / __fsqrt_rn(squares + 1e-6F);
+  return 1.0F / __fsqrt_rn(squares + norm_epsilon);
 #else
-  return 1.0F / __builtin_sqrtf(squares + 1e-6F);
+  return 1.0F / __builtin_sqrtf(squares + norm_epsilon);
 #endif
 }
 
@@ -77,5 +79,11 @@ inline constexpr int chunk_steps = chunk_tokens / 16;
 
 /// In a chunk's running sum, a lower log decay counts as this. Either way the state is gone.
 inline constexpr float least_log_decay = -100;
+
+/// A token's term in that sum, which is in base 2. A huge term would swallow those after it, and differences of −∞ are
+/// NaN.
+SB_EITHER_SIDE float chunk_log2_decay(float log_decay) {
+  return elementary::at_least(log_decay, least_log_decay) * 1.442695F;
+}
 
 }  // namespace samebits::ops::gdn

@@ -1,6 +1,7 @@
 // The wrappers of src/device/ptx/, on the emulated chip. The build hides the real ones.
 #pragma once
 
+#include "cpu/approximate.h"
 #include "cpu/formats.h"
 #include "emulator/cuda.h"
 #include "emulator/tensor_core.h"
@@ -31,10 +32,7 @@ inline void fence_mbarrier_init() {}
 void fence_operands(auto& /*registers*/) {}
 
 // Numbers.
-inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
-inline float log2(float x) { return std::log2(x); }
-inline float tanh(float x) { return std::tanh(x); }
-inline float reciprocal(float x) { return 1 / x; }
+using cpu::approximate::exp2, cpu::approximate::log2, cpu::approximate::reciprocal, cpu::approximate::tanh;
 template <DType Type> float widen(u32 bits) { return cpu::widen(Type, bits & ~0U >> (32 - 8 * size_of(Type))); }
 template <DType Type> u32 pack_pair(float low, float high) { return cpu::encode(Type, low) | cpu::encode(Type, high) << 8 * size_of(Type); }
 template <DType Type> u32 pack_quad(float a, float b, float c, float d) { return pack_pair<Type>(a, b) | pack_pair<Type>(c, d) << 16; }

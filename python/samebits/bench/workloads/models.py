@@ -132,6 +132,29 @@ class Decode(Prefill):
         return _StockStep(stock)
 
 
+@dataclass(frozen=True)
+class Score(Prefill):
+    """Every token's log-probability, as `samebits verify` computes it on the CPU."""
+
+    floor, goal = 30, 60  # tokens a second and core
+
+    @property
+    def name(self) -> str:
+        return f"{self.shape.name}, scoring {self.tokens} tokens"
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of the linear layers and of causal attention."""
+        model = self.shape.without_weights()
+        linear = sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear))
+        return int(self.tokens * (linear + model.config.num_hidden_layers * model.config.hidden_size * self.tokens))
+
+    def options(self, device: str) -> dict[str, Any]:
+        from samebits import hf
+
+        return {"call": functools.partial(hf.score, self.shape.twins(self.gdn, device)[0])}
+
+
 class _OurStep:
     """Its first call also fills the cache. Later ones repeat the step, and move only a recurrent state on."""
 
@@ -187,6 +210,19 @@ LLAMA = Shape(
         "max_position_embeddings": 8192,
     },
 )
+SMOLLM2 = Shape(
+    "SmolLM2-135M",
+    "llama",
+    {
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+)
 # The config's defaults are Qwen3-Next-80B's.
 QWEN3_NEXT = Shape("8 layers of Qwen3-Next", "qwen3_next", {"vocab_size": 151936, "num_hidden_layers": 8})
 
@@ -205,5 +241,6 @@ GROUPS = {
         Target(1.0, (STOCK,)),
         Target(1.3, (STOCK,)),
         peak_memory=Target(1.05, (STOCK,)),
+        cpu_rows=(Score(SMOLLM2, 512),),
     )
 }

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(C.threads, C.blocks_per_sm)
 
     float values[2] = {};
     const RowTotals totals = fold_splits(slots, entry.first_slot + row * splits, splits, column, values);
-    const Finish<C.fp8> finish(results, totals, real, head, p.heads.group.quotient(head));
+    const auto finish = finish_of<C.fp8>(results, totals, real, head, p.heads.group.quotient(head));
     if (results.lse.data != nullptr && column == 0) {
       static_cast<float*>(results.lse.data)[offset_of(results.lse, batch, token, head)] = finish.lse;
     }

@@ -3,19 +3,15 @@
 
 #include "device/core/roles.cuh"
 #include "ops/attention/common/config.h"
+#include "ops/attention/row.h"
 
 namespace samebits::ops::attention {
-
-inline constexpr float log2_e = 1.4426950408889634F;
-inline constexpr float ln_2 = 0.6931471805599453F;
 
 /// A thread's scores for one key tile: two rows of 32.
 using Scores = float[key_tile / 2];
 
 /// Which row a score or a sum belongs to: 0 for the thread's upper row, 1 for its lower.
 constexpr int half_of(int index) { return index / 2 % 2; }
-
-SB_INLINE float negative_infinity() { return __uint_as_float(0xff800000); }
 
 /// Combines each of two values over the four lanes that share its row.
 template <class Combine>

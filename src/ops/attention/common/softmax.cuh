@@ -32,19 +32,6 @@ struct Weights {
   }
 };
 
-/// A row's *reference* stands in for its running maximum. It is raised so that a tile's weights fit their type. FP8 has
-/// no range to spare, so there the largest weight so far is always the same power of 2.
-template <DType Type>
-SB_INLINE float raised_reference(float reference, float tile_max, float scale) {
-  float raised = fmaxf(reference, no_maximum);
-  if constexpr (is_fp8(Type)) {
-    raised = fmaxf(raised, __fmaf_rn(tile_max, scale, -fp8_probability_log2));
-  } else if (__fmaf_rn(tile_max, scale, -raised) > lazy_headroom_log2) {
-    raised = tile_max * scale;
-  }
-  return raised;
-}
-
 /// A key's weight is 2^(score · scale − reference).
 template <DType Type>
 class Softmax {

@@ -1,48 +1,52 @@
-// The CPU's inner step: one query row takes one tile of keys.
+// Reads rows of Q, K and V into the tensor core's operands.
 #pragma once
 
-#include "common/base.h"
-#include "ops/attention/spec.h"
+#include <array>
+
+#include "cpu/matrix.h"
+#include "ops/attention/problem.h"
 
 namespace samebits::ops::attention {
 
-/// A softmax-weighted sum in progress. Every term is relative to 2^reference.
-struct Partial {
-  float reference = no_maximum;
-  float divisor = 0;  // the sum of the weights: as rounded for FP8, and before rounding for 16 bits
-  float mass = 0;     // the sum of the weights before rounding, for the LSE
-  alignas(32) float out[max_head_dim] = {};
+/// Copies rows of one tensor, and widens FP8 elements if `to` is a 16-bit type.
+class RowReader {
+ public:
+  RowReader(const View4& view, DType to);
+
+  /// The row that starts at element `offset`, or zeros if there is none. `to_stride` is in elements.
+  void read(std::optional<i64> offset, u8* to, i64 to_stride = 1) const;
+
+ private:
+  const View4& view_;
+  DType to_;
+  std::array<u16, 256> widened_ = {};
 };
 
-/// A tile of K and V in FP32. Value rows are padded with zeros to whole vectors. The gaps after the rows spread a
-/// column over the cache's sets.
-struct KeyTile {
-  alignas(32) float k[max_head_dim][key_tile + 16];  // transposed
-  alignas(32) float v[key_tile][max_head_dim + 16];
+/// One tile of the keys and values of a sequence and KV head.
+class KeyTile {
+ public:
+  KeyTile(const Problem& problem, int kv_batch, int kv_head, int key_row);
+
+  /// Other keys keep what they held.
+  void read_keys(Range positions);
+
+  /// Other keys' values become zeros.
+  void read_values(Range positions);
+
+  [[nodiscard]] bool values_are_finite() const;
+
+  cpu::Matrix keys;
+  cpu::Matrix values;  // transposed
+
+ private:
+  [[nodiscard]] std::optional<i64> find(const View4& view, int position) const;
+
+  const Problem& problem_;
+  int kv_batch_;
+  int kv_head_;
+  int key_row_;
+  RowReader key_reader_;
+  RowReader value_reader_;
 };
-
-/// What is the same for every step of a row.
-struct StepRules {
-  int head_dim;
-  int value_dim;
-  bool capped;   // a logit, in base 2, is tanh(factor · q·k) · scale if so, and else factor · q·k · scale
-  float factor;  // without a cap, just a sign
-  float scale;   // positive, so that it keeps the order of scores, and keeps −inf
-
-  bool fp8;
-  float least_normal;  // of the type that weights are rounded to
-  float rounder;       // 2^(23 − that type's fraction bits)
-  float largest;       // its largest finite value
-  float overflow;      // what it makes of a larger one
-};
-
-/// `scale` turns q·k into a natural logit, before any cap. A `softcap` of 0 is none.
-StepRules step_rules(DType weights, int head_dim, int value_dim, float scale, float softcap);
-
-/// Adds the keys in `visible`, which counts from the tile's start and is not empty. No other key reaches the result.
-using Step = void(const StepRules& rules, const float* query, const KeyTile& tile, Range visible, Partial& partial);
-
-/// Two builds of step.h, with the same bits.
-Step step_portable, step_avx2;
 
 }  // namespace samebits::ops::attention

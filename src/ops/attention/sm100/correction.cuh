@@ -80,8 +80,7 @@ class RowCorrection {
 
   SB_INLINE void fold_later_segments() {
     const Merge merge = Merge::of(later_.reference, totals_.reference);
-    totals_ = {fmaxf(later_.reference, totals_.reference), merge(later_.exact, totals_.exact),
-               merge(later_.rounded, totals_.rounded)};
+    totals_ = merge(later_, totals_);
 #pragma unroll
     for (int column = 0; column < C.v_dim; column += 4) {
       float later[4];
@@ -104,7 +103,7 @@ class RowCorrection {
   SB_INLINE void write_results(const Params& p, const Work& work) {
     const Results& results = p.results;
     const Row row(work, index_);
-    const Finish<C.fp8()> finish(results, totals_, row.within(work.sequence.queries), row.head, work.kv_head);
+    const auto finish = finish_of<C.fp8()>(results, totals_, row.within(work.sequence.queries), row.head, work.kv_head);
 #pragma unroll
     for (float& value : values_) value = finish.blank ? 0.0F : finish(value);
     measure_and_scale(results, values_);

@@ -14,7 +14,8 @@ SB_INLINE void write_results(const Params& p, float (&values)[C.v_dim / 2], cons
   Finish<C.fp8()> finish[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    finish[half] = {results, totals[half], rows.within(work.sequence.queries, half), rows.head[half], work.kv_head};
+    finish[half] = finish_of<C.fp8()>(results, totals[half], rows.within(work.sequence.queries, half), rows.head[half],
+                                      work.kv_head);
     if (C.lse && core::lane_index() % 4 == 0 && rows.within(work.sequence.rows, half)) {
       static_cast<float*>(results.lse.data)[offset_of(results.lse, work.q_batch, rows.token[half], rows.head[half])] =
           finish[half].lse;

@@ -87,8 +87,7 @@ class Fold {
       const RowTotals old = kept_totals(half);
       const RowTotals& added = totals[half];
       const Merge merge = merges[half] = Merge::of(old.reference, added.reference);
-      totals[half] = {fmaxf(old.reference, added.reference), merge(old.exact, added.exact),
-                      merge(old.rounded, added.rounded)};
+      totals[half] = merge(old, added);
     }
     // Loads go in batches, so that their latencies overlap.
     constexpr int batch = C.wide() && !C.paged ? lesser(C.v_dim / 2, 64) : 32;

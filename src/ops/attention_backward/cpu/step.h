@@ -1,15 +1,42 @@
 // The body of `Step`. It is compiled once for each instruction set.
 #pragma once
 
-#include "ops/attention/cpu/step.h"
+#include "cpu/lanes.h"
 #include "ops/attention_backward/cpu/tile.h"
 
 namespace samebits::ops::attention_backward {
 inline namespace SAMEBITS_BUILD {
 
+using cpu::Floats;
+using cpu::lanes;
+using cpu::load_lanes;
+using cpu::splat;
+using cpu::store_lanes;
+
+/// sums[j] += Σ weights[i] · matrix[i][j], by one FMA for each i in order, on `width` vectors of columns.
+template <int width>
+void add_weighted_rows(const float* weights, Range rows, const float* matrix, i64 stride, float* sums) {
+  Floats held[width];
+  for (i64 j = 0; j < width; ++j) held[j] = load_lanes(sums + j * lanes);
+  for (i64 i = rows.begin; i < rows.end; ++i) {
+#pragma GCC unroll 8
+    for (i64 j = 0; j < width; ++j) {
+      held[j] = cpu::fma(splat(weights[i]), load_lanes(matrix + i * stride + j * lanes), held[j]);
+    }
+  }
+  for (i64 j = 0; j < width; ++j) store_lanes(sums + j * lanes, held[j]);
+}
+
+/// The same on the vectors that cover `columns`.
+inline void add_weighted_rows(const float* weights, Range rows, const float* matrix, i64 stride, Range columns,
+                              float* sums) {
+  int j = columns.begin / lanes * lanes;
+  for (; j + 7 * lanes < columns.end; j += 8 * lanes) add_weighted_rows<8>(weights, rows, matrix + j, stride, sums + j);
+  for (; j + 3 * lanes < columns.end; j += 4 * lanes) add_weighted_rows<4>(weights, rows, matrix + j, stride, sums + j);
+  for (; j < columns.end; j += lanes) add_weighted_rows<1>(weights, rows, matrix + j, stride, sums + j);
+}
+
 inline void step(const StepRules& rules, const Tile& tile, Range visible, ResidentRow& row) {
-  using attention::add_weighted_rows;
-  using cpu::load_lanes;
   constexpr i64 row_stride = sizeof tile.x.rows[0] / sizeof(float);
   constexpr i64 column_stride = sizeof tile.x.columns[0] / sizeof(float);
 

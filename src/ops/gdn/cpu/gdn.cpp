@@ -1,11 +1,12 @@
-// The CPU back end. Decode follows the specification bit for bit. Prefill is the same recurrence, except that a BF16
-// state is rounded only at the end, as it is on a GPU.
+// The CPU back end's tasks, and `gdn_decode`, which follows the specification bit for bit.
 #include <array>
+#include <cstring>
 #include <vector>
 
 #include "cpu/formats.h"
 #include "cpu/machine.h"
 #include "cpu/threads.h"
+#include "ops/gdn/cpu/head.h"
 #include "ops/gdn/cpu/step.h"
 #include "ops/gdn/problem.h"
 #include "ops/recurrent/check.h"
@@ -22,21 +23,16 @@ void best_step(const Step& token, float* state, float* out) {
   step_portable(token, state, out);
 }
 
-/// One value head of one span.
-class Head {
+/// Takes the state through a span that is not padding, a token at a time.
+class Decoder {
  public:
-  Head(const Operands& operands, const recurrent::Span& span, int head)
-      : o_(operands), span_(span), head_(head), type_(operands.sequences.state.dtype) {
+  explicit Decoder(const Head& head) : head_(head), o_(head.o), span_(head.span), type_(o_.sequences.state.dtype) {
     const int terms = o_.key_dim() / strands;
     for (int c = 0; c < o_.key_dim(); ++c) columns_[c] = column_of(type_, c / terms, c % terms);
   }
 
-  void run(Form form) {
+  void run() {
     const recurrent::Sequences& sequences = o_.sequences;
-    if (span_.padding()) {
-      for (int token = 0; token < span_.length; ++token) write_output(token, {});
-      return;
-    }
     state_.resize(static_cast<std::size_t>(o_.value_dim()) * o_.key_dim());
     u8* slot = recurrent::at(sequences.state, span_.slot, 0, 0, size_of(type_));
     if (span_.has_state) {
@@ -44,23 +40,19 @@ class Head {
     }
     for (int token = 0; token < span_.length; ++token) {
       cpu::allow_interrupt();
-      advance(token, form == Form::decode && type_ == DType::bf16);
+      advance(token);
       if (u8* snapshot = sequences.snapshot(span_.sequence, token, size_of(type_))) save(snapshot, sequences.snapshots);
     }
     if (sequences.update_state) save(slot, sequences.state);
   }
 
  private:
-  [[nodiscard]] u8* row_of(const View4& view, int token, int head) const {
-    return recurrent::at(view, span_.batch, span_.first + token, head, size_of(view.dtype));
-  }
-
   /// Calls `visit(entry, its index in a slot that has the strides of view)`.
   template <class Visit>
   void for_each_entry(const View4& view, Visit visit) {
     for (i64 row = 0; row < o_.value_dim(); ++row) {
       float* entries = &state_[(row - row % group_rows) * o_.key_dim() + row % group_rows];
-      const i64 first = head_ * view.stride[1] + row * view.stride[2];
+      const i64 first = head_.index * view.stride[1] + row * view.stride[2];
       for (i64 c = 0; c < o_.key_dim(); ++c) visit(entries[c * group_rows], first + columns_[c]);
     }
   }
@@ -70,7 +62,7 @@ class Head {
   }
 
   [[nodiscard]] Row normalized(const View4& view, int token, float scale) const {
-    const u8* from = row_of(view, token, head_ / o_.ratio);
+    const u8* from = head_.key_row(view, token);
     Row x = {};
     for (int c = 0; c < o_.key_dim(); ++c) x[c] = cpu::load(from, view.dtype, columns_[c]);
     const auto squares = [&] {
@@ -81,34 +73,25 @@ class Head {
     return x;
   }
 
-  [[nodiscard]] Gates gates(int token) const {
-    const float g = cpu::load(row_of(o_.g, token, head_), o_.g.dtype, 0);
-    const float beta = cpu::load(row_of(o_.beta, token, head_), o_.beta.dtype, 0);
-    return o_.a_log ? gates_of(g, beta, cpu::load(o_.a_log, head_), cpu::load(o_.dt_bias, head_)) : Gates{g, beta};
-  }
-
-  void advance(int token, bool round_to_bf16) {
+  void advance(int token) {
     const Row k = normalized(o_.k, token, 1);
     const Row q = normalized(o_.q, token, o_.scale);
-    const auto [log_decay, beta] = gates(token);
+    const auto [log_decay, beta] = head_.gates(token);
     const float decay = elementary::exp(log_decay);
-    const u8* v = row_of(o_.v, token, head_);
+    const u8* v = head_.row(o_.v, token);
     Row beta_v = {};
     for (int row = 0; row < o_.value_dim(); ++row) beta_v[row] = beta * cpu::load(v, o_.v.dtype, row);
     Row out = {};
-    best_step({o_.key_dim(), o_.value_dim(), k.data(), q.data(), beta_v.data(), decay, -beta * decay, round_to_bf16},
-              state_.data(), out.data());
-    write_output(token, out);
+    best_step(
+        {o_.key_dim(), o_.value_dim(), k.data(), q.data(), beta_v.data(), decay, -beta * decay, type_ == DType::bf16},
+        state_.data(), out.data());
+    u8* to = head_.row(o_.out, token);
+    for (int row = 0; row < o_.value_dim(); ++row) cpu::store(to, o_.out.dtype, row, out[row]);
   }
 
-  void write_output(int token, const Row& values) const {
-    u8* out = row_of(o_.out, token, head_);
-    for (int row = 0; row < o_.value_dim(); ++row) cpu::store(out, o_.out.dtype, row, values[row]);
-  }
-
+  const Head& head_;
   const Operands& o_;
   recurrent::Span span_;
-  int head_;
   DType type_;
   std::array<int, 256> columns_ = {};
   std::vector<float> state_;
@@ -125,7 +108,13 @@ void run_cpu(const Problem& problem) {
   const int heads = operands.heads();
   cpu::parallel_for(i64{operands.sequences.spans()} * heads, [&](i64 task) {
     const recurrent::Span span = operands.sequences.span(static_cast<int>(task / heads));
-    if (span.length > 0) Head(operands, span, static_cast<int>(task % heads)).run(problem.form);
+    const Head head = {operands, span, static_cast<int>(task % heads)};
+    if (span.padding()) {
+      const i64 bytes = i64{operands.value_dim()} * size_of(operands.out.dtype);
+      for (int token = 0; token < span.length; ++token) std::memset(head.row(operands.out, token), 0, bytes);
+    } else if (span.length > 0) {
+      problem.form == Form::decode ? Decoder(head).run() : prefill(head);
+    }
   });
 }
 

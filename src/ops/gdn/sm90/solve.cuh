@@ -99,8 +99,7 @@ struct Solve {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Gates gates = raw[i].finish(p.operands);
-      // A huge term would swallow those after it, and differences of −∞ are NaN.
-      logs[i] = first + i < chunk.length ? elementary::at_least(gates.log_decay, least_log_decay) * 1.442695F : 0;
+      logs[i] = first + i < chunk.length ? chunk_log2_decay(gates.log_decay) : 0;
       beta[i] = first + i < chunk.length ? gates.beta : 0;
     }
     float sum = logs[0] + logs[1];
@@ -122,7 +121,7 @@ struct Solve {
       const int pair = 6 * half;
       const float squares = lane / 4 % 2 == 0 ? products[pair] : products[pair + 1];
       const int row = row_of(block, 2 * half);
-      const float factor = (p.operands.l2norm ? rsqrtf(squares + 1e-6F) : 1.0F) * scale;
+      const float factor = (p.operands.l2norm ? rsqrtf(squares + norm_epsilon) : 1.0F) * scale;
       if (lane / 8 == lane % 4) ptx::store_f32(norms.of(row), row < chunk.length && squares != 0 ? factor : 0);
     }
   }
