@@ -125,7 +125,8 @@ def test_each_sample_has_a_seed_of_its_own_and_can_be_drawn_again_alone(device):
 
 
 @pytest.mark.parametrize("progress", [None, False, True])
-def test_a_progress_bar_shows_when_it_is_asked_for(progress, capsys):
+def test_a_progress_bar_shows_when_it_is_asked_for(progress, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)  # which a command in this process turns off
     model = hf.patch(make("llama"))
     hf.generate(model, torch.ones(1, 2, dtype=torch.int64), seeds=0, max_new_tokens=3, progress=progress)
     assert ("Generating" in capsys.readouterr().err) == bool(progress)

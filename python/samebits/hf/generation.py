@@ -1,10 +1,8 @@
-"""Sampling and scoring, with equal log-probabilities."""
+"""Sampling, in which a request's draws depend on nothing but itself."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,15 +14,9 @@ import samebits as sb
 from samebits import rollouts
 from samebits.hf import provenance, sharding, weights
 from samebits.hf.decoding import Decoder
-from samebits.hf.head import Request
+from samebits.hf.inputs import Integer, Real, as_int64, checked_inputs, evaluating, sampling_options
 from samebits.hf.mask import real_columns
-from samebits.hf.packing import check_mask_values, restarts
-from samebits.hf.patching import check_wholly_patched
-from samebits.hf.support import refusal
 from samebits.hf.wrappers import for_inference, unwrapped
-
-Real = float | Sequence[float] | torch.Tensor
-Integer = int | Sequence[int] | torch.Tensor
 
 _STEPS_BETWEEN_LOOKS = 8  # a look at whether every request has stopped makes the GPU wait for the host
 _QUIET_SECONDS = 2  # before a progress bar appears
@@ -105,7 +97,7 @@ def generate(
         progress: Whether to show a progress bar. By default a terminal gets one once the call has taken 2 seconds.
     """
     inner = unwrapped(model)
-    input_ids, mask = _pad_on_the_left(*_checked_inputs(inner, input_ids, attention_mask))
+    input_ids, mask = _pad_on_the_left(*checked_inputs(inner, input_ids, attention_mask))
     real_columns(mask, mask.shape[1])  # which refuses a hole
     for name, count in ("max_new_tokens", max_new_tokens), ("num_samples", num_samples):
         if not isinstance(count, int) or count < 1:
@@ -113,12 +105,12 @@ def generate(
     if stop_tokens is None:
         stop_tokens = inner.generation_config.eos_token_id
     stops = torch.as_tensor([] if stop_tokens is None else stop_tokens, device=mask.device).long().flatten()
-    options = _sampling_options(mask, seeds=seeds, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    options = sampling_options(mask, seeds=seeds, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     seeds = _sample_seeds(torch.as_tensor(options["seeds"], device=mask.device).expand(len(mask)), num_samples)
     input_ids, mask = (x.repeat_interleave(num_samples, 0) for x in (input_ids, mask))
     options = {name: x.repeat_interleave(num_samples) if torch.is_tensor(x) else x for name, x in options.items()}
     cuda_graph = cuda_graph and not sharding.is_sharded(model.modules())
-    with _evaluating(inner), weights.rounded_once(inner), _progress_bar(progress, max_new_tokens) as bar:
+    with evaluating(inner), weights.rounded_once(inner), _progress_bar(progress, max_new_tokens) as bar:
         decoder = Decoder(for_inference(model), input_ids, mask, max_new_tokens - 1)
         tokens, logprobs = _draw(decoder, options | {"seeds": seeds}, stops, max_new_tokens, cuda_graph, bar)
     temperatures = torch.as_tensor(options["temperature"], dtype=torch.float32, device=mask.device).expand(len(mask))
@@ -132,7 +124,7 @@ def _sample_seeds(seeds: torch.Tensor, num_samples: int) -> torch.Tensor:
         bits = sample * 0x9E3779B97F4A7C15 % 2**64
         for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
             bits = (bits ^ bits >> shift) * factor % 2**64
-        masks.append(_as_int64("seeds", bits))
+        masks.append(as_int64("seeds", bits))
     return (seeds[:, None] ^ torch.tensor(masks, device=seeds.device)).flatten()
 
 
@@ -176,137 +168,12 @@ def _have_stopped(tokens: torch.Tensor, stops: torch.Tensor, groups: Sequence[An
     return bool(flag)
 
 
-@torch.no_grad()
-def score(
-    model: nn.Module,
-    input_ids: torch.Tensor,
-    *,
-    attention_mask: torch.Tensor | None = None,
-    position_ids: torch.Tensor | None = None,
-    temperature: Real = 1.0,
-    scored: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Each token's log-probability given those before it, with the bits that `generate` gave it.
-
-    The result is `[B, S]` in FP32, and 0 for padding and for a sequence's first token. `position_ids` that restart pack
-    several sequences into a row. `scored` is that of `logprobs`, and the other arguments are those of `generate`.
-    """
-    with _evaluating(unwrapped(model)):
-        options: dict[str, Any] = {"attention_mask": attention_mask, "position_ids": position_ids, "scored": scored}
-        scores: torch.Tensor = logprobs(for_inference(model), input_ids, temperature=temperature, **options)
-    return scores
-
-
-def logprobs(
-    model: nn.Module,
-    input_ids: torch.Tensor,
-    *,
-    attention_mask: torch.Tensor | None = None,
-    position_ids: torch.Tensor | None = None,
-    temperature: Real = 1.0,
-    scored: torch.Tensor | None = None,
-    return_entropy: bool = False,
-    return_aux_loss: bool = False,
-) -> Any:
-    """`score`, with gradients. The model keeps its mode, and may be in DDP's wrapper. See docs/training.md.
-
-    Args:
-        scored: `[B, S]`. Where it is false, as for a prompt, the result is 0 and the head does no work.
-        return_entropy: Also returns `[B, S]`: the entropy of the distribution that each token is scored by.
-        return_aux_loss: Also returns, last, the auxiliary loss that balances a mixture of experts.
-    """
-    inner = unwrapped(model)
-    input_ids, mask = _checked_inputs(inner, input_ids, attention_mask)
-    if getattr(temperature, "requires_grad", False) and torch.is_grad_enabled():
-        raise refusal("a temperature that requires grad; detach it")
-    temperature = _sampling_options(mask, temperature=temperature)["temperature"]
-    wanted = torch.nn.functional.pad(mask[:, :-1] & mask[:, 1:], (1, 0))
-    if position_ids is not None:
-        wanted &= ~restarts(position_ids.to(mask.device), mask, 0)
-    if scored is not None:
-        if scored.shape != mask.shape:
-            raise ValueError(f"scored has shape {list(scored.shape)}; it must be {list(mask.shape)}")
-        wanted &= scored.to(mask.device, torch.bool)
-    places = wanted.flatten().nonzero()[:, 0]
-    if isinstance(temperature, torch.Tensor):
-        temperature = temperature[places // mask.shape[1]]
-
-    request = Request(places - 1, input_ids.flatten()[places], temperature, return_entropy, return_aux_loss)
-    inputs = {"attention_mask": None if attention_mask is None else mask, "position_ids": position_ids}
-    returned = model(input_ids=input_ids, **inputs, samebits_request=request)
-    results = [
-        x.new_zeros(mask.numel()).index_copy(0, places, x).view(mask.shape) if x.ndim else x
-        for x in map(sharding.uncast, returned, request.results)
-    ]
-    return tuple(results) if len(results) > 1 else results[0]
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """In training mode, dropout draws, and gradient checkpointing may keep the cache from the layers."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-def _checked_inputs(model: Any, input_ids: Any, attention_mask: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids, with 0 for padding, and a boolean mask, on the model's device."""
-    check_wholly_patched(model)
-    if model.get_output_embeddings() is None:
-        raise refusal(f"sampling or scoring with {type(model).__name__}, which has no language-model head")
-    if getattr(model.config, "is_causal", None) is False:
-        raise refusal("sampling or scoring with is_causal=False in the config, where a token sees those after it")
-    if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
-        kind = getattr(input_ids, "dtype", type(input_ids).__name__)
-        raise TypeError(f"input_ids is of type {kind}; it must be a tensor of int32 or int64")
-    if input_ids.ndim != 2 or not input_ids.numel():
-        raise ValueError(f"input_ids has shape {list(input_ids.shape)}; it must be [batch, tokens], and not empty")
-    mask = torch.ones_like(input_ids) if attention_mask is None else torch.as_tensor(attention_mask)
-    if mask.shape != input_ids.shape:
-        raise ValueError(f"attention_mask has shape {list(mask.shape)}; it must be {list(input_ids.shape)}")
-
-    check_mask_values(mask)
-    mask = mask.to(model.device, torch.bool)
-    input_ids, vocabulary = input_ids.to(model.device, torch.int64) * mask, model.get_input_embeddings().num_embeddings
-    if len(outside := input_ids[(input_ids < 0) | (input_ids >= vocabulary)]):
-        raise ValueError(f"input_ids holds {int(outside[0])}; a token must be from 0 to {vocabulary - 1}")
-    return input_ids, mask
-
-
 def _pad_on_the_left(input_ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if len(empty := (~mask.any(1)).nonzero()):
         raise ValueError(f"attention_mask leaves request {int(empty[0])} no token; a prompt needs at least one")
     trailing = (mask.flip(1).cumsum(1) == 0).sum(1, keepdim=True)
     columns = (torch.arange(mask.shape[1], device=mask.device) - trailing) % mask.shape[1]
     return input_ids.gather(1, columns), mask.gather(1, columns)
-
-
-def _sampling_options(mask: torch.Tensor, **given: Any) -> dict[str, Any]:
-    """Numbers, or tensors of `[B]`. Every value goes through `sb.sample`'s checks before the model runs."""
-    options = {}
-    for name, value in given.items():
-        values: Any = value.tolist() if hasattr(value, "tolist") else value
-        many = isinstance(values, Sequence)
-        if many and len(values) != len(mask):
-            raise ValueError(f"{name} has {len(values)} values; it must have one for each of {len(mask)} requests")
-        values = [_as_int64(name, each) for each in values] if many else _as_int64(name, values)
-        for each in values if many else [values]:
-            sb.sample(torch.zeros(1, device="cpu"), **{"seeds": 0, "positions": 0, name: each})
-        dtype = torch.int64 if name in ("seeds", "top_k") else torch.float32
-        options[name] = torch.tensor(values, dtype=dtype, device=mask.device) if many else values
-    return options
-
-
-def _as_int64(name: str, value: Any) -> Any:
-    """A seed is taken as its 64 bits, and a `top_k` of -1 keeps all, as 0 does."""
-    if name == "seeds" and isinstance(value, Integral) and 2**63 <= int(value) < 2**64:
-        return int(value) - 2**64
-    return 0 if name == "top_k" and isinstance(value, Integral) and int(value) == -1 else value
 
 
 def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:

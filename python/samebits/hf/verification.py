@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 
 from samebits.hf import provenance
-from samebits.hf.generation import score
+from samebits.hf.scoring import score
 from samebits.hf.wrappers import unwrapped
 from samebits.rollouts import Header, Rollout
 from samebits.rollouts.files import PathLike
