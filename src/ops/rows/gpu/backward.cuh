@@ -55,12 +55,13 @@ __global__ void __launch_bounds__(C.shape.max_threads())
                          [&](const Row& row, int first, int left) { differentiate<C>(params, row, first, left); });
 }
 
-/// The first pass of the forward kernel. A cluster caches the row, and prefetches a later one to L2.
+/// The first pass of the forward kernel. A cluster caches the row and prefetches a later one to L2, or its own if that
+/// doesn't fit.
 template <SoftmaxBackwardConfig C>
 SB_INLINE Weights weigh_and_cache(Team<C.shape>& team, RowReader<C.shape, C.x>& x, const QuickSoftmax& scale,
                                   const SoftmaxBackwardParams& params) {
   x.start_caching(team);
-  if (C.shape.reach == Reach::cluster && C.shape.run > 1 && params.rows_ahead > 0) {
+  if (C.shape.reach == Reach::cluster && C.shape.run > 1) {
     team.template prefetch<C.x>(params.x, params.rows_ahead);
     if (C.form != SoftmaxForm::picked_log) team.template prefetch<C.grad>(params.grad, params.rows_ahead);
   }

@@ -123,6 +123,12 @@ Wants wants_of(const auto&) { return streaming; }
 Wants wants_of(const TopKConfig&) { return ranking; }
 Wants wants_of(const SampleConfig&) { return ranking; }
 
+/// A vocabulary and its gradient would leave room for two blocks on an SM. It is faster to read some of both from L2.
+Wants wants_of(const SoftmaxBackwardConfig& c) {
+  if (c.form == SoftmaxForm::picked_log || c.shape.run == 1) return streaming;
+  return {.share_bytes = streaming.share_bytes, .cache_bytes = 54 * kib, .warps = 36};
+}
+
 Wants wants_of(const SoftmaxConfig& c) {
   if (c.form == SoftmaxForm::picked_log) {  // it has no second pass
     return {.share_bytes = 160 * kib, .cache_bytes = 0, .warps = c.is_light() ? 64 : 32};
