@@ -94,7 +94,7 @@ TEST_P(AttentionCpu, MeetsTheAccuracyLimitAtAnySignOfScale) {
     const Result result =
         attend(q.view(), k.view(), v.view(), {.causal = true, .scale = scale, .sinks = sinks.view()}, bf16);
     EXPECT_LT(relative_error(result.out, out), is_fp8(GetParam()) ? 3e-2 : 4e-3) << scale;
-    EXPECT_LT(relative_error(result.lse, lse), 1e-6) << scale;
+    EXPECT_LT(relative_error(result.lse, lse), is_fp8(GetParam()) ? 1e-5 : 1e-6) << scale;  // FP8 scores keep 13 bits
   }
 }
 

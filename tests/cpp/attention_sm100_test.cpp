@@ -87,7 +87,8 @@ Result attend(std::string_view arch, Operand q, Operand k, Operand v, AttentionO
   return result;
 }
 
-/// The CPU back end rounds weights at the same points, so the two are far closer than either is to FP64.
+/// The CPU back end rounds weights at the same points, so the two are far closer than either is to FP64. Its FP8
+/// scores keep Hopper's 13 bits, which sends a few weights to the neighbouring E4M3 value.
 void expect_close(const Result& actual, const Result& expected, double limit) {
   EXPECT_LT(test::relative_error(actual.out, expected.out.values()), limit);
   EXPECT_THAT(actual.lse.values(), testing::Pointwise(testing::DoubleNear(1e-3), expected.lse.values()));
@@ -176,7 +177,7 @@ TEST_P(AttentionSm100Types, PackedSequencesWithPaddedPacksAndEmptyOnes) {
   const AttentionOptions options = {
       .causal = true, .q_offsets = indices(q_offsets), .kv_offsets = indices(kv_offsets), .kv_lens = indices(kv_lens)};
   expect_close(attend("sm_103a", q.view(), k.view(), v.view(), options),
-               attend("cpu", q.view(), k.view(), v.view(), options), 2e-3);
+               attend("cpu", q.view(), k.view(), v.view(), options), is_fp8(c.q) ? 5e-3 : 2e-3);
 }
 
 TEST(AttentionSm100, OnlyUnmaskedTilesOnSm103TakeTheFusedMaximumAndNoBitChanges) {
