@@ -87,6 +87,40 @@ def test_the_manuals_regression_test_records_on_one_device_and_asserts_on_the_cp
     assert lines_of("rollouts.jsonl")[0]["samebits"]["architecture"] == ("cpu" if device == "cpu" else "sm_90a")
 
 
+@pytest.mark.parametrize(
+    ("kind", "weight"),
+    [("dense", "self_attn.v_proj.weight"), ("moe", "mlp.experts.down_proj"), ("hybrid", "linear_attn.out_proj.weight")],
+)
+def test_what_vllm_sampled_on_a_gpu_verifies_until_a_token_or_a_weight_changes(kind, weight, device, path):
+    """tests/vllm/test_verify.py recorded these."""
+    model, stored = hf.patch(seeded(FAMILIES[kind])).to(device), SAMPLES / f"vllm_{kind}.jsonl"
+    assert {each.header.architecture for each in rollouts.read(stored)} == {"sm_90a"}
+    assert hf.verify(model, stored) == 6
+
+    short = lines_of(stored)[1]
+    tokens = [*short["token_ids"][:-1], (short["token_ids"][-1] + 1) % 97]
+    assert complaint(model, written(path, [short | {"token_ids": tokens}])).startswith("line 1: token 23 ")
+    model.get_parameter(f"model.layers.0.{weight}").data.view(-1)[5] += 1 / 16
+    assert "it was recorded with other weights" in complaint(model, written(path, [short]))
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("format_1.jsonl", "16 log-probabilities of 2"),
+        ("responses.jsonl", "37 log-probabilities of 14"),
+        ("responses_0.36.jsonl", "37 log-probabilities of 14"),
+    ],
+)
+def test_a_stored_file_verifies(name, counts, command):
+    """`hf.generate` wrote the first on a GPU, and tests/vllm/record_responses.py the others."""
+    status, out, _ = command(SAMPLES / name)
+    if name == "format_1.jsonl" and sb.numerics_version != 3:  # it is never recorded again
+        assert status == 0 or "it was recorded with numerics_version 3" in out[-2]
+    else:
+        assert (status, out) == (0, [f"Equal: all {counts} rollouts."])
+
+
 def test_a_result_saves_each_row_without_padding(model, path, records):
     drawn = record(model, path, stop_tokens=records[0]["token_ids"][1], num_samples=2, temperature=[0.7, 0, 1])
     drawn.save(path, model, append=True)

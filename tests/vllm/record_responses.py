@@ -1,4 +1,8 @@
-"""Saves real answers of `vllm serve` into a folder, as tests/data/rollouts has them: `record_responses.py FOLDER`."""
+"""`record_responses.py FOLDER` saves real answers of `vllm serve` there, on any device.
+
+tests/data/rollouts has those of vLLM 0.26, and responses_0.36.jsonl from that version. Record them again after raising
+`numerics_version`.
+"""
 
 import http.client
 import json

@@ -1,6 +1,6 @@
 """What vLLM samples under load verifies on a CPU, whatever device it ran on.
 
-On an H100, this records the rollouts in tests/data/rollouts again:
+After raising `numerics_version`, record the rollouts in tests/data/rollouts again on an H100:
 
     SAMEBITS_RECORD=tests/data/rollouts pytest tests/vllm/test_verify.py
 """

@@ -35,7 +35,7 @@ def from_response(response: Mapping[str, Any], place: str) -> Iterator[Rollout]:
         _check_request(prompt, tokens, scored if logprobs is None else logprobs, is_chat)
 
         own = place if len(choices) == 1 else f"{place}, choice {index}"
-        if isinstance(logprobs, list) and logprobs[:1] == [None]:  # "echo" puts the prompt's first
+        if isinstance(logprobs, list) and logprobs[:1] == [None]:  # with "echo", vLLM 0.26 puts the prompt's first
             scored, logprobs = logprobs[1 : len(prompt)], logprobs[len(prompt) :] or None
         if scored is not None:  # vLLM never applies the temperature to these
             yield Rollout(prompt[:1], prompt[1:], scored, 1.0, place=f"{place if is_chat else own}, prompt")
