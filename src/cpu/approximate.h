@@ -34,7 +34,7 @@ struct Squares {
   constexpr Squares() {
     for (u32 i = 0; i < 1 << 11; ++i) {
       upper[i] = static_cast<u16>(truncated_square(i << 6));
-      lower[i / 16][i % 16] = static_cast<u8>(truncated_square(i / 16 << 10 | i % 16 << 2) - upper[i / 16 * 16]);
+      lower[i / 16][i % 16] = static_cast<u8>(truncated_square(i / 16 << 10 | i % 16 << 2) - upper[i - i % 16]);
     }
   }
 

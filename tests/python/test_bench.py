@@ -11,7 +11,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from samebits.bench import accuracy, contest, timing
+from samebits.bench import accuracy, contest, cpu, timing
 from samebits.bench.contest import Contest, Leg
 from samebits.bench.operands import Input
 from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
@@ -154,6 +154,16 @@ def test_redraw_refuses_another_file(content, tmp_path, capsys):
     (tmp_path / "other.json").write_text(content)
     assert main(["bench", "--redraw", str(tmp_path / "other.json")]) == 1
     assert "is not a report" in capsys.readouterr().err
+
+
+def test_the_cpu_scores_a_model_in_tokens_a_second():
+    (row,) = GROUPS["models"].cpu_rows
+    small = replace(row.shape, settings={**row.shape.settings, "num_hidden_layers": 1, "vocab_size": 64})
+    measured = cpu.measure(replace(row, shape=small, tokens=4))
+    per_token = 2 * 576 * (576 + 192) + 3 * 576 * 1536 + 576 * 64 + 576 * 4
+    assert measured.giga_multiply_adds_per_core_second * 1e9 == pytest.approx(
+        per_token * measured.tokens_per_core_second
+    )
 
 
 def test_a_run_writes_its_report(tmp_path, capsys):

@@ -33,7 +33,8 @@ def test_the_record_is_current(operator):
         pytest.param(operator, name, device, id=f"{name}-{device}", marks=[pytest.mark.gpu] * (device == "cuda"))
         for operator in CASES
         for name in CASES[operator]
-        for device in ("cpu", "cuda")
+        # `samebits check` holds the CPU to the cases in the package, and test_check.py runs it.
+        for device in (["cuda"] if operator in recorded.CASES else ["cpu", "cuda"])
     ],
 )
 def test_bits_match_the_h100(operator, name, device):
