@@ -28,6 +28,7 @@ _REFUSED = {
     "use_transformers_continuous_batching": False,
     "torch_compile": False,
     "deepspeed": None,
+    "neftune_noise_alpha": None,
     "repetition_penalty": 1.0,
 }
 _REFUSED_WITHOUT_VLLM = {"generation_kwargs": None, "cache_implementation": None}

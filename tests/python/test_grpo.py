@@ -17,6 +17,8 @@ from training_support import KINDS, assert_same_gradients
 
 trl = pytest.importorskip("trl", reason="TRL needs Python 3.11")
 
+from datasets import Dataset  # noqa: E402
+
 from samebits.trl import SamplerMismatchWarning  # noqa: E402
 from trl_support import tokenizer, train_on_policy, trainer_for  # noqa: E402
 
@@ -58,6 +60,7 @@ def test_lora_on_a_patched_model_resumes_to_the_same_weights(device, tmp_path):
 
 
 def test_the_example_trains_with_both_trainers_and_plots_them(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
     for each in make("llama"), tokenizer():
         each.save_pretrained(tmp_path)
     example, plot = Path(__file__).resolve().parents[2] / "examples/grpo.py", tmp_path / "plot.png"
@@ -66,6 +69,15 @@ def test_the_example_trains_with_both_trainers_and_plots_them(tmp_path, monkeypa
     ours, stock = map(float, re.findall(r"largest gap was (\S+)", capsys.readouterr().out))
     assert ours == 0 < stock < 0.5
     assert plot.stat().st_size
+
+
+def test_trls_own_trainer_packs_for_a_patched_model_and_leaves_it_callable(tmp_path):
+    model, ids = hf.patch(make("qwen3")), torch.arange(2, 9)[None]
+    before, data = hf.score(model, ids), Dataset.from_dict({"input_ids": [[2, 3, 4, 5], [6, 7, 8]]})
+    options = {"max_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "save_strategy": "no", "disable_tqdm": True}
+    args = trl.SFTConfig(str(tmp_path), packing=True, max_length=16, **options)
+    trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer()).train()
+    assert hf.score(model, ids).sum() > before.sum()
 
 
 def test_a_sampler_with_other_bits_is_reported(tmp_path, monkeypatch):

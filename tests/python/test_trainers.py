@@ -39,6 +39,19 @@ def test_checkpointing_changes_no_gradient(family, reentrant, device):
     assert len(calls) == 2
 
 
+def test_checkpointing_keeps_its_own_positions_and_the_routers_gradient():
+    model, (ids, _) = hf.patch(make("qwen3_moe")).train(), batch("none")
+    positions, options = torch.arange(19)[None], {"labels": ids, "output_router_logits": True}
+    expected = gradients(model, model(ids, **options).loss)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model(ids, position_ids=positions, **options).loss
+    positions *= 3
+    assert_same_gradients(gradients(model, loss), expected)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(ValueError, match="reentrant"):
+        model(ids, **options)
+
+
 def test_accumulation_adds_each_pass_to_the_gradients(device):
     model = hf.patch(make("qwen3_next", device))
     ids, _ = batch("none", device)
@@ -154,6 +167,8 @@ def test_merged_adapters_have_the_bits_of_the_merged_model(dtype, device):
 
 def test_what_merged_adapters_cannot_do_is_named():
     ids, _ = batch("none")
+    with pytest.raises(ValueError, match="tied to the embedding"):
+        hf.patch(adapted(make("llama")), adapters="merged")
     with pytest.raises(ValueError, match="whose weight is quantized"):
         hf.patch(adapted(make("qwen3")), quantize="fp8_row", adapters="merged")
     with pytest.raises(ValueError, match="dropout"):

@@ -193,6 +193,30 @@ def test_logits_are_not_computed_from_a_newer_head():
         out.logits.argmax()
 
 
+def test_deferred_logits_act_as_plain_ones_or_refuse():
+    model, (ids, _) = hf.patch(make("qwen3")), batch("none")
+    model.lm_head.weight.register_hook(lambda grad: grad / 2)
+    assert_same_gradients(*(gradients(model, loss_of(model(ids, labels=x).logits)) for x in (ids, None)))
+    with pytest.raises(ValueError, match="hook lm_head"):
+        model(ids, labels=ids).logits.retain_grad()
+    with torch.no_grad():
+        assert_same_bits(torch.from_dlpack(model(ids, labels=ids).logits), model(ids).logits)
+    out = model(ids, labels=ids)
+    hf.unpatch(model)
+    with pytest.raises(ValueError, match="after the head has changed"):
+        out.logits.sum()
+
+
+def test_torch_compile_leaves_a_patched_model_alone():
+    def backend(graph, inputs):
+        raise AssertionError("a graph was captured")
+
+    model, (ids, _) = copy.deepcopy(hf.patch(make("gemma2"))), batch("none")
+    compiled = torch.compile(model, backend=backend)
+    assert_same_bits(compiled(ids, labels=ids).loss, model(ids, labels=ids).loss)
+    assert_same_bits(hf.logprobs(compiled, ids), hf.score(model, ids))
+
+
 def test_a_hook_on_the_head_is_heeded():
     model, (ids, _) = hf.patch(make("llama")), batch("none")
     doubled = copy.deepcopy(model)

@@ -133,7 +133,8 @@ def _batch(model: Any, stack: Stack, given: dict[str, Any], tokens: torch.Tensor
 
     starts = None
     if (positions := given.get("position_ids")) is not None:
-        positions = _checked_positions(positions.to(tokens.device), shape)
+        # With checkpointing, the backward pass reads them again, and would not notice a change.
+        positions = _checked_positions(positions.to(tokens.device, copy=torch.is_grad_enabled()), shape)
         if real is None and cache is None and not makes_cache:
             what = "position_ids that skip, which transformers takes for packed sequences; let them restart at 0"
             packing.refuse_if((positions.diff() > 1).any(), what)

@@ -1,13 +1,18 @@
 """The logits of a call with `labels`. The loss needs a chunk at a time, so all are computed only if they are read."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from samebits.hf.support import refusal
+
 aten = torch.ops.aten
+_BESIDE_THE_LOSS = (
+    "watching the gradient of logits that the loss from labels doesn't pass through; hook lm_head instead"
+)
 
 
 class Deferred(torch.Tensor):
@@ -43,6 +48,18 @@ class Deferred(torch.Tensor):
     def data_ptr(self) -> int:
         return self.plain().data_ptr()
 
+    def untyped_storage(self) -> Any:
+        return self.plain().untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.plain().__dlpack__(**options)
+
+    def register_hook(self, hook: Any) -> NoReturn:
+        raise refusal(_BESIDE_THE_LOSS)
+
+    def retain_grad(self) -> NoReturn:
+        raise refusal(_BESIDE_THE_LOSS)
+
     def tolist(self) -> Any:
         return self.plain().tolist()
 
@@ -59,17 +76,17 @@ class Deferred(torch.Tensor):
         return self.plain().clone()
 
 
-def deferred(
-    function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, width: int, parameters: Iterable[torch.Tensor]
-) -> Any:
-    """`function(x)`, which has this width and reads these parameters, with its gradients."""
-    return _Recorded.apply(function, width, x, *(each for each in parameters if each.requires_grad))  # type: ignore[no-untyped-call]
+def deferred(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, head: Any) -> Any:
+    """`function(x)`, which applies this head, with its gradients."""
+    places = [(each._parameters, name) for each in head.modules() for name in each._parameters]
+    trained = [(holder, name) for holder, name in places if getattr(holder[name], "requires_grad", False)]
+    return _Recorded.apply(function, head.out_features, trained, x, *(holder[name] for holder, name in trained))  # type: ignore[no-untyped-call]
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Any, width: int, x: torch.Tensor, *parameters: torch.Tensor) -> Any:
-        ctx.function, ctx.parameters = function, parameters
+    def forward(ctx: Any, function: Any, width: int, places: Any, x: torch.Tensor, *_: torch.Tensor) -> Any:
+        ctx.function, ctx.places = function, places
         ctx.save_for_backward(x)
         ctx.set_materialize_grads(False)
         like = torch.empty(*x.shape[:-1], width, dtype=x.dtype, device="meta")
@@ -79,8 +96,20 @@ class _Recorded(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, is_second = ctx.saved_tensors[0].detach().requires_grad_(), torch.is_grad_enabled()
-        with torch.enable_grad():
-            result = ctx.function(x)
-        inputs = x, *ctx.parameters
-        return None, None, *torch.autograd.grad(result, inputs, grad, create_graph=is_second, allow_unused=True)
+        if torch.is_grad_enabled():
+            raise refusal("a second derivative, so a backward pass can't run with create_graph=True")
+        # Differentiating by the parameters themselves would run their hooks twice.
+        parameters = [holder[name] for holder, name in ctx.places]
+        x, *aliases = inputs = [each.detach().requires_grad_() for each in (*ctx.saved_tensors, *parameters)]
+        try:
+            _place(ctx.places, aliases)
+            with torch.enable_grad():
+                result = ctx.function(x)
+        finally:
+            _place(ctx.places, parameters)
+        return None, None, None, *torch.autograd.grad(result, inputs, grad, allow_unused=True)
+
+
+def _place(places: Any, tensors: list[torch.Tensor]) -> None:
+    for (holder, name), tensor in zip(places, tensors, strict=True):
+        holder[name] = tensor

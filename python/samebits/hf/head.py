@@ -12,6 +12,7 @@ from samebits import nn
 from samebits.hf import arguments, modules, sharding
 from samebits.hf.deferred import deferred
 from samebits.hf.modules import ModuleWeights, has_hooks
+from samebits.hf.replacement import Replacement
 from samebits.hf.support import refusal
 from samebits.nn import losses
 from samebits.nn.sums import total
@@ -76,6 +77,9 @@ def _without_head(model: Any) -> Any:
 
 
 def _balancing_loss(model: Any, router_logits: Sequence[torch.Tensor], mask: torch.Tensor | None) -> Any:
+    is_checkpointed = model.training and model.base_model.gradient_checkpointing and torch.is_grad_enabled()
+    if is_checkpointed and not all(x.requires_grad for x in router_logits):
+        raise refusal("the routers' loss under reentrant checkpointing, which drops its gradient; use_reentrant=False")
     real = None if mask is None else mask.to(router_logits[0].device, torch.bool).flatten()
     return losses.balancing_loss(router_logits, model.config.num_experts_per_tok, real)
 
@@ -155,20 +159,24 @@ class _Loss:
         if is_read or has_hooks(model.lm_head, but=sharding.PACKAGE):
             logits = _logits(self._model, self._decoder, hidden)
             return -total(self._logprobs(logits))[0] / divisor, logits
-        loss, logprobs = _with_head(model, self._cross_entropy, _rows(hidden, self._rows))
-        later = functools.partial(self._logits_again, logprobs)
-        return loss / divisor, None if is_sharded else deferred(later, hidden, self._width, model.lm_head.parameters())
+        (loss,) = _with_head(model, self._cross_entropy, _rows(hidden, self._rows))
+        if is_sharded:
+            return loss / divisor, None
+        with torch.no_grad():
+            probe = _logits(model, self._decoder, hidden.flatten(0, -2)[-1:])
+        return loss / divisor, deferred(functools.partial(self._logits_again, probe), hidden, model.lm_head)
 
     def _cross_entropy(self, weights: nn.Weights, hidden: torch.Tensor) -> Tensors:
-        return losses.Head(self._decoder, weights, self._tokens).cross_entropy(hidden)
+        return (losses.Head(self._decoder, weights, self._tokens).cross_entropy(hidden),)
 
     def _logprobs(self, logits: torch.Tensor) -> Any:
         logprobs = sb.log_softmax(logits.flatten(0, -2), index=self._targets, out_dtype=torch.float32)
         return logprobs.index_select(0, self._rows)
 
-    def _logits_again(self, logprobs: torch.Tensor, hidden: torch.Tensor) -> Any:
-        """A fused optimizer leaves no trace on a weight's version, but the bits show any change."""
-        logits = _logits(self._model, self._decoder, hidden)
-        if not torch.equal(self._logprobs(logits.detach()).view(torch.int32), logprobs.view(torch.int32)):
-            raise refusal("reading the logits of a call with labels after the head has changed; read them before that")
-        return logits
+    def _logits_again(self, probe: torch.Tensor, hidden: torch.Tensor) -> Any:
+        """A fused optimizer leaves no trace on a weight's version, but the last token's logits show any change."""
+        if isinstance(self._model, Replacement):
+            logits = _logits(self._model, self._decoder, hidden)
+            if torch.equal(logits.detach().flatten(0, -2)[-1:].view(torch.uint8), probe.view(torch.uint8)):
+                return logits
+        raise refusal("reading the logits of a call with labels after the head has changed; read them before that")

@@ -63,13 +63,14 @@ def offsets_of(starts: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
 
 
 def check_signs(signs: Mapping[str, Any], offsets: torch.Tensor) -> None:
+    """Offsets may repeat: TRL pads them to a fixed length with empty sequences."""
     for name, given in signs.items():
         if name.startswith("max_length"):
             continue
         found = given.to(offsets.device)
         if name == "seq_idx":
             found = offsets_of(found != found.roll(1, 1), None)
-        if found.tolist() != offsets.tolist():
+        if found.unique_consecutive().tolist() != offsets.tolist():
             raise refusal(f"packed sequences that {name} and position_ids cut differently; let position_ids restart")
 
 

@@ -59,6 +59,8 @@ class PatchedModel(Replacement):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
 
+        # Inductor would drop roundings between our operators.
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         @functools.wraps(cls.stock.forward)  # transformers' `generate` reads the signature
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             if _RECORD not in vars(self):  # accelerate's wrapper holds on to this function after `unpatch`

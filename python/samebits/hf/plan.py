@@ -91,6 +91,8 @@ def _has_masters(model: PreTrainedModel) -> bool:
 def _check_mergeable(name: str, layer: Any, plan: Plan) -> None:
     if weights.format_of(layer.base_layer) or layer.base_layer in plan.to_quantize:
         raise refusal(f"adapters='merged' for {name}, whose weight is quantized")
+    if any(x.weight is layer.base_layer.weight for x in plan.parts if isinstance(x, torch.nn.Embedding)):
+        raise refusal(f"adapters='merged' for {name}, whose weight is tied to the embedding, which a merge changes too")
     if any(layer.lora_bias.values()):
         raise refusal(f"adapters='merged' for {name}, which has a lora_bias")
 

@@ -44,12 +44,11 @@ class Head:
             lambda *args: checkpoint(self._chunk_scores, *args, use_reentrant=False), hidden, entropy
         )
 
-    def cross_entropy(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The sum of the negative log-probabilities, and the log-probabilities without their gradient."""
+    def cross_entropy(self, hidden: torch.Tensor) -> Any:
+        """The sum of the negative log-probabilities."""
         weight = self._plain_weight() if torch.is_grad_enabled() else None
         if weight is None or not (hidden.requires_grad or weight.requires_grad):
-            (logprobs,) = self.scores(hidden)
-            return -total(logprobs)[0], logprobs.detach()
+            return -total(self.scores(hidden)[0])[0]
 
         # All tokens weigh the same, so the gradients are known up to a factor while each chunk's logits are at hand.
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
@@ -65,7 +64,7 @@ class Head:
         # Autograd then frees the smaller FP32 gradient before it rounds the larger one.
         for x, known in (weight, found[1]), (hidden, found[0]):
             loss = loss if known is None else _KnownGradient.apply(loss, x, known)  # type: ignore[no-untyped-call]
-        return loss, logprobs
+        return loss
 
     def _plain_weight(self) -> torch.Tensor | None:
         """The matrix of a head that is nothing but a 16-bit product. Autograd finds any other head's gradients."""
