@@ -87,3 +87,7 @@ def assert_equals_hf(llm, model, lengths=(45, 1, 20)):
     (scored,) = run(llm, [ids], max_tokens=1, prompt_logprobs=0)
     logprobs = [step[token].logprob for token, step in zip(ids[1:], scored.prompt_logprobs[1:], strict=True)]
     assert logprobs == hf.score(model, torch.tensor([ids]))[0, 1:].tolist()
+    if DEVICE == "cuda":  # Triton's interpreter miscounts 16-bit logits
+        logits = model(torch.tensor([ids], device=DEVICE)).logits[0, :-1]
+        ranks = [int((row >= row[token]).sum()) for row, token in zip(logits, ids[1:], strict=True)]
+        assert ranks == [step[token].rank for token, step in zip(ids[1:], scored.prompt_logprobs[1:], strict=True)]
