@@ -108,7 +108,8 @@ class Cut:
         for linear, sizes in zip(part.projections, widths, strict=True):
             for name in self._shapes.keys() & {f"{parent}{part.name}.{linear.name}.{x}" for x in ("weight", "bias")}:
                 rows = torch.tensor(self.rows.get(name, range(self._shapes[name][0])), device="cpu")
-                self.rows[name] = torch.cat([x.flatten() for x in rows.view(-1, sum(sizes)).split(sizes, 1)]).tolist()
+                kinds = rows.view(-1, sum(sizes)).split_with_sizes(sizes, 1)
+                self.rows[name] = torch.cat([kind.flatten() for kind in kinds]).tolist()
         return replace(part, by_head=False)
 
     def _body(self, parent: str, body: Any) -> Any:
