@@ -38,7 +38,9 @@ class Other(check.Cpu):
     name = "GPU 0"
 
     def run(self, *args, **options):
-        return nudged(super().run(*args, **options))
+        result = super().run(*args, **options)
+        nudged(result[0] if isinstance(result, tuple) else result)
+        return result
 
 
 @pytest.mark.parametrize("operator", check.recorded.CASES)
