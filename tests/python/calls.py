@@ -26,7 +26,8 @@ class Call:
 
     @property
     def written(self):
-        return [name for name in self.arguments if name in WRITTEN]
+        read_only = {"state"} - set(OPERATORS[self.operator].updates)  # as in a backward pass
+        return [name for name in self.arguments if name in WRITTEN and name not in read_only]
 
     def converted(self, convert):
         """With `convert` applied to each tensor. One that is passed twice is still one afterwards."""

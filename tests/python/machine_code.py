@@ -142,9 +142,10 @@ EXPECTED = {
     "attention_backward_sm90_": MATRIX_KERNEL | {"no floating-point atomics": lacks(r"(ATOM|RED)\S*\.F(16|32)")},
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
     r"(rms_norm|activation|softmax|top_k|sample)_.*_run\.[48]_": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
-    r"(activation|softmax|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
-    r"(rope|route)_": {"no approximate function": lacks(r"MUFU\.(EX2|LG2|TANH|SIN|COS)")},
-    r"rope_.*_aligned": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
+    # Gradients need only repeat, so some of their kernels use the approximate functions.
+    r"(activation|softmax(?!_backward)|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
+    r"(rope(?!_backward)|route)_": {"no approximate function": lacks(r"MUFU\.(EX2|LG2|TANH|SIN|COS)")},
+    r"rope_.*_aligned": {"16-byte loads": has(r"LDG(STS)?\.E\S*\.128"), "16-byte stores": has(r"STG\.E\.128")},
     r"gdn_(sweep|backward_sweep|backward_chunks)_": MATRIX_KERNEL,
     r"gdn_(backward_)?solve_": {"a product on the tensor core": has("HMMA")},
     "scan_tiles_": {

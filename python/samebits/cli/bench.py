@@ -107,7 +107,7 @@ def _run_gpu(gpu: runtime.GpuInfo, args: argparse.Namespace, saved: Path) -> Rep
     served = [row for _, row in rows if isinstance(row, Serve)]
     rows = [(group, row) for group, row in rows if row not in served]
     _precompile([row for _, row in rows])
-    with Worker(f"cuda:{gpu.index}", job_seconds=300) as worker:  # FLA compiles for minutes when it first runs
+    with Worker(f"cuda:{gpu.index}", job_seconds=900) as worker:  # FLA and Liger tune for minutes at first
         for group, row in track(rows, "Timing"):
             report.rows.append(_race(worker, group, row, gpu.name))
             report.save(saved)  # an interrupted run keeps its results
