@@ -1,7 +1,6 @@
 """Starts vLLM on tiny models, and compares what it returns with `samebits.hf`."""
 
 import contextlib
-import gc
 import random
 from pathlib import Path
 
@@ -45,14 +44,13 @@ def saved(folder, family, **changes):
 def engine(folder, **options):
     """A hybrid's pages hold hundreds of tokens, and it caches prefixes only if a step can fill one."""
     is_hybrid = "linear_attention" in (Path(folder) / "config.json").read_text()
-    llm = vllm.LLM(str(folder), **ENGINE | {"enable_prefix_caching": not is_hybrid} | options)
-    try:
+    with contextlib.ExitStack() as stack:
+        # A start that fails leaves its process groups behind, and the model's type as PyTorch's default.
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(cleanup_dist_env_and_memory)
+        llm = vllm.LLM(str(folder), **ENGINE | {"enable_prefix_caching": not is_hybrid} | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        del llm
-        gc.collect()
-        cleanup_dist_env_and_memory()
 
 
 def prompts(*lengths, vocabulary=VOCABULARY):

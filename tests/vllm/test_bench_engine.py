@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from vllm.distributed import cleanup_dist_env_and_memory
 
 from engines import ENGINE
 from samebits.bench import engine
@@ -24,4 +25,5 @@ def test_a_row(is_faulty, tmp_path, monkeypatch):
         (entry,) = engine.entries(llm, [Serve(SHAPE, 1, 3, 1)], True)
     finally:
         llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
     assert (entry.microseconds is None) == ("other log-probabilities" in (entry.failure or "")) == is_faulty
