@@ -131,6 +131,8 @@ MATRIX_KERNEL = {
     "TMA or an asynchronous copy": has(ASYNC_LOAD),
 }
 
+WIDE_LOADS = {"wide loads": has(r"\bLDG\.E\.(64|128)\b")}
+
 # For the kernels whose names start with a pattern: what each must have, and a test of its listing for that.
 EXPECTED = {
     "": {
@@ -141,7 +143,8 @@ EXPECTED = {
     "attention_sm90_": MATRIX_KERNEL,
     "attention_backward_sm90_": MATRIX_KERNEL | {"no floating-point atomics": lacks(r"(ATOM|RED)\S*\.F(16|32)")},
     r"moe_(sort|sum)_": {"16-byte loads": has(r"LDG\.E\.128"), "16-byte stores": has(r"STG\.E\.128")},
-    r"(rms_norm|activation|softmax|top_k|sample)_.*_run\.[48]_": {"wide loads": has(r"\bLDG\.E\.(64|128)\b")},
+    r"(rms_norm(?!_backward)|activation|softmax|top_k|sample)_.*_run\.[48]_": WIDE_LOADS,
+    r"rms_norm_backward_.*_aligned": WIDE_LOADS,
     # Gradients need only repeat, so some of their kernels use the approximate functions.
     r"(activation|softmax(?!_backward)|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
     r"(rope(?!_backward)|route)_": {"no approximate function": lacks(r"MUFU\.(EX2|LG2|TANH|SIN|COS)")},

@@ -159,8 +159,10 @@ class BackwardTile {
       stage = stage + 1 < stages ? stage + 1 : 0;
     };
     int token = start;
+#if __CUDA_ARCH__ < 1000  // for Blackwell, NVRTC 13.5 adds a third copy of the body if there are two loops
 #pragma unroll 1
     for (; token + batch <= end; token += batch) take_batch(token, true);
+#endif
 #pragma unroll 1
     for (; token < end + width - 1; token += batch) take_batch(token, false);
     ptx::cp_async_wait_all();
