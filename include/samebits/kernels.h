@@ -20,12 +20,13 @@ struct Kernel {
 };
 
 struct CompiledKernel {
-  std::string cubin;
+  std::string cubin;    ///< or PTX
   std::string log;      ///< the compiler's report: registers, spills and warnings
   bool cached = false;  ///< it came from the disk cache
 };
 
 /// Compiles `kernel` for an architecture such as "sm_90a" and stores it in the disk cache, unless it is there already.
+/// For a name such as "compute_80" the result is PTX.
 CompiledKernel compile(const Kernel& kernel, std::string_view arch);
 
 /// A set that covers every kernel template, and each of its options at least once.

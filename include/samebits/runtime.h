@@ -24,7 +24,10 @@ struct GpuInfo {
   int minor = 0;
   int sms = 0;
   std::int64_t memory_bytes = 0;
-  bool supported = false;  ///< the library has kernels for it, and they are tested or SAMEBITS_ALLOW_UNTESTED is 1
+  bool supported = false;  ///< the library has kernels for it
+  std::string arch = {};   ///< whose kernels it runs, such as "sm_90a" or "sm_80"
+  std::string code = {};  ///< what they are compiled for: `arch`, or PTX such as "compute_80" if that is an older GPU's
+  std::string error = {};  ///< why it is not supported
 };
 
 /// An architecture that has kernels.
@@ -32,7 +35,8 @@ struct ArchitectureInfo {
   std::string name;  ///< such as "sm_90a"
   int major = 0;     ///< the compute capability
   int minor = 0;
-  bool tested = false;  ///< its kernels have been run, and not only compiled
+  bool tested = false;    ///< its kernels have been run on such a GPU
+  bool portable = false;  ///< they are the portable back end's
 };
 
 std::vector<ArchitectureInfo> architectures();

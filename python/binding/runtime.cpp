@@ -33,8 +33,8 @@ nb::tuple describe_driver() {
   const DriverInfo driver = without_gil(driver_info);
   nb::list gpus;
   for (const GpuInfo& gpu : driver.gpus) {
-    gpus.append(
-        nb::make_tuple(gpu.index, to_str(gpu.name), gpu.major, gpu.minor, gpu.sms, gpu.memory_bytes, gpu.supported));
+    gpus.append(nb::make_tuple(gpu.index, to_str(gpu.name), gpu.major, gpu.minor, gpu.sms, gpu.memory_bytes,
+                               gpu.supported, to_str(gpu.arch), to_str(gpu.code), to_str(gpu.error)));
   }
   return nb::make_tuple(to_str(driver.version), gpus, to_str(driver.error));
 }
@@ -42,7 +42,7 @@ nb::tuple describe_driver() {
 nb::list list_architectures() {
   nb::list list;
   for (const ArchitectureInfo& arch : architectures())
-    list.append(nb::make_tuple(to_str(arch.name), arch.major, arch.minor, arch.tested));
+    list.append(nb::make_tuple(to_str(arch.name), arch.major, arch.minor, arch.tested, arch.portable));
   return list;
 }
 

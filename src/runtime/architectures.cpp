@@ -1,6 +1,6 @@
 #include "runtime/architectures.h"
 
-#include <string>
+#include <utility>
 
 #include "runtime/environment.h"
 #include "samebits/text.h"
@@ -8,50 +8,60 @@
 namespace samebits::runtime {
 namespace {
 
-constexpr const char* opt_in = "SAMEBITS_ALLOW_UNTESTED";
-
-const Architecture* find(int major, int minor) {
+const Architecture& named(std::string_view argument, std::string_view name) {
+  std::string names;
   for (const Architecture& arch : architectures) {
-    if (arch.major == major && arch.minor == minor) return &arch;
+    if (arch.name == name) return arch;
+    names += concat(names.empty() ? "" : ", ", '"', arch.name, '"');
   }
-  return nullptr;
+  fail(Error::Kind::value, argument, " is \"", name, "\", but there are kernels only for ", names);
 }
 
-std::string listed(std::string (*describe)(const Architecture&)) {
-  std::string text;
-  for (const Architecture& arch : architectures) text += concat(text.empty() ? "" : ", ", describe(arch));
-  return text;
+bool is_own(const Architecture& arch, const Capability& gpu) {
+  return arch.major == gpu.major && arch.minor == gpu.minor;
+}
+
+/// PTX without an architecture's own instructions also runs on every later one.
+bool runs_portably(const Architecture& arch, const Capability& gpu) {
+  return arch.portable() && std::pair(arch.major, arch.minor) <= std::pair(gpu.major, gpu.minor) &&
+         1024 * arch.shared_kib <= gpu.shared_bytes;
+}
+
+/// The GPU's own kernels if they are tested or the user has opted in, and otherwise the newest portable ones that fit.
+const Architecture* best_for(const Capability& gpu) {
+  const bool opted_in = environment("SAMEBITS_ALLOW_UNTESTED") == "1";
+  const Architecture* best = nullptr;
+  for (const Architecture& arch : architectures) {
+    if (!arch.portable() && is_own(arch, gpu) && (arch.tested || opted_in)) return &arch;
+    if (runs_portably(arch, gpu)) best = &arch;
+  }
+  return best;
 }
 
 }  // namespace
 
-const Architecture& architecture_named(std::string_view name) {
-  for (const Architecture& arch : architectures) {
-    if (arch.name == name) return arch;
-  }
-  fail(Error::Kind::value, "arch is \"", name, "\", but there are kernels only for ",
-       listed([](const Architecture& arch) { return concat('"', arch.name, '"'); }));
+const Architecture& architecture_named(std::string_view name) { return named("arch", name); }
+
+std::string Target::code() const {
+  return from_ptx ? concat("compute_", arch->major, arch->minor) : std::string(arch->name);
 }
 
-bool can_run(int major, int minor) {
-  const Architecture* arch = find(major, minor);
-  return arch != nullptr && (arch->tested || environment(opt_in) == "1");
-}
-
-const Architecture& architecture_to_run(std::string_view gpu, int major, int minor) {
-  const Architecture* found = find(major, minor);
-  if (found == nullptr) {
-    fail(Error::Kind::unsupported, gpu, ", of compute capability ", major, '.', minor,
-         ", but samebits has kernels only for ",
-         listed([](const Architecture& arch) { return concat(arch.major, '.', arch.minor, " (", arch.gpus, ')'); }));
+Target target_of(std::string_view gpu, const Capability& capability) {
+  const Architecture* best = best_for(capability);
+  if (best == nullptr) {
+    fail(Error::Kind::unsupported, gpu, ", of compute capability ", capability.major, '.', capability.minor,
+         ", but samebits needs 8.0 (A100) or later");
   }
-  if (!can_run(major, minor)) {
-    fail(Error::Kind::unsupported, gpu, ", and the kernels for ", found->name,
-         " have been compiled but never run. `samebits check` tries each against FP64, and writes a report that you "
-         "can send us. To use them, set ",
-         opt_in, "=1");
+  const std::string wanted = environment("SAMEBITS_ARCH");
+  const Architecture& arch = wanted.empty() ? *best : named("SAMEBITS_ARCH", wanted);
+  if (&arch != best && !runs_portably(arch, capability)) {
+    std::string choices = best->portable() ? "" : concat(' ', best->name);
+    for (const Architecture& other : architectures) {
+      if (runs_portably(other, capability)) choices += concat(' ', other.name);
+    }
+    fail(Error::Kind::unsupported, "SAMEBITS_ARCH is ", wanted, ", but ", gpu, ", which runs only these:", choices);
   }
-  return *found;
+  return {&arch, !is_own(arch, capability)};
 }
 
 }  // namespace samebits::runtime

@@ -16,9 +16,11 @@ namespace {
 
 std::atomic<std::int64_t> compiles = 0;
 
+bool is_ptx(std::string_view arch) { return arch.starts_with("compute_"); }
+
 std::vector<std::string> options_for(std::string_view arch) {
-  if (!arch.starts_with("sm_")) {
-    fail(Error::Kind::value, "arch is \"", arch, "\", but must name a real architecture, such as \"sm_90a\"");
+  if (!arch.starts_with("sm_") && !is_ptx(arch)) {
+    fail(Error::Kind::value, "arch is \"", arch, "\", but must be a name such as \"sm_90a\" or \"compute_80\"");
   }
   // Without --no-cache, NVRTC starts the driver to keep a second copy in the driver's own cache.
   std::vector<std::string> options = {concat("--gpu-architecture=", arch),
@@ -56,7 +58,7 @@ class Compilation {
   Compilation(const Compilation&) = delete;
   Compilation& operator=(const Compilation&) = delete;
 
-  Binary run(const std::vector<std::string>& options) {
+  Binary run(const std::vector<std::string>& options, bool to_ptx) {
     std::vector<const char*> arguments;
     arguments.reserve(options.size());
     for (const std::string& option : options) arguments.push_back(option.c_str());
@@ -69,7 +71,8 @@ class Compilation {
 
     const char* symbol = nullptr;
     api_.lowered_name(program_, kernel_.expression.c_str(), &symbol);
-    return {.symbol = symbol, .compiled = {.cubin = fetch(api_.cubin_size, api_.cubin), .log = std::move(log)}};
+    std::string image = to_ptx ? fetch(api_.ptx_size, api_.ptx) : fetch(api_.cubin_size, api_.cubin);
+    return {.symbol = symbol, .compiled = {.cubin = std::move(image), .log = std::move(log)}};
   }
 
  private:
@@ -93,7 +96,7 @@ Binary binary_of(const Kernel& kernel, std::string_view arch) {
   const std::string key = cache_key(kernel, options);
   if (std::optional<Binary> cached = disk_cache::load(key)) return std::move(*cached);
 
-  Binary binary = Compilation(kernel).run(options);
+  Binary binary = Compilation(kernel).run(options, is_ptx(arch));
   ++compiles;
   disk_cache::store(key, binary);
   return binary;

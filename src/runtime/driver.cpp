@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "runtime/architectures.h"
 #include "samebits/text.h"
 
 namespace samebits::runtime::cu {
@@ -57,21 +56,34 @@ int attribute(Device device, DeviceAttribute which) {
   return value;
 }
 
+Capability capability_of(Device device) {
+  return {.major = attribute(device, DeviceAttribute::major),
+          .minor = attribute(device, DeviceAttribute::minor),
+          .shared_bytes = attribute(device, DeviceAttribute::max_shared_bytes)};
+}
+
 GpuInfo describe(int index) {
   const Device device = device_at(index);
   std::array<char, 256> name{};
   driver().device_name(name.data(), name.size() - 1, device);
   std::size_t memory_bytes = 0;
   driver().device_memory(&memory_bytes, device);
-  const int major = attribute(device, DeviceAttribute::major);
-  const int minor = attribute(device, DeviceAttribute::minor);
-  return {.index = index,
-          .name = name.data(),
-          .major = major,
-          .minor = minor,
-          .sms = attribute(device, DeviceAttribute::sms),
-          .memory_bytes = static_cast<i64>(memory_bytes),
-          .supported = can_run(major, minor)};
+  const Capability capability = capability_of(device);
+  GpuInfo info = {.index = index,
+                  .name = name.data(),
+                  .major = capability.major,
+                  .minor = capability.minor,
+                  .sms = attribute(device, DeviceAttribute::sms),
+                  .memory_bytes = static_cast<i64>(memory_bytes)};
+  try {
+    const Target target = target_of(concat(samebits::Device::cuda(index), " is ", info.name), capability);
+    info.supported = true;
+    info.arch = target.arch->name;
+    info.code = target.code();
+  } catch (const Error& error) {
+    info.error = error.what();
+  }
+  return info;
 }
 
 }  // namespace samebits::runtime::cu

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/base.h"
+#include "runtime/architectures.h"
 #include "runtime/library.h"
 #include "samebits/execution.h"
 #include "samebits/runtime.h"
@@ -96,6 +97,7 @@ std::string version();
 int device_count();
 Device device_at(int index);
 int attribute(Device device, DeviceAttribute which);
+Capability capability_of(Device device);
 GpuInfo describe(int index);
 
 }  // namespace samebits::runtime::cu

@@ -50,7 +50,7 @@ cu::Function load(const Kernel& kernel, std::string_view arch, int max_shared_by
 struct Launch {
   using Id = cu::LaunchAttribute::Id;
 
-  Launch(const LaunchShape& shape, Stream stream)
+  Launch(const LaunchShape& shape, Stream stream, const Architecture& arch)
       : attributes{{Id::programmatic_serialization, {1}},
                    {Id::cluster_shape, {static_cast<u32>(shape.cluster), 1, 1}},
                    {Id::preferred_cluster_shape, {static_cast<u32>(shape.preferred_cluster), 1, 1}}},
@@ -61,7 +61,8 @@ struct Launch {
                .attributes = attributes,
                .attribute_count = shape.preferred_cluster > 0 ? 3U
                                   : shape.cluster > 1         ? 2U
-                                                              : 1U} {}
+                                  : arch.has_pdl()            ? 1U
+                                                              : 0U} {}
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
 
@@ -74,17 +75,18 @@ struct Launch {
 /// What the process knows of one GPU. It is never destroyed, because the driver may shut down first.
 struct Gpu::State {
   GpuTraits traits;
-  int max_shared_bytes = 0;
+  std::string code;  // what NVRTC compiles for
   cu::Context context = nullptr;
   FunctionTable functions;
 
   explicit State(int index) {
     const GpuInfo info = cu::describe(index);
-    const Architecture& arch =
-        architecture_to_run(concat(Device::cuda(index), " is ", info.name), info.major, info.minor);
     const cu::Device device = cu::device_at(index);
-    traits = {.sms = info.sms, .l2_bytes = cu::attribute(device, cu::DeviceAttribute::l2_bytes), .arch = &arch};
-    max_shared_bytes = cu::attribute(device, cu::DeviceAttribute::max_shared_bytes);
+    const Target target = target_of(concat(Device::cuda(index), " is ", info.name), cu::capability_of(device));
+    traits = {.sms = lesser(info.sms, target.arch->most_sms),
+              .l2_bytes = cu::attribute(device, cu::DeviceAttribute::l2_bytes),
+              .arch = target.arch};
+    code = target.code();
     driver().retain_primary_context(&context, device);
   }
 
@@ -123,13 +125,13 @@ Function Gpu::find(KernelKey key) const {
   if (function.handle == nullptr) {
     const Kernel kernel = key.kernel();
     function.name = kernel.name;
-    function.handle = load(kernel, state_->traits.arch->name, state_->max_shared_bytes);
+    function.handle = load(kernel, state_->code, 1024 * traits().arch->shared_kib);
   }
   return &function;
 }
 
 void Gpu::launch(Function function, const LaunchShape& shape, const void* params) const {
-  const Launch launch(shape, stream_);
+  const Launch launch(shape, stream_, *traits().arch);
   void* arguments[] = {const_cast<void*>(params)};
   const int code = driver().launch.unchecked(&launch.config, function->handle, arguments, nullptr);
   if (code == 0) return;
@@ -146,7 +148,7 @@ void Gpu::launch(Function function, const LaunchShape& shape, const void* params
 }
 
 int Gpu::resident_clusters(Function function, const LaunchShape& shape) const {
-  const Launch launch(shape, nullptr);
+  const Launch launch(shape, nullptr, *traits().arch);
   const RelaxedCapture relaxed;
   int clusters = 0;
   driver().resident_clusters(&clusters, function->handle, &launch.config);

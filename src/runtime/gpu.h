@@ -38,7 +38,7 @@ struct LaunchShape {
 };
 
 /// Makes a GPU's context current on this thread while it lives. Throws `Kind::unsupported` if there is no driver, or
-/// if the library has no kernels for that GPU, or untested ones that the user has not opted in to.
+/// if the library has no kernels for that GPU.
 class Gpu {
  public:
   Gpu(int index, Stream stream);

@@ -12,7 +12,7 @@ std::string_view version() { return SAMEBITS_VERSION; }
 std::vector<ArchitectureInfo> architectures() {
   std::vector<ArchitectureInfo> all;
   for (const runtime::Architecture& arch : runtime::architectures) {
-    all.push_back({std::string(arch.name), arch.major, arch.minor, arch.tested});
+    all.push_back({std::string(arch.name), arch.major, arch.minor, arch.tested, arch.portable()});
   }
   return all;
 }

@@ -31,6 +31,8 @@ struct Compiler {
   Call<Program, char*> log{library, "nvrtcGetProgramLog"};
   Call<Program, std::size_t*> cubin_size{library, "nvrtcGetCUBINSize"};
   Call<Program, char*> cubin{library, "nvrtcGetCUBIN"};
+  Call<Program, std::size_t*> ptx_size{library, "nvrtcGetPTXSize"};
+  Call<Program, char*> ptx{library, "nvrtcGetPTX"};
 };
 
 /// NVRTC, found on first use. Throws `Kind::unsupported`, with every place that it tried, and tries again next time.

@@ -20,6 +20,7 @@ WGMMA = re.compile(r"\b[HQ]GMMA\b")
 TCGEN05_MMA = re.compile(r"\bUTC[HQO]MMA\b")
 # What a main loop holds: a product, or on Blackwell a load of sums from tensor memory.
 MAIN_WORK = re.compile(rf"{WGMMA.pattern}|{TCGEN05_MMA.pattern}|\bLDTM\b")
+PORTABLE_MAIN_WORK = re.compile(r"\bHMMA\b")
 ASYNC_LOAD = re.compile(r"\b(UTMALDG|UBLKCP|LDGSTS)\b")
 SPILL = re.compile(r"\b(LDL|STL)\b")
 # Kernels get their data through parameters. Any other object has its address in constant bank 4, or in a relocation.
@@ -49,8 +50,8 @@ def control_flow(listing):
     return code, successors
 
 
-def main_loops(code, successors):
-    """The innermost loops that hold `MAIN_WORK`, as sets of indices.
+def main_loops(code, successors, work=MAIN_WORK):
+    """The innermost loops that hold `work`, as sets of indices.
 
     Addresses can't tell: ptxas moves a loop's cold blocks, such as a barrier's retries, to the kernel's end, and their
     jumps back look like loops over all that lies between. So a loop is a set of instructions that all reach each other,
@@ -70,7 +71,7 @@ def main_loops(code, successors):
         return seen
 
     def innermost(region):
-        loops, left = [], {index for index in region if MAIN_WORK.search(code[index])}
+        loops, left = [], {index for index in region if work.search(code[index])}
         while left:
             start = left.pop()
             if loop := reached(start, successors, region) & reached(start, predecessors, region):
@@ -82,10 +83,10 @@ def main_loops(code, successors):
     return innermost(set(range(len(code))))
 
 
-def faults(listing, log):
+def faults(listing, log, work=MAIN_WORK):
     """A kernel that has main loops may spill outside them. Another may not spill at all."""
     code, successors = control_flow(listing)
-    hot = set().union(*main_loops(code, successors)) or range(len(code))
+    hot = set().union(*main_loops(code, successors, work)) or range(len(code))
     spills = [f"spill: {code[index]}" for index in sorted(hot) if SPILL.search(code[index])]
     return spills[:3] + [f"serialized: {line}" for line in log.splitlines() if re.search(r"\bC75\d\d\b", line)]
 
@@ -149,14 +150,27 @@ EXPECTED = {
     r"(activation|softmax(?!_backward)|sample)_": {"no approximate exp or log": lacks(r"MUFU\.(EX2|LG2|TANH)")},
     r"(rope(?!_backward)|route)_": {"no approximate function": lacks(r"MUFU\.(EX2|LG2|TANH|SIN|COS)")},
     r"rope_.*_aligned": {"16-byte loads": has(r"LDG(STS)?\.E\S*\.128"), "16-byte stores": has(r"STG\.E\.128")},
-    r"gdn_(sweep|backward_sweep|backward_chunks)_": MATRIX_KERNEL,
     r"gdn_(backward_)?solve_": {"a product on the tensor core": has("HMMA")},
+}
+
+# The same for the targets that have TMA and use it.
+EXPECTED_WITH_TMA = {
+    r"gdn_(sweep|backward_sweep|backward_chunks)_(?!sm80)": MATRIX_KERNEL,
     "scan_tiles_": {
         "a bulk load": has(r"UBLKCP\.S\.G"),
         "a bulk store": has(r"UBLKCP\.G\.S"),
     },
 }
 
+# The same for the portable back end.
+EXPECTED_IF_PORTABLE = {
+    "": {"neither TMA nor clusters": lacks(r"\b(UTMA|UBLK|UCGABAR|MAPA|STAS)")},
+    r"(gemm|attention|attention_backward)_sm80_": {
+        "an mma.sync in a loop": lambda listing: main_loops(*control_flow(listing), PORTABLE_MAIN_WORK),
+        "cp.async": has("LDGSTS"),
+        "no floating-point atomics": lacks(r"(ATOM|RED)\S*\.F(16|32)"),
+    },
+}
 
 # The same for Blackwell's targets, besides those rules.
 EXPECTED_ON_BLACKWELL = {
@@ -197,16 +211,32 @@ EXPECTED_ON_BLACKWELL = {
 }
 
 
+def is_portable(arch):
+    return any(row.portable for row in runtime.architectures() if row.name == arch)
+
+
+def tables_for(arch):
+    if is_portable(arch):
+        return EXPECTED, EXPECTED_IF_PORTABLE
+    return (EXPECTED, EXPECTED_WITH_TMA) if arch == ARCH else (EXPECTED, EXPECTED_WITH_TMA, EXPECTED_ON_BLACKWELL)
+
+
 def findings(name, listing, log, arch=ARCH):
     """All that is wrong with one kernel of a release build."""
-    expected = [*EXPECTED.items(), *(EXPECTED_ON_BLACKWELL.items() if arch != ARCH else ())]
-    rules = [rule for pattern, own in expected if re.match(pattern, name) for rule in own.items()]
+    rules = [
+        rule
+        for table in tables_for(arch)
+        for pattern, own in table.items()
+        if re.match(pattern, name)
+        for rule in own.items()
+    ]
     missed = [f"expected {what}" for what, holds in rules if not holds(listing)]
     if "registers" not in log:
         missed.append("its log lacks ptxas's report")
     elif not trades_evenly(listing, log):
         missed.append("the registers that it trades don't add up")
-    return [f"{name}: {finding}" for finding in (*missed, *faults(listing, log))]
+    work = PORTABLE_MAIN_WORK if is_portable(arch) or "_sm80_" in name else MAIN_WORK
+    return [f"{name}: {finding}" for finding in (*missed, *faults(listing, log, work))]
 
 
 def length_of(listing):

@@ -20,6 +20,12 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP8 = (E4M3, E5M2)
 POISON = -1  # all bits set: NaN in every floating-point type
 
+# Whether the first GPU, which may be the emulated one, runs the portable back end.
+PORTABLE = any(
+    arch.portable for gpu in sb.runtime.info().driver.gpus[:1] if (arch := sb.runtime.architecture_of(gpu)) is not None
+)
+hopper_only = pytest.mark.skipif(PORTABLE, reason="tests what only Hopper's own kernels do")
+
 
 def name(value):
     """A test id that spells types out."""

@@ -12,7 +12,8 @@ DEFAULT_ARCH = "sm_90a"
 class GpuInfo:
     """One GPU. `major` and `minor` are its compute capability.
 
-    It is `supported` if the library has kernels for it, and they are tested or SAMEBITS_ALLOW_UNTESTED is 1.
+    If it is `supported`, it runs the kernels of `arch`, which are compiled for `code`. That is `arch` too, or PTX such
+    as "compute_80" if they are an older GPU's. Otherwise `error` says why not.
     """
 
     index: int
@@ -22,6 +23,9 @@ class GpuInfo:
     sms: int
     memory_bytes: int
     supported: bool
+    arch: str = ""
+    code: str = ""
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,13 @@ class Info:
 
 
 class Architecture(NamedTuple):
-    """An architecture that has kernels. It is `tested` if they have been run, and not only compiled."""
+    """An architecture that has kernels. It is `tested` if they have been run on such a GPU."""
 
     name: str
     major: int
     minor: int
     tested: bool
+    portable: bool
 
 
 class Kernel(NamedTuple):
@@ -107,7 +112,7 @@ def architectures() -> list[Architecture]:
 
 def architecture_of(gpu: GpuInfo) -> Architecture | None:
     """The architecture whose kernels this GPU runs, if there is one."""
-    return next((arch for arch in architectures() if (arch.major, arch.minor) == (gpu.major, gpu.minor)), None)
+    return next((arch for arch in architectures() if arch.name == gpu.arch), None)
 
 
 def compile(kernel: Kernel, arch: str) -> CompiledKernel:

@@ -7,6 +7,35 @@
 
 namespace samebits::ptx {
 
+/// `x` in an FP8 type, for the GPUs before Ada, which have no such conversion. It saturates, and NaN becomes 0x7F.
+template <DType Type>
+SB_INLINE u32 encode_fp8(float x) {
+  constexpr bool e4m3 = Type == DType::e4m3;
+  constexpr int dropped_bits = e4m3 ? 20 : 21;
+  const float magnitude = fminf(fabsf(x), e4m3 ? 448.0F : 57344.0F);
+  // A sum with this power of two keeps exactly the bits that FP8 has, among its subnormals too.
+  const u32 binade = __float_as_uint(fmaxf(magnitude, e4m3 ? 0x1p-6F : 0x1p-14F)) & 0x7F800000;
+  const float shifter = __uint_as_float(binade + (dropped_bits << 23));
+  const float rounded = (magnitude + shifter) - shifter;
+  const u32 code = __float_as_uint(rounded * (e4m3 ? 0x1p-120F : 0x1p-112F)) >> dropped_bits;
+  return isnan(x) ? 0x7F : code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+/// The two E4M3 elements in the low half of `bits`, in FP16.
+SB_INLINE u32 e4m3_pair_to_f16(u32 bits) {
+  u32 halves = 0;
+  if constexpr (capability >= 89) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
+  } else {
+    // One place lower, an element's bits are those of a 256th of it in FP16. Only NaN carries into the place above.
+    const u32 spread = __byte_perm(bits, 0, 0x1404);
+    const u32 magnitudes = spread >> 1 & 0x3F803F80;
+    const u32 small = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(small), "r"(0x5C005C00));
+  }
+  return halves;
+}
+
 /// Two values in a 16-bit or FP8 type, `low` in the low bits. FP8 saturates; the 16-bit types overflow to infinity.
 template <DType Type>
 SB_INLINE u32 pack_pair(float low, float high) {
@@ -15,6 +44,8 @@ SB_INLINE u32 pack_pair(float low, float high) {
     if constexpr (Type == DType::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     if constexpr (Type == DType::f16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+  } else if constexpr (capability < 89) {
+    return encode_fp8<Type>(low) | encode_fp8<Type>(high) << 8;
   } else {
     static_assert(is_fp8(Type));
     u16 pair = 0;
@@ -30,8 +61,7 @@ SB_INLINE u32 pack_pair(float low, float high) {
 /// The two FP8 elements in the low half of `bits`, in a 16-bit type. It is exact.
 template <DType From, DType To>
 SB_INLINE u32 widen_pair(u32 bits) {
-  u32 halves = __byte_perm(bits, 0, 0x1404);
-  if constexpr (From == DType::e4m3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
+  const u32 halves = From == DType::e4m3 ? e4m3_pair_to_f16(bits) : __byte_perm(bits, 0, 0x1404);
   if constexpr (To == DType::f16) return halves;
   float low = 0;
   float high = 0;
@@ -90,9 +120,7 @@ SB_INLINE float widen(u32 bits) {
     return widen<DType::f16>(bits << 8);
   } else {
     static_assert(Type == DType::e4m3);
-    u32 halves = 0;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
-    return widen<DType::f16>(halves);
+    return widen<DType::f16>(e4m3_pair_to_f16(bits));
   }
 }
 

@@ -14,13 +14,26 @@ inline constexpr bool on_blackwell = true;
 inline constexpr bool on_blackwell = false;
 #endif
 
-// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream drains.
+/// The target's compute capability, such as 89. Where it lacks an instruction, that one's wrapper does the same work in
+/// others. TMA, clusters and the later tensor cores have no such stand-ins, so portable kernels don't name them.
+#ifdef __CUDA_ARCH__
+inline constexpr int capability = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int capability = 90;  // for nvcc's pass over the host code
+#endif
+
+// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream drains. Before Hopper,
+// a kernel starts only once the previous one has ended.
 
 /// Waits until the stream's previous kernel has ended and its writes are visible.
-SB_INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+SB_INLINE void pdl_wait() {
+  if constexpr (capability >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 /// Lets the stream's next kernel start its set-up as soon as an SM has room for it.
-SB_INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+SB_INLINE void pdl_launch_dependents() {
+  if constexpr (capability >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 /// In this order, the next kernel can read at its start whatever was written before this one.
 SB_INLINE void pdl_wait_and_launch_dependents() {
@@ -58,6 +71,7 @@ SB_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" :::
 
 /// True in one lane of a converged warp, the same lane every time.
 SB_INLINE bool elect_one() {
+  if constexpr (capability < 90) return threadIdx.x % 32 == 0;
   u32 elected = 0;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;

@@ -6,19 +6,20 @@
 namespace samebits::ptx {
 
 template <DType Type>
-SB_INLINE u32 multiply_pairs(u32 a, u32 b) {
-  u32 product = 0;
-  if constexpr (Type == DType::bf16) asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  if constexpr (Type == DType::f16) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
-template <DType Type>
 SB_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 sum = 0;
   if constexpr (Type == DType::bf16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   if constexpr (Type == DType::f16) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   return sum;
+}
+
+template <DType Type>
+SB_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (Type == DType::bf16 && capability < 90) return fma_pairs<Type>(a, b, 0x80008000);  // plus −0
+  u32 product = 0;
+  if constexpr (Type == DType::bf16) asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  if constexpr (Type == DType::f16) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 /// The low (0) or high value of a pair in both halves. As an operand of the above, it costs no instruction.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx/grid.cuh"
+#include "device/ptx/mma.cuh"
 
 namespace samebits::ptx {
 
@@ -17,6 +18,10 @@ SB_INLINE void store_u8(u32 address, u32 value) {
 
 SB_INLINE void store_u16(u32 address, u32 value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(static_cast<u16>(value)) : "memory");
+}
+
+SB_INLINE void store_u32(u32 address, u32 value) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 SB_INLINE void store_f32(u32 address, float value) {
@@ -96,10 +101,16 @@ SB_INLINE void load_u32x4(u32 address, u32 (&words)[4]) {
 // is word c of that row.
 
 SB_INLINE void stmatrix(u32 address, const u32 (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :
-               : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+  if constexpr (capability >= 90) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_u32(__shfl_sync(~0U, address, 8 * i + lane / 4) + lane % 4 * 4, words[i]);
+  }
 }
 
 /// Each matrix is transposed first, as 8 × 8 halves of a word.
@@ -111,10 +122,15 @@ SB_INLINE void ldmatrix_trans(u32 address, u32 (&words)[4]) {
 }
 
 SB_INLINE void stmatrix_trans(u32 address, const u32 (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               :
-               : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+  if constexpr (capability >= 90) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    stmatrix(address, {movmatrix_trans(words[0]), movmatrix_trans(words[1]), movmatrix_trans(words[2]),
+                       movmatrix_trans(words[3])});
+  }
 }
 
 SB_INLINE void ldmatrix(u32 address, u32 (&words)[4]) {

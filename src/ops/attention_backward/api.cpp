@@ -11,7 +11,7 @@ namespace {
 
 using enum Error::Kind;
 
-constexpr Backends<Problem> backends = {"attention_backward", run_cpu, {&sm90::backend}};
+constexpr Backends<Problem> backends = {"attention_backward", run_cpu, {nullptr, &sm90::backend, nullptr}};
 
 void check_like(const check::Named& view, const TensorView& model) {
   check::tensor(view, {model.dtype}, model.device);

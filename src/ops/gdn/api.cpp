@@ -7,9 +7,9 @@ namespace samebits {
 namespace ops::gdn {
 namespace {
 
-constexpr Backends<Problem> decode = {"gdn_decode", run_cpu, {&gpu::decode, &gpu::decode}};
-constexpr Backends<Problem> prefill = {"gdn_prefill", run_cpu, {&sm90::prefill, nullptr}};
-constexpr Backends<Backward> backward = {"gdn_backward", run_cpu, {&sm90::backward::backend, nullptr}};
+constexpr Backends<Problem> decode = {"gdn_decode", run_cpu, {&gpu::decode, &gpu::decode, &gpu::decode}};
+constexpr Backends<Problem> prefill = {"gdn_prefill", run_cpu, {nullptr, &sm90::prefill, nullptr}};
+constexpr Backends<Backward> backward = {"gdn_backward", run_cpu, {nullptr, &sm90::backward::backend, nullptr}};
 
 void list_inputs(check::Footprint& memory, const Arguments& a) {
   memory.reads({"q", a.q});

@@ -10,7 +10,7 @@ namespace samebits {
 namespace ops::gemm {
 namespace {
 
-constexpr Backends<Problem> backends = {"gemm", run_cpu, {&sm90::backend, &sm100::backend}};
+constexpr Backends<Problem> backends = {"gemm", run_cpu, {nullptr, &sm90::backend, &sm100::backend}};
 
 /// Whether the GPU's kernel can write a quantized output itself.
 bool fuses(const Arguments& call, const QuantizeOptions& how) {
