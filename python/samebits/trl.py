@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 
 from samebits import hf
 from samebits.hf import patching, weights
-from samebits.hf.support import IMPLEMENTATION
 from samebits.hf.wrappers import unwrapped
 
 # The methods of TRL's trainer that ours replaces or surrounds, and the parameters that it takes by position.
@@ -67,8 +66,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             inner = unwrapped(each)
             for name in "forward", "_original_forward":  # TRL's own head
                 vars(inner).pop(name, None)
-            if patching.adapters_of(inner) is None and inner.config._attn_implementation == IMPLEMENTATION:
-                inner.config._attn_implementation = "eager"  # TRL loads the reference model with the policy's
             _patch(inner, uses_vllm)
         self._newest_logprobs = torch.empty(0)
 

@@ -1,5 +1,6 @@
 """TRL's GRPO trainer on samebits, sampling through `hf.generate`."""
 
+import math
 import os
 import re
 import runpy
@@ -10,6 +11,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 from hf_support import make
 from samebits import hf
@@ -78,6 +80,22 @@ def test_trls_own_trainer_packs_for_a_patched_model_and_leaves_it_callable(tmp_p
     args = trl.SFTConfig(str(tmp_path), packing=True, max_length=16, **options)
     trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer()).train()
     assert hf.score(model, ids).sum() > before.sum()
+
+
+def test_trls_dpo_needs_a_patched_reference_and_then_starts_from_equal_log_probabilities(tmp_path):
+    make("qwen3").save_pretrained(tmp_path / "model")
+    data = Dataset.from_dict({"prompt": ["5 6 7"] * 2, "chosen": [" 8 9 10"] * 2, "rejected": [" 11 12"] * 2})
+    args = trl.DPOConfig(str(tmp_path), max_steps=1, use_cpu=True, save_strategy="no", disable_tqdm=True)
+
+    def load():
+        return hf.patch(AutoModelForCausalLM.from_pretrained(tmp_path / "model"))
+
+    def first_loss(reference):
+        return trl.DPOTrainer(load(), reference, args, train_dataset=data, processing_class=tokenizer()).train()[1]
+
+    with pytest.raises(ValueError, match="patched ref_model"):
+        first_loss(None)
+    assert first_loss(load()) == pytest.approx(math.log(2), abs=1e-6)
 
 
 def test_a_sampler_with_other_bits_is_reported(tmp_path, monkeypatch):

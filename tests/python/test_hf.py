@@ -342,10 +342,20 @@ def test_only_transformers_models_are_taken():
         hf.patch(torch.nn.Linear(8, 8))
 
 
-def test_a_second_model_on_one_config_is_refused():
-    first = hf.patch(make("llama"))
-    with pytest.raises(ValueError, match="shares its config"):
-        hf.patch(transformers.LlamaForCausalLM(first.config))
+@pytest.mark.parametrize("route", ["shared config", "loaded"])
+def test_a_model_that_only_names_our_attention_is_refused_until_it_is_patched(route, tmp_path):
+    first = make("llama")
+    first.save_pretrained(tmp_path)
+    if route == "loaded":
+        second = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="samebits")
+    else:
+        second = transformers.LlamaForCausalLM(first.config).to(first.dtype).eval()
+        second.load_state_dict(first.state_dict())
+    expected = hf.patch(first)(IDS).logits
+    with pytest.raises(ValueError, match="not patched but whose config names samebits"):
+        second(IDS)
+    assert torch.equal(hf.patch(second)(IDS).logits, expected)
+    assert hf.unpatch(second)(IDS).logits.shape == expected.shape
 
 
 IDS = torch.arange(1, 9)[None]

@@ -8,7 +8,7 @@ from torch import nn
 import samebits as sb
 from samebits.hf.arguments import check_unused
 from samebits.hf.mask import Mask
-from samebits.hf.support import CUSTOM_MASK, refusal
+from samebits.hf.support import CUSTOM_MASK, MEMBER, refusal
 from samebits.nn.gradients import run
 
 
@@ -26,6 +26,12 @@ def attention(
     **arguments: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, S, H, D]`, as transformers' attention functions do. `s_aux` are sinks."""
+    if MEMBER not in vars(module):
+        raise refusal(
+            "a model that is not patched but whose config names samebits' attention, as one does that was loaded with "
+            "a patched model's attn_implementation or shares its config; call samebits.hf.patch on it too, and give a "
+            "trainer a patched ref_model"
+        )
     check_unused(arguments)
     lengths = query.shape[2], key.shape[2]
     if attention_mask is None:  # the model builds no mask, and relies on the convention of PyTorch's SDPA

@@ -22,7 +22,7 @@ from samebits.hf.mask import make_mask
 from samebits.hf.plan import HUB_KERNEL, Plan, check_type, is_stack, make_plan
 from samebits.hf.replacement import Replacement, replace, stock_class
 from samebits.hf.snapshot import Snapshot
-from samebits.hf.support import IMPLEMENTATION, PartialPatchWarning, refusal
+from samebits.hf.support import IMPLEMENTATION, MEMBER, PartialPatchWarning, refusal
 from samebits.hf.wrappers import unwrapped
 from samebits.nn import Decoder
 from samebits.nn.gradients import check_no_tangents
@@ -124,9 +124,8 @@ def patch(
         if strict:
             _refuse_left(left)
         return model
-    if inner.config._attn_implementation == IMPLEMENTATION:
-        raise refusal("a model that shares its config object with a patched one")
-    record = _Record(quantize, gdn, strict, inner.config._attn_implementation, adapters)
+    before = inner.config._attn_implementation  # ours already, if the config comes from a patched model
+    record = _Record(quantize, gdn, strict, "eager" if before == IMPLEMENTATION else before, adapters)
     plan = make_plan(inner, quantize, gdn, adapters=adapters)
     _check(inner, plan, record, known=[], advice="; strict=False patches the rest")
     _apply(inner, plan, record)
@@ -242,6 +241,7 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
             part.use_kernels = False  # or `train` and `eval` would fetch them again
     for module in model.modules():
         _restore(module)
+        vars(module)[MEMBER] = True
         if vars(module).pop(HUB_KERNEL, None):
             del module.forward
     for module in plan.masters:
@@ -275,8 +275,8 @@ def _apply(model: PreTrainedModel, plan: Plan, record: _Record) -> None:
 
 def _restore(module: nn.Module) -> None:
     sharding.set_own_class(module, stock_class(module))
-    vars(module).pop(weights.MASTER, None)
-    vars(module).pop(modules.PART, None)
+    for name in MEMBER, weights.MASTER, modules.PART:
+        vars(module).pop(name, None)
 
 
 def _implementation_before(part: PreTrainedModel, outer: _Record) -> str:

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from samebits.nn.schemes import Quantization, method_of
 
 IMPLEMENTATION = "samebits"  # our name in transformers' attention and mask interfaces
+MEMBER = "_samebits_member"  # an attribute of each module in a patched model
 MAX_HEAD_DIM = 256
 
 STATIC_CACHE = "a static cache; use the default dynamic one"
