@@ -30,12 +30,15 @@ class Call {
   using Allocate = std::function<void*(std::size_t bytes)>;
 
   template <class Operation, class... Arguments>
-  explicit Call(std::in_place_type_t<Operation> /*type*/, const Arguments&... arguments)
-      : operation_(new (storage_) Operation(arguments...)) {
+  Call(std::string_view name, std::in_place_type_t<Operation> /*type*/, const Arguments&... arguments)
+      : name_(name), operation_(new (storage_) Operation(arguments...)) {
     static_assert(sizeof(Operation) <= sizeof storage_ && std::is_trivially_destructible_v<Operation>);
   }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
+
+  /// The operator's, such as "gemm".
+  [[nodiscard]] std::string_view name() const { return name_; }
 
   /// Why the call would not run on an architecture such as "sm_90a", or by default on its tensors' device. It is empty
   /// if the call would run.
@@ -53,6 +56,7 @@ class Call {
 
  private:
   alignas(std::max_align_t) std::byte storage_[8192];
+  std::string_view name_;
   const ops::Operation* operation_;
 };
 

@@ -29,9 +29,10 @@ class Operation {
   Device device_;
 };
 
+/// `name` is the public function's, as a literal. It finds the operator's trial in src/self_test/trials.cpp.
 template <class Subclass, class... Arguments>
-Call make_call(const Arguments&... arguments) {
-  return Call(std::in_place_type<Subclass>, arguments...);
+Call make_call(std::string_view name, const Arguments&... arguments) {
+  return Call(name, std::in_place_type<Subclass>, arguments...);
 }
 
 }  // namespace samebits::ops

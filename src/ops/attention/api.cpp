@@ -67,7 +67,7 @@ void list_representatives(Plan& plan) {
 
 Call attention_call(const Operand& q, const Operand& k, const Operand& v, const MutableTensorView& out,
                     const AttentionOptions& options) {
-  return ops::make_call<ops::attention::Attention>(q, k, v, out, options);
+  return ops::make_call<ops::attention::Attention>("attention", q, k, v, out, options);
 }
 
 }  // namespace samebits

@@ -131,7 +131,8 @@ void list_representatives(Plan& plan) { backends.list_representatives(plan); }
 
 Call attention_backward_call(const AttentionResultGradients& grad, const AttentionSaved& saved,
                              const AttentionInputGradients& gradients, const AttentionOptions& options) {
-  return ops::make_call<ops::attention_backward::AttentionBackward>(grad, saved, gradients, options);
+  return ops::make_call<ops::attention_backward::AttentionBackward>("attention_backward", grad, saved, gradients,
+                                                                    options);
 }
 
 }  // namespace samebits

@@ -152,13 +152,14 @@ class ConvolutionBackward final : public Operation {
 
 Call causal_conv1d_call(const TensorView& x, const TensorView& weight, const MutableTensorView& state,
                         const MutableTensorView& out, const CausalConv1dOptions& options) {
-  return ops::make_call<ops::conv::Convolution>(x, weight, state, out, options);
+  return ops::make_call<ops::conv::Convolution>("causal_conv1d", x, weight, state, out, options);
 }
 
 Call causal_conv1d_backward_call(const TensorView& grad, const TensorView& x, const TensorView& weight,
                                  const TensorView& state, const CausalConv1dGradients& gradients,
                                  const CausalConv1dOptions& options) {
-  return ops::make_call<ops::conv::ConvolutionBackward>(grad, x, weight, state, gradients, options);
+  return ops::make_call<ops::conv::ConvolutionBackward>("causal_conv1d_backward", grad, x, weight, state, gradients,
+                                                        options);
 }
 
 }  // namespace samebits

@@ -78,7 +78,7 @@ class Embedding final : public Operation {
 }  // namespace ops::embedding
 
 Call embedding_call(const TensorView& ids, const TensorView& weight, const MutableTensorView& out) {
-  return ops::make_call<ops::embedding::Embedding<false>>(ids, out, weight, std::nullopt);
+  return ops::make_call<ops::embedding::Embedding<false>>("embedding", ids, out, weight, std::nullopt);
 }
 
 OutputSpec embedding_output(const TensorView& ids, const TensorView& weight) {
@@ -94,7 +94,7 @@ std::int64_t padding_row(std::int64_t padding_idx, std::int64_t rows) {
 
 Call embedding_backward_call(const TensorView& grad, const TensorView& ids, const MutableTensorView& out,
                              std::optional<std::int64_t> padding_idx) {
-  return ops::make_call<ops::embedding::Embedding<true>>(ids, grad, out, padding_idx);
+  return ops::make_call<ops::embedding::Embedding<true>>("embedding_backward", ids, grad, out, padding_idx);
 }
 
 }  // namespace samebits

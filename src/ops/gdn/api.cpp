@@ -83,13 +83,15 @@ void list_representatives(Plan& plan) {
 Call gdn_decode_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
                      const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
                      const GdnOptions& options) {
-  return ops::make_call<ops::gdn::DeltaRule>(ops::gdn::Form::decode, q, k, v, g, beta, state, out, options);
+  return ops::make_call<ops::gdn::DeltaRule>("gdn_decode", ops::gdn::Form::decode, q, k, v, g, beta, state, out,
+                                             options);
 }
 
 Call gdn_prefill_call(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& g,
                       const TensorView& beta, const MutableTensorView& state, const MutableTensorView& out,
                       const GdnOptions& options) {
-  return ops::make_call<ops::gdn::DeltaRule>(ops::gdn::Form::prefill, q, k, v, g, beta, state, out, options);
+  return ops::make_call<ops::gdn::DeltaRule>("gdn_prefill", ops::gdn::Form::prefill, q, k, v, g, beta, state, out,
+                                             options);
 }
 
 Call gdn_backward_call(const TensorView& grad, const TensorView& q, const TensorView& k, const TensorView& v,
@@ -98,7 +100,7 @@ Call gdn_backward_call(const TensorView& grad, const TensorView& q, const Tensor
   using ops::recurrent::as_mutable;
   ops::gdn::Arguments arguments = {q, k, v, g, beta, as_mutable(state), as_mutable(grad), options};
   arguments.options.sequences = ops::recurrent::read_only(options.sequences);
-  return ops::make_call<ops::gdn::DeltaRuleBackward>(arguments, gradients);
+  return ops::make_call<ops::gdn::DeltaRuleBackward>("gdn_backward", arguments, gradients);
 }
 
 }  // namespace samebits

@@ -105,7 +105,7 @@ void list_representatives(Plan& plan) { backends.list_representatives(plan); }
 }  // namespace ops::gemm
 
 Call gemm_call(const Operand& a, const Operand& b, const MutableTensorView& out, const GemmOptions& options) {
-  return ops::make_call<ops::gemm::Product>(a, b, std::nullopt, out, options);
+  return ops::make_call<ops::gemm::Product>("gemm", a, b, std::nullopt, out, options);
 }
 
 OutputSpec gemm_output(const Operand& a, const Operand& b, const GemmOptions& options) {
@@ -118,7 +118,7 @@ OutputSpec gemm_out_scales(const Operand& a, const Operand& b, const GemmOptions
 
 Call grouped_gemm_call(const Operand& a, const Operand& b, const RowGroups& groups, const MutableTensorView& out,
                        const GemmOptions& options) {
-  return ops::make_call<ops::gemm::Product>(a, b, groups, out, options);
+  return ops::make_call<ops::gemm::Product>("grouped_gemm", a, b, groups, out, options);
 }
 
 OutputSpec grouped_gemm_output(const Operand& a, const Operand& b, const GemmOptions& options) {

@@ -129,7 +129,7 @@ OutputSpec merged_gemm_output(const Operand& a, std::span<const GemmPart> parts,
 
 Call merged_gemm_call(const Operand& a, std::span<const GemmPart> parts, const MutableTensorView& out,
                       const MergedGemmOptions& options) {
-  return ops::make_call<ops::gemm::Merged>(a, parts, out, options);
+  return ops::make_call<ops::gemm::Merged>("merged_gemm", a, parts, out, options);
 }
 
 }  // namespace samebits

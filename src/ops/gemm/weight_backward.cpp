@@ -98,7 +98,7 @@ OutputSpec grouped_gemm_weight_backward_output(const TensorView& grad, const Ten
 
 Call grouped_gemm_weight_backward_call(const TensorView& grad, const TensorView& a, const TensorView& offsets,
                                        const MutableTensorView& out, const WeightGradientOptions& options) {
-  return ops::make_call<ops::gemm::WeightBackward>(grad, a, offsets, out, options);
+  return ops::make_call<ops::gemm::WeightBackward>("grouped_gemm_weight_backward", grad, a, offsets, out, options);
 }
 
 }  // namespace samebits

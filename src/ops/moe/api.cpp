@@ -46,7 +46,7 @@ class Layer final : public Operation {
 
 Call moe_call(const Operand& x, const Experts& experts, const Routing& routing, const MutableTensorView& out,
               const MoeOptions& options) {
-  return ops::make_call<ops::moe::Layer>(x, experts, routing, out, options);
+  return ops::make_call<ops::moe::Layer>("moe", x, experts, routing, out, options);
 }
 
 }  // namespace samebits

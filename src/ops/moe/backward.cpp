@@ -216,7 +216,7 @@ class Backward final : public Operation {
 
 Call moe_backward_call(const TensorView& grad, const TensorView& preactivation, const Experts& experts,
                        const Routing& routing, const MoeGradients& gradients, const MoeBackwardOptions& options) {
-  return ops::make_call<ops::moe::Backward>(grad, preactivation, experts, routing, gradients, options);
+  return ops::make_call<ops::moe::Backward>("moe_backward", grad, preactivation, experts, routing, gradients, options);
 }
 
 }  // namespace samebits

@@ -115,11 +115,11 @@ class SumBackward final : public Operation {
 
 Call moe_sum_backward_call(const TensorView& grad, const TensorView& results, const TensorView& weights,
                            const MutableTensorView& grad_results, const MutableTensorView& grad_weights) {
-  return ops::make_call<ops::moe::SumBackward>(grad, results, weights, grad_results, grad_weights);
+  return ops::make_call<ops::moe::SumBackward>("moe_sum_backward", grad, results, weights, grad_results, grad_weights);
 }
 
 Call moe_sum_call(const TensorView& results, const TensorView& weights, const MutableTensorView& out) {
-  return ops::make_call<ops::moe::Sum>(results, weights, out);
+  return ops::make_call<ops::moe::Sum>("moe_sum", results, weights, out);
 }
 
 }  // namespace samebits

@@ -99,7 +99,7 @@ void plan_dequantize(const Operand& x, const MutableTensorView& out, Plan& plan)
 
 Call quantize_call(const TensorView& x, const MutableTensorView& data, const MutableTensorView& scale,
                    const QuantizeOptions& options) {
-  return ops::make_call<ops::quantize::Quantize>(x, data, scale, options);
+  return ops::make_call<ops::quantize::Quantize>("quantize", x, data, scale, options);
 }
 
 QuantizeOutput quantize_output(const TensorView& x, const QuantizeOptions& options) {
@@ -124,7 +124,7 @@ std::vector<Kernel> quantize_kernels(const TensorView& x, const MutableTensorVie
 }
 
 Call dequantize_call(const Operand& x, const MutableTensorView& out) {
-  return ops::make_call<ops::quantize::Dequantize>(x, out);
+  return ops::make_call<ops::quantize::Dequantize>("dequantize", x, out);
 }
 
 OutputSpec dequantize_output(const Operand& x) {

@@ -78,15 +78,15 @@ class RopeBackward final : public Operation {
 
 Call rope_call(const TensorView& q, const TensorView& k, const TensorView& positions, const Rotary& rotary,
                const MutableTensorView& q_out, const RopeOptions& options) {
-  return ops::make_call<ops::rope::Rope>(q, k, positions, rotary, q_out, options);
+  return ops::make_call<ops::rope::Rope>("rope", q, k, positions, rotary, q_out, options);
 }
 
 Call rope_backward_call(const TensorView& grad_q, const TensorView& grad_k, const TensorView& positions,
                         const Rotary& rotary, const MutableTensorView& q_out, const MutableTensorView& k_out,
                         const std::optional<RopeNorms>& norms) {
   using namespace ops::rope;
-  return ops::make_call<RopeBackward>(Arguments{grad_q, grad_k, positions, rotary, q_out, options_of(k_out, norms)},
-                                      norms);
+  return ops::make_call<RopeBackward>(
+      "rope_backward", Arguments{grad_q, grad_k, positions, rotary, q_out, options_of(k_out, norms)}, norms);
 }
 
 }  // namespace samebits

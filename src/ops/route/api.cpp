@@ -124,12 +124,12 @@ class Backward final : public Operation {
 
 Call route_backward_call(const TensorView& grad, const TensorView& logits, const TensorView& ids,
                          const MutableTensorView& out, const RouteOptions& options) {
-  return ops::make_call<ops::route::Backward>(grad, logits, ids, out, options);
+  return ops::make_call<ops::route::Backward>("route_backward", grad, logits, ids, out, options);
 }
 
 Call route_call(const TensorView& logits, const MutableTensorView& weights, const MutableTensorView& ids,
                 const RouteOptions& options) {
-  return ops::make_call<ops::route::Route>(logits, weights, ids, options);
+  return ops::make_call<ops::route::Route>("route", logits, weights, ids, options);
 }
 
 }  // namespace samebits

@@ -101,11 +101,11 @@ struct CheckedSample : Checked<SampleParams> {
 }  // namespace
 
 Call rms_norm_call(const TensorView& x, const MutableTensorView& out, const RmsNormOptions& options) {
-  return row_call<CheckedNorm>(x, out, options);
+  return row_call<CheckedNorm>("rms_norm", x, out, options);
 }
 
 Call activation_call(const TensorView& x, const MutableTensorView& out, const Activation& function) {
-  return row_call<CheckedActivation>(x, out, function);
+  return row_call<CheckedActivation>("activation", x, out, function);
 }
 
 OutputSpec activation_output(const TensorView& x, const Activation& function) {
@@ -120,11 +120,11 @@ OutputSpec activation_output(const TensorView& x, const Activation& function) {
 }
 
 Call softmax_call(const TensorView& x, const MutableTensorView& out, const SoftmaxOptions& options) {
-  return row_call<CheckedSoftmax>(x, out, options);
+  return row_call<CheckedSoftmax>("softmax", x, out, options);
 }
 
 Call log_softmax_call(const TensorView& x, const MutableTensorView& out, const LogSoftmaxOptions& options) {
-  return row_call<CheckedSoftmax>(x, out, options);
+  return row_call<CheckedSoftmax>("log_softmax", x, out, options);
 }
 
 OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& options) {
@@ -134,7 +134,7 @@ OutputSpec log_softmax_output(const TensorView& x, const LogSoftmaxOptions& opti
 
 Call top_k_call(const TensorView& x, std::int64_t k, const MutableTensorView& values,
                 const MutableTensorView& indices) {
-  return row_call<CheckedTopK>(x, k, values, indices);
+  return row_call<CheckedTopK>("top_k", x, k, values, indices);
 }
 
 OutputSpec top_k_output(const TensorView& x, std::int64_t k) {
@@ -149,7 +149,7 @@ OutputSpec top_k_output(const TensorView& x, std::int64_t k) {
 
 Call sample_call(const TensorView& logits, const PerRow<std::int64_t>& seeds, const PerRow<std::int64_t>& positions,
                  const MutableTensorView& tokens, const SampleOptions& options) {
-  return row_call<CheckedSample>(logits, seeds, positions, tokens, options);
+  return row_call<CheckedSample>("sample", logits, seeds, positions, tokens, options);
 }
 
 OutputSpec sample_output(const TensorView& logits) {

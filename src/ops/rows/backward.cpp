@@ -65,23 +65,24 @@ struct CheckedSoftmaxBackward : Checked<SoftmaxBackwardParams> {
 
 Call rms_norm_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
                             const RmsNormBackwardOptions& options) {
-  return row_call<CheckedNormBackward>(x, grad, out, options);
+  return row_call<CheckedNormBackward>("rms_norm_backward", x, grad, out, options);
 }
 
 Call activation_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
                               const Activation& function) {
-  return row_call<CheckedActivationBackward>(x, grad, out, function);
+  return row_call<CheckedActivationBackward>("activation_backward", x, grad, out, function);
 }
 
 Call softmax_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
                            const SoftmaxOptions& options) {
-  return row_call<CheckedSoftmaxBackward>(x, grad, out, LogSoftmaxOptions{options.temperature}, SoftmaxForm::plain);
+  return row_call<CheckedSoftmaxBackward>("softmax_backward", x, grad, out, LogSoftmaxOptions{options.temperature},
+                                          SoftmaxForm::plain);
 }
 
 Call log_softmax_backward_call(const TensorView& grad, const TensorView& x, const MutableTensorView& out,
                                const LogSoftmaxOptions& options) {
   const SoftmaxForm form = options.index ? SoftmaxForm::picked_log : SoftmaxForm::log;
-  return row_call<CheckedSoftmaxBackward>(x, grad, out, options, form);
+  return row_call<CheckedSoftmaxBackward>("log_softmax_backward", x, grad, out, options, form);
 }
 
 }  // namespace samebits

@@ -27,8 +27,8 @@ class RowOperation final : public Operation {
 };
 
 template <class Describe, class... Given>
-Call row_call(const TensorView& x, const Given&... given) {
-  return make_call<RowOperation<Describe, Given...>>(x, given...);
+Call row_call(std::string_view name, const TensorView& x, const Given&... given) {
+  return make_call<RowOperation<Describe, Given...>>(name, x, given...);
 }
 
 /// `arguments` points into `params`, so this stays where it was made.

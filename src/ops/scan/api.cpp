@@ -42,7 +42,7 @@ class Scan final : public Operation {
 }  // namespace ops::scan
 
 Call scan_call(const TensorView& x, const MutableTensorView& out, const ScanOptions& options) {
-  return ops::make_call<ops::scan::Scan>(x, out, options);
+  return ops::make_call<ops::scan::Scan>("scan", x, out, options);
 }
 
 OutputSpec scan_output(const TensorView& x, const ScanOptions& options) {
