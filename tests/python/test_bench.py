@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import os
+import sys
 import time
 from dataclasses import dataclass, replace
 
@@ -84,20 +85,35 @@ def test_one_slow_row_misses_the_floor(worst, met):
 def test_the_goal_is_against_the_best_peer():
     report = report_of("prefill-fp8", [1.3] * 13)
     for row in report.rows:
-        row.entries["FA3"] = Entry(2200.0, recorded=True)
+        row.entries["FA3"] = Entry(2200.0)
     summary = next(report.summaries("prefill-fp8"))
     assert (summary.mean, summary.goal_mean) == pytest.approx((1.3, 1.1))
     assert (summary.meets_floor, summary.meets_goal) == (True, False)
-    assert "FA3* µs" in text_of(report)
-    assert "* Not measured in this run" in text_of(report)
 
 
-def test_block_scaled_gemm_is_checked_and_has_a_recorded_peer_for_every_row(untimed):
+def test_a_peer_that_is_not_installed_is_absent_and_leaves_its_targets_open(untimed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    entries = Contest(Gemm(5, 16, 32), "cpu").race()
+    assert entries["DeepGEMM"] == Entry(absent="deep_gemm")
+    report = report_of("gemm-bf16", [2] * 10)
+    report.rows[0].entries["DeepGEMM"] = entries["DeepGEMM"]
+    summary = next(report.summaries("gemm-bf16"))
+    assert (summary.meets_floor, summary.meets_goal) == (True, None)
+    assert "DeepGEMM is absent: the module deep_gemm is not installed" in text_of(report)
+
+
+def test_a_report_with_recorded_times_still_opens(tmp_path):
+    entries = {OURS: {"microseconds": 2.0, "recorded": False}, "FA3": {"microseconds": 3.0, "recorded": True}}
+    row = {"group": "decode-bf16", "name": "a row", "multiply_adds": 1, "entries": entries}
+    (tmp_path / "bench.json").write_text(json.dumps({"machine": {}, "rows": [row], "host": [], "cpu": []}))
+    assert Report.load(tmp_path / "bench.json").rows[0].entries == {OURS: Entry(2.0), "FA3 (recorded)": Entry(3.0)}
+
+
+def test_block_scaled_gemm_is_checked(untimed):
     group = GROUPS["gemm-fp8-block"]
-    assert tuple(group.recorded["DeepGEMM"]) == group.rows
     race = Contest(replace(group.rows[0], m=48, n=160, k=272), "cpu")
     assert [operand.format for operand in race.inputs[0]] == ["fp8_1x128", "fp8_128x128"]
-    entries = race.race({"right": race.ours(), "wrong": race.ours(alpha=1.1)})
+    entries = race.race({"right": race.ours(), "wrong": race.ours(alpha=1.1)}, rivals={})
     assert {name: entry.microseconds for name, entry in entries.items()} == {"right": 1.0, "wrong": None}
 
 
@@ -342,7 +358,7 @@ def test_results_may_be_tuples_integers_and_updated_operands(untimed):
     entries = race.race({OURS: race.ours(), **ours})
     assert [name for name, entry in entries.items() if entry.microseconds] == [OURS, "wider", "same", COPY, "in place"]
     assert all(entries[name].failure.startswith("wrong result") for name in faults)
-    assert entries["absent"].failure.startswith("ModuleNotFoundError")
+    assert entries["absent"].absent
 
 
 @pytest.mark.parametrize("in_place", [False, True])

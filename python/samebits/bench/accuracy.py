@@ -10,7 +10,8 @@ from samebits import reference
 from samebits.bench.operands import random_operand
 from samebits.bench.report import ErrorPoint
 from samebits.bench.workloads import ERROR_LIMITS, OURS
-from samebits.bench.workloads.attention import Attention, Requests, cudnn_fp8
+from samebits.bench.workloads.attention import Attention, Requests
+from samebits.bench.workloads.attention_peers import cudnn_fp8
 
 CONTESTANTS = OURS, "cuDNN"
 QUERIES, DIM = 128, 128

@@ -25,6 +25,7 @@ class Leg(NamedTuple):
     contestant: Contestant
     tolerance: float
     captured: bool = True
+    finish: Callable[[Any], Any] | None = None
 
     def timer(self) -> timing.Replay | timing.Eager:
         return timing.capture(self.contestant) if self.captured else timing.Eager(self.contestant)
@@ -60,12 +61,12 @@ class Contest:
         legs = [Leg(contest, contest.ours(), contest.workload.tolerance) for contest in contests]
         return {PLAIN: legs} if legs else {}
 
-    def error(self, contestant: Contestant) -> float:
+    def error(self, contestant: Contestant, finish: Callable[[Any], Any] | None = None) -> float:
         """The workload's measure of error, on the first input set."""
         self._restore()
         reference = self._reference
         out = contestant[0]()
-        error = self.workload.error(out, reference)
+        error = self.workload.error(finish(out) if finish else out, reference)
         for tensor in tensors(out):  # the allocator hands this memory on, and nobody may inherit the answer
             (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).zero_()
         self._restore()
@@ -80,7 +81,7 @@ class Contest:
         for name, legs in {**field, **(self.peers() if rivals is None else rivals)}.items():
             entry = entries[name] = Entry()
             try:
-                errors = [leg.contest.error(leg.contestant) for leg in legs]
+                errors = [leg.contest.error(leg.contestant, leg.finish) for leg in legs]
                 if wrong := [error for error, leg in zip(errors, legs, strict=True) if not error <= leg.tolerance]:
                     entry.failure = f"wrong result: relative error {wrong[0]:.2g}"
                     continue
@@ -88,7 +89,10 @@ class Contest:
                     entry.scratch_bytes = scratch_bytes(legs[0].contestant[0])
                 entry.error, replays[name] = max(errors), [leg.timer() for leg in legs]
             except Exception as failure:  # each library has its own exception types
-                entry.failure = describe(failure)
+                if name not in ours and isinstance(failure, ModuleNotFoundError) and _is_absent(failure.name):
+                    entry.absent = failure.name
+                else:
+                    entry.failure = describe(failure)
         for name, microseconds in timing.take_turns(replays).items():
             entries[name].microseconds = microseconds
         return entries
@@ -101,7 +105,9 @@ class Contest:
             sets = [peer.prepare(*each, **contest._options) if peer.prepare else each for each in contest.inputs]
         except Exception as failure:  # each library has its own exception types
             return Leg(self, [functools.partial(_raise, failure)], PEER_TOLERANCE)
-        return Leg(contest, [functools.partial(peer.call, *each) for each in sets], PEER_TOLERANCE, peer.captured)
+        calls = [functools.partial(peer.call, *each) for each in sets]
+        finish = functools.partial(peer.finish, **contest._options) if peer.finish else None
+        return Leg(contest, calls, PEER_TOLERANCE, peer.captured, finish)
 
     def _restore(self) -> None:
         for tensor, original in self._originals:
@@ -110,6 +116,11 @@ class Contest:
     @functools.cached_property
     def _reference(self) -> Any:
         return self.workload.reference(self.inputs[0], self._options)
+
+
+def _is_absent(module: str | None) -> bool:
+    """A missing submodule is another matter: the package is there, in a version that we don't know."""
+    return module is not None and "." not in module
 
 
 def _raise(failure: Exception) -> NoReturn:

@@ -6,14 +6,11 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from samebits.bench.report import CpuRow, Report, Row
+from samebits.bench.report import CpuRow, Report, Row, peers_of
 from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS
 
-_MEASURED, _RECORDED, _PEER, _LIMIT = "#2a6fb0", "#b9c4cf", "#e08a1e", "#c0392b"
-_PEER_COLORS = {
-    False: (_MEASURED, _PEER, "#3f9b6d", "#8465b5"),
-    True: (_RECORDED, "#8794a1", "#59646f"),
-}  # by `recorded`
+_MEASURED, _GREY, _PEER, _LIMIT = "#2a6fb0", "#b9c4cf", "#e08a1e", "#c0392b"
+_PEER_COLORS = _MEASURED, _PEER, "#3f9b6d", "#8465b5"
 
 
 def plot_speeds(report: Report, path: Path) -> None:
@@ -72,22 +69,18 @@ def _label_rows(axes: Axes, names: list[str]) -> None:
 
 def _group(axes: Axes, name: str, rows: list[Row]) -> None:
     group = GROUPS[name]
-    recorded = {peer: entry.recorded for row in rows for peer, entry in row.entries.items() if peer != OURS}
-    colors = {old: itertools.cycle(own) for old, own in _PEER_COLORS.items()}
-    for index, (peer, old) in enumerate(recorded.items()):
-        height = 0.8 / len(recorded)
+    peers = peers_of(rows)
+    for index, (peer, color) in enumerate(zip(peers, itertools.cycle(_PEER_COLORS))):
+        height = 0.8 / len(peers)
         ratios = [row.ratio((peer,)) for row in rows]
         bars = axes.barh(
             [y - 0.4 + (index + 0.5) * height for y in range(len(rows))],
             [ratio or 0 for ratio in ratios],
             height,
-            color=next(colors[old]),
-            label=f"against {peer}" + " (recorded)" * old,
+            color=color,
+            label=f"against {peer}",
         )
-        labels = [
-            f"{ratio:.2f}" if ratio else "failed" * (peer in row.entries)
-            for row, ratio in zip(rows, ratios, strict=True)
-        ]
+        labels = [f"{ratio:.2f}" if ratio else _why_none(row, peer) for row, ratio in zip(rows, ratios, strict=True)]
         axes.bar_label(bars, labels, padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5})
     floors: dict[float, str] = {}
     for label, subset in group.judged.items():
@@ -96,10 +89,16 @@ def _group(axes: Axes, name: str, rows: list[Row]) -> None:
     for (floor, where), style in zip(floors.items(), itertools.cycle(("--", ":", "-."))):
         axes.axvline(floor, color=_LIMIT, linestyle=style, label=f"floor, {floor:g}{where}")
     if not floors:
-        axes.axvline(1, color=_RECORDED, linestyle="--", label="no cost")
+        axes.axvline(1, color=_GREY, linestyle="--", label="no cost")
     _label_rows(axes, [row.name for row in rows])
     axes.set(title=group.title, xlabel=f"{group.rival} time over ours: higher is better")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3, frameon=False, fontsize=9)
+
+
+def _why_none(row: Row, peer: str) -> str:
+    if peer not in row.entries:
+        return ""
+    return "absent" if row.entries[peer].absent else "failed"
 
 
 def _cpu(axes: Axes, rows: list[CpuRow]) -> None:

@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from samebits.bench.workloads import GROUPS, OURS, Target
 
 # Limited scratch is linear in the inputs: at most a copy of them widened from 8 bits to 16, and this allowance.
 SCRATCH_PER_INPUT_BYTE, SCRATCH_ALLOWANCE = 2, 64_000_000
 WORST_ROW_SHARE = 0.85  # no single row may fall under this share of its group's floor
-RECORDED_ON = "NVIDIA H100 80GB HBM3"
 
 
 def describe(error: Exception) -> str:
@@ -26,8 +26,8 @@ class Entry:
     microseconds: float | None = None
     error: float | None = None  # the worst token's relative error against FP64
     failure: str | None = None
-    recorded: bool = False  # not measured in this run
     scratch_bytes: int | None = None  # the most memory that a call held, less its result
+    absent: str | None = None  # the module that a peer needs, if it is not installed
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Row:
         return self.entries.get(contestant, Entry()).microseconds
 
     def ratio(self, peers: tuple[str, ...]) -> float | None:
-        """The best peer's time over ours. None if any of them failed: the best is then unknown."""
+        """The best peer's time over ours. None if any of them failed or is absent: the best is then unknown."""
         ours = self.microseconds(OURS)
         times = [self.microseconds(peer) for peer in peers if peer in self.entries]
         if ours is None or not times or None in times:
@@ -59,6 +59,10 @@ class Row:
         """Our scratch memory over the most that a limited operator may take."""
         scratch = self.entries[OURS].scratch_bytes
         return None if scratch is None else scratch / (SCRATCH_PER_INPUT_BYTE * self.input_bytes + SCRATCH_ALLOWANCE)
+
+
+def peers_of(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.entries if name != OURS))
 
 
 @dataclass
@@ -186,14 +190,16 @@ class Report:
     def load(cls, path: Path) -> "Report":
         try:
             saved = json.loads(path.read_text())
-            rows = [
-                Row(**row | {"entries": {name: Entry(**entry) for name, entry in row["entries"].items()}})
-                for row in saved["rows"]
-            ]
+            rows = [Row(**row | {"entries": _entries(row["entries"])}) for row in saved["rows"]]
             host, cpu = [HostCost(**cost) for cost in saved["host"]], [CpuRow(**row) for row in saved["cpu"]]
             return cls(saved["machine"], rows, host, cpu, [ErrorPoint(**point) for point in saved.get("errors", [])])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a report of `samebits bench` ({describe(error)})") from error
+
+
+def _entries(saved: dict[str, dict[str, Any]]) -> dict[str, Entry]:
+    """Release 0.1.0 also saved some peers' times from another run. Their names say so."""
+    return {name + " (recorded)" * entry.pop("recorded", False): Entry(**entry) for name, entry in saved.items()}
 
 
 def _ratios(rows: list[Row], target: Target | None) -> list[tuple[float, str]]:

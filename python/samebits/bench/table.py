@@ -7,7 +7,15 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from samebits.bench.report import RECORDED_ON, SCRATCH_ALLOWANCE, SCRATCH_PER_INPUT_BYTE, WORST_ROW_SHARE, Report, Row
+from samebits.bench.report import (
+    SCRATCH_ALLOWANCE,
+    SCRATCH_PER_INPUT_BYTE,
+    WORST_ROW_SHARE,
+    Entry,
+    Report,
+    Row,
+    peers_of,
+)
 from samebits.bench.workloads import ERROR_LIMITS, GROUPS, OURS, Target, serving
 from samebits.bench.workloads.models import Score
 
@@ -24,8 +32,6 @@ def tables(report: Report) -> Iterator[RenderableType]:
         else:
             yield _group(name, rows)
         yield from _failures(rows)
-    if any(entry.recorded for row in report.rows for entry in row.entries.values()):
-        yield Text(f"* Not measured in this run: recorded on an {RECORDED_ON}.\n")
     if any(GROUPS[name].judged for name in report.groups):
         yield _targets(report)
     if report.scratch_rows:
@@ -50,8 +56,8 @@ def _number(value: float | None, decimals: int) -> str:
 
 
 def _group(name: str, rows: list[Row]) -> Table:
-    recorded = {peer: entry.recorded for row in rows for peer, entry in row.entries.items() if peer != OURS}
-    headers = [header for peer, old in recorded.items() for header in (f"{peer}{'*' * old} µs", "ratio")]
+    peers = peers_of(rows)
+    headers = [header for peer in peers for header in (f"{peer} µs", "ratio")]
     group = GROUPS[name]
     memory = ["inputs MB", "scratch MB"] if group.rows[0].scratch_owner else []
     title = f"{group.title} (ratio: {group.rival} time over ours)"
@@ -60,7 +66,7 @@ def _group(name: str, rows: list[Row]) -> Table:
         ours = row.microseconds(OURS)
         work, decimals = (row.moved_bytes or row.input_bytes, 2) if group.memory_bound else (2 * row.multiply_adds, 1)
         cells = [Text(row.name), _time(row, OURS), _number(ours and 1e-6 * work / ours, decimals)]
-        for peer in recorded:
+        for peer in peers:
             cells += [_time(row, peer), _number(row.ratio((peer,)), 3)]
         if memory:
             cells += [_number(size and size / 1e6, 1) for size in (row.input_bytes, row.entries[OURS].scratch_bytes)]
@@ -71,7 +77,7 @@ def _group(name: str, rows: list[Row]) -> Table:
 def _with_peaks(name: str, rows: list[Row], limit: Target) -> Table:
     (peer,) = limit.peers
     title = f"{GROUPS[name].title} (ratio: {GROUPS[name].rival} time over ours)"
-    rivals = dict.fromkeys(each for row in rows for each in (*row.entries, peer) if each != OURS)
+    rivals = dict.fromkeys([*peers_of(rows), peer])
     headers = [header for rival in rivals for header in (f"{rival} µs", "ratio")]
     table = _table(title, "Shape", "ours µs", *headers, "ours GB", f"{peer} GB", f"at most {limit.ratio:.2f}x")
     for row in rows:
@@ -95,9 +101,10 @@ def _throughput(rows: list[Row]) -> Table:
 
 
 def _time(row: Row, contestant: str) -> RenderableType:
-    if contestant in row.entries and row.entries[contestant].failure:
+    entry = row.entries.get(contestant, Entry())
+    if entry.failure:
         return Text("failed", "red")
-    return _number(row.microseconds(contestant), 1)
+    return "absent" if entry.absent else _number(entry.microseconds, 1)
 
 
 def _failures(rows: list[Row]) -> Iterator[Text]:
@@ -110,6 +117,8 @@ def _failures(rows: list[Row]) -> Iterator[Text]:
     for (contestant, failure), names in hit.items():
         where = "every row" if len(names) == len(rows) > 1 else ", ".join(names)
         yield Text(f"{contestant} failed on {where}: {failure}\n", "red")
+    absent = {peer: entry.absent for row in rows for peer, entry in row.entries.items() if entry.absent}
+    yield from (Text(f"{peer} is absent: the module {module} is not installed\n") for peer, module in absent.items())
 
 
 def _target(target: Target | None, met: bool | None) -> tuple[RenderableType, RenderableType]:

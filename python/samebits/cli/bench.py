@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from samebits import runtime
-from samebits.bench.report import RECORDED_ON, Entry, ErrorPoint, HostCost, Report, Row
+from samebits.bench.report import Entry, ErrorPoint, HostCost, Report, Row
 from samebits.bench.table import tables
 from samebits.bench.worker import Worker, WorkerError
 from samebits.bench.workloads import ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, Workload
@@ -109,7 +109,7 @@ def _run_gpu(gpu: runtime.GpuInfo, args: argparse.Namespace, saved: Path) -> Rep
     _precompile([row for _, row in rows])
     with Worker(f"cuda:{gpu.index}", job_seconds=900) as worker:  # FLA and Liger tune for minutes at first
         for group, row in track(rows, "Timing"):
-            report.rows.append(_race(worker, group, row, gpu.name))
+            report.rows.append(_race(worker, group, row))
             report.save(saved)  # an interrupted run keeps its results
         if FP8_ERROR in args.groups:
             for keys, mean in track(list(itertools.product(ERROR_KEYS, ERROR_LIMITS)), "Measuring FP8's error"):
@@ -148,16 +148,13 @@ def _precompile(rows: list[Workload]) -> None:
         compile_all(kernel for row in (*rows, *plain) for kernel in _kernels(row))
 
 
-def _race(worker: Worker, group: str, workload: Workload, device_name: str) -> Row:
+def _race(worker: Worker, group: str, workload: Workload) -> Row:
     from samebits.bench.contest import race
 
     try:
         entries = worker.run(race, workload, GROUPS[group].against_plain)
     except WorkerError as error:
         entries = {OURS: Entry(failure=str(error))}
-    for peer, times in GROUPS[group].recorded.items():
-        if device_name == RECORDED_ON and workload in times:
-            entries[peer] = Entry(times[workload], recorded=True)
     return Row(group, workload.name, workload.multiply_adds, entries, workload.input_bytes, workload.moved_bytes)
 
 

@@ -1,19 +1,18 @@
-"""Attention, beside cuDNN, FlashAttention-3 and its own plain form."""
+"""Attention, beside cuDNN, FlashAttention-2 and -3, and its own plain form."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-import samebits as sb
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads import attention_backward
+from samebits.bench.workloads.attention_peers import cudnn_fp8, fa3, fa3_arguments, sdpa
 from samebits.bench.workloads.base import Group, Peer, Subset, Target, Workload
 
 
@@ -145,11 +144,17 @@ class Attention(Workload):
 
     @property
     def peers(self) -> Mapping[str, Peer]:
-        """cuDNN, on the dense form of the shape. Decoding has it only in BF16."""
+        """FlashAttention-3 takes the same pages. The others take the dense form, and for decoding only in BF16."""
         if len(self.requests) > 1:
             return {}
         name, dense = ("cuDNN BF16", replace(self.dense, formats="BF16")) if self.decodes else ("cuDNN", self.dense)
-        return {name: Peer(functools.partial(cudnn_fp8 if dense.fp8 else cudnn_bf16, causal=self.causal), on=dense)}
+        cudnn = cudnn_fp8 if dense.fp8 else functools.partial(sdpa, "CUDNN_ATTENTION")
+        peers = {name: Peer(functools.partial(cudnn, causal=self.causal), on=dense)}
+        if replace(self, page=None) == self.dense:
+            peers["FA3"] = Peer(fa3, prepare=fa3_arguments)
+        if self == dense and not (self.fp8 or self.decodes):
+            peers["FA2"] = Peer(functools.partial(sdpa, "FLASH_ATTENTION", causal=self.causal))
+        return peers
 
 
 def prefill(batch: int, heads: int, kv_heads: int, length: int, dim: int, **options: Any) -> Attention:
@@ -162,97 +167,31 @@ def decode(batch: int, heads: int, kv_heads: int, length: int, dim: int, **optio
     return Attention((Requests(batch, 1, length),), heads, kv_heads, dim, **options)
 
 
-def cudnn_bf16(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, causal: bool) -> torch.Tensor:
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+# Batch, heads, KV heads, length, D, causal
+_PREFILLS = (
+    (1, 8, 2, 128, 128, False),
+    (1, 8, 2, 2048, 128, False),
+    (1, 8, 2, 2048, 128, True),
+    (1, 8, 2, 4096, 128, False),
+    (16, 32, 8, 1024, 128, True),
+    (4, 32, 8, 4096, 128, False),
+    (4, 32, 8, 4096, 128, True),
+    (1, 32, 8, 16384, 128, False),
+    (1, 32, 8, 16384, 128, True),
+    (1, 16, 2, 16384, 256, False),
+    (1, 16, 2, 16384, 256, True),
+    (4, 64, 8, 4096, 64, True),
+    (16, 16, 16, 1024, 80, False),
+)
 
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-    return out.transpose(1, 2)
-
-
-def cudnn_fp8(
-    q: sb.Quantized, k: sb.Quantized, v: sb.Quantized, *, causal: bool, out_scale: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Writes FP8, the only output that cuDNN has for FP8 inputs on Hopper."""
-    return _cudnn_fp8_plan(q.data.shape, k.data.shape, causal, q.data.device)(q, k, v, out_scale)
-
-
-class _CudnnFp8Plan:
-    """cuDNN's FP8 attention for one shape of contiguous `[B, S, H, D]` operands. PyTorch has no way in to it."""
-
-    def __init__(self, q_shape: torch.Size, kv_shape: torch.Size, causal: bool, device: torch.device) -> None:
-        cudnn = importlib.import_module("cudnn")  # nvidia-cudnn-frontend; here, so that only this peer needs it
-
-        fp8, fp32 = cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT
-        self._set_stream = cudnn.set_stream
-        self._handle = cudnn.create_handle()
-        self._graph = graph = cudnn.pygraph(
-            io_data_type=fp8, intermediate_data_type=fp32, compute_data_type=fp32, handle=self._handle
-        )
-
-        def heads_first(shape: torch.Size) -> dict[str, list[int]]:
-            b, s, h, d = shape
-            return {"dim": [b, h, s, d], "stride": [s * h * d, d, h * d, 1]}
-
-        def declare_output(port: Any, dtype: Any, dim: list[int], stride: list[int]) -> None:
-            port.set_output(True).set_dim(dim).set_stride(stride).set_data_type(dtype)
-
-        scalar = {"dim": [1, 1, 1, 1], "stride": [1, 1, 1, 1]}
-        operands = [graph.tensor(**heads_first(shape), data_type=fp8) for shape in (q_shape, kv_shape, kv_shape)]
-        scales = [graph.tensor(**scalar, data_type=fp32) for _ in range(6)]
-        out, _, *amaxes = graph.sdpa_fp8(
-            *operands, *scales, attn_scale=q_shape[-1] ** -0.5, use_causal_mask=causal, generate_stats=False
-        )
-        declare_output(out, fp8, **heads_first(q_shape))
-        for amax in amaxes:
-            declare_output(amax, fp32, **scalar)
-        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-
-        self._ports = [*operands, *scales, *amaxes, out]
-        self._p_scales = [torch.tensor(value, device=device) for value in (1 / 256, 256.0)]  # the descale comes first
-        self._one = torch.tensor(1.0, device=device)
-        self._amaxes = [torch.tensor(0.0, device=device) for _ in amaxes]
-        self._workspace = torch.empty(max(1, graph.get_workspace_size()), dtype=torch.uint8, device=device)
-
-    def __call__(
-        self, q: sb.Quantized, k: sb.Quantized, v: sb.Quantized, out_scale: torch.Tensor | None
-    ) -> torch.Tensor:
-        out = torch.empty_like(q.data)
-        scales = [q.scale, k.scale, v.scale, *self._p_scales, self._one if out_scale is None else out_scale]
-        tensors = [q.data, k.data, v.data, *scales, *self._amaxes, out]
-        self._set_stream(self._handle, torch.cuda.current_stream().cuda_stream)
-        self._graph.execute(dict(zip(self._ports, tensors, strict=True)), self._workspace, handle=self._handle)
-        return out
-
-
-_cudnn_fp8_plan = functools.cache(_CudnnFp8Plan)
-
-# Batch, heads, KV heads, length, D, causal: FlashAttention-3 of August 2026, in BF16 and in FP8
-_PREFILLS = {
-    (1, 8, 2, 128, 128, False): (7.5, 7.2),
-    (1, 8, 2, 2048, 128, False): (30.8, 25.6),
-    (1, 8, 2, 2048, 128, True): (29.2, 26.6),
-    (1, 8, 2, 4096, 128, False): (99.2, 78.9),
-    (16, 32, 8, 1024, 128, True): (265.0, 245.0),
-    (4, 32, 8, 4096, 128, False): (1507.0, 1177.0),
-    (4, 32, 8, 4096, 128, True): (789.0, 637.0),
-    (1, 32, 8, 16384, 128, False): (5771.0, 4418.0),
-    (1, 32, 8, 16384, 128, True): (2882.0, 2192.0),
-    (1, 16, 2, 16384, 256, False): (5356.0, 3440.0),
-    (1, 16, 2, 16384, 256, True): (2668.0, 1719.0),
-    (4, 64, 8, 4096, 64, True): (1105.0, 1015.0),
-    (16, 16, 16, 1024, 80, False): (207.0, 196.0),
-}
-
-# Batch, heads, KV heads, length, D: the same, on a cache that is not paged
-_DECODES = {
-    (1, 32, 8, 32768, 128): (53.8, 33.5),
-    (16, 32, 8, 8192, 128): (177.0, 95.9),
-    (128, 32, 8, 4096, 128): (699.0, 367.0),
-    (1, 16, 2, 32768, 256): (35.4, 26.0),
-    (64, 16, 2, 8192, 256): (351.0, 182.0),
-}
+# Batch, heads, KV heads, length, D
+_DECODES = (
+    (1, 32, 8, 32768, 128),
+    (16, 32, 8, 8192, 128),
+    (128, 32, 8, 4096, 128),
+    (1, 16, 2, 32768, 256),
+    (64, 16, 2, 8192, 256),
+)
 _PAGES = 16, 128
 
 _PROMPTS = prefill(4, 32, 8, 4096, 128, causal=True)
@@ -277,26 +216,16 @@ _FP8_FEATURES = (
 
 
 def _prefill_group(title: str, formats: Formats, *, floor: Target, goal: Target) -> Group:
-    fa3 = {
-        prefill(*shape[:-1], causal=shape[-1], formats=formats): times[formats == "FP8"]
-        for shape, times in _PREFILLS.items()
-    }
-    wide = tuple(row for row in fa3 if row.dim == 128)
+    rows = tuple(prefill(*shape[:-1], causal=shape[-1], formats=formats) for shape in _PREFILLS)
+    wide = tuple(row for row in rows if row.dim == 128)
     cpu_rows = (prefill(1, 8, 2, 512, 128, causal=True, formats=formats),)
-    return Group(
-        title, tuple(fa3), floor, goal, {"D = 128": Subset(wide)}, {"FA3": dict(fa3.items())}, cpu_rows=cpu_rows
-    )
+    return Group(title, rows, floor, goal, {"D = 128": Subset(wide)}, cpu_rows=cpu_rows)
 
 
 def _decode_group(title: str, formats: Formats) -> Group:
-    fa3 = {
-        decode(*shape, page=page, formats=formats): times[formats == "FP8"]
-        for shape, times in _DECODES.items()
-        for page in _PAGES
-    }
-    by_page = {f"page {page}": Subset(tuple(row for row in fa3 if row.page == page)) for page in _PAGES}
-    floor, goal = Target(0.9, ("FA3",)), Target(1.1, ("FA3",))
-    return Group(title, tuple(fa3), floor, goal, by_page, {"FA3": dict(fa3.items())}, memory_bound=True)
+    rows = tuple(decode(*shape, page=page, formats=formats) for shape in _DECODES for page in _PAGES)
+    by_page = {f"page {page}": Subset(tuple(row for row in rows if row.page == page)) for page in _PAGES}
+    return Group(title, rows, Target(0.9, ("FA3",)), Target(1.1, ("FA3",)), by_page, memory_bound=True)
 
 
 GROUPS = {

@@ -106,6 +106,7 @@ class Peer(NamedTuple):
     on: Workload | None = None  # runs on this workload's inputs, and is checked against its reference
     prepare: Callable[..., Sequence[Any]] | None = None  # not timed: from `run`'s arguments to those of `call`
     captured: bool = True  # false if it waits for the device, so that no graph can hold it
+    finish: Callable[..., Any] | None = None  # not timed: from `call`'s result and `run`'s options to the form of ours
 
 
 @dataclass(frozen=True)
@@ -134,8 +135,6 @@ class Group:
     floor: Target | None = None
     goal: Target | None = None
     subsets: Mapping[str, Subset] = field(default_factory=dict)
-    # Peers that must be built from source. Their microseconds were taken with the same method, on RECORDED_ON.
-    recorded: Mapping[str, Mapping[Workload, float]] = field(default_factory=dict)
     memory_bound: bool = False  # its rate is in bytes and not in FLOPs
     peak_memory: Target | None = None  # our inputs and scratch may be at most this many times the peer's
     cpu_rows: tuple[Workload, ...] = ()  # timed in place of `rows` on a machine with no GPU

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import samebits as sb
 from samebits import runtime
@@ -44,8 +46,9 @@ class Gemm(Workload):
 
     @property
     def peers(self) -> Mapping[str, Peer]:
-        """Block-scaled GEMM has none: it is held to DeepGEMM's recorded times."""
-        return {} if self.blocks else {"cuBLAS": Peer(cublas_fp8 if self.fp8 else cublas_bf16)}
+        if self.blocks:
+            return {"DeepGEMM": Peer(deepgemm, prepare=deepgemm_operands)}
+        return {"cuBLAS": Peer(cublas_fp8)} if self.fp8 else {"cuBLAS": Peer(cublas_bf16), "DeepGEMM": Peer(deepgemm)}
 
 
 @dataclass(frozen=True)
@@ -92,19 +95,34 @@ def cublas_fp8(a: sb.Quantized, b: sb.Quantized) -> torch.Tensor:
     return torch._scaled_mm(a.data, b.data.T, a.scale, b.scale, out_dtype=torch.bfloat16, use_fast_accum=False)
 
 
-# M, N, K: DeepGEMM 2.6.1 in BF16, and in block-scaled FP8
-_GEMMS = {
-    (8192, 8192, 8192): (None, 762.0),
-    (4096, 4096, 4096): (176.0, 100.0),
-    (4096, 7168, 2048): (None, 93.8),
-    (4096, 12288, 2048): (None, 157.0),
-    (4096, 4096, 14336): (None, 329.0),
-    (512, 4096, 4096): (24.9, 15.7),
-    (128, 12288, 2048): (None, 13.3),
-    (16, 12288, 2048): (19.8, 12.1),
-    (16, 2048, 4096): (9.3, 7.6),
-    (1, 4096, 14336): (40.8, 27.3),
-}
+def deepgemm_operands(a: sb.Quantized, b: sb.Quantized) -> tuple[Any, Any]:
+    """DeepGEMM takes pairs of data and scales, and wants those of `a` with the rows adjacent."""
+    scales = importlib.import_module("deep_gemm").get_mn_major_tma_aligned_tensor(a.scale.contiguous())
+    return (a.data, scales), (b.data, b.scale.contiguous())
+
+
+def deepgemm(a: Any, b: Any) -> torch.Tensor:
+    """Its kernels are compiled for each N and K, as engines have them."""
+    module, is_fp8 = importlib.import_module("deep_gemm"), isinstance(a, tuple)
+    rows, columns = (x[0] if is_fp8 else x for x in (a, b))
+    out = torch.empty(len(rows), len(columns), dtype=torch.bfloat16, device=rows.device)
+    (module.fp8_gemm_nt if is_fp8 else module.bf16_gemm_nt)(a, b, out, compiled_dims="nk")
+    return out
+
+
+# M, N, K
+_GEMMS = (
+    (8192, 8192, 8192),
+    (4096, 4096, 4096),
+    (4096, 7168, 2048),
+    (4096, 12288, 2048),
+    (4096, 4096, 14336),
+    (512, 4096, 4096),
+    (128, 12288, 2048),
+    (16, 12288, 2048),
+    (16, 2048, 4096),
+    (1, 4096, 14336),
+)
 
 _CLUSTERS = {
     "2x2": sb.Tuning(cluster_m=2, cluster_n=2),
@@ -120,12 +138,10 @@ _CLUSTERED = tuple(
 
 
 def _gemm_group(title: str, *, fp8: bool, blocks: bool = False, floor: Target, goal: Target) -> Group:
-    rows = {Gemm(*shape, fp8=fp8, blocks=blocks): times[blocks] for shape, times in _GEMMS.items()}
+    rows = tuple(Gemm(*shape, fp8=fp8, blocks=blocks) for shape in _GEMMS)
     large = tuple(row for row in rows if row.m >= 512)
-    deepgemm: dict[Workload, float] = {row: time for row, time in rows.items() if time}
-    recorded = {"DeepGEMM": deepgemm} if blocks or not fp8 else {}
     cpu_rows = () if blocks else (Gemm(256, 1024, 1024, fp8=fp8), Gemm(1, 4096, 4096, fp8=fp8))
-    return Group(title, tuple(rows), floor, goal, {"M >= 512": Subset(large)}, recorded, cpu_rows=cpu_rows)
+    return Group(title, rows, floor, goal, {"M >= 512": Subset(large)}, cpu_rows=cpu_rows)
 
 
 def _weights_group(format: str, short_floor: float, short_goal: float) -> Group:

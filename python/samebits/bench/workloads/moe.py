@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import samebits as sb
 from samebits import runtime
 from samebits.bench.lazy import torch
 from samebits.bench.operands import Input
 from samebits.bench.workloads.base import PLAIN, Group, Peer, Subset, Target, Workload
+from samebits.bench.workloads.gemm import deepgemm_operands
 from samebits.bench.workloads.models import forward
 
 BATCHED_BYTES = 8 << 30  # Transformers' batched_mm copies an expert's weights for each pair: more is not tried
@@ -48,9 +51,9 @@ class Grouped(Workload):
 
     @property
     def peers(self) -> Mapping[str, Peer]:
-        """Block FP8 has none: it is held to DeepGEMM's recorded times."""
-        peer = Peer(_pytorch_grouped, prepare=lambda a, b, offsets, **_: (a, b.mT, offsets[1:].clone()))
-        return {} if self.fp8 else {"PyTorch": peer}
+        if self.fp8:
+            return {"DeepGEMM": Peer(_deepgemm_grouped, prepare=_padded, finish=_unpadded)}
+        return {"PyTorch": Peer(_pytorch_grouped, prepare=lambda a, b, offsets, **_: (a, b.mT, offsets[1:].clone()))}
 
     @property
     def plain(self) -> tuple[Workload, ...]:
@@ -59,6 +62,32 @@ class Grouped(Workload):
 
 def _pytorch_grouped(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.grouped_mm(a, b, offs=ends)
+
+
+def _padded_layout(offsets: torch.Tensor) -> torch.Tensor:
+    """Each row's expert, once every expert's rows are padded as DeepGEMM wants them. Padding has -1."""
+    alignment = importlib.import_module("deep_gemm").get_mk_alignment_for_contiguous_layout()
+    experts = [
+        each for expert, n in enumerate(offsets.diff().tolist()) for each in [expert] * n + [-1] * (-n % alignment)
+    ]
+    return offsets.new_tensor(experts)
+
+
+def _padded(a: sb.Quantized, b: sb.Quantized, offsets: torch.Tensor, **_: Any) -> Sequence[Any]:
+    layout = _padded_layout(offsets)
+    sources = ((layout >= 0).cumsum(0) - 1).clamp(min=0)  # padding repeats a row
+    data = a.data.view(torch.uint8)[sources].view(a.data.dtype)
+    return *deepgemm_operands(sb.Quantized(data, a.scale[sources], a.format), b), layout
+
+
+def _unpadded(out: torch.Tensor, offsets: torch.Tensor, **_: Any) -> torch.Tensor:
+    return out[_padded_layout(offsets) >= 0]
+
+
+def _deepgemm_grouped(a: Any, b: Any, layout: torch.Tensor) -> torch.Tensor:
+    out = torch.empty(len(layout), b[0].shape[1], dtype=torch.bfloat16, device=layout.device)
+    importlib.import_module("deep_gemm").m_grouped_fp8_gemm_nt_contiguous(a, b, out, layout)
+    return out
 
 
 @dataclass(frozen=True)
@@ -140,13 +169,8 @@ class Layer(Workload):
 
 IMPLEMENTATIONS = "grouped_mm", "batched_mm", "eager"
 
-# Experts, rows, N, K: DeepGEMM 2.6.1 in block-scaled FP8, with its input padded beforehand
-_GROUPED = {
-    (512, 81920, 1024, 2048): 716.0,
-    (512, 81920, 2048, 512): 448.0,
-    (512, 640, 1024, 2048): 395.0,
-    (32, 32768, 4096, 7168): 1492.0,
-}
+# Experts, rows, N, K
+_GROUPED = (512, 81920, 1024, 2048), (512, 81920, 2048, 512), (512, 640, 1024, 2048), (32, 32768, 4096, 7168)
 _BF16 = tuple(Grouped(*shape) for shape in _GROUPED)
 _FP8 = tuple(replace(row, fp8=True) for row in _BF16)
 _GATE_UP = tuple(replace(row, activation="swiglu") for rows in (_BF16, _FP8) for row in rows[::2])
@@ -155,11 +179,7 @@ _LAYERS = Layer(1), Layer(64), Layer(8192)
 GROUPS = {
     "grouped-bf16": Group("Grouped GEMM, BF16", _BF16, Target(1.0, ("PyTorch",)), Target(1.1, ("PyTorch",))),
     "grouped-fp8-block": Group(
-        "Grouped GEMM, block-scaled FP8",
-        _FP8,
-        Target(1.0, ("DeepGEMM",)),
-        Target(1.25, ("DeepGEMM",)),
-        recorded={"DeepGEMM": dict(zip(_FP8, _GROUPED.values(), strict=True))},
+        "Grouped GEMM, block-scaled FP8", _FP8, Target(1.0, ("DeepGEMM",)), Target(1.25, ("DeepGEMM",))
     ),
     "grouped-swiglu": Group("Grouped GEMM with SwiGLU", _GATE_UP, Target(0.9, (PLAIN,)), Target(1.0, (PLAIN,))),
     "moe": Group(

@@ -93,23 +93,14 @@ def cub_sum(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-# With the time of CUB 3.6's default scan
-_VECTORS: dict[Workload, float] = {
-    Scan((2**16,)): 3.5,
-    Scan((2**20,)): 8.0,
-    Scan((2**24,)): 61.8,
-    Scan((2**28,)): 964.0,
-    Scan((2**30,)): 3875.0,
-    Scan((2**28,), "float64"): 1672.0,
-}
+_VECTORS = (*(Scan((2**power,)) for power in (16, 20, 24, 28, 30)), Scan((2**28,), "float64"))
 
 GROUPS = {
     "scan": Group(
         "Scan of one vector",
-        tuple(_VECTORS),
-        Target(1.0, ("CUB", "CUB 3.6")),
-        subsets={"2^24 items or more": Subset(tuple(_VECTORS)[2:], goal=Target(0.95, (COPY,)))},
-        recorded={"CUB 3.6": _VECTORS},
+        _VECTORS,
+        Target(1.0, ("CUB",)),
+        subsets={"2^24 items or more": Subset(_VECTORS[2:], goal=Target(0.95, (COPY,)))},
         memory_bound=True,
     ),
     "scan-rows": Group(
