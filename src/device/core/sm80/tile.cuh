@@ -38,7 +38,7 @@ struct Tile {
     }
   }
 
-  /// The block from `row` on, a multiple of 8, as either operand of `ptx::mma`, where the tile's columns run along K.
+  /// The block from `row` on, a multiple of 8, as the left operand of `ptx::mma`, where the tile's columns run along K.
   SB_INLINE void load(u32 (&words)[4], int row, int step) const {
     ptx::ldmatrix(block(lane_index() % 16, lane_index() / 16, row, step), words);
   }
@@ -46,6 +46,19 @@ struct Tile {
   /// That block transposed, for a tile of a 16-bit type whose rows run along K.
   SB_INLINE void load_transposed(u32 (&words)[4], int row, int step) const {
     ptx::ldmatrix_trans(block(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2, row, step), words);
+  }
+
+  // The same words for the right operand. The instruction wants words 0 and 2, and 1 and 3, in neighbouring registers.
+  // These two load them there, which saves three moves for each block.
+
+  SB_INLINE void load_right(u32 (&words)[4], int row, int step) const {
+    ptx::ldmatrix(block(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2, row, step), words);
+    swap_middle(words);
+  }
+
+  SB_INLINE void load_right_transposed(u32 (&words)[4], int row, int step) const {
+    ptx::ldmatrix_trans(block(lane_index() % 16, lane_index() / 16, row, step), words);
+    swap_middle(words);
   }
 
   /// The reverse of `load`.
@@ -61,6 +74,12 @@ struct Tile {
   static constexpr int rows = Shape.rows;
   static constexpr int width = Shape.panel_row_bytes();
   static_assert(width >= mma_step_bytes);
+
+  static SB_INLINE void swap_middle(u32 (&words)[4]) {
+    const u32 second = words[1];
+    words[1] = words[2];
+    words[2] = second;
+  }
 
   /// The address of a lane's row and chunk in a block. All that follows the lane is the same for every block.
   [[nodiscard]] SB_INLINE u32 block(int own_row, int own_chunk, int row, int step) const {
