@@ -1,6 +1,7 @@
 // How an operator whose kernels differ between architectures chooses among them.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 
@@ -37,13 +38,9 @@ struct Backends {
     const Architecture& arch = plan.arch();
     const auto support = supports(problem, arch);
     if (support) return of(arch)->plan(problem, plan);
-
-    std::string others;
-    for (const Architecture& other : runtime::architectures) {
-      if (supports(problem, other)) others += concat(others.empty() ? "" : ", ", other.name);
-    }
-    plan.refuse(concat(support.lacks, " has no kernel for ", arch.name, " (", arch.gpus, "); it runs on ", others,
-                       " and on the CPU"));
+    // Another family's kernel would run, but it need not have the bits of the calls that this one must agree with.
+    plan.refuse(
+        concat(support.lacks, " has no kernel for ", arch.name, " (", arch.gpus, "); ", alternatives(problem, arch)));
   }
 
   void list_representatives(Plan& plan) const {
@@ -58,6 +55,22 @@ struct Backends {
   [[nodiscard]] Backend<Problem>::Support supports(const Problem& problem, const Architecture& arch) const {
     if (of(arch) == nullptr) return {name};
     return of(arch)->supports(problem, arch);
+  }
+
+  /// Where a call that `arch` refuses does run.
+  [[nodiscard]] std::string alternatives(const Problem& problem, const Architecture& arch) const {
+    const bool portably = std::ranges::all_of(runtime::architectures, [&](const Architecture& other) {
+      return !other.portable() || supports(problem, other);
+    });
+    std::string others;
+    for (const Architecture& other : runtime::architectures) {
+      if (supports(problem, other) && !(portably && other.portable())) others += concat("on ", other.name, ", ");
+    }
+    if (portably) others += "on the portable back end, ";
+    if (!others.empty()) others.replace(others.size() - 2, 2, " and ");
+    const bool opted_in = !arch.portable() && !arch.tested;
+    return concat("it runs ", others, "on the CPU",
+                  portably && opted_in ? ". To run it on that GPU, unset SAMEBITS_ALLOW_UNTESTED" : "");
   }
 };
 

@@ -25,29 +25,34 @@ struct Architecture {
   u16 shared_kib;  // that one block may have
   int most_sms;    // that a call uses. Workspaces are sized for it.
   int l2_mib;
-  bool launch_control;  // cluster launch control (CLC), and launches that mix two cluster shapes
-  bool fused_row_max;   // tcgen05.ld.red
-  bool tested;          // its kernels have been run on such a GPU
+  int oldest_nvrtc;      // that knows the name, as CUDA numbers its versions: 13040 is 13.4
+  bool launch_control;   // cluster launch control (CLC), and launches that mix two cluster shapes
+  bool fused_row_max;    // tcgen05.ld.red
+  bool double_k;         // an MMA of FP8 or FP4 can take 64 bytes of K
+  bool small_map_fault;  // the driver's tensor maps of small tensors need mending
+  bool tested;           // its kernels have been run on such a GPU
 
   [[nodiscard]] constexpr bool portable() const { return family == Family::sm80; }
   [[nodiscard]] constexpr bool has_pdl() const { return major >= 9; }
 };
 
-// The portable rows ascend by compute capability. The first three have as many SMs as an H100, which can run them.
+// The portable rows ascend by compute capability. The first three have as many SMs as an H100, which can run them, and
+// sm_103 has as many as a Rubin, which runs it by default.
 // clang-format off
 inline constexpr Architecture architectures[] = {
-    //                                                        shared          launch  fused
-    // name     capability                     family         memory SMs  L2  control max    tested
-    {"sm_90a",  9,  0, "H100, H200",           Family::sm90,  227,   144, 50,  false, false, true},
-    {"sm_100a", 10, 0, "B200, GB200",          Family::sm100, 227,   160, 126, true,  false, false},
-    {"sm_103a", 10, 3, "B300, GB300",          Family::sm100, 227,   160, 126, true,  true,  false},
-    {"sm_80",   8,  0, "A100, A30",            Family::sm80,  163,   144, 40,  false, false, false},
-    {"sm_86",   8,  6, "A10, A40, RTX 30",     Family::sm80,  99,    144, 6,   false, false, false},
-    {"sm_89",   8,  9, "L4, L40S, RTX 40",     Family::sm80,  99,    144, 96,  false, false, false},
-    {"sm_100",  10, 0, "B200, GB200",          Family::sm80,  227,   160, 126, false, false, false},
-    {"sm_103",  10, 3, "B300, GB300",          Family::sm80,  227,   160, 126, false, false, false},
-    {"sm_120",  12, 0, "RTX 50, RTX PRO 6000", Family::sm80,  99,    192, 128, false, false, false},
-    {"sm_121",  12, 1, "GB10",                 Family::sm80,  99,    48,  24,  false, false, false},
+    //                                                                              launch fused  double map
+    // name            GPUs                    family         KiB  SMs  L2   NVRTC  ctrl   max    K      fault  tested
+    {"sm_90a",  9,  0, "H100, H200",           Family::sm90,  227, 144, 50,  13000, false, false, false, false, true},
+    {"sm_100a", 10, 0, "B200, GB200",          Family::sm100, 227, 160, 126, 13000, true,  false, false, true,  false},
+    {"sm_103a", 10, 3, "B300, GB300",          Family::sm100, 227, 160, 126, 13000, true,  true,  false, true,  false},
+    {"sm_107a", 10, 7, "Rubin",                Family::sm100, 227, 224, 126, 13040, true,  true,  true,  false, false},
+    {"sm_80",   8,  0, "A100, A30",            Family::sm80,  163, 144, 40,  13000, false, false, false, false, false},
+    {"sm_86",   8,  6, "A10, A40, RTX 30",     Family::sm80,  99,  144, 6,   13000, false, false, false, false, false},
+    {"sm_89",   8,  9, "L4, L40S, RTX 40",     Family::sm80,  99,  144, 96,  13000, false, false, false, false, false},
+    {"sm_100",  10, 0, "B200, GB200",          Family::sm80,  227, 160, 126, 13000, false, false, false, false, false},
+    {"sm_103",  10, 3, "B300, GB300",          Family::sm80,  227, 224, 126, 13000, false, false, false, false, false},
+    {"sm_120",  12, 0, "RTX 50, RTX PRO 6000", Family::sm80,  99,  192, 128, 13000, false, false, false, false, false},
+    {"sm_121",  12, 1, "GB10",                 Family::sm80,  99,  48,  24,  13000, false, false, false, false, false},
 };
 // clang-format on
 

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/architectures.h"
 #include "runtime/disk_cache.h"
 #include "runtime/environment.h"
 #include "runtime/nvrtc.h"
@@ -31,6 +32,21 @@ std::vector<std::string> options_for(std::string_view arch) {
                                       "--no-cache"};
   if (environment("SAMEBITS_BOUNDED_WAITS") == "1") options.emplace_back("-DSAMEBITS_BOUNDED_WAITS");
   return options;
+}
+
+/// An NVRTC that predates an architecture would only call its name an invalid option.
+void check_nvrtc_knows(std::string_view name) {
+  const nvrtc::Compiler& api = nvrtc::compiler();
+  int major = 0;
+  int minor = 0;
+  api.get_version(&major, &minor);
+  for (const Architecture& arch : architectures) {
+    if (arch.name != name || 1000 * major + 10 * minor >= arch.oldest_nvrtc) continue;
+    fail(Error::Kind::unsupported, "the kernels for compute capability ", arch.major, '.', arch.minor, " (", arch.gpus,
+         ") need NVRTC ", arch.oldest_nvrtc / 1000, '.', arch.oldest_nvrtc % 1000 / 10, " or newer, but ",
+         api.library.path(), " is version ", api.version,
+         ": upgrade the nvidia-cuda-nvrtc package, or set SAMEBITS_NVRTC to the path of a newer libnvrtc");
+  }
 }
 
 /// Everything that a cache entry depends on.
@@ -96,6 +112,7 @@ Binary binary_of(const Kernel& kernel, std::string_view arch) {
   const std::string key = cache_key(kernel, options);
   if (std::optional<Binary> cached = disk_cache::load(key)) return std::move(*cached);
 
+  check_nvrtc_knows(arch);
   Binary binary = Compilation(kernel).run(options, is_ptx(arch));
   ++compiles;
   disk_cache::store(key, binary);

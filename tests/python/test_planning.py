@@ -51,7 +51,7 @@ def test_an_architecture_is_asked_without_a_gpu():
     assert sb.supports(sb.attention, *wide)
     reason = sb.supports(sb.attention, *wide, arch="sm_100a").reason
     assert "head dimension over 128" in reason
-    assert "no kernel for sm_100a (B200, GB200); it runs on sm_90a and on the CPU" in reason
+    assert "no kernel for sm_100a (B200, GB200); it runs on sm_90a" in reason
     with pytest.raises(sb.UnsupportedError, match="over 128"):
         sb.runtime.plan(sb.attention, *wide, arch="sm_100a")
 
