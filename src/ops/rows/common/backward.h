@@ -30,9 +30,12 @@ struct NormBackwardConfig {
   Shape shape;
   DType x, grad, out, weight, gate, grad_residual;
   bool has_weight, has_gate, has_residual, sums_weight, in_pieces, aligned;
+  bool one_stage;  // shared memory has no room for `ring_stages`
 
   SB_KERNEL(rows::rms_norm_backward, "ops/rows/gpu/norm_backward.cuh", shape, x, grad, out, weight, gate, grad_residual,
-            has_weight, has_gate, has_residual, sums_weight, in_pieces, aligned);
+            has_weight, has_gate, has_residual, sums_weight, in_pieces, aligned, one_stage);
+
+  SB_CONSTEVAL int stages() const { return one_stage ? 1 : ring_stages; }
 
   // A warp's stage of the ring holds x, and then these.
   SB_CONSTEVAL int grad_offset() const { return bytes_of(x); }

@@ -96,6 +96,7 @@ enum class Reach : u8 {
   lanes,    // some lanes of a warp, which hold the row in registers
   block,    // a block, whose warps hold one span each in registers
   cluster,  // a cluster, whose warps take spans in turn, and return to them in each pass
+  lone,     // one block that works as a cluster does, on the portable targets
 };
 
 /// How threads share a row. No result depends on it.
@@ -110,6 +111,8 @@ struct Shape {
 
   SB_FIELDS(reach, lanes, held, run);
 
+  /// Whether a pass is a loop over spans, which the team caches in shared memory or reads again.
+  SB_CONSTEVAL bool loops() const { return reach == Reach::cluster || reach == Reach::lone; }
   SB_CONSTEVAL int per_lane() const { return held * run; }
   SB_CONSTEVAL int step() const { return lanes * run; }
   SB_CONSTEVAL int span() const { return lanes * per_lane(); }
@@ -129,6 +132,9 @@ inline constexpr int digits = 1 << digit_bits;
 inline constexpr int digit_groups = digits / 32;
 inline constexpr int shortlist_length = 1024;
 inline constexpr int mass_bins = 4096;
+
+/// No kernel of a team has more static shared memory. Most of it is the histogram of a radix select.
+inline constexpr int most_static_bytes = 9 * 1024;
 
 struct NormConfig {
   Shape shape;

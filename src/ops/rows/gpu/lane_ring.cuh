@@ -8,9 +8,9 @@
 
 namespace samebits::ops::rows {
 
-/// Each warp has `ring_stages` of `StageBytes`, in which its lanes' runs lie side by side. All stages are first
+/// Each warp has `Stages` of `StageBytes`, in which its lanes' runs lie side by side. All stages are first
 /// fetched. Then each step waits for the oldest, uses it, and fetches it again.
-template <int StageBytes>
+template <int StageBytes, int Stages = ring_stages>
 class LaneRing {
  public:
   /// Fetches a run of `Run` elements, of which the first `count` exist. The others are 0.
@@ -33,14 +33,14 @@ class LaneRing {
   /// Ends a stage's fetches, and turns to the next stage.
   SB_INLINE void commit() {
     ptx::cp_async_commit();
-    stage_ = stage_ + 1 == ring_stages ? 0 : stage_ + 1;
+    stage_ = stage_ + 1 == Stages ? 0 : stage_ + 1;
   }
 
-  SB_INLINE void wait() const { ptx::cp_async_wait<ring_stages - 1>(); }
+  SB_INLINE void wait() const { ptx::cp_async_wait<Stages - 1>(); }
 
   /// Where lane 0's run lies.
   [[nodiscard]] SB_INLINE u8* place(int offset) const {
-    return shared_at((static_cast<int>(threadIdx.x / 32) * ring_stages + stage_) * StageBytes + offset);
+    return shared_at((static_cast<int>(threadIdx.x / 32) * Stages + stage_) * StageBytes + offset);
   }
 
  private:

@@ -55,7 +55,7 @@ class NormChain {
   SB_INLINE NormChain(const NormBackwardParams& params, NormTeam<S>& team, u32 part)
       : params_(params), team_(team), part_(part), fetched_row_(part * params.teams.in_block + team.index()) {
 #pragma unroll 1
-    for (int stage = 0; stage < ring_stages; ++stage) fetch_next();
+    for (int stage = 0; stage < C.stages(); ++stage) fetch_next();
   }
 
   /// Returns the chain's sums.
@@ -239,7 +239,7 @@ class NormChain {
   const NormBackwardParams& params_;
   NormTeam<S>& team_;
   u32 part_;
-  LaneRing<C.stage_bytes()> ring_;
+  LaneRing<C.stage_bytes(), C.stages()> ring_;
   u32 fetched_row_;
   int fetched_piece_ = 0;
   bool fetches_again_ = false;

@@ -21,7 +21,10 @@ Shape shape_of(Reach reach, int lanes, int per_lane, int run) {
   return {reach, static_cast<u8>(lanes), static_cast<u8>(per_lane / run), static_cast<u8>(run)};
 }
 
-Shape cluster_shape(int run) { return shape_of(Reach::cluster, 32, cluster_span / 32, run); }
+/// For a row of any length.
+Shape looping_shape(const Architecture& arch, int run) {
+  return shape_of(arch.portable() ? Reach::lone : Reach::cluster, 32, cluster_span / 32, run);
+}
 
 /// Up to `per_lane` elements in each lane, but enough lanes to touch whole sectors of memory.
 Shape lanes_shape(int length, int per_lane, int run) {
@@ -31,21 +34,21 @@ Shape lanes_shape(int length, int per_lane, int run) {
 }
 
 /// The smallest team that holds the row. Short rows take less in each lane, which shortens a small call.
-Shape team_shape(int length, int run, int most_per_lane = 32) {
+Shape team_shape(const Architecture& arch, int length, int run, int most_per_lane = 32) {
   const int per_lane = length <= 32 * 16 ? 16 : most_per_lane;
   if (length <= 32 * per_lane) return lanes_shape(length, per_lane, run);
   const Shape block = shape_of(Reach::block, 32, per_lane, run);
-  return length <= block.max_threads() * per_lane ? block : cluster_shape(run);
+  return length <= block.max_threads() * per_lane ? block : looping_shape(arch, run);
 }
 
-NormConfig config_for(const NormParams& p) {
+NormConfig config_for(const NormParams& p, const Architecture& arch) {
   const int run = run_for(p.batch, {&p.x, &p.out, &p.gate, &p.residual});
   // A lane holds all its inputs at once, and an element that moves alone takes a whole register.
   int bytes = 0;
   for (const Tensor* input : {&p.x, &p.weight, &p.gate, &p.residual}) {
     if (input->present) bytes += run == 1 ? 4 : size_of(input->dtype);
   }
-  return {team_shape(p.batch.length, run, bytes <= 8 ? 32 : 16),
+  return {team_shape(arch, p.batch.length, run, bytes <= 8 ? 32 : 16),
           p.x.dtype,
           p.out.dtype,
           p.weight.dtype,
@@ -56,18 +59,18 @@ NormConfig config_for(const NormParams& p) {
           p.residual.present};
 }
 
-ActivationConfig config_for(const ActivationParams& p) {
+ActivationConfig config_for(const ActivationParams& p, const Architecture&) {
   const Shape shape = lanes_shape(p.batch.length, 8, run_for(p.batch, {&p.x, &p.out}));
   return {shape, p.x.dtype, p.out.dtype, p.function.kind, p.function.interleaved};
 }
 
-SoftmaxConfig config_for(const SoftmaxParams& p) {
+SoftmaxConfig config_for(const SoftmaxParams& p, const Architecture& arch) {
   const int run = run_for(p.batch, {&p.x, p.form == SoftmaxForm::picked_log ? &p.x : &p.out});
-  return {team_shape(p.batch.length, run), p.x.dtype, p.out.dtype, p.form};
+  return {team_shape(arch, p.batch.length, run), p.x.dtype, p.out.dtype, p.form};
 }
 
 /// Interleaved inputs move in runs of twice the gradient's length, or else one pair at a time.
-ActivationBackwardConfig config_for(const ActivationBackwardParams& p) {
+ActivationBackwardConfig config_for(const ActivationBackwardParams& p, const Architecture&) {
   const int run = run_for(p.batch, {&p.x, &p.grad, &p.out});
   const Shape shape = !p.function.interleaved ? lanes_shape(p.batch.length, is_gated(p.function.kind) ? 8 : 16, run)
                       : run > 1               ? lanes_shape(p.batch.length, 8, run / 2)
@@ -81,18 +84,20 @@ ActivationBackwardConfig config_for(const ActivationBackwardParams& p) {
           is_gated(p.function.kind) && p.function.limit > 0};
 }
 
-SoftmaxBackwardConfig config_for(const SoftmaxBackwardParams& p) {
+SoftmaxBackwardConfig config_for(const SoftmaxBackwardParams& p, const Architecture& arch) {
   const int run = run_for(p.batch, {&p.x, &p.out, p.form == SoftmaxForm::picked_log ? &p.x : &p.grad});
-  return {team_shape(p.batch.length, run), p.x.dtype, p.grad.dtype, p.out.dtype, p.form};
+  return {team_shape(arch, p.batch.length, run), p.x.dtype, p.grad.dtype, p.out.dtype, p.form};
 }
 
-TopKConfig config_for(const TopKParams& p) {
+TopKConfig config_for(const TopKParams& p, const Architecture& arch) {
   const int run = run_for(p.batch, {&p.x});
   const bool in_rounds = p.batch.length <= 1024 && p.k <= 32;
-  return {in_rounds ? team_shape(p.batch.length, run) : cluster_shape(run), p.x.dtype};
+  return {in_rounds ? team_shape(arch, p.batch.length, run) : looping_shape(arch, run), p.x.dtype};
 }
 
-SampleConfig config_for(const SampleParams& p) { return {cluster_shape(run_for(p.batch, {&p.x})), p.x.dtype}; }
+SampleConfig config_for(const SampleParams& p, const Architecture& arch) {
+  return {looping_shape(arch, run_for(p.batch, {&p.x})), p.x.dtype};
+}
 
 /// How a team is made, and how many the batch has work for.
 struct Teams {
@@ -146,7 +151,9 @@ int cached_size(const SoftmaxBackwardConfig& c) {
   return size_of(c.x) + (c.form != SoftmaxForm::picked_log && c.shape.run > 1 ? size_of(c.grad) : 0);
 }
 
-Teams plan_clusters(const Batch& batch, int size, const Wants& wants, int sms) {
+Teams plan_clusters(const Batch& batch, int size, const Wants& wants, const runtime::GpuTraits& gpu) {
+  const int sms = gpu.sms;
+  const int most_blocks = gpu.arch->portable() ? 1 : lesser(max_cluster, sms);
   const int spans = ceil_div(batch.length, cluster_span);
   const int span_bytes = cluster_span * size;
 
@@ -157,7 +164,7 @@ Teams plan_clusters(const Batch& batch, int size, const Wants& wants, int sms) {
     return wants.cache_bytes == 0 && i64{batch.rows} * blocks < i64{12} * sms && spans > 32 * blocks;
   };
   int blocks = 1;
-  for (; 2 * blocks <= lesser(max_cluster, sms); blocks *= 2) {
+  for (; 2 * blocks <= most_blocks; blocks *= 2) {
     const bool sms_are_idle = 2 * i64{batch.rows} * blocks <= usable_sms(2 * blocks) && spans > 8 * blocks;
     if (spans * span_bytes <= blocks * wants.share_bytes && !sms_are_idle && !is_coarse(blocks)) break;
   }
@@ -165,7 +172,7 @@ Teams plan_clusters(const Batch& batch, int size, const Wants& wants, int sms) {
   const int cache_bytes = lesser(slots * span_bytes, wants.cache_bytes);
 
   // The blocks on an SM share its warps. Then any warps that wouldn't save a round are dropped.
-  const int room = cache_bytes == 0 ? 4 : 224 * kib / (cache_bytes + 2 * kib);
+  const int room = cache_bytes == 0 ? 4 : greater((gpu.arch->shared_kib - 3) * kib / (cache_bytes + 2 * kib), 1);
   const i64 on_an_sm = lesser<i64>(ceil_div<i64>(i64{batch.rows} * blocks, usable_sms(blocks)), room);
   const int most_warps = on_an_sm == 1 ? 32 : clamped(wants.warps / static_cast<int>(on_an_sm), 4, 16);
   const int warps = ceil_div(slots, ceil_div(slots, most_warps));
@@ -175,8 +182,8 @@ Teams plan_clusters(const Batch& batch, int size, const Wants& wants, int sms) {
           .shared = {.table_bytes = round_up(greater(spans, wants.table_entries) * 8, 64), .cache_bytes = cache_bytes}};
 }
 
-Teams plan_teams(Shape shape, const Batch& batch, int size, const Wants& wants, int sms) {
-  if (shape.reach == Reach::cluster) return plan_clusters(batch, size, wants, sms);
+Teams plan_teams(Shape shape, const Batch& batch, int size, const Wants& wants, const runtime::GpuTraits& gpu) {
+  if (shape.loops()) return plan_clusters(batch, size, wants, gpu);
   const int spans = ceil_div(batch.length, shape.span());
   if (shape.reach == Reach::block)
     return {.count = batch.rows, .threads = 32 * spans, .shared = {.table_bytes = shape.max_threads() / 32 * 8}};
@@ -193,7 +200,7 @@ void complete(ActivationParams& params, const auto& config, Teams&) {
 }
 
 void complete(SoftmaxParams& params, const auto& config, Teams& teams) {
-  if (config.shape.reach != Reach::cluster) return;
+  if (!config.shape.loops()) return;
   constexpr int bytes_ahead = 4608 * kib;  // twice as much is evicted before its use
   const int size = cached_size(config);
   const int row_bytes = params.batch.length * size;
@@ -212,7 +219,7 @@ void complete(SoftmaxParams& params, const auto& config, Teams& teams) {
 }
 
 void complete(TopKParams& params, const TopKConfig& config, Teams& teams) {
-  if (config.shape.reach == Reach::cluster) teams.shared.list_bytes = greater(params.k, shortlist_length) * 8;
+  if (config.shape.loops()) teams.shared.list_bytes = greater(params.k, shortlist_length) * 8;
 }
 
 /// Short rows cost less to search than the histogram does.
@@ -222,15 +229,28 @@ void complete(SampleParams& params, const SampleConfig&, Teams& teams) {
   if (may_cut && params.batch.length > 2 * mass_bins) teams.shared.histogram_bytes = mass_bins * 8;
 }
 
+/// The cache gives way until all fits in shared memory, as all does without a cache.
+template <class Params>
+Teams plan_to_fit(Params& params, const auto& config, const runtime::GpuTraits& gpu) {
+  const int size = cached_size(config);
+  for (Wants wants = wants_of(config);;) {
+    Teams teams = plan_teams(config.shape, params.batch, size, wants, gpu);
+    complete(params, config, teams);
+    const int excess = teams.shared.bytes() + most_static_bytes - gpu.arch->shared_kib * kib;
+    const int cached = teams.shared.cache_bytes + teams.shared.grad_cache_bytes;
+    if (excess <= 0 || cached == 0) return teams;
+    wants.cache_bytes = greater(cached - round_up(excess, cluster_span * size), 0);
+  }
+}
+
 }  // namespace
 
 template <class Params>
 void gpu::plan(Params params, Plan& plan) {
-  const auto config = config_for(params);
+  const auto config = config_for(params, plan.arch());
   plan.list(config);
   if (params.batch.empty()) return;
-  Teams teams = plan_teams(config.shape, params.batch, cached_size(config), wants_of(config), plan.traits().sms);
-  complete(params, config, teams);
+  const Teams teams = plan_to_fit(params, config, plan.traits());
   params.batch.shared = teams.shared;
 
   // A team comes back for more only in a grid that `max_sms` has cut short.
@@ -240,31 +260,33 @@ void gpu::plan(Params params, Plan& plan) {
 
 void list_representatives(Plan& plan) {
   using enum DType;
+  const Architecture& arch = plan.arch();
   const Shape lanes = lanes_shape(128, 16, 8);
   const Shape block = shape_of(Reach::block, 32, 32, 8);
   plan.list(NormConfig{lanes, bf16, bf16, bf16, bf16, f32, true, true, false});
   plan.list(NormConfig{block, bf16, bf16, f32, f32, bf16, true, false, true});
-  plan.list(NormConfig{cluster_shape(4), f32, f16, f32, f32, f32, false, false, false});
+  plan.list(NormConfig{looping_shape(arch, 4), f32, f16, f32, f32, f32, false, false, false});
   plan.list(ActivationConfig{lanes, bf16, bf16, ActivationKind::swiglu, true});
   plan.list(ActivationConfig{lanes_shape(1001, 16, 1), f16, f32, ActivationKind::gelu, false});
   plan.list(SoftmaxConfig{block, f16, f16, SoftmaxForm::plain});
-  plan.list(SoftmaxConfig{cluster_shape(4), bf16, f32, SoftmaxForm::log});
-  plan.list(SoftmaxConfig{cluster_shape(1), bf16, f32, SoftmaxForm::picked_log});
+  plan.list(SoftmaxConfig{looping_shape(arch, 4), bf16, f32, SoftmaxForm::log});
+  plan.list(SoftmaxConfig{looping_shape(arch, 1), bf16, f32, SoftmaxForm::picked_log});
   plan.list(TopKConfig{lanes, bf16});
   plan.list(TopKConfig{lanes_shape(512, 16, 4), f32});
-  plan.list(TopKConfig{cluster_shape(8), f16});
-  plan.list(SampleConfig{cluster_shape(4), f32});
-  plan.list(SampleConfig{cluster_shape(8), bf16});
+  plan.list(TopKConfig{looping_shape(arch, 8), f16});
+  plan.list(SampleConfig{looping_shape(arch, 4), f32});
+  plan.list(SampleConfig{looping_shape(arch, 8), bf16});
 
-  // The flags are has_weight, has_gate, has_residual, sums_weight, in_pieces and aligned.
+  // The flags are has_weight, has_gate, has_residual, sums_weight, in_pieces, aligned and one_stage.
   const Shape warps = shape_of(Reach::block, 32, 16, 8);
   plan.list(NormBackwardConfig{lanes_shape(128, 8, 8), bf16, bf16, bf16, bf16, bf16, f32, true, true, false, true,
-                               false, true});
-  plan.list(NormBackwardConfig{warps, bf16, bf16, bf16, f32, f32, bf16, true, false, true, true, true, false});
+                               false, true, false});
+  plan.list(NormBackwardConfig{warps, bf16, bf16, bf16, f32, f32, bf16, true, false, true, true, true, false,
+                               arch.portable()});
   plan.list(JoinConfig());
   plan.list(ActivationBackwardConfig{lanes_shape(1024, 8, 4), bf16, bf16, bf16, ActivationKind::swiglu, true, true});
   plan.list(SoftmaxBackwardConfig{lanes, f16, f16, f16, SoftmaxForm::plain});
-  plan.list(SoftmaxBackwardConfig{cluster_shape(8), bf16, f32, bf16, SoftmaxForm::picked_log});
+  plan.list(SoftmaxBackwardConfig{looping_shape(arch, 8), bf16, f32, bf16, SoftmaxForm::picked_log});
 }
 
 template void gpu::plan(NormParams, Plan&);

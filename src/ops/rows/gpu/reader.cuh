@@ -1,4 +1,5 @@
 // How a team reads a row. A cluster caches the row in shared memory, so that only its first pass reads global memory.
+// All that is said of a cluster here holds for a lone block too.
 #pragma once
 
 #include "device/ptx/copy.cuh"
@@ -13,7 +14,7 @@ class RowReader {
  public:
   SB_INLINE RowReader(const Team<S>& team, const void* row, Padding padding = Padding::zero)
       : row_(row), padding_(padding) {
-    if constexpr (S.reach == Reach::cluster) {
+    if constexpr (S.loops()) {
       asm("" : "+l"(row_));  // or the compiler works the address out again for every span
       __builtin_assume(__isGlobal(row_));
     } else {
@@ -23,7 +24,7 @@ class RowReader {
 
   /// Copies a cluster's spans to shared memory, as far as they fit. A warp reads only those that it has copied.
   SB_INLINE void cache(const Team<S>& team) {
-    if constexpr (S.reach == Reach::cluster) {
+    if constexpr (S.loops()) {
       claim_cache(team.shared().cache(), team.shared().cache_bytes);
       start_copies(team);
       ptx::cp_async_wait_all();
@@ -33,7 +34,7 @@ class RowReader {
 
   /// Replaces `cache` before a pass that takes each span from `on_arrival`.
   SB_INLINE void start_caching(const Team<S>& team) {
-    if constexpr (S.reach == Reach::cluster) {
+    if constexpr (S.loops()) {
       claim_cache(team.shared().cache(), team.shared().cache_bytes);
       if constexpr (S.run > 1) start_copies(team);
     }
@@ -41,7 +42,7 @@ class RowReader {
 
   /// Caches an aligned gradient. Call it before the row's own `start_caching`, whose first pass then waits for both.
   SB_INLINE void start_caching_gradient(const Team<S>& team) {
-    if constexpr (S.reach == Reach::cluster && S.run > 1) {
+    if constexpr (S.loops() && S.run > 1) {
       claim_cache(team.shared().grad_cache(), team.shared().grad_cache_bytes);
       start_copies(team);
     }
@@ -49,7 +50,7 @@ class RowReader {
 
   /// Reads a span in the first pass, without waiting for the rest of the row.
   SB_INLINE auto on_arrival(const Team<S>& team, const Span& span) const {
-    if constexpr (S.reach == Reach::cluster && S.run == 1) {
+    if constexpr (S.loops() && S.run == 1) {
       return in_runs(team, span);
     } else {
       if (span.slot < cached_) {
@@ -66,9 +67,7 @@ class RowReader {
     }
   }
 
-  SB_INLINE Fragment<S, Type> operator()(const Span& span) const {
-    return S.reach == Reach::cluster ? part<S>(span, 0) : held_;
-  }
+  SB_INLINE Fragment<S, Type> operator()(const Span& span) const { return S.loops() ? part<S>(span, 0) : held_; }
 
   static constexpr int part_length = 8;
 
@@ -110,7 +109,7 @@ class RowReader {
 
   [[nodiscard]] SB_INLINE Fragment<S, Type> load(const Span& span) const {
     Fragment<S, Type> fragment;
-    if (S.reach == Reach::cluster && is_whole(span)) {
+    if (S.loops() && is_whole(span)) {
       fragment.load(row_, span.first, S.span());
     } else {
       fragment.load(row_, span.first, span.left, padding_);

@@ -69,7 +69,8 @@ struct Span {
   int left;   // the row's elements from there on
 };
 
-/// Span s of a row belongs to block `s % blocks` of the cluster, in slot `s / blocks`.
+/// Span s of a row belongs to block `s % blocks` of the cluster, in slot `s / blocks`. Any other team is one block
+/// at compile time, so its kernel has none of a cluster's instructions.
 template <Shape S>
 class Team {
  public:
@@ -100,7 +101,7 @@ class Team {
       for (; row_ < rows; row_ += gridDim.x >> log2_blocks()) {
         work(batch_[static_cast<int>(row_)]);
         // A cluster's next row reuses the cache, and the answers of `by_first_warp`.
-        if (S.reach == Reach::cluster && row_ + (gridDim.x >> log2_blocks()) < rows) __syncthreads();
+        if (S.loops() && row_ + (gridDim.x >> log2_blocks()) < rows) __syncthreads();
       }
       if (is_read_ && blocks() > 1) {  // no block may end while another reads its table
         ptx::cluster_arrive();
@@ -111,7 +112,7 @@ class Team {
 
   template <class Visit>
   SB_INLINE void for_each_span(const Visit& visit) const {
-    if constexpr (S.reach == Reach::cluster) {
+    if constexpr (S.loops()) {
 #pragma unroll 1
       for (int slot = warp_; has(slot); slot += warps()) visit(span(slot));
     } else {
@@ -122,7 +123,7 @@ class Team {
   /// From the last to the first, so that a second pass begins with what L2 has most lately seen.
   template <class Visit>
   SB_INLINE void for_each_span_backward(const Visit& visit) const {
-    if constexpr (S.reach == Reach::cluster) {
+    if constexpr (S.loops()) {
       const int last = (spans() - 1 - block()) >> log2_blocks();
       if (last < warp_) return;
 #pragma unroll 1
@@ -229,8 +230,12 @@ class Team {
   }
 
   SB_INLINE void sync() {
-    is_read_ = true;
-    ptx::cluster_share();
+    if constexpr (S.reach == Reach::cluster) {
+      is_read_ = true;
+      ptx::cluster_share();
+    } else {
+      __syncthreads();
+    }
   }
 
   template <class T>
@@ -291,7 +296,7 @@ class Team {
   u32 gathers_ = 0;
   bool is_read_ = false;  // by other blocks
   // The shuffle tells the compiler that a warp takes its loop over spans as one.
-  int warp_ = S.reach == Reach::cluster ? __shfl_sync(~0U, thread() / 32, 0) : thread() / 32;
+  int warp_ = S.loops() ? __shfl_sync(~0U, thread() / 32, 0) : thread() / 32;
 };
 
 }  // namespace samebits::ops::rows

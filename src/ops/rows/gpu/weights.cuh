@@ -17,7 +17,7 @@ template <Shape S, DType Type, class Scale>
 SB_INLINE Weights weigh_span(const Fragment<S, Type>& values, const Scale& scale) {
   const float largest = largest_across<S.lanes>(values.largest());
   const Scale own = scale.of_span(largest);
-  if constexpr (S.reach == Reach::cluster && is_16_bit(Type) && requires { own.is_near(0); }) {
+  if constexpr (S.loops() && is_16_bit(Type) && requires { own.is_near(0); }) {
     if (warp_uniform(own.is_near(values.smallest()))) {
       return {largest, span_sum(values, [&](float value) { return own.near_weight(value); })};
     }

@@ -10,7 +10,7 @@ namespace samebits::ops::scan {
 inline constexpr int workers = piece_runs;
 inline constexpr int block_threads = workers + core::warp_threads;
 
-/// The positions of a tile that a bulk copy moves. The workers move the rest, one element at a time.
+/// The positions of a tile that move in whole chunks of 16 bytes. The workers move the rest, one element at a time.
 struct Span {
   int first = 0;
   int count = 0;
@@ -38,6 +38,12 @@ struct TileMessage {
   Span stored;
 };
 
+/// What a block may have on every portable target.
+inline constexpr int portable_shared_kib = 99;
+
+/// The blocks of `bytes` each that fit on an SM, where one block may have `shared_kib`.
+constexpr int blocks_that_fit(int bytes, int shared_kib) { return greater(1024 * shared_kib / (bytes + 1024), 1); }
+
 /// Offsets in dynamic shared memory, given the bytes of an input, an output and a value in between.
 struct SharedLayout {
   static constexpr int alignment = 128;
@@ -45,9 +51,10 @@ struct SharedLayout {
   int x_size = 0;
   int out_size = 0;
   int value_size = 0;
+  bool portable = false;
 
   /// Larger elements are read and written where they lie.
-  SB_CONSTEVAL bool staged() const { return x_size <= 24; }
+  SB_CONSTEVAL bool staged() const { return x_size <= (portable ? 8 : 24); }
   /// Results replace their inputs where they are as large.
   SB_CONSTEVAL bool one_stage() const { return x_size == out_size; }
   SB_CONSTEVAL int stage_bytes(int size) const { return staged() ? piece_length * size + 2 * alignment : 0; }
@@ -64,12 +71,11 @@ struct SharedLayout {
   SB_CONSTEVAL int carries() const { return siblings() + outer_levels * outer_radix * value_size; }
   SB_CONSTEVAL int bytes() const { return carries() + (outer_levels + 1) * value_size; }
 
-  /// Several blocks share an SM, so that some load while others wait: as many as shared memory and registers allow.
+  /// Several blocks share an SM, so that some load while others wait: at most this many, on any GPU.
   SB_CONSTEVAL int blocks_per_sm() const {
-    return clamped(1024 * core::default_shared_kib / (bytes() + 1024), 1,
-                   value_size <= 4   ? 5
-                   : value_size <= 8 ? 3
-                                     : 2);
+    // A portable block's workers also move the tile, which takes more registers.
+    const int by_registers = value_size > 8 ? 2 : value_size > 4 ? 3 : portable ? 4 : 5;
+    return lesser(blocks_that_fit(bytes(), core::default_shared_kib), by_registers);
   }
 };
 

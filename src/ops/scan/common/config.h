@@ -31,12 +31,21 @@ struct Config {
   Tiling tiling = Tiling::chained;
   bool backward = false;  // positions run toward lower addresses, in shared memory as in `x`
   bool keyed = false;
+  bool portable = false;  // no bulk copies, and at most `portable_shared_kib`
 
-  SB_KERNEL(scan::scan_tiles, "ops/scan/gpu/scan.cuh", arithmetic, tiling, backward, keyed);
+  SB_KERNEL(scan::scan_tiles, "ops/scan/gpu/scan.cuh", arithmetic, tiling, backward, keyed, portable);
+
+  /// What is done to a tile in shared memory. A portable block has no room for a stage of 4-byte inputs beside one of
+  /// 8-byte results, so it widens such inputs on their way in.
+  SB_CONSTEVAL Arithmetic on_stage() const {
+    const bool widens = portable && size_of(arithmetic.x) == 4 && size_of(arithmetic.out) == 8;
+    return {widens ? arithmetic.out : arithmetic.x, arithmetic.out, arithmetic.op};
+  }
 
   /// A keyed value has a flag beside its accumulator.
   SB_CONSTEVAL SharedLayout shared() const {
-    return {size_of(arithmetic.x), size_of(arithmetic.out), size_of(accumulator_of(arithmetic.out)) * (keyed ? 2 : 1)};
+    const int value_size = size_of(accumulator_of(arithmetic.out)) * (keyed ? 2 : 1);
+    return {size_of(on_stage().x), size_of(arithmetic.out), value_size, portable};
   }
 };
 

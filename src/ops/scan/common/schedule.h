@@ -176,7 +176,7 @@ struct Params {
 };
 
 /// Picks the tiling of rows without cuts. Clusters save a launch and the tickets, but take a block for every tile. Rows
-/// share tiles only if there are many, since a ragged tile takes longer.
+/// share tiles only if there are many, since a ragged tile takes longer. `most_blocks` is 0 where clusters aren't used.
 constexpr Tiling tiling_for(const Layout& layout, i64 most_blocks) {
   constexpr int few_rows = 128;
   const i64 pieces = ceil_div<i64>(layout.length(), piece_length);

@@ -1,9 +1,11 @@
 // The body of the scan kernel, for any operator: one pass over memory, a tile at a time.
 //
 // The producer warp takes a tile, starts its bulk copy, and looks back for its carries. Meanwhile the workers find the
-// tile's total and publish it. Once both are done the workers scan the tile, and the producer stores it.
+// tile's total and publish it. Once both are done the workers scan the tile, and the producer stores it. In a
+// portable kernel the workers load and store the tile themselves (chunks.cuh).
 #pragma once
 
+#include "ops/scan/gpu/chunks.cuh"
 #include "ops/scan/gpu/tile_scheduler.cuh"
 #include "ops/scan/gpu/worker.cuh"
 
@@ -11,48 +13,20 @@ namespace samebits::ops::scan {
 
 template <class B>
 SB_INLINE TileMessage message_of(const Params& params, const TileRange& tile) {
-  const auto* x = static_cast<const typename B::In*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
+  const auto* x = static_cast<const typename B::Source*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
   auto* out = static_cast<typename B::Out*>(params.out) + params.layout.offset(in_out, tile.row, tile.begin);
   const auto shift = [](const void* at) {
     return static_cast<int>(reinterpret_cast<u64>(at) % SharedLayout::alignment);
   };
-  const int out_shift = B::has_one_stage ? shift(x) : shift(out);
+  const int x_shift = B::widens ? shift(out) : shift(x);
+  const int out_shift = B::has_one_stage ? x_shift : shift(out);
   return {.tile = tile,
           .x = x,
           .out = out,
-          .x_shift = shift(x),
+          .x_shift = x_shift,
           .out_shift = out_shift,
-          .loaded = bulk_span<B::step>(params, in_x, x, tile.count),
-          .stored = (out_shift - shift(out)) % 16 == 0 ? bulk_span<B::step>(params, in_out, out, tile.count) : Span{}};
-}
-
-/// Has L2 fetch a tile that some block will soon load.
-template <class B>
-SB_INLINE void prefetch(const Params& params, const TileRange& tile) {
-  const auto* x = static_cast<const typename B::In*>(params.x) + params.layout.offset(in_x, tile.row, tile.begin);
-  const Span span = bulk_span<B::step>(params, in_x, x, tile.count);
-  if (span.count > 0) ptx::bulk_prefetch(lowest<B::step>(x, span), span.count * sizeof(*x));
-}
-
-template <class B>
-SB_INLINE void load(const TileMessage& message) {
-  using In = typename B::In;
-  const int bytes = message.loaded.count * sizeof(In);
-  ptx::mbarrier_arrive_expect_tx(B::loaded_barrier(), bytes);
-  if (bytes == 0) return;
-  ptx::bulk_load(B::address(lowest<B::step>(B::inputs(message), message.loaded)),
-                 lowest<B::step>(static_cast<const In*>(message.x), message.loaded), bytes, B::loaded_barrier());
-}
-
-/// Returns once the stage is free.
-template <class B>
-SB_INLINE void store(const TileMessage& message) {
-  using Out = typename B::Out;
-  if (message.stored.count == 0) return;
-  ptx::bulk_store(lowest<B::step>(static_cast<Out*>(message.out), message.stored),
-                  B::address(lowest<B::step>(B::results(message), message.stored)), message.stored.count * sizeof(Out));
-  ptx::tma_store_commit();
-  ptx::tma_store_wait_read<0>();
+          .loaded = B::widens ? Span{} : chunk_span<B::step>(params, in_x, x, tile.count),
+          .stored = (out_shift - shift(out)) % 16 == 0 ? chunk_span<B::step>(params, in_out, out, tile.count) : Span{}};
 }
 
 // A tile waits for the slowest load before it. Left alone, the blocks fall into step: all load, all wait while memory
@@ -66,7 +40,7 @@ SB_INLINE void start_in_turn(const Params& params) {
   constexpr u32 turns_fetched = sizeof(typename B::In) <= 4 ? 2 : 1;  // while `prepare` runs
   const u32 turn = blockIdx.x / params.sms;
   if (turn < turns_fetched && core::lane_index() == 0)
-    prefetch<B>(params, TileScheduler<B::tiling>(params).numbered(blockIdx.x));
+    Chunks<B>::prefetch(params, TileScheduler<B::tiling>(params).numbered(blockIdx.x));
   ptx::pdl_wait_and_launch_dependents();
   if (turn > 0) __nanosleep(turn * nanoseconds_apart);
 }
@@ -99,22 +73,22 @@ SB_INLINE void produce(const Params& params, const typename B::Monoid& monoid, I
     if (leads) message = message_of<B>(params, tile);
     if (!takes_tickets(B::tiling) && first) {
       // So far, all has overlapped the kernel before this one.
-      if (leads) prefetch<B>(params, tile);
+      if (leads) Chunks<B>::prefetch(params, tile);
       ptx::pdl_wait_and_launch_dependents();
     }
-    if (leads) load<B>(message);
+    if (leads) Chunks<B>::load(message);
     __syncwarp();
     ptx::named_barrier_arrive(announced, block_threads);
     if (tile.count == 0) return;
 
     if (leads) B::init() = init();
     if constexpr (B::tiling == Tiling::chained) {
-      if (leads) prefetch<B>(params, tiles.numbered(tiles.number() + prefetch_distance<B>(params)));
+      if (leads) Chunks<B>::prefetch(params, tiles.numbered(tiles.number() + prefetch_distance<B>(params)));
     }
     look_back<B>(params, monoid, message.tile);
     ptx::named_barrier_arrive(carried, block_threads);
     ptx::named_barrier_sync(scanned, block_threads);
-    if (leads) store<B>(message);
+    if (leads) Chunks<B>::store(message);
     __syncwarp();
   }
 }
@@ -126,13 +100,14 @@ SB_INLINE void work(const Params& params, const typename B::Monoid& monoid) {
   for (u32 parity = 0;; parity ^= 1) {
     ptx::named_barrier_sync(announced, block_threads);
     if (message.tile.count == 0) return;
+    Chunks<B>::request(message);
     Worker<B> worker(params, monoid, message);
     gather<B>(params, message);
-    ptx::mbarrier_wait(B::loaded_barrier(), parity);
+    Chunks<B>::wait(parity);
     worker.reduce();
     ptx::named_barrier_sync(carried, block_threads);
     worker.scan();
-    ptx::fence_async_proxy();
+    Chunks<B>::release(message);
     scatter<B>(params, message);
     ptx::named_barrier_sync(scanned, block_threads);
   }
@@ -141,7 +116,7 @@ SB_INLINE void work(const Params& params, const typename B::Monoid& monoid) {
 /// `init()` gives the value that every result starts from, and may read global memory.
 template <class B, class Init>
 SB_INLINE void run_block(const Params& params, const typename B::Monoid& monoid, Init init) {
-  if (threadIdx.x == workers) {
+  if (!B::portable && threadIdx.x == workers) {
     ptx::mbarrier_init(B::loaded_barrier(), 1);
     ptx::mbarrier_init(B::siblings_barrier(), 1);
     ptx::fence_mbarrier_init();

@@ -139,8 +139,9 @@ SB_INLINE RowCarries<Monoid> carries_at(int end, const typename Monoid::Value* t
   return carries;
 }
 
+/// Only Hopper's code fits the registers of two blocks on an SM.
 template <ColumnsConfig C>
-__global__ __launch_bounds__(columns_threads, size_of(C.arithmetic.out) <= 4 && !ptx::on_blackwell
+__global__ __launch_bounds__(columns_threads, size_of(C.arithmetic.out) <= 4 && ptx::capability == 90
                                                   ? 2
                                                   : 1) void scan_columns(const __grid_constant__ ColumnsParams params) {
   using Monoid = Plain<C.arithmetic>;

@@ -5,6 +5,11 @@
 
 namespace samebits::ops::scan {
 
+/// Only code for Hopper has bulk copies and clusters. The host learns which code a GPU runs from the kernel's
+/// attributes.
+constexpr bool is_portable(int capability) { return capability != 90; }
+inline constexpr bool compiles_portably = is_portable(ptx::capability);
+
 /// Gives any operator an identity: the value that is absent. Blocks exchange it in whole words.
 template <class T>
 struct alignas(greater<int>(alignof(T), 4)) Maybe {
@@ -17,7 +22,8 @@ struct Custom {
   using In = T;
   using Out = T;
   using Value = Maybe<T>;
-  static constexpr SharedLayout shared = {sizeof(T), sizeof(T), sizeof(Value)};
+  template <bool Portable>
+  static constexpr SharedLayout shared = {sizeof(T), sizeof(T), sizeof(Value), Portable};
   static constexpr bool keyed = false;
   static constexpr bool exact = false;
   static constexpr bool takes_garbage = false;
@@ -40,10 +46,14 @@ __global__ __launch_bounds__(prepare_threads) void prepare_custom(const __grid_c
   prepare<Segments>(params);
 }
 
+/// Host code names both tilings, whatever the targets. It never launches portable code in clusters.
 template <class T, class Op, Tiling TheTiling>
-__global__ __launch_bounds__(block_threads, Custom<T, Op>::shared.blocks_per_sm()) void scan_custom(
+__global__
+__launch_bounds__(block_threads, Custom<T, Op>::template shared<compiles_portably>.blocks_per_sm()) void scan_custom(
     const __grid_constant__ Params params, const Custom<T, Op> monoid, const Maybe<T> init) {
-  run_block<Block<Custom<T, Op>, TheTiling, false>>(params, monoid, [&] { return init; });
+  if constexpr (!compiles_portably || TheTiling != Tiling::cluster) {
+    run_block<Block<Custom<T, Op>, TheTiling, false, compiles_portably>>(params, monoid, [&] { return init; });
+  }
 }
 
 }  // namespace samebits::ops::scan

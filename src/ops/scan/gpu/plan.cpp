@@ -1,12 +1,14 @@
 #include <cstdlib>
+#include <span>
 
 #include "ops/scan/problem.h"
 
 namespace samebits::ops::scan {
 namespace {
 
-Config config_of(const Problem& problem, Tiling tiling) {
-  return {problem.arithmetic, tiling, problem.params.layout.along.stride[in_x] < 0, problem.keyed};
+Config config_of(const Problem& problem, Tiling tiling, const Plan& plan) {
+  return {problem.arithmetic, tiling, problem.params.layout.along.stride[in_x] < 0, problem.keyed,
+          plan.arch().portable()};
 }
 
 /// Tiles along an outer axis waste most of each sector, but a long row among few neighbours would waste most lanes.
@@ -46,7 +48,7 @@ void plan_columns(const Problem& problem, Plan& plan) {
 TileStates take_tile_states(const Problem& problem, Plan& plan) {
   const i64 length = problem.params.layout.length();
   if (!problem.segmented && length <= piece_length) return {};
-  const int words = words_of(config_of(problem, Tiling::chained).shared().value_size);
+  const int words = words_of(config_of(problem, Tiling::chained, plan).shared().value_size);
   const i64 boundaries = problem.segmented ? ceil_div<i64>(length, window_length) + 1 : 0;
   return {plan.take(TileStates(nullptr, problem.elements(), words).bytes(boundaries)), problem.elements(), words};
 }
@@ -54,8 +56,9 @@ TileStates take_tile_states(const Problem& problem, Plan& plan) {
 void plan_tiles(const Problem& problem, Plan& plan) {
   const int sms = plan.traits().sms;
   Params params = problem.params;
-  const Tiling tiling = problem.segmented ? Tiling::segments : tiling_for(params.layout, most_blocks(plan));
-  const Config config = config_of(problem, tiling);
+  const int in_clusters = plan.arch().portable() ? 0 : most_blocks(plan);
+  const Tiling tiling = problem.segmented ? Tiling::segments : tiling_for(params.layout, in_clusters);
+  const Config config = config_of(problem, tiling, plan);
   const TileStates states = take_tile_states(problem, plan);
   if (takes_tickets(tiling)) params.states = states;
   params.count_tiles(tiling, sms);
@@ -64,7 +67,9 @@ void plan_tiles(const Problem& problem, Plan& plan) {
                                 .cluster = tiling == Tiling::cluster ? static_cast<int>(params.row_tiles) : 1,
                                 .shared_bytes = config.shared().bytes()};
   if (takes_tickets(tiling)) {
-    shape.blocks = lesser(shape.blocks, sms * config.shared().blocks_per_sm());
+    const int on_an_sm =
+        lesser(config.shared().blocks_per_sm(), blocks_that_fit(shape.shared_bytes, plan.arch().shared_kib));
+    shape.blocks = lesser(shape.blocks, sms * on_an_sm);
     plan.launch(PrepareConfig{problem.segmented}, {.blocks = params.prepare_blocks, .threads = prepare_threads},
                 params);
   }
@@ -75,7 +80,8 @@ void plan_tiles(const Problem& problem, Plan& plan) {
 void list_variants(const Problem& problem, Plan& plan) {
   plan.list(PrepareConfig{problem.segmented});
   for (const Tiling tiling : {Tiling::packed, Tiling::cluster, Tiling::chained, Tiling::segments}) {
-    if (problem.segmented == (tiling == Tiling::segments)) plan.list(config_of(problem, tiling));
+    if (tiling == Tiling::cluster && plan.arch().portable()) continue;
+    if (problem.segmented == (tiling == Tiling::segments)) plan.list(config_of(problem, tiling, plan));
   }
   if (problem.keyed || problem.segmented) return;
   for (const bool totals : {false, true}) plan.list(ColumnsConfig{problem.arithmetic, totals});
@@ -92,7 +98,7 @@ void gpu::plan(const Problem& problem, Plan& plan) {
 void list_representatives(Plan& plan) {
   using D = DType;
   constexpr Arithmetic sum = {D::f32, D::f32, ScanOp::sum};
-  constexpr Config configs[] = {
+  constexpr Config bulk[] = {
       {sum, Tiling::chained},
       {sum, Tiling::packed},
       {sum, Tiling::segments},
@@ -100,7 +106,14 @@ void list_representatives(Plan& plan) {
       {{D::f64, D::f64, ScanOp::prod}, Tiling::chained},
       {{D::uint8, D::i32, ScanOp::max}, Tiling::chained, false, true},
   };
-  for (const Config& config : configs) plan.list(config);
+  // The last has the largest layout in shared memory.
+  constexpr Config portable[] = {
+      {sum, Tiling::segments, false, false, true},
+      {{D::f32, D::f64, ScanOp::prod}, Tiling::packed, true, false, true},
+      {{D::int16, D::i64, ScanOp::max}, Tiling::chained, false, true, true},
+  };
+  using Configs = std::span<const Config>;
+  for (const Config& config : plan.arch().portable() ? Configs(portable) : Configs(bulk)) plan.list(config);
   for (const bool totals : {false, true}) plan.list(ColumnsConfig{sum, totals});
   for (const bool segments : {false, true}) plan.list(PrepareConfig{segments});
 }

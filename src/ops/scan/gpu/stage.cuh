@@ -1,4 +1,4 @@
-// What a block's roles share: the kernel's traits, its shared memory, and a tile's way in and out of it.
+// What a block's roles share: the kernel's traits, its shared memory, and single elements' way in and out of it.
 //
 // A kernel is given a `Monoid`, which has
 //   In, Out, Value     the types of an input, a result, and what is combined
@@ -12,7 +12,6 @@
 #pragma once
 
 #include "device/core/roles.cuh"
-#include "device/ptx/bulk.cuh"
 #include "device/ptx/fresh.cuh"
 #include "ops/scan/common/block.h"
 
@@ -21,18 +20,23 @@ namespace samebits::ops::scan {
 /// Named barriers. In each tile the roles pass `announced`, `carried` and `scanned`, in this order.
 enum Barrier : u8 { announced, among_workers, carried, scanned };
 
-template <class TheMonoid, Tiling TheTiling, bool Backward>
+/// `TheSource` is the type of `x` in global memory. If it is narrower than an input, `gather` widens it.
+template <class TheMonoid, Tiling TheTiling, bool Backward, bool Portable, class TheSource = typename TheMonoid::In>
 struct Block {
   using Monoid = TheMonoid;
+  using Source = TheSource;
   using In = typename Monoid::In;
   using Out = typename Monoid::Out;
   using Value = typename Monoid::Value;
 
   static constexpr Tiling tiling = TheTiling;
   static constexpr int step = Backward ? -1 : 1;
-  static constexpr SharedLayout shared = {sizeof(In), sizeof(Out), sizeof(Value)};
+  static constexpr SharedLayout shared = {sizeof(In), sizeof(Out), sizeof(Value), Portable};
+  static constexpr bool portable = Portable;
+  static constexpr bool widens = sizeof(Source) < sizeof(In);
   static constexpr int levels = tiling == Tiling::packed ? 0 : tiling == Tiling::cluster ? 1 : outer_levels;
   static_assert(core::fits_shared_memory<shared.bytes()>());
+  static_assert(!Portable || tiling != Tiling::cluster);
 
   template <class T, int Offset>
   SB_INLINE static T* at(int shift = 0) {
@@ -77,7 +81,7 @@ SB_INLINE int worker_index() {
 
 /// The whole 16-byte chunks among a tile's elements, if these are dense and run in the direction of `Step`.
 template <int Step, class T>
-SB_INLINE Span bulk_span(const Params& params, Tensor tensor, const T* first, int count) {
+SB_INLINE Span chunk_span(const Params& params, Tensor tensor, const T* first, int count) {
   if constexpr (16 % sizeof(T) != 0) {
     return {};
   } else {
@@ -145,11 +149,11 @@ SB_INLINE void copy_outside(Span span, int count, Read read, Write write) {
   }
 }
 
-/// Brings in what the bulk copy doesn't.
+/// Brings in what doesn't move in chunks.
 template <class B>
 SB_INLINE void gather(const Params& params, const TileMessage& message) {
   if (!B::is_staged || message.loaded.count == message.tile.count) return;
-  const auto* x = static_cast<const typename B::In*>(message.x);
+  const auto* x = static_cast<const typename B::Source*>(message.x);
   auto* stage = B::inputs(message);
   with_offsets<B>(params, in_x, message.tile.row, [&](auto offset_of) {
     copy_outside<offset_of.in_flight>(
@@ -159,7 +163,7 @@ SB_INLINE void gather(const Params& params, const TileMessage& message) {
   ptx::named_barrier_sync(among_workers, workers);
 }
 
-/// Takes out what the bulk copy won't.
+/// Takes out what doesn't move in chunks.
 template <class B>
 SB_INLINE void scatter(const Params& params, const TileMessage& message) {
   if (!B::is_staged || message.stored.count == message.tile.count) return;
