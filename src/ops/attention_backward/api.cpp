@@ -3,6 +3,7 @@
 
 #include "ops/attention/check_sequences.h"
 #include "ops/attention/problem.h"
+#include "ops/attention_backward/common/config.h"
 #include "ops/attention_backward/problem.h"
 
 namespace samebits {
@@ -11,7 +12,9 @@ namespace {
 
 using enum Error::Kind;
 
-constexpr Backends<Problem> backends = {"attention_backward", run_cpu, {nullptr, &sm90::backend, nullptr}};
+// No kernel of this pass uses tcgen05, so that family takes the portable ones.
+constexpr Backends<Problem> backends = {
+    "attention_backward", run_cpu, {&sm80::backend, &sm90::backend, &sm80::backend}};
 
 void check_like(const check::Named& view, const TensorView& model) {
   check::tensor(view, {model.dtype}, model.device);
@@ -125,7 +128,11 @@ class AttentionBackward final : public Operation {
 
 }  // namespace
 
-void list_representatives(Plan& plan) { backends.list_representatives(plan); }
+void list_representatives(Plan& plan) {
+  backends.list_representatives(plan);
+  plan.list(StatisticsConfig{DType::bf16});
+  plan.list(SinksConfig{DType::f32});
+}
 
 }  // namespace ops::attention_backward
 

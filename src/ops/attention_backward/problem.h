@@ -26,6 +26,10 @@ struct Problem {
 
 void run_cpu(const Problem& problem);
 
+namespace sm80 {
+extern const Backend<Problem> backend;
+}
+
 namespace sm90 {
 extern const Backend<Problem> backend;
 }

@@ -1,26 +1,9 @@
 // What the host and the kernels of attention's backward pass share on Hopper.
 #pragma once
 
-#include "device/core/layout.h"
-#include "device/core/order.h"
-#include "ops/attention_backward/spec.h"
+#include "ops/attention_backward/common/config.h"
 
 namespace samebits::ops::attention_backward::sm90 {
-
-/// The gradients that a sweep sums. Where a thread can't hold both dK and dV, the sweep is *split*: each of the two
-/// consumer warpgroups sums one of them, for the same keys.
-enum class Sweep : u8 { dq, dk_dv, dk_dv_split };
-
-/// A block of resident rows of one head, and the streamed tiles that any of them meets.
-struct Item {
-  Sequence sequence;  // `trimmed`, with the resident rows as its queries
-  int first_row;
-  Range tiles;
-  int batch;  // negative once no work is left
-  int head;
-  int streamed_batch;
-  int streamed_head;  // the first of them
-};
 
 /// Offsets in shared memory.
 struct SharedLayout {
@@ -39,6 +22,8 @@ struct Config {
   SB_KERNEL(attention_backward::sm90::attention_backward_sm90, "ops/attention_backward/sm90/sweep.cuh", dtype, sweep,
             softcap, tile_rows, x_dim, y_dim);
 
+  using Operand = TensorMap;
+
   static constexpr int consumers = 2;  // warpgroups
   static constexpr int consumer_warps = consumers * core::warpgroup_warps;
   static constexpr int consumer_registers = 240;
@@ -49,7 +34,7 @@ struct Config {
   SB_CONSTEVAL bool keys_resident() const { return sweep != Sweep::dq; }
   SB_CONSTEVAL bool split() const { return sweep == Sweep::dk_dv_split; }
   /// The resident rows of a block.
-  SB_CONSTEVAL int rows() const { return (split() ? 1 : consumers) * core::warpgroup_rows; }
+  SB_CONSTEVAL int rows() const { return item_rows(sweep); }
 
   /// A warpgroup's resident tiles, and the streamed ones.
   SB_CONSTEVAL core::TileShape resident_x() const { return {dtype, core::warpgroup_rows, x_dim}; }
@@ -97,68 +82,7 @@ struct Config {
   }
 };
 
-/// Where a gradient goes.
-struct Destination {
-  View4 view;
-  bool aligned;  // rows start and end on multiples of 16 bytes
-};
-
-struct Params {
-  TensorMap resident_x;  // the maps are unset if either side has no rows
-  TensorMap resident_y;
-  TensorMap x;
-  TensorMap y;
-  Destination grad_x;
-  Destination grad_y;
-  Sequences sequences;  // with the resident rows as queries
-  RowStatistics statistics;
-  u64* tickets;
-  int items;
-  int slots;                // for blocks of rows, in each head of each batch
-  core::RasterOrder order;  // its rows are (batch, head), and its columns slots
-  core::Divisor heads;      // resident ones
-  core::Divisor group;
-  float scale;
-  float before_cap;  // a logit in base 2 is score · scale_log2, or tanh(score · before_cap) · scale_log2
-  float scale_log2;
-  bool overlaps;  // it need not wait for the kernel before it, which is the other sweep
-};
-
-struct StatisticsConfig {
-  DType dtype;
-
-  SB_KERNEL(attention_backward::sm90::attention_backward_statistics, "ops/attention_backward/sm90/statistics.cuh",
-            dtype);
-
-  static constexpr int threads = 256;
-  static constexpr int team = 8;  // the lanes that share a row
-};
-
-inline constexpr int sweeps = 2;
-
-struct StatisticsParams {
-  View4 out;  // these two have rows that are aligned to 16 bytes
-  View4 grad_out;
-  View4 lse;
-  View4 grad_lse;
-  RowStatistics statistics;
-  u64* tickets;  // a counter for each sweep, to be set to 0
-  core::Divisor heads;
-  core::Divisor length;
-};
-
-struct SinksConfig {
-  DType dtype;  // of the gradient
-
-  SB_KERNEL(attention_backward::sm90::attention_backward_sinks, "ops/attention_backward/sm90/statistics.cuh", dtype);
-
-  static constexpr int threads = 1024;
-};
-
-struct SinksParams {
-  RowStatistics statistics;
-  Vector sinks;
-  Vector grad_sinks;
-};
+/// The maps are unset if either side has no rows.
+using Params = SweepParams<Config::Operand>;
 
 }  // namespace samebits::ops::attention_backward::sm90

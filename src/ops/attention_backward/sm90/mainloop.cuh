@@ -1,7 +1,8 @@
 // A consumer warpgroup's loops over the streamed tiles. A *step* takes one tile of one head.
 #pragma once
 
-#include "ops/attention_backward/sm90/softmax.cuh"
+#include "ops/attention_backward/sm90/products.cuh"
+#include "ops/attention_backward/sm90/rings.cuh"
 
 namespace samebits::ops::attention_backward::sm90 {
 
@@ -31,7 +32,7 @@ class Mainloop {
       finish<1>(scores);
       Rounded weights;
       softmax_.forward(scores, tile, weights);
-      if constexpr (C.keys_resident()) weights.start_gradient(grad_y, rings_.y.tile());
+      if constexpr (C.keys_resident()) start_gradient(grad_y, weights, rings_.y.tile());
 
       softmax_.delta.follow(rings_.y);
       finish<C.keys_resident() ? 1 : 0>(grad_weights);
@@ -39,7 +40,7 @@ class Mainloop {
       rings_.resident.release(0, last);
       Rounded grad_scores;
       softmax_.backward(scores, grad_weights, grad_scores);
-      grad_scores.start_gradient(grad_x, rings_.x.tile());
+      start_gradient(grad_x, grad_scores, rings_.x.tile());
     });
     finish<0>(grad_x);
     if constexpr (C.keys_resident()) ptx::fence_operands(grad_y);
@@ -71,7 +72,7 @@ class Mainloop {
       rings_.handover.advance();
 
       rings_.y.wait_until_full();
-      weights.start_gradient(grad_v, rings_.y.tile());
+      start_gradient(grad_v, weights, rings_.y.tile());
       finish<0>(grad_v);
       rings_.y.release(rings_.y.stage());
     });
@@ -96,7 +97,7 @@ class Mainloop {
       Rounded grad_scores;
       softmax_.backward(slopes, grad_weights, grad_scores);
       rings_.x.wait_until_full();
-      grad_scores.start_gradient(grad_k, rings_.x.tile());
+      start_gradient(grad_k, grad_scores, rings_.x.tile());
       finish<0>(grad_k);
       rings_.x.release(rings_.x.stage());
     });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/core/tile.cuh"
-#include "device/ptx/convert.cuh"
+#include "ops/attention_backward/common/softmax.cuh"
 
 namespace samebits::ops::attention_backward::sm90 {
 
@@ -21,31 +21,18 @@ SB_INLINE void start_product(float (&sums)[Tile.rows / 2], core::SharedTile<Resi
   ptx::wgmma_commit();
 }
 
-/// A tile of P or dS, rounded and laid out as the left operand of a product.
-template <DType Type, int Columns>
-class Factors {
- public:
-  /// `value(i)` is the factor in the place of the thread's sum `i`.
-  SB_INLINE void set(auto value) {
+/// Starts gradient += factors · streamed.
+template <core::TileShape Tile>
+SB_INLINE void start_gradient(float (&gradient)[Tile.columns / 2], Factors<Tile.dtype, Tile.rows>& factors,
+                              core::SharedTile<Tile> streamed) {
 #pragma unroll
-    for (int i = 0; i < Columns / 2; i += 2) words_[i / 8][i / 2 % 4] = ptx::pack_pair<Type>(value(i), value(i + 1));
+  for (auto& words : factors.words) ptx::fence_operands(words);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < Tile.rows / 16; ++step) {
+    ptx::wgmma<Tile.dtype, Tile.dtype, true>(gradient, factors.words[step], streamed.mn_major(step), true);
   }
-
-  /// Starts gradient += factors · streamed.
-  template <core::TileShape Tile>
-  SB_INLINE void start_gradient(float (&gradient)[Tile.columns / 2], core::SharedTile<Tile> streamed) {
-#pragma unroll
-    for (auto& words : words_) ptx::fence_operands(words);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < Columns / 16; ++step) {
-      ptx::wgmma<Type, Type, true>(gradient, words_[step], streamed.mn_major(step), true);
-    }
-    ptx::wgmma_commit();
-  }
-
- private:
-  u32 words_[Columns / 16][4];
-};
+  ptx::wgmma_commit();
+}
 
 }  // namespace samebits::ops::attention_backward::sm90

@@ -3,6 +3,7 @@
 
 #include "device/core/mailbox.cuh"
 #include "device/core/tile.cuh"
+#include "ops/attention_backward/common/tiles.cuh"
 #include "ops/attention_backward/sm90/config.h"
 
 namespace samebits::ops::attention_backward::sm90 {
@@ -26,10 +27,6 @@ class Stream : public core::Ring<Stages, Shape.bytes(), false> {
  private:
   u32 statistics_;
 };
-
-/// Where a streamed row's number lies among its stage's. Of each 16 columns of a product a lane has 4, and they lie
-/// together, for one load.
-constexpr int statistic_place(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2; }
 
 /// Each consumer warpgroup has its own ring of resident rows, so one can start an item while the other ends the last.
 template <Config C>
@@ -72,21 +69,6 @@ template <Config C>
 SB_INLINE Range rows_of(const Item& item, int warpgroup) {
   const int first = item.first_row + warpgroup * core::warpgroup_rows % C.rows();
   return {first, first + core::warpgroup_rows};
-}
-
-SB_INLINE Range uniform(Range range) { return {core::uniform(range.begin), core::uniform(range.end)}; }
-
-/// The heads whose tiles an item streams. A key's gradient sums over its group of query heads.
-template <Config C>
-SB_INLINE int streamed_heads(const Params& p) {
-  return C.keys_resident() ? p.group.value() : 1;
-}
-
-/// The tiles that any of these resident rows meets.
-template <Config C>
-constexpr Range tiles_seen_by(const Sequence& sequence, Range rows) {
-  const Range seen = sequence.visible_to_any(rows);
-  return seen.empty() ? Range{} : Range{seen.begin / C.tile_rows, ceil_div<int>(seen.end, C.tile_rows)};
 }
 
 }  // namespace samebits::ops::attention_backward::sm90

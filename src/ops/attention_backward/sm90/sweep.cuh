@@ -2,10 +2,10 @@
 // load the streamed x, the streamed y, and the 64 resident rows of each of the two consumer warpgroups.
 #pragma once
 
-#include "ops/attention_backward/sm90/epilogue.cuh"
+#include "ops/attention_backward/common/epilogue.cuh"
+#include "ops/attention_backward/common/scheduler.cuh"
 #include "ops/attention_backward/sm90/load.cuh"
 #include "ops/attention_backward/sm90/mainloop.cuh"
-#include "ops/attention_backward/sm90/scheduler.cuh"
 
 namespace samebits::ops::attention_backward::sm90 {
 

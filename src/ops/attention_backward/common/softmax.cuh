@@ -2,22 +2,35 @@
 #pragma once
 
 #include "device/ptx/approximate.cuh"
+#include "device/ptx/convert.cuh"
+#include "device/ptx/shared.cuh"
 #include "ops/attention/common/rows.cuh"
-#include "ops/attention_backward/sm90/products.cuh"
-#include "ops/attention_backward/sm90/rings.cuh"
+#include "ops/attention_backward/common/tiles.cuh"
 
-namespace samebits::ops::attention_backward::sm90 {
+namespace samebits::ops::attention_backward {
 
 using attention::half_of;
 
 /// The thread's upper (`half` = 0) or lower row, where its warp's rows start at `warp_row`.
 SB_INLINE int own_row(int warp_row, int half) { return warp_row + core::lane_index() / 4 + 8 * half; }
 
+/// A tile of P or dS, rounded and laid out as the left operand of a product.
+template <DType Type, int Columns>
+struct Factors {
+  u32 words[Columns / 16][4];
+
+  /// `value(i)` is the factor in the place of the thread's sum `i`.
+  SB_INLINE void set(auto value) {
+#pragma unroll
+    for (int i = 0; i < Columns / 2; i += 2) words[i / 8][i / 2 % 4] = ptx::pack_pair<Type>(value(i), value(i + 1));
+  }
+};
+
 /// The LSE or δ that goes with each of a thread's scores. It is that of the score's query: a row, or a column.
-template <Config C>
+template <auto C>
 class Statistic {
  public:
-  SB_INLINE Statistic(const Params& p, const float* all, const Item& item, int warp_row) {
+  SB_INLINE Statistic(const ParamsOf<C>& p, const float* all, const Item& item, int warp_row) {
     if constexpr (!C.keys_resident()) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -43,7 +56,7 @@ class Statistic {
   float values_[C.keys_resident() ? C.tile_rows / 4 : 2];
 };
 
-template <Config C>
+template <auto C>
 class Softmax {
  public:
   using Sums = float[C.tile_rows / 2];
@@ -52,7 +65,7 @@ class Softmax {
   Statistic<C> lse;
   Statistic<C> delta;
 
-  SB_INLINE Softmax(const Params& p, const Item& item, int warp_row)
+  SB_INLINE Softmax(const ParamsOf<C>& p, const Item& item, int warp_row)
       : lse(p, p.statistics.lse, item, warp_row),
         delta(p, p.statistics.delta, item, warp_row),
         p_(p),
@@ -107,10 +120,10 @@ class Softmax {
     }
   }
 
-  const Params& p_;
+  const ParamsOf<C>& p_;
   const Sequence& sequence_;
   int warp_row_;
   Range unmasked_tiles_;  // they hide nothing from the warp's real rows
 };
 
-}  // namespace samebits::ops::attention_backward::sm90
+}  // namespace samebits::ops::attention_backward

@@ -3,9 +3,9 @@
 
 #include "device/core/store.cuh"
 #include "device/ptx/approximate.cuh"
-#include "ops/attention_backward/sm90/config.h"
+#include "ops/attention_backward/common/config.h"
 
-namespace samebits::ops::attention_backward::sm90 {
+namespace samebits::ops::attention_backward {
 
 /// Adds up `value` over each `Lanes` lanes.
 template <int Lanes>
@@ -99,4 +99,4 @@ __global__ void __launch_bounds__(C.threads) attention_backward_sinks(const __gr
   }
 }
 
-}  // namespace samebits::ops::attention_backward::sm90
+}  // namespace samebits::ops::attention_backward

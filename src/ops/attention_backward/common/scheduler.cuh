@@ -4,19 +4,19 @@
 #pragma once
 
 #include "device/ptx/exchange.cuh"
-#include "ops/attention_backward/sm90/rings.cuh"
+#include "ops/attention_backward/common/tiles.cuh"
 
-namespace samebits::ops::attention_backward::sm90 {
+namespace samebits::ops::attention_backward {
 
 /// The runs of a packed tensor are the rows before the first sequence, the sequences, and the rows after the last.
-template <Config C>
+template <auto C>
 SB_INLINE int first_slot(const Sequences& sequences, int run) {
   if (run == 0) return 0;
   return run + static_cast<int>(clamped<i64>(sequences.q_offsets.index_or(run - 1, 0), 0, sequences.q_rows)) / C.rows();
 }
 
 /// The warp narrows the search down 32 times at each step.
-template <Config C>
+template <auto C>
 SB_INLINE int run_of_slot(const Sequences& sequences, int slot) {
   int run = 0;
 #pragma unroll 1
@@ -31,8 +31,8 @@ SB_INLINE int run_of_slot(const Sequences& sequences, int slot) {
   return run;
 }
 
-template <Config C>
-SB_INLINE Item next_item(const Params& p) {
+template <auto C>
+SB_INLINE Item next_item(const ParamsOf<C>& p) {
   const Sequences& sequences = p.sequences;
 #pragma unroll 1
   for (;;) {
@@ -65,4 +65,4 @@ SB_INLINE Item next_item(const Params& p) {
   }
 }
 
-}  // namespace samebits::ops::attention_backward::sm90
+}  // namespace samebits::ops::attention_backward

@@ -1,10 +1,10 @@
-// Writes gradients straight from registers, since the rings leave no shared memory to stage them in.
+// Writes gradients straight from registers, since the tiles leave no shared memory to stage them in.
 #pragma once
 
 #include "device/core/store.cuh"
-#include "ops/attention_backward/sm90/softmax.cuh"
+#include "ops/attention_backward/common/softmax.cuh"
 
-namespace samebits::ops::attention_backward::sm90 {
+namespace samebits::ops::attention_backward {
 
 /// Neighbouring lanes trade a pair of elements, so that each store fills whole sectors of 32 bytes.
 template <DType Type, int Count>
@@ -38,4 +38,4 @@ SB_INLINE void write_gradient(float (&sums)[Count], float scale, const Destinati
   }
 }
 
-}  // namespace samebits::ops::attention_backward::sm90
+}  // namespace samebits::ops::attention_backward
