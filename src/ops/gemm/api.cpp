@@ -10,7 +10,7 @@ namespace samebits {
 namespace ops::gemm {
 namespace {
 
-constexpr Backends<Problem> backends = {"gemm", run_cpu, {nullptr, &sm90::backend, &sm100::backend}};
+constexpr Backends<Problem> backends = {"gemm", run_cpu, {&sm80::backend, &sm90::backend, &sm100::backend}};
 
 /// Whether the GPU's kernel can write a quantized output itself.
 bool fuses(const Arguments& call, const QuantizeOptions& how) {
@@ -87,8 +87,9 @@ void plan_product(const Problem& problem, Plan& plan) {
 }
 
 void plan_side_by_side(std::span<const Problem> products, Plan& plan) {
-  const bool may_merge = !plan.on_cpu() && plan.arch().family == runtime::Family::sm90;
-  if (may_merge && sm90::plan_merged(products, plan)) return;
+  const auto runs_on = [&](runtime::Family family) { return !plan.on_cpu() && plan.arch().family == family; };
+  if (runs_on(runtime::Family::sm80) && sm80::plan_merged(products, plan)) return;
+  if (runs_on(runtime::Family::sm90) && sm90::plan_merged(products, plan)) return;
   for (const Problem& product : products) plan_product(product, plan);
 }
 

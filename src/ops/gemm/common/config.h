@@ -136,10 +136,12 @@ struct Config {
   SB_CONSTEVAL int transposed_bytes() const { return 4 * transposed_rows() * warp_sums(); }
 };
 
-/// Where a kernel has put the epilogue's two regions of shared memory.
+/// Where a kernel has put the epilogue's regions of shared memory.
 struct EpilogueLayout {
   int staging;
   int columns;
+  bool portable = false;  // each warp has columns of its own, and stores without TMA
+  int maxima = 0;  // a word for each warp and row of the tile, where warps share the blocks of a quantized output
 };
 
 /// The scales and the bias that go with the rows of `b`, or with one half of a gated `b`.
@@ -147,6 +149,13 @@ struct Columns {
   SumScales scales;
   BlockScales blocks;  // one-byte scales have stride 1 along K
   Bias bias;
+};
+
+/// The operands' elements as the kernel loads them. An absent `up` is empty.
+struct Loaded {
+  View4 a;
+  View4 b;
+  View4 up;
 };
 
 struct Params {

@@ -8,16 +8,17 @@
 
 namespace samebits::ops::gemm {
 
-/// One tile's epilogue. It is made before the main loop, which hides the latency of what it fetches.
+/// One tile's epilogue. It is made before the main loop, which hides the latency of what it fetches. A *team* is
+/// the threads that have the same columns: a warpgroup, or in the portable kernel a warp.
 template <Config C, EpilogueLayout Layout>
 class Epilogue {
  public:
   using Sums = float[C.warp_sums() / 2];
 
-  /// The warpgroup's outputs start at the tile's `column`.
+  /// The team's outputs start at the tile's `column`.
   SB_INLINE Epilogue(const Params& p, const Tile& tile, int warp, int column)
       : p_(p), tile_(tile), warp_(warp), column_(column) {
-    // Each thread of the warpgroup fetches a share of the columns' values.
+    // Each thread of the team fetches a share of the columns' values.
 #pragma unroll
     for (int i = 0; i < share; ++i) {
       const bool up = C.gated() && place(i) >= C.warp_columns();
@@ -71,17 +72,21 @@ class Epilogue {
 #pragma unroll
       for (float& output : outputs) output = 0;
     }
-    if constexpr (C.out_format != Format::plain) quantize(outputs);
+    if constexpr (C.out_format != Format::plain) quantize(outputs, shared);
     store<C.out_rows()>(outputs, p_.out_view, p_.out, shared);
   }
 
  private:
   static constexpr int count = C.warp_columns() / 2;
   using Outputs = float[count];
-  static constexpr int share = ceil_div(C.warp_sums(), core::warpgroup_threads);
+  static constexpr int team_warps = Layout.portable ? 1 : core::warpgroup_warps;
+  static constexpr int team_threads = team_warps * core::warp_threads;
+  static constexpr int share = ceil_div(C.warp_sums(), team_threads);
 
-  static SB_INLINE int place(int i) {
-    return i * core::warpgroup_threads + static_cast<int>(threadIdx.x % core::warpgroup_threads);
+  static SB_INLINE int place(int i) { return i * team_threads + static_cast<int>(threadIdx.x % team_threads); }
+  static SB_INLINE void sync_team(int team) {
+    if constexpr (Layout.portable) __syncwarp();
+    if constexpr (!Layout.portable) ptx::named_barrier_sync(1 + team, team_threads);
   }
   [[nodiscard]] SB_INLINE int first_row() const { return tile_.row + row_; }
   [[nodiscard]] SB_INLINE int own_row(int half) const { return first_row() + core::lane_index() / 4 + 8 * half; }
@@ -106,17 +111,17 @@ class Epilogue {
 
   /// sums = sums · scale + bias, with one rounding. The columns' values are broadcast through shared memory.
   SB_INLINE void apply_columns(Sums& sums, float tensor_scale, u32 shared) const {
-    const int warpgroup = warp_ / core::warpgroup_warps;
-    const u32 biases = shared + Layout.columns + warpgroup * C.columns_bytes();
+    const int team = warp_ / team_warps;
+    const u32 biases = shared + Layout.columns + team * C.columns_bytes();
     const u32 scales = biases + 4 * C.warp_sums();
-    ptx::named_barrier_sync(1 + warpgroup, core::warpgroup_threads);  // every warp has read the last tile's
+    sync_team(team);  // every warp has read the last tile's
 #pragma unroll
     for (int i = 0; i < share; ++i) {
       if (place(i) >= C.warp_sums()) continue;
       ptx::store_f32(biases + 4 * place(i), bias_[i]);
       if constexpr (C.row_scales) ptx::store_f32(scales + 4 * place(i), column_scale_[i]);
     }
-    ptx::named_barrier_sync(1 + warpgroup, core::warpgroup_threads);
+    sync_team(team);
 #pragma unroll
     for (int j = 0; j < C.warp_sums() / 8; ++j) {
       float bias[2];
@@ -161,12 +166,14 @@ class Epilogue {
     }
   }
 
-  SB_INLINE void quantize(Outputs& outputs) const {
+  SB_INLINE void quantize(Outputs& outputs, u32 shared) const {
+    using Sharers = BlockSharers<greater(block_length(C.out_format) / C.warp_columns(), 1)>;
     const View4& blocks = p_.out_scales.blocks;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const i64 first_scale = offset(blocks, own_row(half), greater(block_length(C.out_format), 1), blocks.stride[3]);
-      quantize_row<C.out_format, C.out>(outputs, half, p_.out_scales, first_scale, has_row(half) ? columns_left() : 0);
+      quantize_row<C.out_format, C.out>(outputs, half, p_.out_scales, first_scale, has_row(half) ? columns_left() : 0,
+                                        Sharers{warp_, shared + Layout.maxima, own_row(half) - tile_.row, C.block_m});
     }
   }
 
@@ -182,7 +189,9 @@ class Epilogue {
   template <core::TileShape Rows>
   SB_INLINE void store(const Outputs& outputs, const View4& out, const TensorMap& map, u32 shared) const {
     constexpr int packing = values_in(Rows.dtype);
-    if constexpr (C.aligned) {
+    if constexpr (C.aligned && Layout.portable) {
+      copy_rows<Rows>(outputs, out, shared + Layout.staging + warp_ * C.warp_staging_bytes());
+    } else if constexpr (C.aligned) {
       constexpr i64 bytes = size_of(Rows.dtype);
       const int rows = tile_.row_end - first_row();
       const ptx::Coordinates origin = {tile_.outer, tile_.inner, first_row(), first_column() / packing};
@@ -199,6 +208,24 @@ class Epilogue {
         if (!has_row(half)) continue;
         core::store_row<Rows.dtype>(outputs, half, out.data, offset(out, own_row(half), packing), columns_left());
       }
+    }
+  }
+
+  /// Stores 16 bytes at a time, with each panel passing through the warp's staging memory.
+  template <core::TileShape Rows>
+  SB_INLINE void copy_rows(const Outputs& outputs, const View4& out, u32 staging) const {
+    constexpr int packing = values_in(Rows.dtype);
+    constexpr i64 bytes = size_of(Rows.dtype);
+    constexpr core::TileShape panel = {Rows.dtype, core::warp_rows, Rows.panel_columns()};
+    const int rows = lesser(tile_.row_end - first_row(), int{core::warp_rows});
+    u8* to = static_cast<u8*>(out.data) + offset(out, first_row(), packing) * bytes;
+#pragma unroll
+    for (int column = 0; column < Rows.columns; column += panel.columns) {
+      __syncwarp();
+      core::stage_panel<panel>(staging, outputs + column * packing / 2);
+      __syncwarp();
+      core::send_rows<panel>(staging, to + column * bytes, out.stride[2] * bytes, rows,
+                             (columns_left() / packing - column) * bytes);
     }
   }
 

@@ -14,13 +14,13 @@ bool reads_b_transposed(const Problem& problem) {
          (!is_gated(problem.activation.kind) || runtime::tma_can_address(transposed(problem.up.elements)));
 }
 
-/// Only Hopper's kernel reads `a` as it lies with M dense.
+/// The kernel for `tcgen05` does not read `a` as it lies with M dense.
 WeightGradient weight_gradient_of(const Problem& problem, const Architecture& arch) {
   if (problem.groups.cut_k) return WeightGradient::grouped;
   const View4& a = problem.a.elements;
   const bool is_one = !runtime::tma_can_address(a) && runtime::tma_can_address(transposed(a)) &&
                       reads_b_transposed(problem) && !problem.grouped() && problem.halves() == 1 &&
-                      arch.family == runtime::Family::sm90;
+                      arch.family != runtime::Family::sm100;
   return is_one ? WeightGradient::dense : WeightGradient::none;
 }
 
@@ -43,6 +43,12 @@ BlockScales dense_scales(const Matrices& matrices, i64 k, Plan& plan) {
 }
 
 }  // namespace
+
+Problem stacked(std::span<const Problem> products) {
+  Problem all = products[0];
+  for (const Problem& product : products.subspan(1)) all.b.elements.shape[2] += product.n();
+  return all;
+}
 
 std::string text_of(Block shape) { return concat(shape.m, "x", shape.n); }
 

@@ -16,6 +16,7 @@
 namespace samebits::ops::gemm {
 
 // clang-format off
+namespace sm80 { extern const Backend<Problem> backend; }
 namespace sm90 { extern const Backend<Problem> backend; }
 namespace sm100 { extern const Backend<Problem> backend; }
 // clang-format on
@@ -24,10 +25,14 @@ void plan_product(const Problem& problem, Plan& plan);
 /// Products of one `a`, with no batch axes, that don't depend on each other.
 void plan_side_by_side(std::span<const Problem> products, Plan& plan);
 
-namespace sm90 {
-/// Plans them as one launch, unless it returns false.
-bool plan_merged(std::span<const Problem> products, Plan& plan);
-}  // namespace sm90
+// These plan them as one launch, unless they return false.
+// clang-format off
+namespace sm80 { bool plan_merged(std::span<const Problem> products, Plan& plan); }
+namespace sm90 { bool plan_merged(std::span<const Problem> products, Plan& plan); }
+// clang-format on
+
+/// The one product that they would be with their matrices stacked. It is only for choosing a tile.
+Problem stacked(std::span<const Problem> products);
 
 /// The extents along M and N of a tile, in elements, or of a cluster, in tiles.
 struct Block {
@@ -86,6 +91,12 @@ struct Choice {
   }
 };
 
+/// Of things that run side by side, the slowest sets the time, but one that comes close adds to it.
+inline float slowest(float a, float b, float c = 0) {
+  const auto fourth_power = [](double x) { return x * x * x * x; };
+  return static_cast<float>(std::sqrt(std::sqrt(fourth_power(a) + fourth_power(b) + fourth_power(c))));
+}
+
 inline constexpr Block all_clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 
 template <class... Words>
@@ -105,13 +116,6 @@ Schedule schedule_of(const Problem& problem, const Choice& choice, int clusters,
 /// All of the `Config` but its tile.
 Config features_of(const Problem& problem, const Architecture& arch);
 Config with_block(Config config, Block block);
-
-/// The operands' elements as the kernel loads them. An absent `up` is empty.
-struct Loaded {
-  View4 a;
-  View4 b;
-  View4 up;
-};
 
 /// Sets all the parameters that no tile or schedule changes. What the kernel can't read as it lies is copied first.
 Loaded set_operands(Params& params, const Problem& problem, const Config& features, Plan& plan);

@@ -10,12 +10,6 @@
 
 namespace samebits::ops::gemm::sm90 {
 
-/// Of things that run side by side, the slowest sets the time, but one that comes close adds to it.
-inline float slowest(float a, float b, float c = 0) {
-  const auto fourth_power = [](double x) { return x * x * x * x; };
-  return static_cast<float>(std::sqrt(std::sqrt(fourth_power(a) + fourth_power(b) + fourth_power(c))));
-}
-
 /// The clocks that the consumers take over 128 bytes of K, as the tensor core gets them.
 inline float arithmetic_clocks(const Config& c, ClusterShape cluster) {
   const auto m = static_cast<float>(c.block_m);

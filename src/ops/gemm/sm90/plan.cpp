@@ -208,10 +208,9 @@ bool plan_merged(std::span<const Problem> products, Plan& plan) {
   }
   if (products[0].empty()) return true;
 
-  Problem stacked = products[0];
-  for (const Problem& product : products.subspan(1)) stacked.b.elements.shape[2] += product.n();
-  if (stacked.n() > max_extent) return false;
-  const Tactic& tactic = recent_tactic(stacked, features, plan);
+  const Problem all = stacked(products);
+  if (all.n() > max_extent) return false;
+  const Tactic& tactic = recent_tactic(all, features, plan);
   const std::optional<Shares> shares = share_out(products, tactic);
   if (!shares) return false;
 

@@ -1,0 +1,107 @@
+#include "ops/gemm/sm80/choose.h"
+
+#include <algorithm>
+
+namespace samebits::ops::gemm::sm80 {
+namespace {
+
+// An A100's rates for each SM and clock, and its latencies in clocks. They are rounded from published figures, and not
+// fitted to any times.
+constexpr float products_rate = 1024;
+constexpr float shared_bytes_rate = 128;
+constexpr float l2_bytes_rate = 32;
+constexpr float dram_bytes_rate = 12;
+constexpr float widening_rate = 16;  // in values
+constexpr float step_latency = 32;
+constexpr float tile_latency = 2000;  // from the first load to the first product, and from the last to the stores
+
+/// Estimated SM clocks.
+float cost(const Problem& p, const Config& c, const runtime::GpuTraits& gpu) {
+  constexpr float step = mma_side;
+  const Choice choice(p, c.gemm, {}, gpu.sms);
+  const Shape shape = c.shape();
+  const auto step_bytes = [](DType type) {
+    return step * static_cast<float>(size_of(type)) / static_cast<float>(values_in(type));
+  };
+  const auto m = static_cast<float>(shape.m);
+  const auto n = static_cast<float>(shape.n);
+  const auto rows = static_cast<float>(p.batch() * p.m());
+
+  // What one step of one tile takes of each unit.
+  const float widened = step * ((c.widens() ? n : 0) + (is_16_bit(c.gemm.a) ? 0 : m));
+  const float loaded = rows / (choice.matrices * choice.rows) * step_bytes(c.gemm.a) + n * step_bytes(c.gemm.b);
+  const auto read = static_cast<float>(c.multiplying_warps() * (shape.warp_m + shape.warp_n) * core::mma_step_bytes);
+  const float busy = slowest(m * n * step / products_rate + widened / widening_rate,
+                             (loaded + read + 3 * widened) / shared_bytes_rate, loaded / l2_bytes_rate);
+
+  // An SM's blocks share its units, and hide each other's latencies.
+  const auto steps = static_cast<float>((c.gemm.groups_cut_k() ? p.k() / p.groups.count : p.k()) / mma_side + 1);
+  const auto rounds = static_cast<float>(ceil_div<i64>(choice.waves, resident_blocks(c, *gpu.arch)));
+  const float of_units = static_cast<float>(choice.waves) * steps * busy;
+  const float weights = choice.matrices * static_cast<float>(p.n() * p.halves()) * steps * step_bytes(c.gemm.b);
+  const float of_dram = weights / (dram_bytes_rate * static_cast<float>(gpu.sms));
+  return slowest(of_units + rounds * tile_latency, rounds * steps * step_latency, of_dram);
+}
+
+void check_no_clusters(const GemmTuning& tuning) {
+  const Block cluster = {tuning.cluster_m, tuning.cluster_n};
+  const Block fallback = {tuning.fallback_m, tuning.fallback_n};
+  if (given(cluster) && (cluster.m != 1 || cluster.n != 1)) {
+    refuse("tuning asks for clusters of ", text_of(cluster),
+           ", but the portable kernels have no clusters; leave cluster_m and cluster_n at 0");
+  }
+  if (given(fallback)) {
+    refuse("tuning has a fallback of ", text_of(fallback),
+           ", but the portable kernels have no clusters; leave fallback_m and fallback_n at 0");
+  }
+}
+
+}  // namespace
+
+gemm::Config portable_features(const Problem& problem, const Architecture& arch) {
+  gemm::Config features = features_of(problem, arch);
+  if (features.b_blocks == Format::fp8_128x128) features.b_blocks = Format::fp8_1x128;
+  features.queued = false;
+  features.shared_kib = most_shared_kib;
+  return features;
+}
+
+Blocks blocks(const gemm::Config& features) {
+  const bool widens = Config{features}.widens();
+  // A tile holds whole blocks of a quantized output.
+  const int least_columns = std::max(mma_side, block_length(features.out_format));
+  Blocks result;
+  for (const Shape& shape : widens ? std::span<const Shape>(widening_shapes) : direct_shapes) {
+    const int columns = with_block(features, {shape.m, shape.n}).out_columns();
+    if (columns < least_columns) continue;
+    // Such a tile widens more for each product than a square one, so it is only for outputs that need its width.
+    if (widens && shape.n > 128 && columns > least_columns) continue;
+    // Rows of a transposed tile are at least two sectors long.
+    if ((features.a_transposed() && shape.m < 32) || (features.b_transposed && columns < 32)) continue;
+    result.all[result.count++] = {shape.m, shape.n};
+  }
+  return result;
+}
+
+int resident_blocks(const Config& config, const Architecture& arch) {
+  // The driver keeps 1 KiB for each block.
+  return std::min((arch.shared_kib + 1) / (ceil_div(config.shared().bytes, 1024) + 1), config.blocks_per_sm());
+}
+
+Config choose(const Problem& problem, const gemm::Config& features, const runtime::GpuTraits& gpu) {
+  check_no_clusters(problem.tuning);
+  const Blocks possible = blocks(features);
+  const Block wanted = {problem.tuning.block_m, problem.tuning.block_n};
+  Config best = {};
+  float least = HUGE_VALF;
+  for (const Block block : given(wanted) ? only(possible.span(), wanted, "block") : possible.span()) {
+    const Config config = {with_block(features, block)};
+    if (const float clocks = cost(problem, config, gpu); clocks < least) {
+      best = config;
+      least = clocks;
+    }
+  }
+  return best;
+}
+
+}  // namespace samebits::ops::gemm::sm80
