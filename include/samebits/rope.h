@@ -64,7 +64,7 @@ struct RopeOptions {
 ///
 /// `q` is `[B, S, H, D]` or `[T, H, D]`, BF16 or FP16, with D up to 256. `k` has its own number of heads. `positions`
 /// is int32 or int64, and broadcasts to the axes before the heads. Every last axis has stride 1. A head's bits depend
-/// only on that head and its position, and the CPU returns the H100's.
+/// only on that head and its position, and the CPU returns every GPU's.
 Call rope_call(const TensorView& q, const TensorView& k, const TensorView& positions, const Rotary& rotary,
                const MutableTensorView& q_out, const RopeOptions& options);
 inline void rope(const TensorView& q, const TensorView& k, const TensorView& positions, const Rotary& rotary,

@@ -26,7 +26,7 @@ struct RouteOptions {
 ///
 /// `logits` is `[tokens, E]` in BF16, FP16 or FP32, with E up to 1024. `weights` is FP32 and `ids` is int32 or int64,
 /// both `[tokens, k]` with k from 1 to 32. All may have any strides. A token's bits depend on its own logits alone, and
-/// the CPU returns the H100's.
+/// the CPU returns every GPU's.
 Call route_call(const TensorView& logits, const MutableTensorView& weights, const MutableTensorView& ids,
                 const RouteOptions& options = {});
 inline void route(const TensorView& logits, const MutableTensorView& weights, const MutableTensorView& ids,
@@ -37,7 +37,7 @@ inline void route(const TensorView& logits, const MutableTensorView& weights, co
 /// The gradient of the logits, given that of the `weights`, and the `ids` that `route` chose with these options.
 ///
 /// `grad` is FP32, and `out` is like `logits` in any of their types. The choice has no gradient, and so neither has the
-/// bias. Each id is held to [0, E). A token's bits depend on its own rows alone, and the CPU returns the H100's.
+/// bias. Each id is held to [0, E). A token's bits depend on its own rows alone, and the CPU returns every GPU's.
 Call route_backward_call(const TensorView& grad, const TensorView& logits, const TensorView& ids,
                          const MutableTensorView& out, const RouteOptions& options = {});
 inline void route_backward(const TensorView& grad, const TensorView& logits, const TensorView& ids,

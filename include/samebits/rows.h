@@ -1,4 +1,4 @@
-// Operators over the last axis. A row's bits depend on that row alone, and the CPU returns the H100's.
+// Operators over the last axis. A row's bits depend on that row alone, and the CPU returns every GPU's.
 //
 // Values are BF16, FP16 or FP32, in any mix, and indices are int32 or int64. The last axis has stride 1 and at most
 // 2^20 elements. The other axes have any strides that merge into three. Only the gradient of a norm's weight needs a

@@ -78,6 +78,11 @@ struct SoftmaxBackwardConfig {
   SoftmaxForm form;
 
   SB_KERNEL(rows::softmax_backward, "ops/rows/gpu/backward.cuh", shape, x, grad, out, form);
+
+  /// A lone block has fewer threads where each needs the registers for a span of the gradient too.
+  SB_CONSTEVAL int max_threads() const {
+    return shape.reach == Reach::lone && form != SoftmaxForm::picked_log ? 512 : shape.max_threads();
+  }
 };
 
 struct SoftmaxBackwardParams : SoftmaxParams {

@@ -143,6 +143,9 @@ struct NormConfig {
 
   SB_KERNEL(rows::rms_norm, "ops/rows/gpu/rows.cuh", shape, x, out, weight, gate, residual, has_weight, has_gate,
             has_residual);
+
+  /// A lone block has few threads, so that each has the registers for a span of every input.
+  SB_CONSTEVAL int max_threads() const { return shape.reach == Reach::lone ? 256 : shape.max_threads(); }
 };
 
 struct NormParams {

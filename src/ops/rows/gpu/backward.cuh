@@ -124,7 +124,7 @@ SB_INLINE void differentiate_whole(Team<C.shape>& team, const SoftmaxBackwardPar
 }
 
 template <SoftmaxBackwardConfig C>
-__global__ void __launch_bounds__(C.shape.max_threads())
+__global__ void __launch_bounds__(C.max_threads())
     softmax_backward(const __grid_constant__ SoftmaxBackwardParams params) {
   Team<C.shape> team(params.batch);
   team.for_each_row([&](const Row& row) {

@@ -111,10 +111,11 @@ constexpr int kib = 1024;
 
 /// What a kernel asks of its clusters.
 struct Wants {
-  int share_bytes;        // of a row, in each block
-  int cache_bytes;        // at most, in each block
-  int warps;              // on an SM
-  int table_entries = 0;  // at least
+  int share_bytes;          // of a row, in each block
+  int cache_bytes;          // at most, in each block
+  int warps;                // on an SM
+  int table_entries = 0;    // at least
+  int most_threads = 1024;  // in a block
 };
 
 /// A kernel that is bound by memory wants small row caches, so that some of an SM's blocks load while others compute.
@@ -128,10 +129,20 @@ Wants wants_of(const auto&) { return streaming; }
 Wants wants_of(const TopKConfig&) { return ranking; }
 Wants wants_of(const SampleConfig&) { return ranking; }
 
+Wants wants_of(const NormConfig& c) {
+  Wants wants = streaming;
+  wants.most_threads = c.max_threads();
+  return wants;
+}
+
 /// A vocabulary and its gradient would leave room for two blocks on an SM. It is faster to read some of both from L2.
 Wants wants_of(const SoftmaxBackwardConfig& c) {
-  if (c.form == SoftmaxForm::picked_log || c.shape.run == 1) return streaming;
-  return {.share_bytes = streaming.share_bytes, .cache_bytes = 54 * kib, .warps = 36};
+  Wants wants = streaming;
+  wants.most_threads = c.max_threads();
+  if (c.form == SoftmaxForm::picked_log || c.shape.run == 1) return wants;
+  wants.cache_bytes = 54 * kib;
+  wants.warps = 36;
+  return wants;
 }
 
 Wants wants_of(const SoftmaxConfig& c) {
@@ -175,7 +186,7 @@ Teams plan_clusters(const Batch& batch, int size, const Wants& wants, const runt
   const int room = cache_bytes == 0 ? 4 : greater((gpu.arch->shared_kib - 3) * kib / (cache_bytes + 2 * kib), 1);
   const i64 on_an_sm = lesser<i64>(ceil_div<i64>(i64{batch.rows} * blocks, usable_sms(blocks)), room);
   const int most_warps = on_an_sm == 1 ? 32 : clamped(wants.warps / static_cast<int>(on_an_sm), 4, 16);
-  const int warps = ceil_div(slots, ceil_div(slots, most_warps));
+  const int warps = ceil_div(slots, ceil_div(slots, lesser(most_warps, wants.most_threads / 32)));
   return {.count = batch.rows,
           .blocks = blocks,
           .threads = 32 * warps,

@@ -16,7 +16,7 @@ SB_INLINE auto reader_if(const Team<S>& team, const void* row) {
 }
 
 template <NormConfig C>
-__global__ void __launch_bounds__(C.shape.max_threads()) rms_norm(const __grid_constant__ NormParams params) {
+__global__ void __launch_bounds__(C.max_threads()) rms_norm(const __grid_constant__ NormParams params) {
   constexpr Shape S = C.shape;
   Team<S> team(params.batch);
   team.for_each_row([&](const Row& row) {
