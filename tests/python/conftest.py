@@ -17,6 +17,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import emulation
 import samebits as sb
 
 pytest.register_assert_rewrite("support", "attention_support", "gemm_support")
@@ -39,6 +40,8 @@ def device(request):
 
 
 def why_no_gpu():
+    if emulation.active():
+        return "needs a real GPU"
     gpus = sb.runtime.info().driver.gpus
     if not gpus:
         return "needs an H100, and there is no GPU"
