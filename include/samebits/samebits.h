@@ -21,6 +21,7 @@
 #include "samebits/rows.h"
 #include "samebits/runtime.h"
 #include "samebits/scan.h"
+#include "samebits/self_test.h"
 #include "samebits/tensor.h"
 #include "samebits/text.h"
 // IWYU pragma: end_exports

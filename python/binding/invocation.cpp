@@ -11,6 +11,16 @@ namespace {
 
 const Imported quantized_type("samebits.ops.quantize", "Quantized");
 
+/// That of a GPU. For the CPU it is that of the machine's first supported GPU, or else Hopper.
+std::string own_arch(Device device) {
+  for (const GpuInfo& gpu : driver_info().gpus) {
+    if (device.is_cuda() && gpu.index != device.index) continue;
+    if (gpu.supported) return gpu.arch;
+    if (device.is_cuda()) throw Error(Error::Kind::unsupported, gpu.error);
+  }
+  return std::string(default_arch);
+}
+
 }  // namespace
 
 bool is_quantized(nb::handle value) {
@@ -171,12 +181,13 @@ Workspace Invocation::given_workspace(handle array) {
 
 void Invocation::answer(const Call& call) const {
   const bool imagined = framework_ == &shape_only_framework();
-  const std::string_view arch = inquiry_->arch.empty() && imagined ? default_arch : std::string_view(inquiry_->arch);
+  std::string arch = inquiry_->arch;
+  if (arch.empty() && (imagined || inquiry_->lists)) arch = own_arch(imagined ? Device::cpu() : device_);
   if (!inquiry_->lists) {
     if (const std::string reason = call.refusal(arch); !reason.empty()) throw Error(Error::Kind::unsupported, reason);
     return;
   }
-  for (Kernel& kernel : call.kernels(arch.empty() ? default_arch : arch)) {
+  for (Kernel& kernel : call.kernels(arch)) {
     std::vector<Kernel>& all = inquiry_->kernels;
     if (std::ranges::find(all, kernel) == all.end()) all.push_back(std::move(kernel));
   }

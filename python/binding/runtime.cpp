@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "binding/invocation.h"
+#include "samebits/self_test.h"
 
 namespace samebits::python {
 namespace {
@@ -73,6 +74,18 @@ nb::tuple compile_kernel(handle name, handle header, handle expression, handle a
 
 nb::list list_representatives(handle arch) { return to_list(representative_kernels(to_text("arch", arch))); }
 
+nb::list list_self_tested() {
+  nb::list list;
+  for (const std::string_view name : self_test_operators()) list.append(to_str(name));
+  return list;
+}
+
+void run_self_test(handle name, handle gpu) {
+  const std::string_view text = to_text("operator", name);
+  const int index = to_int("gpu", gpu);
+  without_gil([&] { self_test(text, index); });
+}
+
 /// Calls `function` with no arguments under an `Inquiry`. Returns the kernels and the workspace's size, if it `lists`.
 nb::tuple inquire(handle function, handle arch, handle lists) {
   Inquiry inquiry = {std::string(unless_none(to_text, "arch", arch).value_or("")), to_flag("lists", lists)};
@@ -98,6 +111,8 @@ void define_runtime(nb::module_& module) {
   define(module, "compile", compile_kernel);
   define(module, "compile_count", compile_count);
   define(module, "representative_kernels", list_representatives);
+  define(module, "self_test_operators", list_self_tested);
+  define(module, "self_test", run_self_test);
   define(module, "inquire", inquire);
 }
 

@@ -2,11 +2,13 @@
 #include "samebits/call.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
 #include <optional>
 
 #include "ops/operation.h"
 #include "samebits/text.h"
+#include "self_test/first_use.h"
 
 namespace samebits {
 
@@ -21,6 +23,23 @@ namespace ops {
 #include "operators.inc"
 #undef SB_OPERATOR
 }  // namespace ops
+
+namespace {
+
+/// The architectures of a family share their planners, and none needs more workspace than the one with the most SMs.
+constexpr auto largest_of_each_family = [] {
+  std::array<const runtime::Architecture*, runtime::families> largest = {};
+  std::array<int, runtime::families> sms = {};
+  for (const runtime::Architecture& arch : runtime::architectures) {
+    const auto family = static_cast<int>(arch.family);
+    if (arch.most_sms < sms[family]) continue;
+    sms[family] = arch.most_sms;
+    largest[family] = &arch;
+  }
+  return largest;
+}();
+
+}  // namespace
 
 std::vector<Kernel> representative_kernels(std::string_view arch) {
   std::vector<Kernel> kernels;
@@ -49,9 +68,9 @@ std::size_t Call::workspace_bytes() const {
   if (!operation_->device().is_cuda()) return 0;
   std::optional<std::size_t> most;
   std::exception_ptr failure;
-  for (const runtime::Architecture& arch : runtime::architectures) {
+  for (const runtime::Architecture* arch : largest_of_each_family) {
     try {
-      Plan plan(arch);
+      Plan plan(*arch);
       operation_->plan(plan);
       most = std::max(most.value_or(0), plan.workspace_bytes());
     } catch (const Error&) {  // a tuning may suit only some architectures
@@ -92,6 +111,7 @@ void Call::run(const Execution& execution, const Allocate& allocate) const {
     operation_->plan(plan);
   }
   memory.uses(workspace, plan.workspace_bytes());
+  if (!gpu.traits().arch->tested) trials::require_pass(gpu, name_);
   plan.run();
 }
 

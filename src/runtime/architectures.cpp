@@ -27,13 +27,15 @@ bool runs_portably(const Architecture& arch, const Capability& gpu) {
          1024 * arch.shared_kib <= gpu.shared_bytes;
 }
 
-/// The GPU's own kernels if they are tested or the user has opted in, and otherwise the newest portable ones that fit.
+/// The GPU's own kernels if they are tested or the user has opted in, and otherwise its own portable ones. A GPU
+/// without a row takes the newest that fits, but no small chip's, which would leave most of its SMs idle.
 const Architecture* best_for(const Capability& gpu) {
   const bool opted_in = environment("SAMEBITS_ALLOW_UNTESTED") == "1";
   const Architecture* best = nullptr;
   for (const Architecture& arch : architectures) {
     if (!arch.portable() && is_own(arch, gpu) && (arch.tested || opted_in)) return &arch;
-    if (runs_portably(arch, gpu)) best = &arch;
+    const bool is_better = best == nullptr || is_own(arch, gpu) || arch.most_sms >= best->most_sms;
+    if (runs_portably(arch, gpu) && is_better) best = &arch;
   }
   return best;
 }
@@ -55,6 +57,10 @@ Target target_of(std::string_view gpu, const Capability& capability) {
   const std::string wanted = environment("SAMEBITS_ARCH");
   const Architecture& arch = wanted.empty() ? *best : named("SAMEBITS_ARCH", wanted);
   if (&arch != best && !runs_portably(arch, capability)) {
+    if (!arch.portable() && is_own(arch, capability)) {
+      fail(Error::Kind::unsupported, "SAMEBITS_ARCH is ", wanted,
+           ", whose kernels have been compiled but never run. To use them, also set SAMEBITS_ALLOW_UNTESTED=1");
+    }
     std::string choices = best->portable() ? "" : concat(' ', best->name);
     for (const Architecture& other : architectures) {
       if (runs_portably(other, capability)) choices += concat(' ', other.name);

@@ -25,8 +25,6 @@ std::string hash(std::string_view bytes) {
   return concat(std::hex, std::setfill('0'), std::setw(hash_digits), std::hash<std::string_view>{}(bytes));
 }
 
-fs::path entry_path(const fs::path& folder, const std::string& key) { return folder / (hash(key) + ".kernel"); }
-
 std::string serialize(const std::string& key, const Binary& binary) {
   const std::string body = concat(key, '\0', binary.symbol, '\0', binary.compiled.log, '\0', binary.compiled.cubin);
   return body + hash(body);
@@ -62,13 +60,11 @@ bool is_trusted(const struct stat& folder, const struct stat& entry) {
   return (folder.st_mode & S_IWOTH) == 0 || entry.st_uid == geteuid() || entry.st_uid == 0;
 }
 
-}  // namespace
-
-std::optional<Binary> load(const std::string& key) {
+std::optional<Binary> read_entry(const std::string& key, const char* extension) {
   const fs::path folder = cache_folder();
   struct stat folder_status{};
   if (stat(folder.c_str(), &folder_status) != 0) return std::nullopt;
-  const int file = open(entry_path(folder, key).c_str(), O_RDONLY | O_CLOEXEC);
+  const int file = open((folder / (hash(key) + extension)).c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return std::nullopt;
 
   std::string entry;
@@ -80,14 +76,14 @@ std::optional<Binary> load(const std::string& key) {
   return parse(key, entry);
 }
 
-void store(const std::string& key, const Binary& binary) {
+void write_entry(const std::string& key, const char* extension, const Binary& binary) {
   const fs::path folder = cache_folder();
   make_folders(folder);
   struct stat folder_status{};
   if (stat(folder.c_str(), &folder_status) != 0) return;
 
   // The name is random because containers that share a folder may share a process id.
-  const fs::path path = entry_path(folder, key);
+  const fs::path path = folder / (hash(key) + extension);
   const fs::path draft = concat(path.string(), '.', std::random_device{}(), ".tmp");
   // Those who may read the folder may read the entry, and only its owner may change it.
   const mode_t mode = S_IRUSR | S_IWUSR | (folder_status.st_mode & (S_IRGRP | S_IROTH));
@@ -100,6 +96,14 @@ void store(const std::string& key, const Binary& binary) {
   if (close(file) == 0 && whole) fs::rename(draft, path, ignored);
   fs::remove(draft, ignored);
 }
+
+}  // namespace
+
+std::optional<Binary> load(const std::string& key) { return read_entry(key, ".kernel"); }
+void store(const std::string& key, const Binary& binary) { write_entry(key, ".kernel", binary); }
+
+bool has_pass(const std::string& key) { return read_entry(key, ".passed").has_value(); }
+void store_pass(const std::string& key) { write_entry(key, ".passed", {}); }
 
 }  // namespace samebits::runtime::disk_cache
 

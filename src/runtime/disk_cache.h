@@ -12,4 +12,8 @@ namespace samebits::runtime::disk_cache {
 std::optional<Binary> load(const std::string& key);
 void store(const std::string& key, const Binary& binary);
 
+/// That a trial of the self-test has passed is an entry too, which holds nothing but its key.
+bool has_pass(const std::string& key);
+void store_pass(const std::string& key);
+
 }  // namespace samebits::runtime::disk_cache

@@ -45,6 +45,9 @@ struct LaunchConfig {
   u32 attribute_count;
 };
 
+inline constexpr u32 non_blocking_stream = 1;
+inline constexpr int unsupported_ptx_version = 222;
+
 /// Throws `Kind::runtime`: "`what` failed", and the driver's name and words for the code.
 [[noreturn]] void fail_call(const char* what, int code);
 
@@ -70,9 +73,14 @@ struct Driver {
   Call<Context> push_context{library, "cuCtxPushCurrent_v2"};
   Call<Context*> pop_context{library, "cuCtxPopCurrent_v2"};
 
+  Call<Stream*, u32> create_stream{library, "cuStreamCreate"};
   Call<Stream, Context*> stream_context{library, "cuStreamGetCtx"};
   Call<Stream> stream_synchronize{library, "cuStreamSynchronize"};
   Call<CaptureMode*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
+
+  Call<u64*, std::size_t> allocate{library, "cuMemAlloc_v2"};
+  Call<u64, const void*, std::size_t, Stream> copy_to_gpu{library, "cuMemcpyHtoDAsync_v2"};
+  Call<void*, u64, std::size_t, Stream> copy_to_host{library, "cuMemcpyDtoHAsync_v2"};
 
   Call<Module*, const void*> load_module{library, "cuModuleLoadData"};
   Call<Function*, Module, const char*> module_function{library, "cuModuleGetFunction"};
@@ -90,6 +98,18 @@ struct Driver {
 
 /// The driver, opened and initialized on first use. Throws `Kind::unsupported` if that fails.
 const Driver& driver();
+
+/// While it lives, this thread may make calls that a graph capture would otherwise take as an error.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver().exchange_capture_mode.unchecked(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  CaptureMode mode_ = CaptureMode::relaxed;
+};
 
 /// The newest CUDA that the driver runs, such as "13.0".
 std::string version();

@@ -15,26 +15,20 @@ namespace {
 
 using cu::driver;
 
-/// While it lives, this thread may make calls that a graph capture would otherwise take as an error.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
-  ~RelaxedCapture() { driver().exchange_capture_mode.unchecked(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  cu::CaptureMode mode_ = cu::CaptureMode::relaxed;
-};
-
 /// Loads a kernel into the current context, and lets it use all the shared memory that a block can have.
 cu::Function load(const Kernel& kernel, std::string_view arch, int max_shared_bytes) {
   const Binary binary = binary_of(kernel, arch);
-  const RelaxedCapture relaxed;
+  const cu::RelaxedCapture relaxed;
   cu::Module module = nullptr;
   if (const int code = driver().load_module.unchecked(&module, binary.compiled.cubin.data()); code != 0) {
     const std::string what = concat("loading ", kernel.name, " from NVRTC ", nvrtc::compiler().version,
                                     " into a driver for CUDA ", cu::version());
+    if (code == cu::unsupported_ptx_version) {
+      fail(Error::Kind::unsupported, what, " failed: this GPU runs it from ", arch,
+           " PTX, which a driver reads only from an NVRTC that is no newer than itself. Update the driver, or install "
+           "nvidia-cuda-nvrtc==",
+           cu::version(), ".*, or set SAMEBITS_NVRTC to the libnvrtc.so of that version");
+    }
     cu::fail_call(what.c_str(), code);
   }
   cu::Function function = nullptr;
@@ -149,7 +143,7 @@ void Gpu::launch(Function function, const LaunchShape& shape, const void* params
 
 int Gpu::resident_clusters(Function function, const LaunchShape& shape) const {
   const Launch launch(shape, nullptr, *traits().arch);
-  const RelaxedCapture relaxed;
+  const cu::RelaxedCapture relaxed;
   int clusters = 0;
   driver().resident_clusters(&clusters, function->handle, &launch.config);
   return clusters;

@@ -56,6 +56,10 @@ TEST(Abi, DriverFunctions) {
   EXPECT_DECLARES(api.current_context, cuCtxGetCurrent);
   EXPECT_DECLARES(api.push_context, cuCtxPushCurrent);
   EXPECT_DECLARES(api.pop_context, cuCtxPopCurrent);
+  EXPECT_DECLARES(api.allocate, cuMemAlloc);
+  EXPECT_DECLARES(api.copy_to_gpu, cuMemcpyHtoDAsync);
+  EXPECT_DECLARES(api.copy_to_host, cuMemcpyDtoHAsync);
+  EXPECT_DECLARES(api.create_stream, cuStreamCreate);
   EXPECT_DECLARES(api.stream_context, cuStreamGetCtx);
   EXPECT_DECLARES(api.stream_synchronize, cuStreamSynchronize);
   EXPECT_DECLARES(api.exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
@@ -78,6 +82,8 @@ TEST(Abi, DriverConstants) {
   EXPECT_VALUE(cu::DeviceAttribute::max_shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   EXPECT_VALUE(cu::FunctionAttribute::static_shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
   EXPECT_VALUE(cu::FunctionAttribute::max_dynamic_shared_bytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  EXPECT_VALUE(cu::non_blocking_stream, CU_STREAM_NON_BLOCKING);
+  EXPECT_VALUE(cu::unsupported_ptx_version, CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
   EXPECT_VALUE(cu::CaptureMode::global, CU_STREAM_CAPTURE_MODE_GLOBAL);
   EXPECT_VALUE(cu::CaptureMode::relaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
   EXPECT_VALUE(cu::Element::bytes1, CU_TENSOR_MAP_DATA_TYPE_UINT8);
@@ -124,6 +130,8 @@ TEST(Abi, NvrtcFunctions) {
   EXPECT_DECLARES(api.log, nvrtcGetProgramLog);
   EXPECT_DECLARES(api.cubin_size, nvrtcGetCUBINSize);
   EXPECT_DECLARES(api.cubin, nvrtcGetCUBIN);
+  EXPECT_DECLARES(api.ptx_size, nvrtcGetPTXSize);
+  EXPECT_DECLARES(api.ptx, nvrtcGetPTX);
 }
 
 }  // namespace

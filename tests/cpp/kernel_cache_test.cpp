@@ -91,6 +91,16 @@ TEST_F(KernelCache, TheKeyCoversConfigArchitectureAndOptions) {
   EXPECT_TRUE(hits());
 }
 
+TEST_F(KernelCache, PtxIsAnEntryOfItsOwnAndEndsAsTheDriverNeeds) {
+  EXPECT_THAT(compile(small_kernel(), "sm_80").cubin, testing::StartsWith("\177ELF"));
+  for (const bool cached : {false, true}) {
+    const CompiledKernel kernel = compile(small_kernel(), "compute_80");
+    EXPECT_EQ(kernel.cached, cached);
+    EXPECT_THAT(kernel.cubin, HasSubstr(".target sm_80"));
+    EXPECT_EQ(kernel.cubin.back(), '\0');
+  }
+}
+
 TEST_F(KernelCache, SixteenProcessesShareAnEmptyCache) {
   fs::remove_all(cache_.folder());
   std::array<pid_t, 16> children{};

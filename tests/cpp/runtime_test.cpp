@@ -1,6 +1,7 @@
 // `runtime::Gpu`, on a fake driver.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <future>
 #include <latch>
@@ -11,6 +12,7 @@
 #include "fake_driver/fake_driver.h"
 #include "runtime/gpu.h"
 #include "samebits/samebits.h"
+#include "self_test/trials.h"
 #include "support/refusal.h"
 #include "support/scratch_cache.h"
 #include "support/small_kernel.h"
@@ -59,7 +61,7 @@ class FakeGpu : public testing::Test {
  protected:
   FakeGpu() {
     fake_thread() = {};
-    unsetenv("SAMEBITS_ALLOW_UNTESTED");
+    for (const char* name : {"SAMEBITS_ALLOW_UNTESTED", "SAMEBITS_ARCH", "SAMEBITS_SELF_TEST"}) unsetenv(name);
   }
 };
 
@@ -73,40 +75,119 @@ class FakeGpuKernels : public FakeGpu {
   const int params_ = 0;
 };
 
-/// A GPU stays open once it has been let in, so only one test uses GPU 5.
+/// With the opt-in, and without the self-test, which a driver that runs nothing would fail.
 class FakeBlackwell : public FakeGpuKernels {
  protected:
-  FakeBlackwell() { setenv("SAMEBITS_ALLOW_UNTESTED", "1", 1); }
+  FakeBlackwell() {
+    setenv("SAMEBITS_ALLOW_UNTESTED", "1", 1);
+    setenv("SAMEBITS_SELF_TEST", "0", 1);
+  }
 };
 
 TEST_F(FakeGpu, InfoListsEveryGpu) {
   const DriverInfo info = driver_info();
   EXPECT_EQ(info.version, "13.2");
-  EXPECT_THAT(info.gpus, ElementsAre(testing::FieldsAre(0, "Fake H100", 9, 0, 132, 80L << 30, true),
-                                     testing::FieldsAre(1, "Fake H100", 9, 0, 114, 80L << 30, true),
-                                     testing::FieldsAre(2, "Fake A100", 8, 0, 114, 80L << 30, false),
-                                     testing::FieldsAre(3, "Fake B200", 10, 0, 148, 80L << 30, false),
-                                     testing::FieldsAre(4, "Fake B300", 10, 3, 160, 80L << 30, false), testing::_));
+  ASSERT_EQ(info.gpus.size(), std::size(fake::gpus));
+  EXPECT_THAT(info.gpus[1], testing::FieldsAre(1, "Fake H100", 9, 0, 114, 80L << 30, true, "sm_90a", "sm_90a", ""));
+  EXPECT_THAT(info.gpus[fake::t4], testing::FieldsAre(fake::t4, "Fake T4", 7, 5, 40, 80L << 30, false, "", "",
+                                                      testing::HasSubstr("needs 8.0")));
   EXPECT_EQ(Gpu(1, nullptr).traits().sms, 114);
   EXPECT_EQ(Gpu(1, nullptr).traits().l2_bytes, 50 << 20);
 }
 
 TEST_F(FakeGpu, AnUnsupportedOrAbsentGpuIsNamed) {
-  EXPECT_THAT([] { Gpu(2, nullptr); }, fails(Error::Kind::unsupported, "cuda:2", "Fake A100", "8.0", "9.0"));
-  EXPECT_THAT([] { Gpu(6, nullptr); }, fails(Error::Kind::value, "cuda:6", "number of GPUs is 6"));
+  EXPECT_THAT([] { Gpu(fake::t4, nullptr); }, fails(Error::Kind::unsupported, "cuda:9", "Fake T4", "7.5", "8.0"));
+  EXPECT_THAT([] { Gpu(13, nullptr); }, fails(Error::Kind::value, "cuda:13", "number of GPUs is 13"));
   EXPECT_EQ(fake_thread().depth, 0);
 }
 
-TEST_F(FakeGpu, UntestedKernelsNeedTheOptIn) {
-  const auto refused = fails(Error::Kind::unsupported, "cuda:5", "Fake B200", "sm_100a", "never run", "samebits check",
-                             "SAMEBITS_ALLOW_UNTESTED=1");
-  EXPECT_THAT([] { Gpu(5, nullptr); }, refused);
+/// A GPU's architecture and code, or why it has none.
+std::string target(int index) {
+  const GpuInfo gpu = driver_info().gpus.at(index);
+  return gpu.supported ? gpu.arch + " as " + gpu.code : gpu.error;
+}
+
+TEST_F(FakeGpu, EveryGpuFromTheA100OnHasKernels) {
+  EXPECT_EQ(target(fake::a100), "sm_80 as sm_80");
+  EXPECT_EQ(target(fake::l40s), "sm_89 as sm_89");
+  EXPECT_EQ(target(fake::b200), "sm_100 as sm_100");
+  EXPECT_EQ(target(fake::b300), "sm_103 as sm_103");
+  EXPECT_EQ(target(fake::rtx_50), "sm_120 as sm_120");
+}
+
+TEST_F(FakeGpu, AGpuWithoutARowRunsTheNewestPtxOfALargeChip) {
+  EXPECT_EQ(target(fake::orin), "sm_86 as compute_86");
+  EXPECT_EQ(target(fake::future), "sm_120 as compute_120");
+  EXPECT_EQ(Gpu(fake::future, nullptr).traits().sms, 192);  // which workspaces are sized for
+  EXPECT_EQ(target_of("a GB10", {12, 1, 99 << 10}).code(), "sm_121");
+  EXPECT_EQ(target_of("a Thor", {11, 0, 227 << 10}).code(), "compute_103");
+}
+
+TEST_F(FakeGpu, TheOptInPicksBlackwellsOwnKernels) {
   setenv("SAMEBITS_ALLOW_UNTESTED", "0", 1);
-  EXPECT_THAT([] { Gpu(5, nullptr); }, refused);
+  EXPECT_EQ(target(fake::b200), "sm_100 as sm_100");
   setenv("SAMEBITS_ALLOW_UNTESTED", "1", 1);
-  EXPECT_TRUE(driver_info().gpus[5].supported);
-  EXPECT_FALSE(driver_info().gpus[2].supported);
-  EXPECT_EQ(Gpu(5, nullptr).traits().limited_to(4).arch->name, "sm_100a");
+  EXPECT_EQ(target(fake::b200), "sm_100a as sm_100a");
+  EXPECT_EQ(target(fake::b300), "sm_103a as sm_103a");
+  EXPECT_EQ(target(fake::h100), "sm_90a as sm_90a");
+  EXPECT_EQ(target(fake::rtx_50), "sm_120 as sm_120");
+  EXPECT_EQ(Gpu(fake::spare_b200, nullptr).traits().limited_to(4).arch->name, "sm_100a");
+  setenv("SAMEBITS_ARCH", "sm_100", 1);
+  EXPECT_EQ(target(fake::b200), "sm_100 as sm_100");
+}
+
+std::string target(int index, const char* wanted) {
+  setenv("SAMEBITS_ARCH", wanted, 1);
+  return target(index);
+}
+
+TEST_F(FakeGpu, TheEnvironmentPicksAnyArchitectureThatTheGpuRuns) {
+  EXPECT_EQ(target(fake::h100, ""), "sm_90a as sm_90a");
+  EXPECT_EQ(target(fake::h100, "sm_90a"), "sm_90a as sm_90a");
+  EXPECT_EQ(target(fake::h100, "sm_80"), "sm_80 as compute_80");
+  EXPECT_EQ(target(fake::h100, "sm_86"), "sm_86 as compute_86");
+  EXPECT_EQ(target(fake::h100, "sm_89"), "sm_89 as compute_89");
+  EXPECT_EQ(target(fake::a100, "sm_80"), "sm_80 as sm_80");
+  EXPECT_EQ(target(fake::rtx_50, "sm_89"), "sm_89 as compute_89");
+}
+
+TEST_F(FakeGpu, AnArchitectureThatTheGpuCannotRunIsRefusedWithThoseThatItCan) {
+  using testing::EndsWith;
+  using testing::HasSubstr;
+  EXPECT_THAT(target(fake::h100, "sm_120"), EndsWith("runs only these: sm_90a sm_80 sm_86 sm_89"));
+  EXPECT_THAT(target(fake::h100, "sm_100a"), HasSubstr("SAMEBITS_ARCH is sm_100a, but cuda:0 is Fake H100"));
+  EXPECT_THAT(target(fake::a100, "sm_90a"), EndsWith("runs only these: sm_80"));
+  EXPECT_THAT(target(fake::l40s, "sm_80"), EndsWith("runs only these: sm_86 sm_89"));  // it lacks the shared memory
+  EXPECT_THAT(target(fake::b200, "sm_90a"), EndsWith("runs only these: sm_80 sm_86 sm_89 sm_100"));
+  EXPECT_THAT(target(fake::b200, "sm_100a"), EndsWith("also set SAMEBITS_ALLOW_UNTESTED=1"));
+  EXPECT_THAT(target(fake::t4, "sm_80"), HasSubstr("needs 8.0"));
+  for (const char* bad : {"80", "sm_90", "compute_80", "SM_80", "sm_80 "}) {
+    setenv("SAMEBITS_ARCH", bad, 1);
+    EXPECT_THAT([] { target_of("a GPU", {9, 0, 227 << 10}); },
+                fails(Error::Kind::value, "SAMEBITS_ARCH", bad, "sm_86"));
+  }
+}
+
+TEST_F(FakeGpuKernels, APortableKernelGetsItsTargetsCodeAndSharedMemoryAndPdlOnlyFromHopperOn) {
+  const auto launched = [&](int index) {
+    const Gpu gpu(index, nullptr);
+    gpu.launch(gpu.function(Config<1>::fresh()), {}, &params_);
+    const fake::Function& function = *fake_thread().launch.function;
+    const int shared_kib = (function.max_dynamic_shared_bytes + fake::static_shared_bytes) / 1024;
+    return std::tuple(function.sm, function.from_ptx, shared_kib, fake_thread().launch.config.attribute_count);
+  };
+  EXPECT_EQ(launched(fake::a100), std::tuple(80, false, 163, 0));
+  EXPECT_EQ(launched(fake::l40s), std::tuple(89, false, 99, 0));
+  EXPECT_EQ(launched(fake::orin), std::tuple(86, true, 99, 0));
+  EXPECT_EQ(launched(fake::rtx_50), std::tuple(120, false, 99, 1));
+  setenv("SAMEBITS_ARCH", "sm_80", 1);
+  EXPECT_EQ(launched(fake::spare_h100), std::tuple(80, true, 163, 0));  // this PTX has no griddepcontrol
+}
+
+TEST_F(FakeGpuKernels, PtxThatIsTooNewForTheDriverIsNamedWithTheRemedy) {
+  fake_thread().on_load = [] { return cu::unsupported_ptx_version; };
+  EXPECT_THAT([] { std::ignore = Gpu(fake::orin, nullptr).function(Config<1>::fresh()); },
+              fails(Error::Kind::unsupported, "compute_86 PTX", "Update the driver", "nvidia-cuda-nvrtc==13.2.*"));
 }
 
 TEST_F(FakeBlackwell, KernelsAreCompiledForTheDevice) {
@@ -212,7 +293,7 @@ TEST_F(FakeGpu, ATensorMapIsReusedOnlyForItsOwnLayout) {
 
 TEST_F(FakeGpuKernels, ALaunchCarriesItsShape) {
   using Id = cu::LaunchAttribute::Id;
-  constexpr int all_shared_bytes = fake::max_shared_bytes - fake::static_shared_bytes;
+  constexpr int all_shared_bytes = 227 * 1024 - fake::static_shared_bytes;
   const Gpu gpu(1, fake::handle_of<Stream>(1));
   const Function function = gpu.function(Config<1>::fresh());
   const fake::Launch& seen = fake_thread().launch;
@@ -379,7 +460,7 @@ TEST_F(FakeGpu, ACallSaysWhyItWouldNotRun) {
     return attention_call(x, x, x, x).refusal(arch);
   };
   EXPECT_EQ(refusal(0, {}), "");
-  EXPECT_THAT(refusal(2, {}), testing::HasSubstr("Fake A100"));
+  EXPECT_THAT(refusal(fake::t4, {}), testing::HasSubstr("Fake T4"));
   EXPECT_THAT(refusal(0, "sm_100a"),
               testing::HasSubstr("over 128 (q has 256 and v has 256) has no kernel for sm_100a"));
 }
@@ -404,6 +485,95 @@ TEST_F(FakeGpuKernels, WarmCallsAllocateNothing) {
   const int before = allocations;
   calls();
   EXPECT_EQ(allocations, before);
+}
+
+/// A process remembers each operator's result on each GPU, so no two tests use the same pair.
+class SelfTest : public FakeGpuKernels {
+ protected:
+  /// Makes the driver return the right result of this operator's trial.
+  static void make_right(std::string_view name) {
+    fake_thread().on_copy_to_host = [name](u8* image) {
+      trials::Tensors right;
+      std::ranges::find(trials::all(), name, &trials::Trial::name)->call(right).run();
+      std::ranges::copy(right.image(), image);
+    };
+  }
+
+  MutableTensorView row(int gpu, int index) { return {&memory_[8 * index], DType::f32, {1, 8}, Device::cuda(gpu)}; }
+
+  [[nodiscard]] auto passes_on_disk() const {
+    const auto is_pass = [](const auto& entry) { return entry.path().extension() == ".passed"; };
+    return std::ranges::count_if(std::filesystem::directory_iterator(cache_.folder()), is_pass);
+  }
+
+  alignas(16) std::array<float, 24> memory_ = {};
+};
+
+TEST_F(SelfTest, AWrongResultStopsEveryCallOfThatOperatorAndNoOther) {
+  for (int call = 0; call < 2; ++call) {
+    EXPECT_THAT([&] { softmax(row(fake::a100, 0), row(fake::a100, 1)); },
+                fails(Error::Kind::runtime, "self-test of softmax on cuda:2 (Fake A100, sm_80) failed",
+                      "20520 of the 20520 elements", "samebits check"));
+    make_right("softmax");
+  }
+  EXPECT_EQ(fake_thread().copies_to_host, 1);
+  EXPECT_EQ(fake_thread().launches_on_callers_streams, 0);
+  EXPECT_EQ(passes_on_disk(), 0);
+
+  make_right("log_softmax");
+  log_softmax(row(fake::a100, 0), row(fake::a100, 1));
+  EXPECT_EQ(fake_thread().launches_on_callers_streams, 1);
+}
+
+TEST_F(SelfTest, APassIsRememberedForThatModelAndWarmCallsAllocateNothing) {
+  make_right("rms_norm");
+  const auto trials_of_a_call = [&](int gpu) {
+    rms_norm(row(gpu, 0), row(gpu, 1));
+    return std::exchange(fake_thread().copies_to_host, 0);
+  };
+  EXPECT_EQ(trials_of_a_call(fake::a100), 1);
+  const int before = allocations;
+  const int warm = trials_of_a_call(fake::a100);
+  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(warm, 0);
+  EXPECT_EQ(trials_of_a_call(fake::spare_a100), 0);  // from the disk
+  EXPECT_EQ(trials_of_a_call(fake::l40s), 1);
+  EXPECT_EQ(passes_on_disk(), 2);
+}
+
+TEST_F(SelfTest, RunsDuringCaptureAndIsTriedAgainIfItCouldNotRun) {
+  make_right("softmax");
+  const auto call = [&] {
+    softmax(row(fake::rtx_50, 0), row(fake::rtx_50, 1), {}, {.stream = fake::handle_of<Stream>(fake::rtx_50)});
+  };
+  fake_thread().capturing = fake_thread().out_of_memory = true;
+  EXPECT_THAT(call, fails(Error::Kind::runtime, "self-test of softmax", "could not run", "cuMemAlloc"));
+  fake_thread().out_of_memory = false;
+  call();
+  EXPECT_EQ(fake_thread().launches_on_callers_streams, 1);
+  EXPECT_EQ(fake_thread().capture_mode, cu::CaptureMode::global);
+}
+
+TEST_F(SelfTest, ThreadsMakeOneTrialAndAllWaitForIt) {
+  const auto work = [&] {
+    EXPECT_THAT([&] { softmax(row(fake::l40s, 0), row(fake::l40s, 1)); }, fails(Error::Kind::runtime, "self-test"));
+    return fake_thread().copies_to_host;
+  };
+  std::array<std::future<int>, 6> threads;
+  for (std::future<int>& thread : threads) thread = std::async(std::launch::async, work);
+  int trials = 0;
+  for (std::future<int>& thread : threads) trials += thread.get();
+  EXPECT_EQ(trials, 1);
+}
+
+TEST_F(SelfTest, ATestedModelHasNoneUnlessItIsAskedFor) {
+  setenv("SAMEBITS_ARCH", "sm_80", 1);
+  softmax(row(fake::spare_h100, 0), row(fake::spare_h100, 1));
+  EXPECT_EQ(fake_thread().copies_to_host, 0);
+  EXPECT_THAT([] { self_test("softmax", fake::spare_h100); }, fails(Error::Kind::runtime, "Fake H100, compute_80"));
+  EXPECT_THAT([] { self_test("softmin"); }, fails(Error::Kind::value, "softmin"));
+  softmax(row(fake::spare_h100, 0), row(fake::spare_h100, 1));
+  EXPECT_EQ(fake_thread().launches_on_callers_streams, 2);
 }
 
 }  // namespace

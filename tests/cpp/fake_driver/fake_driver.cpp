@@ -2,33 +2,45 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
 #include <deque>
 #include <mutex>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace samebits::fake {
 namespace {
 
 constexpr int invalid_value = 1;
+constexpr int out_of_memory = 2;
 constexpr int invalid_image = 200;
 constexpr int invalid_context = 201;
 constexpr int invalid_handle = 400;
+constexpr int not_supported = 801;
 constexpr int capture_unsupported = 900;
-
-struct Model {
-  const char* name;
-  int major;
-  int minor;
-  int sms;
-};
-constexpr Model gpus[] = {{"Fake H100", 9, 0, 132},  {"Fake H100", 9, 0, 114},  {"Fake A100", 8, 0, 114},
-                          {"Fake B200", 10, 0, 148}, {"Fake B300", 10, 3, 160}, {"Fake B200", 10, 0, 148}};
 
 thread_local Thread thread;
 
 cu::Context context_of(Stream stream) {
-  return stream != nullptr ? reinterpret_cast<cu::Context>(stream) : thread.current();
+  return stream != nullptr ? reinterpret_cast<cu::Context>(reinterpret_cast<u64>(stream) & ~created_stream)
+                           : thread.current();
+}
+
+const Model& model_of(cu::Context context) { return gpus[reinterpret_cast<u64>(context) - first_handle]; }
+
+bool is_created(Stream stream) { return (reinterpret_cast<u64>(stream) & created_stream) != 0; }
+
+/// The result of a call that needs a context, and that a capture allows only in relaxed mode.
+int unsafe_call() {
+  if (thread.current() == nullptr) return invalid_context;
+  return thread.capturing && thread.capture_mode != cu::CaptureMode::relaxed ? capture_unsupported : 0;
+}
+
+/// The same for a call that waits for a stream. Any but a created one may be the one that is being captured.
+int waiting_call(Stream stream) {
+  return thread.capturing && !is_created(stream) ? capture_unsupported : unsafe_call();
 }
 
 /// Sets an output parameter, and succeeds.
@@ -63,7 +75,7 @@ int cuDeviceGetAttribute(int* value, cu::DeviceAttribute which, int device) {
     case cu::DeviceAttribute::l2_bytes: return give(value, 50 << 20);
     case cu::DeviceAttribute::major: return give(value, gpus[device].major);
     case cu::DeviceAttribute::minor: return give(value, gpus[device].minor);
-    case cu::DeviceAttribute::max_shared_bytes: return give(value, max_shared_bytes);
+    case cu::DeviceAttribute::max_shared_bytes: return give(value, 1024 * gpus[device].shared_kib);
   }
   return invalid_value;
 }
@@ -74,18 +86,48 @@ int cuCtxPushCurrent_v2(cu::Context context) { return give(&thread.contexts.at(+
 int cuCtxPopCurrent_v2(cu::Context* context) { return give(context, thread.contexts.at(thread.depth--)); }
 
 int cuStreamGetCtx(Stream stream, cu::Context* context) { return give(context, context_of(stream)); }
-int cuStreamSynchronize(Stream stream) { return context_of(stream) != nullptr ? 0 : invalid_context; }
+int cuStreamSynchronize(Stream stream) { return waiting_call(stream); }
+
+int cuStreamCreate(Stream* stream, u32 flags) {
+  if (flags != cu::non_blocking_stream) return invalid_value;
+  return give(stream, reinterpret_cast<Stream>(reinterpret_cast<u64>(thread.current()) | created_stream));
+}
+
+int cuMemAlloc_v2(u8** address, std::size_t bytes) {
+  static std::mutex mutex;
+  static std::deque<std::vector<u8>> blocks;
+  if (thread.out_of_memory) return out_of_memory;
+  const std::scoped_lock lock(mutex);
+  *address = blocks.emplace_back(bytes).data();
+  return unsafe_call();
+}
+
+int cuMemcpyHtoDAsync_v2(u8* to, const u8* from, std::size_t bytes, Stream stream) {
+  std::memcpy(to, from, bytes);
+  return waiting_call(stream);
+}
+
+int cuMemcpyDtoHAsync_v2(u8* to, const u8* from, std::size_t bytes, Stream stream) {
+  std::memcpy(to, from, bytes);
+  ++thread.copies_to_host;
+  if (thread.on_copy_to_host) thread.on_copy_to_host(to);
+  return waiting_call(stream);
+}
 
 int cuThreadExchangeStreamCaptureMode(cu::CaptureMode* mode) {
   return give(mode, std::exchange(thread.capture_mode, *mode));
 }
 
 int cuModuleLoadData(cu::Context* module, const char* image) {
-  if (thread.current() == nullptr) return invalid_context;
-  if (thread.capturing && thread.capture_mode != cu::CaptureMode::relaxed) return capture_unsupported;
-  if (std::string_view(image, 4) != "\177ELF") return invalid_image;
+  if (const int code = unsafe_call(); code != 0) return code;
+  if (std::string_view(image, 4) == "\177ELF") {
+    thread.loaded = {.sm = static_cast<u8>(image[49])};  // the second byte of the ELF header's flags
+  } else if (const char* target = std::strstr(image, ".target sm_")) {
+    thread.loaded = {.sm = static_cast<int>(std::strtol(std::strchr(target, '_') + 1, nullptr, 10)), .from_ptx = true};
+  } else {
+    return invalid_image;
+  }
   ++thread.loads;
-  thread.loaded_sm = static_cast<u8>(image[49]);  // the second byte of the ELF header's flags
   *module = thread.current();
   return thread.on_load ? thread.on_load() : 0;
 }
@@ -94,7 +136,9 @@ int cuModuleGetFunction(Function** function, cu::Context module, const char* sym
   static std::mutex mutex;
   static std::deque<Function> functions;
   const std::scoped_lock lock(mutex);
-  return give(function, &functions.emplace_back(Function{.context = module, .symbol = symbol, .sm = thread.loaded_sm}));
+  thread.loaded.context = module;
+  thread.loaded.symbol = symbol;
+  return give(function, &functions.emplace_back(thread.loaded));
 }
 
 int cuFuncGetAttribute(int* value, cu::FunctionAttribute which, Function* /*function*/) {
@@ -103,7 +147,7 @@ int cuFuncGetAttribute(int* value, cu::FunctionAttribute which, Function* /*func
 
 int cuFuncSetAttribute(Function* function, cu::FunctionAttribute which, int value) {
   if (which != cu::FunctionAttribute::max_dynamic_shared_bytes) return invalid_value;
-  if (value + static_shared_bytes > max_shared_bytes) return invalid_value;
+  if (value + static_shared_bytes > 1024 * model_of(function->context).shared_kib) return invalid_value;
   return give(&function->max_dynamic_shared_bytes, value);
 }
 
@@ -116,6 +160,8 @@ int cuLaunchKernelEx(const cu::LaunchConfig* config, const Function* function, v
   if (thread.current() == nullptr) return invalid_context;
   if (function->context != thread.current() || context_of(config->stream) != thread.current()) return invalid_handle;
   if (std::cmp_greater(config->shared_bytes, function->max_dynamic_shared_bytes)) return invalid_value;
+  if (config->attribute_count > 0 && model_of(function->context).major < 9) return not_supported;
+  if (!is_created(config->stream)) ++thread.launches_on_callers_streams;
   thread.launch = {.function = function, .config = *config, .params = arguments[0]};
   std::copy_n(config->attributes, config->attribute_count, thread.launch.attributes.begin());
   return 0;
