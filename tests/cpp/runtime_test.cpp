@@ -97,7 +97,7 @@ TEST_F(FakeGpu, InfoListsEveryGpu) {
 
 TEST_F(FakeGpu, AnUnsupportedOrAbsentGpuIsNamed) {
   EXPECT_THAT([] { Gpu(fake::t4, nullptr); }, fails(Error::Kind::unsupported, "cuda:9", "Fake T4", "7.5", "8.0"));
-  EXPECT_THAT([] { Gpu(13, nullptr); }, fails(Error::Kind::value, "cuda:13", "number of GPUs is 13"));
+  EXPECT_THAT([] { Gpu(14, nullptr); }, fails(Error::Kind::value, "cuda:14", "number of GPUs is 14"));
   EXPECT_EQ(fake_thread().depth, 0);
 }
 
@@ -117,6 +117,7 @@ TEST_F(FakeGpu, EveryGpuFromTheA100OnHasKernels) {
 
 TEST_F(FakeGpu, AGpuWithoutARowRunsTheNewestPtxOfALargeChip) {
   EXPECT_EQ(target(fake::orin), "sm_86 as compute_86");
+  EXPECT_EQ(target(fake::rubin), "sm_103 as compute_103");
   EXPECT_EQ(target(fake::future), "sm_120 as compute_120");
   EXPECT_EQ(Gpu(fake::future, nullptr).traits().sms, 192);  // which workspaces are sized for
   EXPECT_EQ(target_of("a GB10", {12, 1, 99 << 10}).code(), "sm_121");
@@ -129,6 +130,7 @@ TEST_F(FakeGpu, TheOptInPicksBlackwellsOwnKernels) {
   setenv("SAMEBITS_ALLOW_UNTESTED", "1", 1);
   EXPECT_EQ(target(fake::b200), "sm_100a as sm_100a");
   EXPECT_EQ(target(fake::b300), "sm_103a as sm_103a");
+  EXPECT_EQ(target(fake::rubin), "sm_107a as sm_107a");
   EXPECT_EQ(target(fake::h100), "sm_90a as sm_90a");
   EXPECT_EQ(target(fake::rtx_50), "sm_120 as sm_120");
   EXPECT_EQ(Gpu(fake::spare_b200, nullptr).traits().limited_to(4).arch->name, "sm_100a");

@@ -25,7 +25,8 @@ def test_the_cpu_passes_without_pytorch():
 
 
 @pytest.mark.gpu
-def test_the_gpu_passes(capsys):
+def test_the_gpu_passes(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the portable back end leaves a report
     assert main(["check", "--device", "gpu"]) == 0, capsys.readouterr().out
     out = capsys.readouterr().out
     assert "replayable" in out
@@ -44,11 +45,10 @@ class Other(check.Cpu):
 
 
 @pytest.mark.parametrize("operator", check.recorded.CASES)
-def test_a_gpu_with_other_bits_misses_the_checksums(operator, monkeypatch):
-    first = next(iter(check.recorded.CASES[operator].items()))
-    monkeypatch.setitem(check.recorded.CASES, operator, dict([first]))
-    assert check.recorded.matches_record(check.Cpu(), operator).passed
-    finding = check.recorded.matches_record(Other(), operator)
+def test_a_gpu_with_other_bits_misses_the_checksums(operator):
+    first = list(check.recorded.CASES[operator])[:1]
+    assert check.recorded.matches_record(check.Cpu(), operator, first).passed
+    finding = check.recorded.matches_record(Other(), operator, first)
     assert not finding.passed
     assert f"checksums differ, such as {operator}-" in finding.detail
 
@@ -154,9 +154,9 @@ def test_a_miss_fails_the_command(monkeypatch, capsys):
     assert "1 of 2 checks missed." in out
 
 
-@pytest.mark.parametrize(("supported", "reason"), [(True, "needs PyTorch with CUDA"), (False, "no kernels")])
-def test_a_gpu_that_cannot_be_checked_is_named(supported, reason, monkeypatch, capsys):
-    gpu = runtime.GpuInfo(0, "Some GPU", 9, 0, 132, 1 << 36, supported)
+@pytest.mark.parametrize(("arch", "reason"), [("sm_90a", "needs PyTorch with CUDA"), ("", "it is too old")])
+def test_a_gpu_that_cannot_be_checked_is_named(arch, reason, monkeypatch, capsys):
+    gpu = runtime.GpuInfo(0, "Some GPU", 9, 0, 132, 1 << 36, bool(arch), arch, arch, "" if arch else reason)
     info = replace(runtime.info(), driver=runtime.DriverInfo("13.0", (gpu,), ""))
     monkeypatch.setattr(runtime, "info", lambda: info)
     monkeypatch.setattr(command, "_torch_has_cuda", lambda: False)

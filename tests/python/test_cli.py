@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -49,6 +50,39 @@ def model(tmp_path_factory):
 def test_help_and_info_need_no_pytorch():
     assert "precompile" in without("torch", "--help").stdout
     assert f"{sb.__version__}, numerics version {sb.numerics_version}" in without("torch", "info").stdout
+
+
+GPUS = (
+    runtime.GpuInfo(0, "T4", 7, 5, 40, 2**34, False, error="it is too old"),
+    runtime.GpuInfo(1, "Orin", 8, 7, 16, 2**35, True, "sm_86", "compute_86"),
+    runtime.GpuInfo(2, "A100", 8, 0, 108, 2**35, True, "sm_80", "sm_80"),
+    runtime.GpuInfo(3, "H100", 9, 0, 132, 2**36, True, "sm_90a", "sm_90a"),
+)
+
+
+@pytest.fixture
+def many_gpus(monkeypatch):
+    info = replace(runtime.info(), driver=runtime.DriverInfo("13.0", GPUS, ""))
+    for module in runtime, runtime.machine:
+        monkeypatch.setattr(module, "info", lambda: info)
+
+
+def test_info_says_what_each_gpu_runs_and_what_has_never_run(many_gpus, capsys):
+    assert main(["info"]) == 0
+    _, t4, orin, a100, h100 = re.split(r"GPU \d", capsys.readouterr().out)
+    assert "Not supported: it is too old" in t4
+    assert "Runs the portable back end (sm_86), from compute_86 PTX\n" in orin
+    assert "Runs the portable back end (sm_80)\n" in a100
+    assert "Runs the sm_90a back end\n" in h100
+    assert ["compiled and emulated, but not yet run" in text for text in (orin, a100, h100)] == [True, True, False]
+
+
+def test_a_target_is_a_gpus_own(many_gpus):
+    assert [runtime.target(), runtime.target(2)] == [("sm_86", "compute_86"), ("sm_80", "sm_80")]
+    with pytest.raises(sb.UnsupportedError, match="too old"):
+        runtime.target(0)
+    with pytest.raises(ValueError, match="gpu is -1, but the number of GPUs is 4"):
+        runtime.target(-1)
 
 
 def test_info_as_json(capsys):
@@ -197,6 +231,7 @@ def test_precompile_fails_if_the_cache_keeps_nothing(tmp_path, monkeypatch):
         (["precompile", "--model", "{tmp}/wide"], "head dimension 288"),
         (["precompile", "--model", "{tmp}/awq"], "quantized with awq"),
         (["precompile", "--arch", "sm_12"], "sm_12"),
+        (["precompile", "--arch", "compute_90"], "--arch is compute_90; it must be one of sm_90a"),
         (["precompile", "--out", "{tmp}/wide/config.json"], "File exists"),
     ],
 )
@@ -220,6 +255,34 @@ def test_a_second_precompile_writes_its_files_from_the_cache(tmp_path, capsys, m
     for kernel in kernels:
         assert (tmp_path / "new" / f"{kernel.name}.cubin").read_bytes().startswith(b"\x7fELF")
         assert "registers" in (tmp_path / "new" / f"{kernel.name}.log").read_text()
+
+
+def test_precompile_writes_ptx_for_a_gpu_that_runs_from_it(many_gpus, tmp_path, monkeypatch):
+    (kernel,) = runtime.row_kernels("activation", 8, "bfloat16", activation="relu")
+    monkeypatch.setattr(runtime, "representative_kernels", {"sm_86": [kernel]}.get)
+    assert main(["precompile", "--out", str(tmp_path)]) == 0
+    ptx = (tmp_path / f"{kernel.name}.ptx").read_text()
+    assert ".target sm_86" in ptx
+    assert "\0" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "family"),
+    [
+        ([], "compute_86", "sm80"),
+        (["--arch", "compute_80"], "compute_80", "sm80"),
+        (["--arch", "sm_90a"], "sm_90a", "sm90"),
+    ],
+)
+def test_a_model_is_precompiled_for_the_machines_gpu_or_the_named_one(
+    options, code, family, many_gpus, model, monkeypatch
+):
+    asked = set()
+    result = runtime.CompiledKernel(b"", "", True)
+    monkeypatch.setattr(runtime, "compile", lambda kernel, code: asked.add((kernel.name, code)) or result)
+    assert main(["precompile", "--model", model, *options]) == 0
+    assert {each for _, each in asked} == {code}
+    assert {found for name, _ in asked for found in re.findall(r"_(sm\d+)_", name)} == {family}
 
 
 def test_precompile_reads_a_config_alone(tmp_path, monkeypatch):
@@ -257,6 +320,7 @@ print(samebits.runtime.compile_count())
 def test_a_precompiled_model_compiles_nothing(family, tmp_path, monkeypatch):
     """Only generating needs a new process, where no kernel is loaded yet. Each one has to import Transformers."""
     monkeypatch.setenv("SAMEBITS_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setenv("SAMEBITS_SELF_TEST", "0")  # whose trials have kernels of their own
     model = str(tmp_path / "model")
     make(family).save_pretrained(model)
     assert main(["precompile", "--model", model]) == 0

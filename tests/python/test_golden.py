@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 
@@ -10,6 +11,10 @@ import samebits as sb
 from golden import CASES, RECORDS, record_path, run
 from samebits.check import recorded
 from samebits.check.recorded import checksum
+from support import PORTABLE
+
+# The cases in which Hopper's tensor core multiplies FP8. The portable back end widens it, and has bits of its own.
+FP8_PRODUCTS = re.compile(r"gemm-e\dm\d-|gemm_fusion-fp8_\w+-fp8_|moe-fp8_|model-\w+-fp8_|attention-E\dM\d-")
 
 
 @functools.cache
@@ -38,6 +43,8 @@ def test_the_record_is_current(operator):
     ],
 )
 def test_bits_match_the_h100(operator, name, device):
+    if PORTABLE and FP8_PRODUCTS.match(name):
+        pytest.skip("the portable back end multiplies FP8 in 16 bits")
     assert checksum(run(operator, name, device)) == record(operator)["checksums"][name]
 
 

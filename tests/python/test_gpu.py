@@ -146,8 +146,9 @@ def test_beside_a_busy_stream(dtype):
 
 @both_widths
 def test_a_second_gpu_that_is_not_the_current_one(dtype):
-    if sum(gpu.supported for gpu in sb.runtime.info().driver.gpus[:2]) < 2:
-        pytest.skip("needs two H100s")
+    gpus = sb.runtime.info().driver.gpus[:2]
+    if len(gpus) < 2 or len({(gpu.major, gpu.minor) for gpu in gpus}) > 1:
+        pytest.skip("needs two GPUs of one compute capability")
     out = Layer(dtype, device="cuda:1")()
     assert (out[0].device.index, torch.cuda.current_device()) == (1, 0)
     assert_same_bits(out, Layer(dtype)())
@@ -230,6 +231,18 @@ print(compiles)
     assert int(run_python(script, SAMEBITS_CACHE_DIR=tmp_path)) >= 3
 
 
+@pytest.mark.parametrize("operator", sb.runtime.self_test_operators())
+def test_the_self_test_passes_and_leaves_a_capture_alone(operator):
+    x = random_operand((4, 64), BF16, "cuda", 1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        first = sb.rms_norm(x)
+        sb.runtime.self_test(operator)
+        replayed = sb.softmax(first)
+    graph.replay()
+    assert_same_bits(replayed, sb.softmax(sb.rms_norm(x)))
+
+
 def test_every_m_needs_only_the_listed_kernels_and_a_second_process_compiles_none(tmp_path):
     script = """
 import json, torch, samebits as sb
@@ -239,8 +252,8 @@ for m in range(1, 4097):
 torch.cuda.synchronize()
 compiles = sb.runtime.compile_count()
 listed = sb.runtime.gemm_kernels((1, 512), b.shape, "bfloat16")
-print(json.dumps([compiles, sum(sb.runtime.compile(kernel, "sm_90a").cached for kernel in listed)]))
+print(json.dumps([compiles, sum(sb.runtime.compile(kernel).cached for kernel in listed)]))
 """
-    compiles, listed_and_cached = json.loads(run_python(script, SAMEBITS_CACHE_DIR=tmp_path))
+    compiles, listed_and_cached = json.loads(run_python(script, SAMEBITS_CACHE_DIR=tmp_path, SAMEBITS_SELF_TEST=0))
     assert 0 < compiles == listed_and_cached
-    assert json.loads(run_python(script, SAMEBITS_CACHE_DIR=tmp_path))[0] == 0
+    assert json.loads(run_python(script, SAMEBITS_CACHE_DIR=tmp_path, SAMEBITS_SELF_TEST=0))[0] == 0

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from samebits import rollouts
-from samebits.rollouts import Rollout, values
+from samebits.rollouts import Rollout, hardware, values
 from samebits.rollouts.selection import Selection
 from verify_support import SAMPLES, lines_of, written
 
@@ -42,6 +42,36 @@ def test_the_first_format_is_read_and_written_as_it_was_stored(path):
     assert (first.header.family, first.header.dtype, first.header.quantize) == ("llama", "bfloat16", None)
     rollouts.write(path, [first, second])
     assert path.read_bytes() == (SAMPLES / "format_1.jsonl").read_bytes()
+
+
+def header_on(architecture, capability=None):
+    return rollouts.Header("0.1.0", 3, architecture, "llama", "bfloat16", None, None, capability)
+
+
+def test_a_gpus_capability_is_stored(path):
+    rollout = rollouts.Rollout([1], [2], [-0.5], header=header_on("sm_86", "8.7"))
+    rollouts.write(path, [rollout])
+    assert list(rollouts.read(path)) == [rollout]
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "narrow", "cause"),
+    [
+        (("sm_90a",), ("cpu",), True, None),
+        (("sm_90a",), ("sm_90a", "9.0"), True, None),
+        (("sm_100a",), ("sm_100a", "10.0"), True, None),
+        (("sm_80", "9.0"), ("sm_89", "9.0"), True, None),
+        (("sm_80", "9.0"), ("cpu",), False, None),
+        (("sm_80", "9.0"), ("sm_90a", "9.0"), True, "multiplies FP8 and FP4 in its own way"),
+        (("sm_80", "8.0"), ("sm_80", "9.0"), False, "round differently"),
+        (("sm_80", "8.0"), ("sm_89", "8.9"), False, "not known to round alike"),
+        (("sm_120", "12.0"), ("cpu",), False, "not known to round alike"),
+        (("sm_100a",), ("sm_100", "10.0"), False, "back ends are not known to share"),
+    ],
+)
+def test_the_tensor_core_and_the_back_end_are_told_apart(then, now, narrow, cause):
+    found = hardware.likely_cause(header_on(*then), header_on(*now), has_narrow_weights=narrow)
+    assert cause in found if cause else found is None
 
 
 def test_unknown_keys_are_ignored(path):
@@ -120,6 +150,7 @@ def test_damage_is_named_with_its_line(data, message, path):
         ({"samebits": 1}, "the header, 'samebits', is 1; it must be an object"),
         ({"samebits": {"format_version": 2}, "logprobs": ...}, "format_version is 2, and this samebits reads 1; upg"),
         ({"samebits": HEADER | {"dtype": "float32"}}, 'the header\'s dtype is "float32"; it must be bfloat16 or'),
+        ({"samebits": HEADER | {"capability": 9.0}}, "the header's capability is 9.0; it must be a string such as"),
         ({"samebits": HEADER | {"numerics_version": "3"}}, 'the header\'s numerics_version is "3"'),
         ({"samebits": HEADER | {"family": "a\nEqual"}}, r"""the header's family is "a\nEqual"; it must be a short"""),
     ],

@@ -1,6 +1,8 @@
 """samebits.runtime. Nothing here needs a GPU. tests/cpp/kernel_cache_test.cpp covers a damaged or crowded cache."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,14 @@ def test_info():
     assert info.nvrtc.version.startswith("13.")
     assert info.cpu.threads >= 1
     assert bool(info.driver.version) != bool(info.driver.error)
+
+
+def test_every_operator_has_a_trial_in_the_self_test():
+    headers = (Path(__file__).parents[2] / "include" / "samebits").glob("*.h")
+    declared = [name for path in headers for name in re.findall(r"^Call (\w+)_call\(", path.read_text(), re.MULTILINE)]
+    assert sorted(runtime.self_test_operators()) == sorted(declared)
+    with pytest.raises(ValueError, match='no trial for an operator named "gem"'):
+        runtime.self_test("gem")
 
 
 def test_the_nvrtc_wheel_compiles_without_a_toolkit(tmp_path):

@@ -84,7 +84,9 @@ def test_the_manuals_regression_test_records_on_one_device_and_asserts_on_the_cp
     monkeypatch.chdir(tmp_path)
     exec(code.replace(DEFAULT_MODEL, str(folder)).replace(".cuda()", f".to({device!r})"), names := {})
     names["test_the_model_still_has_its_recorded_bits"]()
-    assert lines_of("rollouts.jsonl")[0]["samebits"]["architecture"] == ("cpu" if device == "cpu" else "sm_90a")
+    header = next(rollouts.read("rollouts.jsonl")).header
+    expected = ("cpu", None) if device == "cpu" else (sb.runtime.target(0).arch, "9.0")
+    assert (header.architecture, header.capability) == expected
 
 
 @pytest.mark.parametrize(
@@ -200,7 +202,9 @@ def test_the_stored_fingerprint_follows_the_weights_alone(model, device):
     ("change", "cause"),
     [
         ({"numerics_version": 1, "version": "0.0.1"}, f"is {sb.numerics_version}; verify it with samebits 0.0.1"),
-        ({"architecture": "sm_100a"}, "it was recorded on sm_100a, whose bits cpu is not known to share"),
+        ({"architecture": "sm_100a"}, "10.0 with the sm_100a kernels, and this is the CPU (as an H100). Their"),
+        ({"architecture": "sm_89", "capability": "8.9"}, "Their tensor cores round differently"),
+        ({"architecture": "sm_89", "capability": "9.0"}, "the record was changed"),
         ({"architecture": "sm_90a", "weights": None}, "the record was changed"),
         ({"dtype": "float16"}, "it was recorded with dtype=float16, and this model has bfloat16"),
         ({"quantize": "nvfp4", "weights": "other"}, "with quantize=nvfp4, and this model has None.\nDifferent"),
@@ -212,6 +216,12 @@ def test_a_header_names_the_cause_but_is_no_difference(change, cause, model, rec
     assert hf.verify(model, written(path, records)) == 3
     records[1]["logprobs"][0] -= 1
     assert cause in complaint(model, written(path, records))
+
+
+def test_the_portable_back_end_on_an_h100_is_a_cause_only_for_narrow_weights(folder, records, path):
+    records[1]["samebits"] |= {"architecture": "sm_80", "capability": "9.0", "quantize": "fp8_row", "weights": None}
+    model = hf.load(folder, quantize="fp8_row")
+    assert "portable back end multiplies FP8" in complaint(model, written(path, records[1:2]))
 
 
 def test_the_options_override_the_header(command, recorded):

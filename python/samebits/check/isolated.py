@@ -10,7 +10,7 @@ from typing import Literal
 import samebits as sb
 from samebits.check.trial import Trial
 
-Verdict = Literal["ok", "refused", "missed", "failed", "timed out"]
+Verdict = Literal["ok", "refused", "differs", "missed", "failed", "timed out"]
 Trials = Callable[[], Sequence[Trial]]
 """Makes the trials, in the child. It can be pickled."""
 
@@ -27,7 +27,7 @@ class Outcome:
 
     @property
     def is_fault(self) -> bool:
-        return self.verdict not in ("ok", "refused")
+        return self.verdict not in ("ok", "refused", "differs")
 
 
 def run(trials: Trials, timeout: float) -> Iterator[Outcome]:
@@ -80,7 +80,7 @@ def _serve(trials: Trials, first: int, results: Connection) -> None:
     for trial in every[first:]:
         try:
             finding = trial.run()
-            results.send(("ok" if finding.passed else "missed", finding.detail))
+            results.send(("ok" if finding.passed else "missed" if trial.required else "differs", finding.detail))
         except Exception as error:
             # What has no kernel for an architecture names it. A missing compiler, say, is a failure.
             refused = isinstance(error, sb.UnsupportedError) and re.search(r"\bsm_\d+", str(error))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,23 @@ Case = Callable[[str, Backend], tuple[Array, ...]]
 """Takes its own name, which seeds its inputs."""
 
 
-def trials(backend: Backend) -> list[Trial]:
-    return [Trial(name, "has the H100's bits", "", partial(matches_record, backend, name)) for name in CASES]
+def trials(backend: Backend) -> Iterator[Trial]:
+    for operator, cases in CASES.items():
+        for element in dict.fromkeys(map(products_of, cases)):
+            names = [name for name in cases if products_of(name) == element]
+            yield Trial(operator, "has the H100's bits", element, partial(matches_record, backend, operator, names))
 
 
-def matches_record(backend: Backend, operator: str) -> Finding:
+def products_of(name: str) -> str:
+    """What an H100's tensor core multiplies in a case. In attention the type of `q` decides."""
+    return "FP8" if name.startswith(("attention-E4M3", "attention-E5M2")) else "16-bit"
+
+
+def matches_record(backend: Backend, operator: str, names: Sequence[str]) -> Finding:
     recorded = json.loads((RECORDS / f"{operator}.json").read_text())["checksums"]
-    differing = [name for name in CASES[operator] if checksum(run(backend, operator, name)) != recorded[name]]
+    differing = [name for name in names if checksum(run(backend, operator, name)) != recorded[name]]
     examples = f", such as {differing[0]}" if differing else ""
-    return Finding(not differing, f"{len(differing)} of {len(CASES[operator])} checksums differ{examples}")
+    return Finding(not differing, f"{len(differing)} of {len(names)} checksums differ{examples}")
 
 
 def run(backend: Backend, operator: str, name: str) -> Array:

@@ -36,6 +36,7 @@ class Trial:
     promise: str
     element: str
     run: Callable[[], Finding]
+    required: bool = True  # or else a miss is only information
 
     @property
     def needs_h100(self) -> bool:

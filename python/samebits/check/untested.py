@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import samebits as sb
-from samebits import check, reference
+from samebits import check, reference, runtime
 from samebits.check.backend import Backend
 from samebits.check.trial import ELEMENTS, Finding, Trial, each, normal, within_limits
 
-# A pair of formats for each way through the GEMM's kernel, and its accuracy limit. None is BF16.
+PRODUCTS = "gemm", "grouped_gemm", "merged_gemm", "moe", "attention", "gdn_prefill"  # these use the tensor core
+SIXTEEN_BITS = "BF16", "FP16", "16-bit"
+
+# A pair of formats for each way through Blackwell's GEMM, and its accuracy limit. None is BF16.
 PAIRS: dict[str, tuple[str | None, str | None, float]] = {
     "BF16": (None, None, 2e-4),
     "FP8": ("fp8_row", "fp8_tensor", 5e-4),
@@ -37,16 +41,34 @@ SHAPE = 2900, 2840, 1104  # more tiles than SMs, and a partial one each way
 
 
 def on_gpu(index: int) -> list[Trial]:
-    """Opts this process in, with waits that trap where they would hang."""
-    os.environ.update(SAMEBITS_ALLOW_UNTESTED="1", SAMEBITS_BOUNDED_WAITS="1")
+    """For a process of its own. Waits trap where they would hang, and a failed self-test hides no other trial."""
+    os.environ.update(SAMEBITS_BOUNDED_WAITS="1", SAMEBITS_SELF_TEST="0")
     from samebits.check.gpu import Gpu
 
-    return trials(Gpu(index))
+    return trials(Gpu(index), runtime.info().driver.gpus[index])
 
 
-def trials(backend: Backend) -> list[Trial]:
-    """The CPU models an H100's tensor core, so no other GPU is held to its bits."""
-    return [*_gemm_trials(backend), *(trial for trial in check.trials(backend) if not trial.needs_h100)]
+def trials(backend: Backend, gpu: runtime.GpuInfo) -> list[Trial]:
+    arch = runtime.architecture_of(gpu)
+    names = runtime.self_test_operators()
+    return [
+        *(Trial(name, "passes its self-test", "", partial(_self_test, name, gpu.index)) for name in names),
+        *([] if arch and arch.portable else _gemm_trials(backend)),
+        *(replace(trial, required=_is_promised(trial, gpu)) for trial in check.trials(backend)),
+    ]
+
+
+def _is_promised(trial: Trial, gpu: runtime.GpuInfo) -> bool:
+    """Products have an H100's bits only on its tensor core, and under the portable back end only in 16 bits."""
+    if not trial.needs_h100 or trial.operator not in PRODUCTS:
+        return True
+    return (gpu.major, gpu.minor) == (9, 0) and trial.element in SIXTEEN_BITS
+
+
+def _self_test(operator: str, index: int) -> Finding:
+    """A wrong result is an error here, whose message tells the difference."""
+    runtime.self_test(operator, index)
+    return Finding(True, "as on the CPU")
 
 
 def _gemm_trials(backend: Backend) -> Iterator[Trial]:

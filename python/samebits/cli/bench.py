@@ -17,7 +17,7 @@ from samebits.bench.worker import Worker, WorkerError
 from samebits.bench.workloads import ERROR_KEYS, ERROR_LIMITS, GROUPS, OURS, Workload
 from samebits.bench.workloads.serving import GROUP as VLLM
 from samebits.bench.workloads.serving import Serve
-from samebits.cli.compiling import ARCH, compile_all
+from samebits.cli.compiling import compile_all
 from samebits.cli.terminal import console, track
 
 HOST, FP8_ERROR = "host", "fp8-error"
@@ -179,7 +179,7 @@ def _host_costs(worker: Worker) -> Iterator[HostCost]:
     first_rows = (group.rows[0] for group in GROUPS.values() if group.judged)
     for kernel in dict.fromkeys(kernel for row in first_rows for kernel in _kernels(row)[:1]):
         cost = HostCost(f"cold {kernel.name}", "s", floor=5, goal=2)
-        yield _filled(cost, functools.partial(host.cold_seconds, kernel, ARCH))
+        yield _filled(cost, functools.partial(host.cold_seconds, kernel, runtime.target().code))
 
 
 def _filled(cost: HostCost, measure: Callable[[], float]) -> HostCost:

@@ -49,11 +49,8 @@ def run(args: argparse.Namespace) -> int:
         raise RuntimeError("vLLM is not installed; install samebits[vllm]")
     gpus, untested_gpus, unchecked = _gpus() if args.device != "cpu" else ([], [], [])
     backends: list[check.Backend] = gpus if args.device == "gpu" else [check.Cpu(), *gpus]
-    if args.model is not None and gpus:
-        backends = gpus  # a model that needs a GPU would take hours on the CPU
-    if args.model is not None:
-        unchecked += [f"GPU {gpu.index} ({gpu.name}) is untested: check it without --model." for gpu in untested_gpus]
-        untested_gpus = []
+    if args.model is not None and (gpus or untested_gpus):  # a model that needs a GPU would take hours on the CPU
+        backends, untested_gpus = [*gpus, *map(_backend, untested_gpus)], []
     if not backends and not untested_gpus:
         raise RuntimeError(" ".join(unchecked) or "there is no GPU")
 
@@ -65,7 +62,12 @@ def run(args: argparse.Namespace) -> int:
         outcomes += _check_untested(untested_gpus, args.report, args.timeout)
     for line in unchecked:
         out.print(line, style="yellow")
-    missed, tried = sum(each.is_fault for each in outcomes), sum(each.verdict != "refused" for each in outcomes)
+    if differing := sum(each.verdict == "differs" for each in outcomes):
+        out.print(
+            f"{differing} of the results differ from an H100's where equal bits are not promised. That is no failure."
+        )
+    missed = sum(each.is_fault for each in outcomes)
+    tried = missed + sum(each.verdict == "ok" for each in outcomes)
     out.print(f"{missed} of {tried} checks missed." if missed else f"All {tried} checks passed.")
     return 1 if missed else 0
 
@@ -115,7 +117,10 @@ def _check_untested(gpus: list[runtime.GpuInfo], path: Path, timeout: float) -> 
 
     outcomes = []
     for gpu in gpus:
-        console().print(f"The kernels for GPU {gpu.index} ({gpu.name}) have never been run. Trying them takes a while.")
+        console().print(
+            f"The {gpu.arch} kernels have never been run on a GPU like GPU {gpu.index} ({gpu.name}). "
+            "Trying them takes a while."
+        )
         outcomes += _show(f"GPU {gpu.index}", recorded(gpu.index))
     console().print(f"Please send {path} to the maintainers, whatever it says.", markup=False)
     return outcomes
@@ -126,19 +131,20 @@ def _gpus() -> tuple[list[check.Backend], list[runtime.GpuInfo], list[str]]:
     backends: list[check.Backend] = []
     untested_gpus, unchecked = [], []
     for gpu in runtime.info().driver.gpus:
-        arch = runtime.architecture_of(gpu)
-        is_untested = arch is not None and not arch.tested
-        has_kernels = gpu.supported or is_untested
-        if not has_kernels or not _torch_has_cuda():
-            why = "that needs PyTorch with CUDA to hold the arrays" if has_kernels else "it has no kernels"
+        if (arch := runtime.architecture_of(gpu)) is None or not _torch_has_cuda():
+            why = "that needs PyTorch with CUDA to hold the arrays" if arch else gpu.error
             unchecked.append(f"GPU {gpu.index} ({gpu.name}) was not checked: {why}.")
-        elif is_untested:
-            untested_gpus.append(gpu)
+        elif arch.tested:
+            backends.append(_backend(gpu))
         else:
-            from samebits.check.gpu import Gpu
-
-            backends.append(Gpu(gpu.index))
+            untested_gpus.append(gpu)
     return backends, untested_gpus, unchecked
+
+
+def _backend(gpu: runtime.GpuInfo) -> check.Backend:
+    from samebits.check.gpu import Gpu
+
+    return Gpu(gpu.index)
 
 
 def _torch_has_cuda() -> bool:

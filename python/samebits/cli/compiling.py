@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from samebits import runtime
 from samebits.cli.terminal import track
 
-ARCH = runtime.DEFAULT_ARCH
 
-
-def compile_all(kernels: Iterable[runtime.Kernel], arch: str = ARCH) -> dict[runtime.Kernel, runtime.CompiledKernel]:
+def compile_all(
+    kernels: Iterable[runtime.Kernel], code: str | None = None
+) -> dict[runtime.Kernel, runtime.CompiledKernel]:
+    """`code` is `runtime.target().code` by default."""
+    code = code or runtime.target().code
     unique = list(dict.fromkeys(kernels))
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        results = pool.map(lambda kernel: runtime.compile(kernel, arch), unique)
+        results = pool.map(lambda kernel: runtime.compile(kernel, code), unique)
         return dict(zip(unique, track(results, "Compiling kernels", len(unique)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for all the rest

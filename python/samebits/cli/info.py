@@ -27,12 +27,20 @@ def run(args: argparse.Namespace) -> int:
         "Cache": info.cache_folder or "none: set SAMEBITS_CACHE_DIR",
     }
     for name, text in lines.items():
-        console().print(f"{name:<10}{text}", soft_wrap=True)
+        console().print(f"{name:<10}{text}".replace("\n", "\n" + " " * 10), soft_wrap=True)
     return 0
 
 
 def _describe(gpu: runtime.GpuInfo) -> str:
-    backend = f"sm_{gpu.major}{gpu.minor} " + ("back end" if gpu.supported else "is not supported")
-    if (arch := runtime.architecture_of(gpu)) and not arch.tested:
-        backend = f"{arch.name} compiled, never run: see `samebits check`"
-    return f"{gpu.name}, {gpu.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB, {backend}"
+    hardware = (
+        f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB"
+    )
+    if (arch := runtime.architecture_of(gpu)) is None:
+        return f"{hardware}\nNot supported: {gpu.error}"
+    back_end = f"the portable back end ({arch.name})" if arch.portable else f"the {arch.name} back end"
+    lines = [hardware, f"Runs {back_end}" + f", from {gpu.code} PTX" * (gpu.code != arch.name)]
+    if not arch.tested:
+        lines.append(
+            "These kernels have been compiled and emulated, but not yet run on such a GPU: see `samebits check`"
+        )
+    return "\n".join(lines)

@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from samebits import hf
+from samebits import hf, runtime
 from samebits.cli.compiling import compile_all
 from samebits.hf.checkpoint import read_settings
 from samebits.hf.loading import declare_quantized_modules, load_unpatched
@@ -50,7 +50,8 @@ def load_tokenizer(name: str) -> Any:
 def patch_on(model: Any, device: str) -> list[str]:
     """Patches the model and moves it. Returns what stays on PyTorch, for the command to report."""
     if device != "cpu":
-        compile_all(hf.model_kernels(model))
+        arch, code = runtime.target(torch.device(device).index)
+        compile_all(hf.model_kernels(model, arch=arch), code)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", hf.PartialPatchWarning)
         return left_on_pytorch(hf.patch(model, strict=False).to(device))

@@ -24,6 +24,7 @@ from samebits.runtime import Kernel
 @dataclass
 class _Trial:
     plan: Plan
+    arch: str
     names: dict[Module, str]
     read: set[int] = field(default_factory=set)  # the ids of parameters
     last: Module | None = None  # whose weights were read last, and so is to blame for an error
@@ -31,7 +32,7 @@ class _Trial:
 
     def run(self, function: Callable[..., Any], *args: Any) -> None:
         try:
-            self.kernels.update(sb.runtime.plan(function, *args).kernels)
+            self.kernels.update(sb.runtime.plan(function, *args, arch=self.arch).kernels)
         except (TypeError, ValueError) as error:
             assert self.last is not None
             format = self.format_of(self.last)
@@ -88,9 +89,9 @@ def _meta(value: Any) -> Any:
 
 
 @torch.no_grad()
-def list_kernels(model: Any, plan: Plan, chunked: bool) -> set[Kernel]:
+def list_kernels(model: Any, plan: Plan, chunked: bool, arch: str) -> set[Kernel]:
     """Raises if an operator would refuse the model."""
-    trial, inside = _Trial(plan, {module: name for name, module in model.named_modules()}), set[Module]()
+    trial, inside = _Trial(plan, arch, {module: name for name, module in model.named_modules()}), set[Module]()
     for stack, match in plan.matches.items():
         if stack in plan.whole:
             _try_stack(trial, stack, match.decoder, chunked)

@@ -155,12 +155,22 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def model_kernels(model: nn.Module, *, quantize: str | None = None, gdn: Gdn = "recurrent") -> list[runtime.Kernel]:
-    """Every kernel that the model may run once patched, at any batch size and length. Its weights are not read."""
+def model_kernels(
+    model: nn.Module, *, quantize: str | None = None, gdn: Gdn = "recurrent", arch: str | None = None
+) -> list[runtime.Kernel]:
+    """Every kernel that the model may run once patched, at any batch size and length. Its weights are not read.
+
+    By default `arch` is that of the model's GPU, or `runtime.target().arch` if it is on none.
+    """
     inner = unwrapped(model)
     if record := vars(inner).get(_RECORD):
         quantize, gdn = None, record.gdn  # its modules have their formats already
-    return sorted(list_kernels(inner, make_plan(inner, quantize, gdn), gdn == "chunked"))
+    plan = make_plan(inner, quantize, gdn)
+    return sorted(list_kernels(inner, plan, gdn == "chunked", arch or _gpu_arch(inner) or runtime.target().arch))
+
+
+def _gpu_arch(model: PreTrainedModel) -> str | None:
+    return runtime.target(model.device.index).arch if model.device.type == "cuda" else None
 
 
 def left_on_pytorch(model: PreTrainedModel) -> list[str]:
@@ -221,7 +231,8 @@ def _check(model: PreTrainedModel, plan: Plan, record: _Record, known: list[str]
     left = list(dict.fromkeys(plan.left.values()))
     if record.strict:
         _refuse_left(left, advice)
-    list_kernels(model, plan, record.gdn == "chunked")
+    # A model on the CPU must not start the driver, since a child that is forked afterwards could use no GPU.
+    list_kernels(model, plan, record.gdn == "chunked", _gpu_arch(model) or runtime.DEFAULT_ARCH)
     for stack in plan.matches:
         conformance.check_miniature(stack, _patch_miniature)
     if new := [name for name in left if name not in known]:

@@ -25,23 +25,17 @@ def header(model: torch.nn.Module) -> Header:
     check_wholly_patched(inner)
     if is_chunked(inner):
         raise refusal("recording or verifying with gdn='chunked', under which scoring lacks decoding's bits")
+    gpu = sb.runtime.info().driver.gpus[inner.device.index] if inner.device.type == "cuda" else None
     return Header(
         version=sb.__version__,
         numerics_version=sb.numerics_version,
-        architecture=_architecture(inner.device),
+        architecture=sb.runtime.target(gpu.index).arch if gpu else "cpu",
         family=inner.config.model_type,
         dtype=str(weights.working_dtype(inner)).removeprefix("torch."),
         quantize=quantize_of(inner),
         weights=None if sharding.is_sharded(model.modules()) else _fingerprint(inner),
+        capability=f"{gpu.major}.{gpu.minor}" if gpu else None,
     )
-
-
-def _architecture(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "cpu"
-    capability = torch.cuda.get_device_capability(device)
-    names = {(each.major, each.minor): each.name for each in sb.runtime.architectures()}
-    return names.get(capability, "sm_{}{}".format(*capability))
 
 
 def _fingerprint(model: Any) -> str:

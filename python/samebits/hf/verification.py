@@ -10,17 +10,16 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from samebits.hf import provenance
+from samebits.hf import provenance, weights
 from samebits.hf.scoring import score
 from samebits.hf.wrappers import unwrapped
-from samebits.rollouts import Header, Rollout
+from samebits.rollouts import Header, Rollout, hardware
 from samebits.rollouts.files import PathLike
 from samebits.rollouts.selection import Selection
 
 Scores = npt.NDArray[np.float32]
 
 _BATCH_TOKENS = {"cpu": 256, "cuda": 8192}  # small on a CPU, where progress would else stand still
-_SAME_BITS = {"cpu", "sm_90a"}  # the architectures that replay each other
 _LISTED = 10  # differences, in an exception
 
 
@@ -71,7 +70,7 @@ class Verification:
 
     def _likely_causes(self, difference: Difference) -> list[str]:
         rollout = difference.rollout
-        if rollout.header and (causes := list(_header_causes(rollout.header, self.header))):
+        if rollout.header and (causes := list(_header_causes(rollout.header, self.header, self._model))):
             return causes
         for digits in range(16):
             if [round(x, digits) for x in difference.scores.tolist()] == list(rollout.logprobs):
@@ -161,7 +160,7 @@ def _has_other_weights(then: Header, now: Header) -> bool:
     return bool(then.weights and now.weights and then.weights != now.weights)
 
 
-def _header_causes(then: Header, now: Header) -> Iterator[str]:
+def _header_causes(then: Header, now: Header, model: torch.nn.Module) -> Iterator[str]:
     options = [name for name in ("family", "dtype", "quantize") if getattr(then, name) != getattr(now, name)]
     for name in options:
         yield f"it was recorded with {name}={getattr(then, name)}, and this model has {getattr(now, name)}"
@@ -172,5 +171,5 @@ def _header_causes(then: Header, now: Header) -> Iterator[str]:
             f"it was recorded with numerics_version {then.numerics_version}, and this is {now.numerics_version}; "
             f"verify it with samebits {then.version}, or record it again"
         )
-    if then.architecture != now.architecture and not {then.architecture, now.architecture} <= _SAME_BITS:
-        yield f"it was recorded on {then.architecture}, whose bits {now.architecture} is not known to share"
+    if cause := hardware.likely_cause(then, now, has_narrow_weights=any(map(weights.format_of, model.modules()))):
+        yield cause

@@ -11,6 +11,7 @@ DTYPES = "bfloat16", "float16"
 
 _HEADER = "samebits"  # the key of a record's header
 _NAME = re.compile(r"[\w.:+-]{1,80}", re.ASCII)
+_CAPABILITY = re.compile(r"\d{1,3}\.\d", re.ASCII)
 _LARGEST = 3.4028235e38  # in FP32
 _SHOWN = 60  # characters of a value, in a message
 
@@ -21,10 +22,12 @@ class Header:
 
     Attributes:
         version: That of samebits.
-        architecture: "cpu", or a GPU's, such as "sm_90a".
+        architecture: "cpu", or whose kernels the GPU ran, such as "sm_90a" or the portable "sm_80".
         family: The model's `model_type`.
         quantize: That option of `hf.patch`.
         weights: Their fingerprint, if they were all in one process.
+        capability: The GPU's compute capability, such as "9.0", which tells its tensor core. A header without one is
+            the CPU's, or that of a GPU which ran its own architecture's kernels.
     """
 
     version: str
@@ -34,6 +37,7 @@ class Header:
     dtype: str
     quantize: str | None
     weights: str | None
+    capability: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +106,8 @@ def to_json(rollout: Rollout) -> str:
         record["temperature"] = rollout.temperature
     if rollout.header:
         record[_HEADER] = {"format_version": FORMAT_VERSION, **dataclasses.asdict(rollout.header)}
+        if rollout.header.capability is None:
+            del record[_HEADER]["capability"]
     return json.dumps(record, separators=(",", ":"))
 
 
@@ -127,6 +133,9 @@ def _header(fields: Any) -> Header:
             is_valid, rule = type(value) is int, "an integer"
         elif name == "dtype":
             is_valid, rule = value in DTYPES, " or ".join(DTYPES)
+        elif name == "capability":
+            is_valid = value is None or bool(isinstance(value, str) and _CAPABILITY.fullmatch(value))
+            rule = 'a string such as "9.0"'
         else:
             is_absent = value is None and name in ("quantize", "weights")
             is_valid, rule = is_absent or bool(isinstance(value, str) and _NAME.fullmatch(value)), "a short name"

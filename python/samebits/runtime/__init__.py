@@ -1,4 +1,4 @@
-"""What the library finds on this machine, what a call would do, and compiling ahead of time. Nothing needs a GPU."""
+"""What is on this machine, what a call would do, and compiling ahead of time. Only `self_test` needs a GPU."""
 
 from samebits.runtime.machine import DEFAULT_ARCH as DEFAULT_ARCH
 from samebits.runtime.machine import Architecture as Architecture
@@ -9,12 +9,16 @@ from samebits.runtime.machine import GpuInfo as GpuInfo
 from samebits.runtime.machine import Info as Info
 from samebits.runtime.machine import Kernel as Kernel
 from samebits.runtime.machine import NvrtcInfo as NvrtcInfo
+from samebits.runtime.machine import Target as Target
 from samebits.runtime.machine import architecture_of as architecture_of
 from samebits.runtime.machine import architectures as architectures
 from samebits.runtime.machine import compile as compile
 from samebits.runtime.machine import compile_count as compile_count
 from samebits.runtime.machine import info as info
 from samebits.runtime.machine import representative_kernels as representative_kernels
+from samebits.runtime.machine import self_test as self_test
+from samebits.runtime.machine import self_test_operators as self_test_operators
+from samebits.runtime.machine import target as target
 from samebits.runtime.planning import Plan as Plan
 from samebits.runtime.planning import Support as Support
 from samebits.runtime.planning import plan as plan

@@ -76,6 +76,13 @@ class Architecture(NamedTuple):
     portable: bool
 
 
+class Target(NamedTuple):
+    """Whose kernels to list, and what to compile them for: a GPU's `arch` and `code`."""
+
+    arch: str
+    code: str
+
+
 class Kernel(NamedTuple):
     """One instantiation of a kernel template. `name` is unique, and safe as a file name."""
 
@@ -85,7 +92,7 @@ class Kernel(NamedTuple):
 
 
 class CompiledKernel(NamedTuple):
-    """Machine code, the compiler's report on it, and whether it came from the disk cache."""
+    """Machine code or PTX, the compiler's report on it, and whether it came from the disk cache."""
 
     cubin: bytes
     log: str
@@ -115,11 +122,42 @@ def architecture_of(gpu: GpuInfo) -> Architecture | None:
     return next((arch for arch in architectures() if arch.name == gpu.arch), None)
 
 
-def compile(kernel: Kernel, arch: str) -> CompiledKernel:
-    """Compiles for an architecture such as "sm_90a" into the disk cache, unless the kernel is there. Frees the GIL."""
+def target(gpu: int | None = None) -> Target:
+    """That of the GPU with this index. By default it is the first supported GPU's, and without one Hopper's."""
+    driver = info().driver
+    if gpu is None:
+        own = (Target(each.arch, each.code) for each in driver.gpus if each.supported)
+        return next(own, Target(DEFAULT_ARCH, DEFAULT_ARCH))
+    if gpu not in range(len(driver.gpus)):
+        raise ValueError(f"gpu is {gpu!r}, but {driver.error or f'the number of GPUs is {len(driver.gpus)}'}")
+    if not driver.gpus[gpu].supported:
+        raise _core.UnsupportedError(driver.gpus[gpu].error)
+    return Target(driver.gpus[gpu].arch, driver.gpus[gpu].code)
+
+
+def self_test_operators() -> list[str]:
+    """The operators that `self_test` takes. Every other one is made of these."""
+    return _core.self_test_operators()
+
+
+def self_test(operator: str, gpu: int = 0) -> None:
+    """Makes the trial of an operator's first use on an untested GPU model, on any GPU and whatever is remembered.
+
+    Raises:
+        RuntimeError: If the GPU's result is not the CPU's.
+    """
+    _core.self_test(operator, gpu)
+
+
+def compile(kernel: Kernel, arch: str | None = None) -> CompiledKernel:
+    """Compiles into the disk cache, unless the kernel is there. Frees the GIL.
+
+    Args:
+        arch: Such as "sm_90a", or for PTX "compute_80". It is `target().code` by default.
+    """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel is of type {type(kernel).__name__}; it must be a Kernel")
-    return CompiledKernel(*_core.compile(*kernel, arch))
+    return CompiledKernel(*_core.compile(*kernel, target().code if arch is None else arch))
 
 
 def compile_count() -> int:

@@ -31,8 +31,8 @@ def supports(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **k
 
     Args:
         op: An operator, or any function that calls some.
-        arch: An architecture such as "sm_100a". By default it is that of the arrays' device, or "sm_90a" if they have
-            no memory.
+        arch: An architecture such as "sm_100a". By default it is that of the arrays' device, or `target().arch` if they
+            have no memory.
     """
     if not callable(op):
         raise TypeError(f"op is of type {type(op).__name__}; it must be a function, such as samebits.gemm")
@@ -44,6 +44,9 @@ def supports(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **k
 
 
 def plan(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kwargs: Any) -> Plan:
-    """Takes the arguments of `supports`, and raises what the call would. `arch` is "sm_90a" by default."""
+    """Takes the arguments of `supports`, and raises what the call would.
+
+    By default `arch` is that of the arrays' GPU, or `target().arch` if they are on none.
+    """
     kernels, workspace_bytes = _core.inquire(functools.partial(op, *args, **kwargs), arch, True)
     return Plan([Kernel(*fields) for fields in kernels], workspace_bytes)

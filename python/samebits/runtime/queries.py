@@ -10,7 +10,7 @@ from samebits.ops import activation as activations
 from samebits.ops import attention, conv, gdn, gemm, moe, quantize, rms_norm, sample, scan, softmax, top_k
 from samebits.ops.options import Activation, Tuning, activated_width
 from samebits.ops.quantize import Quantized, quantized_results
-from samebits.runtime.machine import DEFAULT_ARCH, Kernel
+from samebits.runtime.machine import Kernel
 from samebits.runtime.planning import Plan, plan
 
 Shape: TypeAlias = Sequence[int]
@@ -58,7 +58,7 @@ def _gemm(
     measure: bool = True,
     grouped: bool = False,
     tuning: Tuning | None = None,
-    arch: str = DEFAULT_ARCH,
+    arch: str | None = None,
 ) -> Plan:
     """Asks about `gemm`, or if `grouped` then about `grouped_gemm`.
 
@@ -95,7 +95,7 @@ def _moe(
     hidden_scale: bool = False,
     ids_dtype: str = "int64",
     out_dtype: str | None = None,
-    arch: str = DEFAULT_ARCH,
+    arch: str | None = None,
 ) -> Plan:
     """Asks about `moe`, for ids of `[tokens, top_k]`.
 
@@ -127,7 +127,7 @@ def _attention(
     max_pages: int | None = None,
     mxfp8: bool = False,
     head_scales: bool = False,
-    arch: str = DEFAULT_ARCH,
+    arch: str | None = None,
 ) -> Plan:
     """Asks about `attention`, under any mask.
 
@@ -207,7 +207,7 @@ def gdn_decode_kernels(
 
 
 def gdn_prefill_kernels(
-    q_shape: Shape, v_shape: Shape, dtype: str, state_dtype: str, *, arch: str = DEFAULT_ARCH
+    q_shape: Shape, v_shape: Shape, dtype: str, state_dtype: str, *, arch: str | None = None
 ) -> list[Kernel]:
     return _gdn(gdn.gdn_prefill, q_shape, v_shape, (dtype, state_dtype), 1, arch=arch).kernels
 

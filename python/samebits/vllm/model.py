@@ -105,9 +105,8 @@ class Model(torch.nn.Module):
 
     def _compile(self) -> None:
         if self._device.type == "cuda":
-            gpu = sb.runtime.info().driver.gpus[torch.cuda.current_device()]
-            if (arch := sb.runtime.architecture_of(gpu)) is not None:  # or else the first call names the GPU
-                compile_all(self.kernels(arch.name), arch.name)
+            arch, code = sb.runtime.target(torch.cuda.current_device())
+            compile_all(self.kernels(arch), code)
 
     def kernels(self, arch: str) -> list[sb.runtime.Kernel]:
         """Those of any step, whatever its requests and their options."""

@@ -36,14 +36,15 @@ enum Index : u8 {
   t4,
   spare_a100,
   spare_h100,
-  future
+  future,
+  rubin
 };
 inline constexpr Model gpus[] = {
-    {"Fake H100", 9, 0, 132, 227},  {"Fake H100", 9, 0, 114, 227},   {"Fake A100", 8, 0, 108, 163},
-    {"Fake B200", 10, 0, 148, 227}, {"Fake B300", 10, 3, 160, 227},  {"Fake B200", 10, 0, 148, 227},
-    {"Fake L40S", 8, 9, 142, 99},   {"Fake RTX 50", 12, 0, 170, 99}, {"Fake Orin", 8, 7, 16, 163},
-    {"Fake T4", 7, 5, 40, 64},      {"Fake A100", 8, 0, 108, 163},   {"Fake H100", 9, 0, 132, 227},
-    {"Fake Future", 13, 0, 300, 99}};
+    {"Fake H100", 9, 0, 132, 227},   {"Fake H100", 9, 0, 114, 227},   {"Fake A100", 8, 0, 108, 163},
+    {"Fake B200", 10, 0, 148, 227},  {"Fake B300", 10, 3, 160, 227},  {"Fake B200", 10, 0, 148, 227},
+    {"Fake L40S", 8, 9, 142, 99},    {"Fake RTX 50", 12, 0, 170, 99}, {"Fake Orin", 8, 7, 16, 163},
+    {"Fake T4", 7, 5, 40, 64},       {"Fake A100", 8, 0, 108, 163},   {"Fake H100", 9, 0, 132, 227},
+    {"Fake Future", 13, 0, 300, 99}, {"Fake Rubin", 10, 7, 224, 227}};
 
 /// A GPU's primary context, and a stream in it, are both its index plus this.
 inline constexpr u64 first_handle = 0x1000;
