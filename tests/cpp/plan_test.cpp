@@ -1,6 +1,8 @@
 // What every operator's plan must keep to, and how a `Config` names its kernel.
 #include <gmock/gmock.h>
 
+#include <map>
+
 #include "ops/attention/common/plan.h"
 #include "ops/gemm/check.h"
 #include "ops/gemm/sm100/config.h"
@@ -39,8 +41,25 @@ TEST(Plan, AlignsRegionsWhereverTheWorkspaceLies) {
   EXPECT_EQ(plan.workspace_bytes(), before + 64);
 }
 
+/// `Call::workspace_bytes` asks only each family's architecture with the most SMs.
+void expect_the_most_workspace_on_the_most_sms(const auto& add_launches) {
+  std::map<const runtime::Architecture*, std::size_t> bytes;
+  for (const runtime::Architecture& arch : runtime::architectures) {
+    Plan plan(arch);
+    add_launches(plan);
+    bytes[&arch] = plan.workspace_bytes();
+  }
+  for (const runtime::Architecture& small : runtime::architectures) {
+    for (const runtime::Architecture& large : runtime::architectures) {
+      if (small.family != large.family || small.most_sms > large.most_sms) continue;
+      EXPECT_LE(bytes[&small], bytes[&large]) << small.name << " and " << large.name;
+    }
+  }
+}
+
 /// Callers size the workspace without a GPU, and list the kernels for one size.
 void expect_the_same_on_any_number_of_sms(const auto& add_launches, Random& random) {
+  expect_the_most_workspace_on_the_most_sms(add_launches);
   for (const runtime::Architecture& arch : runtime::architectures) {
     std::vector<Kernel> listed;
     Plan listing(arch, &listed);
