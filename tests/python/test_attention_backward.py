@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import emulation
 import samebits as sb
 from attention_support import CAPPED, NARROW, PLAIN, Q_FORMS, WIDE, Batch, Kind, operands, scattered, take
 from samebits import reference
@@ -19,11 +20,13 @@ from support import (
     POISON,
     assert_same_bits,
     assert_within,
+    hopper_only,
     indices,
     laid_out,
     name,
     normal,
     relative_error,
+    run_python,
     seeds,
 )
 
@@ -35,7 +38,7 @@ KINDS = [
     Kind((F16,) * 3, 80, 72, F16),
     Kind((BF16,) * 3, 192, 128),
     Kind((BF16,) * 3, 33, 127),
-    Kind((F16,) * 3, 1, 249, F16, capped=True),
+    LOPSIDED := Kind((F16,) * 3, 1, 249, F16, capped=True),
     Kind((BF16,) * 3, 160, 20),
 ]
 NAMES = "grad_q", "grad_k", "grad_v", "grad_sinks"
@@ -48,8 +51,20 @@ def example_calls(new, rows):
     return {"attention_backward": call | {"causal": True}, "attention_backward sinks": call | extras}
 
 
+@pytest.fixture(autouse=True)
+def _gradients_have_other_bits_than_the_cpus():
+    with emulation.uncompared():
+        yield
+
+
+def forward(*arguments, **options):
+    """The emulated GPU would only take longer to give the same bits."""
+    with emulation.real_cpu():
+        return sb.attention(*arguments, **options)
+
+
 def gradients(grad, q, k, v, *, tuning=None, **options):
-    out, lse = sb.attention(q, k, v, return_lse=True, **options)
+    out, lse = forward(q, k, v, return_lse=True, **options)
     return sb.attention_backward(grad, q, k, v, out, lse, tuning=tuning, **options)
 
 
@@ -73,7 +88,7 @@ def run(batch, grad, q_form="packed", kv_form="packed", *, strided=False, **chan
     """The gradients of the real rows, in a layout whose other rows hold NaN and must get zeros."""
     call = batch.call(q_form, kv_form, strided=strided)
     arguments = {key: x for key, x in call.arguments.items() if key not in ("out_dtype", "return_lse", "kv_positions")}
-    out, lse = sb.attention(**call.arguments)
+    out, lse = forward(**call.arguments)
     given = [scattered(grad, call.queries.shape, call.queries.slots, POISON), out, lse]
     if strided:
         given = [laid_out(x, batch.rng.choice(LAYOUTS)) for x in given]
@@ -99,6 +114,18 @@ def test_random_features(device, seed):
     grad = grad_for(batch.q, batch.v)
     found = run(batch, grad, batch.rng.choice(Q_FORMS), batch.rng.choice(Q_FORMS), strided=True)
     assert_right(found, grad, **batch.as_packed())
+
+
+@pytest.mark.emulate
+@pytest.mark.parametrize("kind", [PLAIN, NARROW, LOPSIDED], ids=str)
+def test_a_ragged_batch_under_a_window(device, kind):
+    """It has whole and partial tiles, with and without a mask, and items that meet nothing."""
+    options = {"causal": True, "window": (130, None), "sinks": normal((2,), device, 4)}
+    batch = Batch.of(kind, device, [200, 0, 3], [210, 5, 140], heads=(2, 1), **options)
+    grad = grad_for(batch.q, batch.v)
+    found = run(batch, grad, strided=True)
+    assert_right(found, grad, **batch.as_packed())
+    assert_same_bits(run(batch, grad, "dense", "dense", tuning=sb.Tuning(max_sms=1))[:3], found[:3])
 
 
 def pytorchs_gradients(grad, q, k, v, sinks=None, softcap=None):
@@ -193,6 +220,57 @@ def test_a_sequence_has_its_bits_in_any_batch_and_layout_on_any_sms(device, seed
     expected = tuple(torch.cat([each[i] for each in alone]) for i in range(3))
     for forms, sms in (("packed", "packed"), 0), (("dense", "dense"), 1), (("packed", "dense"), 7):
         assert_same_bits(run(batch, grad, *forms, strided=True, tuning=sb.Tuning(max_sms=sms))[:3], expected, forms)
+
+
+def sum_in_spans(x, span):
+    """The tensor core's sum of `x [S, H, D]`: spans of rows last to first, each for every head in turn."""
+    spans = torch.nn.functional.pad(x.cpu(), (0, 0, 0, 0, 0, -len(x) % span)).unflatten(0, (-1, span))
+    terms = spans.flip(0).transpose(1, 2).flatten(0, 2)
+    with emulation.real_cpu():
+        return sb.gemm(terms.new_ones(1, len(terms)), terms.T)
+
+
+@pytest.mark.emulate
+@pytest.mark.parametrize(("dim", "query_span", "key_span"), [(64, 96, 128), (128, 64, 128), (256, 64, 64)])
+def test_every_gpu_sums_in_one_order(device, dim, query_span, key_span):
+    """P and dS are all 1 here, and the terms cancel. What is left of a sum is its rounding, which shows the order."""
+    if device == "cpu" and not emulation.active():
+        pytest.skip("the CPU has an order of its own")
+    half = normal((140, 2, dim), "cpu", 1) * 64 ** normal((140, 2, dim), "cpu", 2)
+    x = torch.cat([half, -half])[normal((280,), "cpu", 3).argsort()].to(device, BF16)[None]
+    zeros = x.new_zeros(1, 1, 2, dim)
+
+    def backward(grad, q, k):
+        lse = q.new_zeros(q.shape[:-1], dtype=F32)
+        return sb.attention_backward(grad, q, k, 0 * k, 0 * q, lse, grad_lse=lse + 1, scale=1.0)
+
+    _, grad_k, grad_v, _ = backward(x, x, zeros[:, :, :1])
+    expected = sum_in_spans(x[0], query_span)
+    assert expected.count_nonzero() > dim / 2
+    assert_same_bits((grad_k[0, 0], grad_v[0, 0]), (expected, expected))
+    grad_q = backward(zeros, zeros, x[:, :, :1])[0]
+    assert_same_bits(grad_q[0, 0, :1], sum_in_spans(x[0, :, :1], key_span))
+
+
+def gradients_of_every_kind():
+    batches = [Batch.random("cuda", seed + 8100, KINDS) for seed in range(len(KINDS))]
+    found = (run(batch, grad_for(batch.q, batch.v)) for batch in batches)
+    return tuple(x.cpu() for each in found for x in each if x is not None)
+
+
+@pytest.mark.gpu
+@hopper_only
+def test_the_portable_kernels_give_hoppers_bits(tmp_path):
+    path = tmp_path / "gradients.pt"
+    script = f"import torch, test_attention_backward as t; torch.save(t.gradients_of_every_kind(), {str(path)!r})"
+    run_python(script, SAMEBITS_ARCH="sm_89")
+    assert_same_bits(torch.load(path), gradients_of_every_kind())
+
+
+@pytest.mark.parametrize("arch", [row.name for row in sb.runtime.architectures()])
+def test_every_architecture_has_kernels(arch):
+    call = example_calls(lambda *shape, dtype=BF16: torch.zeros(shape, dtype=dtype), 3)["attention_backward sinks"]
+    assert sb.supports(sb.attention_backward, arch=arch, **call)
 
 
 def test_over_a_thousand_packed_sequences(device):

@@ -36,8 +36,13 @@ Config config_for(const SweepKind& kind, const Architecture& arch) {
 
 void launch_sweep(const SweepLaunch& sweep, Plan& plan) {
   const Config config = config_for(sweep.kind, plan.arch());
+  // An axis of extent 1 may have any stride, but the copies behind it need aligned addresses, though they read nothing.
+  Params params = sweep.params;
+  for (View4* view : {&params.resident_x, &params.resident_y, &params.x, &params.y}) {
+    if (view->shape[1] == 1) view->stride[1] = 0;
+  }
   plan.launch(config, {.blocks = sweep.blocks, .threads = config.threads, .shared_bytes = config.shared().bytes},
-              sweep.params);
+              params);
 }
 
 void plan_call(const Problem& problem, Plan& plan) { plan_backward(problem, plan, launch_sweep); }
