@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
+import emulation
 import samebits as sb
 from samebits import reference
 from support import (
@@ -20,6 +21,7 @@ from support import (
     FP8,
     LAYOUTS,
     POISON,
+    PORTABLE,
     apply,
     assert_same_bits,
     assert_within,
@@ -342,18 +344,25 @@ class Call(NamedTuple):
         return self.real_rows(out), self.real_rows(lse), *amax
 
     def assert_replayable(self, results, **changes):
-        """On a GPU, what `run` returned has the CPU's bits."""
-        if results[0].is_cuda:
+        """On a GPU, what `run` returned has the CPU's bits, unless the portable back end widened an FP8 q."""
+        widened = PORTABLE and elements(self.arguments["q"]).dtype in FP8
+        if on_gpu(results[0].device.type) and not widened:
             on_cpu = {key: moved(value, "cpu") for key, value in (self.arguments | changes).items()}
-            assert_same_bits(results, self.run(**on_cpu), "the CPU's")
+            with emulation.real_cpu():
+                assert_same_bits(results, self.run(**on_cpu), "the CPU's")
 
     def real_rows(self, x):
         return take(x, self.queries.slots)
 
 
+def on_gpu(device):
+    """Whether calls on that device run a GPU's kernels, which may be the emulated one's."""
+    return device != "cpu" or emulation.active()
+
+
 def tunings(device):
     """The CPU heeds none of them."""
-    if device == "cpu":
+    if not on_gpu(device):
         return [sb.Tuning(split=2, cluster=2, query_tile=192)]
     splits = [sb.Tuning(split=split, max_sms=sms) for split, sms in [(1, 0), (2, 0), (2, 1), (2, 7), (0, 3)]]
     grids = [(1, 128, 0), (2, 128, 2), (1, 192, 1), (2, 192, 0)]

@@ -8,7 +8,7 @@ namespace samebits {
 namespace ops::attention {
 namespace {
 
-constexpr Backends<Problem> backends = {"attention", run_cpu, {nullptr, &sm90::backend, &sm100::backend}};
+constexpr Backends<Problem> backends = {"attention", run_cpu, {&sm80::backend, &sm90::backend, &sm100::backend}};
 
 class Attention final : public Operation {
  public:

@@ -13,6 +13,8 @@ namespace samebits::core::sm80 {
 template <TileShape Shape>
 struct Tile {
   u32 address;  // aligned to 128
+  /// The addresses that follow from it are kept in registers across loops, unless it is read anew (`ptx/fresh.cuh`).
+  int lane = lane_index();
 
   [[nodiscard]] SB_INLINE u32 at(int row, int byte) const { return address + offset_in<Shape>(row, byte); }
 
@@ -40,30 +42,30 @@ struct Tile {
 
   /// The block from `row` on, a multiple of 8, as the left operand of `ptx::mma`, where the tile's columns run along K.
   SB_INLINE void load(u32 (&words)[4], int row, int step) const {
-    ptx::ldmatrix(block(lane_index() % 16, lane_index() / 16, row, step), words);
+    ptx::ldmatrix(block(lane % 16, lane / 16, row, step), words);
   }
 
   /// That block transposed, for a tile of a 16-bit type whose rows run along K.
   SB_INLINE void load_transposed(u32 (&words)[4], int row, int step) const {
-    ptx::ldmatrix_trans(block(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2, row, step), words);
+    ptx::ldmatrix_trans(block(lane / 16 * 8 + lane % 8, lane / 8 % 2, row, step), words);
   }
 
   // The same words for the right operand. The instruction wants words 0 and 2, and 1 and 3, in neighbouring registers.
   // These two load them there, which saves three moves for each block.
 
   SB_INLINE void load_right(u32 (&words)[4], int row, int step) const {
-    ptx::ldmatrix(block(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2, row, step), words);
+    ptx::ldmatrix(block(lane / 16 * 8 + lane % 8, lane / 8 % 2, row, step), words);
     swap_middle(words);
   }
 
   SB_INLINE void load_right_transposed(u32 (&words)[4], int row, int step) const {
-    ptx::ldmatrix_trans(block(lane_index() % 16, lane_index() / 16, row, step), words);
+    ptx::ldmatrix_trans(block(lane % 16, lane / 16, row, step), words);
     swap_middle(words);
   }
 
   /// The reverse of `load`.
   SB_INLINE void store(const u32 (&words)[4], int row, int step) const {
-    const u32 own = block(lane_index() / 4, 0, row, step) + lane_index() % 4 * 4;
+    const u32 own = block(lane / 4, 0, row, step) + lane % 4 * 4;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       ptx::store_u32((own ^ quarter / 2 * 16) + quarter % 2 * 8 * width, words[quarter]);

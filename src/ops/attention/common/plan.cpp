@@ -29,13 +29,13 @@ int max_segments(const Sequences& s) {
 
 bool fits_lanes(const Sequences& s) { return s.count_with_padding() <= Queue::max_entries_in_lanes; }
 
-/// Whether a KV head has so few query rows that one warpgroup reads its keys, once. Of a packed q the host knows only
-/// the average. One token a sequence is a decode step, and so are a few in a batch too small to hide a long prompt.
-bool decodes(const Problem& problem, const Heads& heads) {
+/// A sequence's query rows for each KV head. Of a packed q the host knows only the average. One token a sequence is a
+/// decode step, and so are a few in a batch too small to hide a long prompt.
+i64 rows_per_kv_head(const Problem& problem, const Heads& heads) {
   const Sequences& s = problem.sequences;
   const i64 pack = std::bit_ceil<u32>(heads.group.value());
   const bool on_average = s.q_rows <= s.count || (fits_lanes(s) && s.q_rows * pack <= i64{core::warp_rows} * s.count);
-  return (s.q_offsets && on_average ? 1 : greater(s.q_rows, 1)) * pack <= core::warpgroup_rows;
+  return (s.q_offsets && on_average ? 1 : greater(s.q_rows, 1)) * pack;
 }
 
 /// A dense batch needs no queue, unless its rows are too few to fill the chip or a block. Planning one takes about as
@@ -69,7 +69,8 @@ Route route_of(const Problem& problem, const Architecture& arch) {
   const auto qk_dim = static_cast<int>(round_up<i64>(problem.q.shape[3], 32));
   const int least_v_dim = is_fp8(problem.q.dtype) && qk_dim > 128 ? 128 : 64;
   const auto v_dim = static_cast<int>(std::max<u64>(std::bit_ceil<u64>(problem.v.shape[3]), least_v_dim));
-  const bool decoding = decodes(problem, heads);
+  const i64 kv_head_rows = rows_per_kv_head(problem, heads);
+  const bool decoding = kv_head_rows <= core::warpgroup_rows;
   const bool queued = problem.tuning.split == 2 || needs_queue(problem, heads, arch.most_sms);
   const int segments = max_segments(s);
 
@@ -84,6 +85,7 @@ Route route_of(const Problem& problem, const Architecture& arch) {
           .qk_dim = static_cast<u16>(qk_dim),
           .v_dim = static_cast<u16>(v_dim),
           .decodes = decoding,
+          .few_rows = kv_head_rows <= core::warp_rows,
           .queued = queued,
           .has_planner = queued && !(decoding && fits_lanes(s)),
           .segments = segments,

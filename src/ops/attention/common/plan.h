@@ -9,6 +9,7 @@
 namespace samebits::ops::attention {
 
 // clang-format off
+namespace sm80 { extern const Backend<Problem> backend; }
 namespace sm90 { extern const Backend<Problem> backend; }
 namespace sm100 { extern const Backend<Problem> backend; }
 // clang-format on
@@ -19,6 +20,7 @@ struct Route {
   u16 qk_dim;        // as the kernels pad it
   u16 v_dim;         // likewise
   bool decodes;      // a KV head has so few query rows that one warpgroup reads its keys, once
+  bool few_rows;     // they are so few that one warp holds them
   bool queued;       // the items are planned on the device
   bool has_planner;  // a kernel of its own plans them
   int segments;      // the most that a sequence's keys can touch

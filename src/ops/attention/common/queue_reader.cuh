@@ -6,6 +6,13 @@
 
 namespace samebits::ops::attention {
 
+/// A block's next ticket. Its first is its index.
+SB_INLINE i64 draw_ticket(const Queue& queue) {
+  i64 ticket = 0;
+  if (core::lane_index() == 0) ticket = static_cast<i64>(atomicAdd(queue.tickets, 1ULL)) + gridDim.x;
+  return __shfl_sync(core::all_lanes, ticket, 0);
+}
+
 /// With `MayPlan`, the queue may be one that the warp plans itself, a sequence in each lane.
 template <bool MayPlan = true>
 class QueueReader {

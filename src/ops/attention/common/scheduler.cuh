@@ -64,7 +64,8 @@ class Scheduler {
         ptx::mbarrier_wait(rings_.claim_barrier, parity);
         parity ^= 1;
       }
-      ticket = draws() ? next_ticket() : core::serpentine_item(++round, ptx::cluster_index(), ptx::cluster_count());
+      ticket =
+          draws() ? draw_ticket(p_.queue) : core::serpentine_item(++round, ptx::cluster_index(), ptx::cluster_count());
     }
   }
 
@@ -127,12 +128,6 @@ class Scheduler {
       item = static_cast<int>(number) + (extra ? entry.blocks(p_.heads) : 0);
     }
     return entry.work(p_.sequences, p_.heads, item);
-  }
-
-  [[nodiscard]] SB_INLINE i64 next_ticket() const {
-    i64 ticket = 0;
-    if (core::lane_index() == 0) ticket = static_cast<i64>(atomicAdd(p_.queue.tickets, 1ULL)) + gridDim.x;
-    return __shfl_sync(core::all_lanes, ticket, 0);
   }
 
   /// In a mirrored grid, a box is one warpgroup's rows.

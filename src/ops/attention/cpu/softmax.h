@@ -1,4 +1,4 @@
-// One row's online softmax over a segment, with the bits of sm90/logits.cuh and common/softmax.cuh.
+// One row's online softmax over a segment, with the bits of common/logits.cuh and common/softmax.cuh.
 #pragma once
 
 #include <cstring>

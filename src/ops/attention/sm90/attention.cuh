@@ -69,7 +69,7 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
 
     const Rows rows(work, warp);
     if (C.takes_queue() && work.splits > 1) {
-      write_splits<C>(p, values, totals, work, rows);
+      write_splits(p, values, totals, work, rows);
     } else if (rows.warp_tokens.begin < work.sequence.rows.end) {
       write_results<C>(p, values, totals, work, rows, shared + C.shared().warps + warp * C.warp_bytes());
     }

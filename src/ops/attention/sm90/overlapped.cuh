@@ -2,9 +2,9 @@
 // with V, so that the tensor cores get both in one turn. It is for narrow 16-bit heads.
 #pragma once
 
+#include "ops/attention/common/logits.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/sm90/fold.cuh"
-#include "ops/attention/sm90/logits.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
 namespace samebits::ops::attention::sm90 {

@@ -2,9 +2,9 @@
 // the tensor cores during the softmax. It is for FP8 operands, and wide heads.
 #pragma once
 
+#include "ops/attention/common/logits.cuh"
 #include "ops/attention/common/softmax.cuh"
 #include "ops/attention/sm90/fold.cuh"
-#include "ops/attention/sm90/logits.cuh"
 #include "ops/attention/sm90/rings.cuh"
 
 namespace samebits::ops::attention::sm90 {

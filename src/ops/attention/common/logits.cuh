@@ -2,13 +2,12 @@
 
 #include "device/ptx/approximate.cuh"
 #include "ops/attention/common/rows.cuh"
-#include "ops/attention/sm90/config.h"
 
-namespace samebits::ops::attention::sm90 {
+namespace samebits::ops::attention {
 
 /// Applies the softcap and the mask to a thread's scores. Only edge tiles pay for the mask: the others hide nothing
-/// from the whole warp.
-template <Config C>
+/// from the whole warp. `C` is the `Config` of Hopper's kernel or of the portable one.
+template <auto C>
 class Logits {
  public:
   SB_INLINE Logits(const Params& p, const Work& work, int warp) : p_(p), work_(work), warp_(warp) {
@@ -86,4 +85,4 @@ class Logits {
   Range unmasked_tiles_;
 };
 
-}  // namespace samebits::ops::attention::sm90
+}  // namespace samebits::ops::attention

@@ -1,0 +1,98 @@
+// The portable attention kernel: prefill and decode, dense, packed and paged, on cp.async and mma.sync. Persistent
+// blocks take 128 or 16 query rows at a time, and walk their key tiles last to first. Every warp copies and multiplies.
+#pragma once
+
+#include "ops/attention/common/queue_reader.cuh"
+#include "ops/attention/sm80/epilogue.cuh"
+#include "ops/attention/sm80/mainloop.cuh"
+
+namespace samebits::ops::attention::sm80 {
+
+/// The block's item in `round`. One whole warp finds it.
+SB_INLINE Work find_work(const Params& p, int round) {
+  i64 ticket = core::serpentine_item(round, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  if (p.grid.items > 0 && ticket >= p.grid.items) return {.q_batch = -1};
+  const int index =
+      p.grid.items > 0 ? p.grid.batch_of(static_cast<int>(ticket)) : QueueReader<>::own_index(p.queue, p.sequences);
+  const Sequence sequence = index < 0 ? Sequence{} : p.sequences[index];
+  if (p.grid.items > 0) return p.grid.work(sequence, p.heads, static_cast<int>(ticket), 1, 0);
+
+  if (round > 0 && !QueueReader<>::in_lanes(p.queue)) ticket = draw_ticket(p.queue);
+  const QueueReader<> queue(p.queue, p.sequences, p.heads, p.slots.count, sequence);
+  const bool extra = ticket >= queue.total().first_items;
+  i64 number = extra ? ticket - queue.total().first_items : ticket;
+  if (extra && number >= queue.total().extra_items) return {.q_batch = -1};
+  const Entry entry =
+      queue.find([&](const Queue::Sums& sums) { return extra ? sums.extra_items : sums.first_items; }, number);
+  return entry.work(p.sequences, p.heads, static_cast<int>(number) + (extra ? entry.blocks(p.heads) : 0));
+}
+
+/// A warp that has no query only helps with the copies.
+template <Config C>
+SB_INLINE void skip_tiles(KeyStream<C>& stream, int tiles) {
+#pragma unroll 1
+  for (; tiles > 0; --tiles) {
+#pragma unroll
+    for (int part = 0; part < C.parts(); ++part) {
+      stream.acquire(part);
+      stream.release(part);
+    }
+  }
+}
+
+/// The item's copies have been started.
+template <Config C>
+SB_INLINE void attend(const Params& p, const Work& work, u32 shared, Place<C> place, KeyStream<C>& stream,
+                      Slab<C> (&slabs)[C.slabs()]) {
+  ptx::cp_async_wait<KeyStream<C>::ahead>();
+  QueryTile<C>(shared).widen();
+  sync_block<C>();
+  const Range rows = {place.first_slab * core::warp_rows, (place.first_slab + C.slabs()) * core::warp_rows};
+  if (C.few_rows || !intersect(work.tokens(rows), work.sequence.queries).empty()) {
+    Mainloop<C>(p, work, shared, place, stream, slabs).run(work.tiles);
+  } else {
+    skip_tiles(stream, work.tiles.size());
+  }
+  ptx::cp_async_wait<0>();  // for the zeros that follow the last tile
+}
+
+/// An item's results are written while the next one's first copies are in flight.
+template <Config C>
+__global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) attention_sm80(const __grid_constant__ Params p) {
+  static_assert(core::fits_shared_memory<C.shared().bytes, C.shared_budget>());
+  const u32 shared = ptx::shared_base();
+  const int warp = core::warp_index();
+  const Place<C> place(warp);
+  const u32 staging =
+      shared + C.shared().stages + (C.stages() - 1) * C.stage().bytes() + warp * C.out_rows().panel_bytes();
+  Work* const items = static_cast<Work*>(__cvta_shared_to_generic(shared + C.shared().items));
+  KeyStream<C> stream(p, shared, warp);
+  ptx::pdl_wait_and_launch_dependents();
+
+#pragma unroll 1
+  for (int round = 0;; ++round) {
+    const Work& work = items[(round + C.item_slots - 1) % C.item_slots];
+    Work& next = items[round % C.item_slots];
+    Slab<C> slabs[C.slabs()];
+    if (round > 0 && !work.tiles.empty()) attend<C>(p, work, shared, place, stream, slabs);
+
+    // The last warp is the first to run out of rows.
+    if (warp == C.warps() - 1) {
+      const Work found = find_work(p, round);
+      if (core::lane_index() == 0) next = found;
+    }
+    sync_block<C>();
+    if (!next.tiles.empty()) {
+      QueryTile<C>(shared).copy(p, next);
+      ptx::cp_async_commit();
+      stream.start(next);
+    }
+#pragma unroll
+    for (int s = 0; s < C.slabs() && round > 0; ++s) {
+      write_slab<C>(p, slabs[s], work, place.first_slab + s, place.member, staging);
+    }
+    if (next.q_batch < 0) return;
+  }
+}
+
+}  // namespace samebits::ops::attention::sm80

@@ -1,0 +1,62 @@
+// Operands reach shared memory in chunks of 16 bytes. An FP8 chunk lands in the first half of the place that its 16-bit
+// values will take, and the thread that copied it widens it there. So FP8 needs no buffer and no barrier of its own.
+#pragma once
+
+#include "device/core/sm80/tile.cuh"
+#include "device/ptx/convert.cuh"
+#include "device/ptx/copy_lines.cuh"
+#include "device/ptx/fresh.cuh"
+#include "ops/attention/sm80/config.h"
+
+namespace samebits::ops::attention::sm80 {
+
+/// The main loop has no registers to spare for what follows from a lane's index, so it is read anew for each part.
+SB_INLINE int fresh_lane() { return ptx::fresh_thread_index() % core::warp_threads; }
+
+/// A thread's chunk of each row of a part, for an operand that is stored as `Stored`. Neighbours take one each.
+template <DType Stored>
+class Chunk {
+ public:
+  static constexpr int per_row = Config::part_columns * size_of(Stored) / 16;
+
+  SB_INLINE Chunk(const View4& view, int part)
+      : offset_((part * per_row + ptx::fresh_thread_index() % per_row) * 16),
+        bytes_(clamped(static_cast<int>(view.shape[3]) * size_of(Stored) - offset_, 0, 16)) {}
+
+  /// Where it goes in a row of 16-bit values, in bytes.
+  static SB_INLINE int place(int part) {
+    return (part * per_row + core::lane_index() % per_row) * 32 / size_of(Stored);
+  }
+
+  /// The address of a row. It wraps around if there is no such row.
+  static SB_INLINE u64 row_of(const View4& view, u32 batch, u32 token, u32 head) {
+    const auto step = [&](int axis, u32 count) { return static_cast<u64>(view.stride[axis]) * count; };
+    return reinterpret_cast<u64>(view.data) + (step(0, batch) + step(1, token) + step(2, head)) * size_of(Stored);
+  }
+
+  /// What lies past the row's end becomes zeros, and so does a null row.
+  SB_INLINE void copy(u32 to, u64 row) const {
+    ptx::cp_async_16_of_line(to, reinterpret_cast<const void*>(row + offset_), row != 0 ? bytes_ : 0);
+  }
+
+ private:
+  int offset_;  // in the stored row
+  int bytes_;
+};
+
+/// Widens the FP8 chunks that this thread has copied to `addresses`.
+template <DType From, DType To, int Count>
+SB_INLINE void widen_in_place(const u32 (&addresses)[Count]) {
+  u32 bytes[Count][4];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) ptx::load_u32x4(addresses[i], bytes[i]);
+#pragma unroll
+  for (int i = 0; i < 2 * Count; ++i) {
+    u32 pairs[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) pairs[j] = ptx::widen_pair<From, To>(bytes[i / 2][i % 2 * 2 + j / 2] >> j % 2 * 16);
+    ptx::store_u32x4(addresses[i / 2] ^ i % 2 * 16, pairs);
+  }
+}
+
+}  // namespace samebits::ops::attention::sm80

@@ -1,0 +1,90 @@
+// The template arguments of the portable attention kernel, its tile shapes, and the layout of shared memory.
+#pragma once
+
+#include "ops/attention/common/config.h"
+
+namespace samebits::ops::attention::sm80 {
+
+/// The tensor maps are unset, and `tma_store` only says that the output's rows are aligned.
+struct Params : attention::Params {
+  View4 q_view;
+};
+
+/// Offsets in shared memory. Q comes first.
+struct SharedLayout {
+  int stages;
+  int scores;         // a team's
+  int row_addresses;  // of the tile that is being copied
+  int items;
+  int bytes;
+};
+
+struct Config {
+  DType q;
+  DType k;
+  DType v;
+  DType out;
+  bool softcap;
+  bool few_rows;  // an item has 16 query rows, which a team of warps shares
+  u16 qk_dim;     // a multiple of 32. Narrower rows are filled with zeros.
+  u16 v_dim;      // 64, 128 or 256
+
+  SB_KERNEL(attention::sm80::attention_sm80, "ops/attention/sm80/attention.cuh", q, k, v, out, softcap, few_rows,
+            qk_dim, v_dim);
+
+  static constexpr bool head_scales = true;  // one scale for all heads has a stride of 0
+  static constexpr int shared_budget = 99 * 1024;
+  /// A tile of K or V passes through shared memory in *parts* of this many columns, a stage each.
+  static constexpr int part_columns = 64;
+  /// A block finds its next item while some of its warps still read the last two.
+  static constexpr int item_slots = 3;
+
+  SB_CONSTEVAL bool fp8() const { return is_fp8(q); }
+  SB_CONSTEVAL DType p() const { return weight_type(q, v); }
+  // The types in which the tensor core gets the operands of the two products.
+  SB_CONSTEVAL DType qk_type() const { return fp8() ? DType::f16 : q; }
+  SB_CONSTEVAL DType pv_type() const { return is_fp8(v) ? DType::f16 : v; }
+
+  SB_CONSTEVAL int k_parts() const { return ceil_div<int>(qk_dim, part_columns); }
+  SB_CONSTEVAL int v_parts() const { return v_dim / part_columns; }
+  SB_CONSTEVAL int parts() const { return k_parts() + v_parts(); }
+
+  // What follows changes no bit.
+
+  SB_CONSTEVAL int block_rows() const { return few_rows ? core::warp_rows : attention::block_rows; }
+  /// The warps that share their rows. They divide the keys for the scores, and the columns for the product with V.
+  SB_CONSTEVAL int team() const { return few_rows ? 4 : 1; }
+  /// A warp's *slabs* of 16 rows. Two halve its reads of K and V, but a tile's scores then take 128 registers.
+  SB_CONSTEVAL int slabs() const { return !few_rows && !is_fp8(k) && parts() == 2 ? 2 : 1; }
+  SB_CONSTEVAL int warps() const { return block_rows() / core::warp_rows / slabs() * team(); }
+  SB_CONSTEVAL int threads() const { return warps() * core::warp_threads; }
+  /// As the registers allow. The GPU's shared memory may allow fewer.
+  SB_CONSTEVAL int blocks_per_sm() const { return 8 / warps(); }
+  /// Whether a warp has the registers for Q.
+  SB_CONSTEVAL bool holds_q() const { return slabs() == 1 && qk_dim <= 128 && v_dim <= 128; }
+  /// Blocks with two slabs a warp are small enough that any GPU runs two on an SM.
+  SB_CONSTEVAL int stages() const {
+    return slabs() == 2 ? 2 : lesser((shared_budget - 3 * 1024 - q_tile().bytes()) / stage().bytes(), 4);
+  }
+  /// Whether a stage is refilled before the next one's products are issued, and not behind them.
+  SB_CONSTEVAL bool refills_early() const { return few_rows || stages() == 2; }
+
+  /// A thread's sums of weighted values, for each slab.
+  SB_CONSTEVAL int sums() const { return v_dim / 2 / team(); }
+
+  SB_CONSTEVAL core::TileShape q_tile() const { return {qk_type(), block_rows(), k_parts() * part_columns}; }
+  SB_CONSTEVAL core::TileShape stage() const { return {qk_type(), key_tile, part_columns}; }
+  /// One slab of the output.
+  SB_CONSTEVAL core::TileShape out_rows() const { return {out, core::warp_rows, v_dim}; }
+
+  SB_CONSTEVAL SharedLayout shared() const {
+    Allocator shared(q_tile().bytes());
+    return {.stages = shared.take(stages() * stage().bytes()),
+            .scores = shared.take(few_rows ? core::warp_rows * key_tile * 4 : 0),
+            .row_addresses = shared.take(key_tile * 16),
+            .items = shared.take(item_slots * static_cast<int>(sizeof(Work))),
+            .bytes = shared.end()};
+  }
+};
+
+}  // namespace samebits::ops::attention::sm80
