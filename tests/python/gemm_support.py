@@ -1,5 +1,6 @@
 """Random calls of gemm and grouped_gemm, and the tiles and clusters that they can run with."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
 from samebits import reference
 from support import (
     BF16,
@@ -20,6 +22,7 @@ from support import (
     F32,
     FP8,
     LAYOUTS,
+    PORTABLE,
     Guarded,
     assert_same_bits,
     assert_within,
@@ -40,7 +43,8 @@ GATED = ("swiglu", "geglu", "geglu_tanh")
 KINDS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", *GATED)
 GPT_OSS = sb.Activation("swiglu", slope=1.702, limit=7.0, up_offset=1.0, interleaved=True)
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -1e-30, 3e38]
-CLUSTERS = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
+ARCH = "sm_80" if PORTABLE else "sm_90a"
+CLUSTERS = [(1, 1)] if PORTABLE else [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
 ALIGNED_LAYOUTS = ("dense", "padded", "outer_swapped")
 
 
@@ -63,8 +67,12 @@ class Variant(NamedTuple):
         return (self.types[0] in FP8) != (self.types[1] in FP8) or bool({*self[:2]} & {*MICRO})
 
     @property
+    def in_fp8(self):
+        return self.types[0] in FP8 and not self.decoded
+
+    @property
     def accuracy_limit(self):
-        return 5e-4 if self.types[0] in FP8 and not self.decoded else 2e-4
+        return 5e-4 if self.in_fp8 else 2e-4
 
 
 def product(a, b, out=BF16, activation=None, residual=None, **traits):
@@ -101,7 +109,7 @@ def label(variant):
     return re.sub(r"(?<![a-z])fp8_", "", name([*(each or "no" for each in variant[:4]), variant.types, *traits]))
 
 
-def kernels(variant):
+def kernels(variant, arch=ARCH):
     dtypes = ["float8_e4m3fn" if dtype == U8 else str(dtype).removeprefix("torch.") for dtype in variant.types]
     return sb.runtime.gemm_kernels(
         (256, 512),
@@ -117,13 +125,21 @@ def kernels(variant):
         out_format=variant.out_format,
         measure=variant.measured or variant.out_format not in (TENSOR, NVFP4),
         grouped=variant.grouped,
+        arch=arch,
     )
 
 
-def tiles(variant):
+def tiles(variant, arch=ARCH):
     """Those that the planner may pick, as its kernels' names give them."""
-    names = (re.sub(r"\bfp8_\d+x128", "", kernel.name) for kernel in kernels(variant) if "gemm" in kernel.name)
+    names = (re.sub(r"\bfp8_\d+x128", "", kernel.name) for kernel in kernels(variant, arch) if "gemm" in kernel.name)
     return sorted({tuple(map(int, re.findall(r"_(\d+)x(\d+)", each)[-1])) for each in names})
+
+
+def nearest_tile(variant, tile):
+    """One of Hopper's tiles, or under the portable back end that of its own which is most like it."""
+    if not PORTABLE:
+        return tile
+    return min(tiles(variant), key=lambda own: sum(abs(math.log(x / y)) for x, y in zip(own, tile, strict=True)))
 
 
 def clusters(variant, tile):
@@ -193,6 +209,20 @@ def assert_same_result(actual, expected, what="out"):
     return None
 
 
+def comparable(x):
+    """An operand with which an FP8 product has the CPU's bits on any GPU.
+
+    The portable back end's tensor core rounds differently. So there the elements become multiples of one step, up to 7
+    of them, and no tensor core has to round a sum of 128 products. All else in the order of arithmetic still shows.
+    """
+    if not PORTABLE or elements(x).dtype not in FP8 or elements(x).numel() == 0:
+        return x
+    values = elements(x).float()
+    step = 2.0 ** math.ceil(math.log2(max(float(values.abs().max()), 1.0) / 7))
+    data = (values / step).round().mul(step).to(elements(x).dtype)
+    return dataclasses.replace(x, data=data) if isinstance(x, sb.Quantized) else data
+
+
 def scaled_operand(shape, dtype, format, seed, *, per_matrix=False):
     """On the CPU. Neighbouring scales differ, so taking the wrong one shows."""
     generator = torch.Generator().manual_seed(seed)
@@ -239,6 +269,8 @@ class Case:
         self.b = scaled_operand(
             (*b_batch, n, k), variant.types[1], variant.b_format, 10 * seed + 2, per_matrix=variant.grouped
         )
+        if variant.in_fp8:
+            self.a, self.b = comparable(self.a), comparable(self.b)
         self.alpha = rng.choice([1.0, 0.37, -2.0]) / math.sqrt(max(k, 1))
         bias_type = rng.choice([None, BF16, F16, F32])
         bias_shape = (*b_batch, n) if variant.grouped and rng.random() < 0.8 else (n,)
@@ -311,6 +343,7 @@ class Case:
             bias = self.bias if self.bias is None or self.bias.ndim == 1 else self.bias[group]
             yield take_rows(a, rows), b, take_rows(residual, rows), out[rows], bias
 
+    @real_cpu()
     def expected(self):
         """By the definitions: one matrix or group at a time, so that no axes merge, and then `quantize`."""
         variant = self.variant
@@ -325,7 +358,7 @@ class Case:
     def assert_right(self, out):
         """The product is near FP64's, and the epilogue is within a few FP32 ulps of what follows from it."""
         linear = sb.gemm(self.a, self.b, alpha=self.alpha, bias=self.bias, out_dtype=F32)
-        share = 2e-3 if self.variant.types[0] in FP8 and not self.variant.decoded else 2e-5
+        share = 2e-3 if self.variant.in_fp8 else 2e-5
         assert_near_fp64(linear, self.a, self.b, self.alpha, self.bias, share)
         exact = reference.activation(linear, self.activation) if self.activation else linear
         up = reference.gate_and_up(linear, self.activation)[1] if self.activation else 0
@@ -399,20 +432,20 @@ def assert_right_in_any_layout(variant, count):
         case.assert_gives(expected, "cpu")
 
 
-def assert_the_gpu_gives_the_cpu_bits(variant, tile, count=5):
+def assert_the_gpu_gives_the_cpu_bits(variant, tile, count=5, device="cuda"):
     """The last output printed is that of the call that failed."""
     # An odd count of ragged tiles, so that clusters have spare blocks, and several tiles for each SM.
     case = Case(variant, sum(tile), (300, 275, 656))
     expected = case.expected()
-    case.assert_gives(expected, "cuda", tuning(tile, (1, 1)))
+    case.assert_gives(expected, device, tuning(tile, (1, 1)))
     for cluster in clusters(variant, tile):
-        case.assert_gives(expected, "cuda", tuning(tile, cluster, max_sms=max(2, math.prod(cluster))))
+        case.assert_gives(expected, device, tuning(tile, cluster, max_sms=max(2, math.prod(cluster))))
 
     # K wraps every ring, and ends within a block.
     case = Case(variant, sum(tile) + 1, (3, 96, 2880))
-    case.assert_gives(case.expected(), "cuda", tuning(tile, (1, 1)))
+    case.assert_gives(case.expected(), device, tuning(tile, (1, 1)))
 
     for seed in range(tile[0] + 2 * tile[1], tile[0] + 2 * tile[1] + count):
         case = Case(variant, seed)
         cluster, max_sms = case.rng.choice(clusters(variant, tile)), case.rng.choice([0, 4, 7])
-        case.assert_gives(case.expected(), "cuda", tuning(tile, cluster, max_sms=max_sms))
+        case.assert_gives(case.expected(), device, tuning(tile, cluster, max_sms=max_sms))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import samebits as sb
-from gemm_support import assert_near_fp64, product, tiles
+from gemm_support import CLUSTERS, assert_near_fp64, comparable, product, tiles
 from samebits import reference
 from support import (
     BF16,
@@ -42,7 +42,7 @@ KINDS = [
     (E5M2, E4M3, F16),
 ]
 BLOCKS = tiles(product(BF16, BF16))
-CLUSTERS = [(1, 1), (2, 1), (1, 2)]
+SMALL_CLUSTERS = CLUSTERS[:3]
 
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=name)
 both_widths = pytest.mark.parametrize("dtype", [BF16, E4M3], ids=name)
@@ -79,13 +79,13 @@ def test_random_features(device, seed):
     repeated = rng.choice([None] * 6 + ["a", "b"])
     alpha = rng.choice([1.0, 1.0, 0.37, -2.0, 0.0])
     bias_type = rng.choice([None, BF16, F16, F32])
-    cluster = rng.choice([(0, 0), *CLUSTERS])
+    cluster = rng.choice([(0, 0), *SMALL_CLUSTERS])
     tuning = sb.Tuning(max_sms=rng.choice([0, 2, 7]), cluster_m=cluster[0], cluster_n=cluster[1])
     print(f"{a_type=} {b_type=} {out_type=} {m=} {n=} {k=} {a_batch=} {b_batch=} {layouts=} {repeated=}")
     print(f"{alpha=} {bias_type=} {tuning=}")
 
-    a = laid_out(random_operand((*a_batch, m, k), a_type, device, seed), layouts[0])
-    b = laid_out(random_operand((*b_batch, n, k), b_type, device, seed + 1000), layouts[1])
+    a = laid_out(comparable(random_operand((*a_batch, m, k), a_type, device, seed)), layouts[0])
+    b = laid_out(comparable(random_operand((*b_batch, n, k), b_type, device, seed + 1000)), layouts[1])
     if repeated == "a":
         a = apply(lambda x: x[..., :1, :].expand(x.shape), a)
     if repeated == "b":
@@ -116,15 +116,15 @@ def test_random_features(device, seed):
 def test_every_tuning_gives_the_cpu_bits(kind, b_layout, out_layout, block):
     """An odd count of ragged tiles each way, so clusters have spare blocks. K wraps every ring."""
     m, n, k = 300, 530, 2224
-    a, b = operands(m, n, k, kind, "cpu")
+    a, b = map(comparable, operands(m, n, k, kind, "cpu"))
     bias = normal((n,), "cpu", 3)
     expected = sb.gemm(a, b, alpha=0.37, bias=bias, out_dtype=kind[2])
     a, b, bias = moved(a, "cuda"), laid_out(moved(b, "cuda"), b_layout), bias.cuda()
-    if b_layout == "transposed" and block[1] % 64 != 0:
+    if block not in tiles(product(*kind[:2], transposed=b_layout == "transposed")):
         with pytest.raises(ValueError, match=f"is {block[0]}x{block[1]}"):
             sb.gemm(a, b, tuning=sb.Tuning(block_m=block[0], block_n=block[1]))
         return
-    for (cluster_m, cluster_n), max_sms in itertools.product(CLUSTERS, [0, 2]):
+    for (cluster_m, cluster_n), max_sms in itertools.product(SMALL_CLUSTERS, [0, 2]):
         tuning = sb.Tuning(
             max_sms=max_sms, block_m=block[0], block_n=block[1], cluster_m=cluster_m, cluster_n=cluster_n
         )
@@ -138,7 +138,7 @@ def test_every_tuning_gives_the_cpu_bits(kind, b_layout, out_layout, block):
 @both_widths
 def test_many_waves_of_tiles(dtype):
     """Taller than a band of the tile order, and far more tiles than SMs."""
-    a, b = operands(4500, 5000, 512, (dtype, dtype), "cuda")
+    a, b = map(comparable, operands(4500, 5000, 512, (dtype, dtype), "cuda"))
     out = sb.gemm(a, b)
     assert_right(out, a, b)
     assert_same_bits(out[::97], sb.gemm(moved(part(a, slice(None, None, 97)), "cpu"), moved(b, "cpu")))

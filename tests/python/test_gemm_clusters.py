@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
 from gemm_support import (
     CLUSTERS,
     MXFP4,
@@ -18,6 +19,7 @@ from gemm_support import (
     assert_same_result,
     clusters,
     label,
+    nearest_tile,
     on,
     parts,
     product,
@@ -25,7 +27,7 @@ from gemm_support import (
     take_rows,
     tuning,
 )
-from support import BF16, F32, POISON, assert_same_bits, bits, name
+from support import BF16, F32, POISON, assert_same_bits, bits, hopper_only, name
 
 # A variant, and one of its tiles.
 KERNELS = [
@@ -38,6 +40,7 @@ KERNELS = [
     (product(BF16, BF16, F32, grouped=True), (128, 192)),
     (product(BF16, MXFP4, F32, grouped=True), (16, 64)),
 ]
+KERNELS = [(variant, nearest_tile(variant, tile)) for variant, tile in KERNELS]
 every_kernel = pytest.mark.parametrize(("variant", "tile"), KERNELS, ids=[label(row[0]) for row in KERNELS])
 
 
@@ -95,6 +98,7 @@ def test_few_tiles(variant, tile):
             case.assert_gives(expected, "cuda", choice)
 
 
+@hopper_only
 @pytest.mark.gpu
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("variant", "tile"), KERNELS[1::3], ids=[label(row[0]) for row in KERNELS[1::3]])
@@ -126,7 +130,7 @@ def test_in_a_graph(variant, tile):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheduler", ["fixed", "queue"])
-@pytest.mark.parametrize("shapes", [((1, 1), (0, 0)), ((2, 2), (2, 1))], ids=name)
+@pytest.mark.parametrize("shapes", [((1, 1), (0, 0)), pytest.param(((2, 2), (2, 1)), marks=hopper_only)], ids=name)
 def test_a_chain_of_dependent_calls(shapes, scheduler):
     """The launches queue up, and the allocator hands each the workspace that the one before has just given back."""
     case = Case(product(BF16, BF16), 0, (4000, 1024, 1024))
@@ -141,6 +145,7 @@ def test_a_chain_of_dependent_calls(shapes, scheduler):
     assert_same_bits(chain(choice), expected)
 
 
+@hopper_only
 @pytest.mark.gpu
 def test_queues_on_two_streams_at_once():
     (variant, tile), choices = KERNELS[0], [((2, 2), (1, 1)), ((4, 1), (2, 1))]
@@ -165,7 +170,7 @@ def test_queues_on_two_streams_at_once():
         ("fallback", tuning(cluster=(2, 1), fallback=(2, 1))),
         ("fallback", tuning(cluster=(2, 1), fallback=(2, 2))),
         ("fallback", tuning(cluster=(4, 1), fallback=(1, 2))),
-        ("max_sms", tuning(cluster=(2, 2), max_sms=3)),
+        pytest.param("max_sms", tuning(cluster=(2, 2), max_sms=3), marks=hopper_only),
         ("1x4", tuning((16, 64), (1, 4))),
         ("128x256", tuning((128, 256))),
     ],
@@ -179,6 +184,7 @@ def test_an_impossible_tuning_is_refused(message, choice):
     assert (bits(out) == POISON).all()
 
 
+@real_cpu()
 def test_the_cpu_takes_any_tuning():
     case = Case(product(BF16, BF16), 0, (5, 8, 32))
     case.assert_gives(case.expected(), "cpu", tuning((128, 256), (2, 2), (2, 1), scheduler="queue"))

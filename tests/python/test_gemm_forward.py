@@ -5,6 +5,7 @@ import torch
 
 import samebits as sb
 from gemm_gradient_support import GPT_OSS, activation_name, drawn
+from gemm_support import nearest_tile, product
 from support import BF16, F16, F32, assert_same_bits, indices, name
 
 
@@ -14,12 +15,12 @@ def example_calls(new, rows):
 
 def assert_both_results(a, b, offsets=None, *, activation, residual=None, out_dtype=None, tuning=None, **options):
     __tracebackhide__ = True
-    product, operands = (sb.gemm, (a, b)) if offsets is None else (sb.grouped_gemm, (a, b, offsets))
+    function, operands = (sb.gemm, (a, b)) if offsets is None else (sb.grouped_gemm, (a, b, offsets))
     last = {"activation": activation, "residual": residual, "out_dtype": out_dtype}
-    plain = product(*operands, **options)
+    plain = function(*operands, **options)
     plain = torch.cat([plain[..., ::2], plain[..., 1::2]], -1) if activation is GPT_OSS else plain
     got = sb.gemm_forward(a, b, offsets, **last, **options, tuning=tuning)
-    assert_same_bits(got, (product(*operands, **last, **options), plain))
+    assert_same_bits(got, (function(*operands, **last, **options), plain))
 
 
 @pytest.mark.sanitize
@@ -46,6 +47,7 @@ def test_quantized_operands(of_a, of_b, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", [(128, 256), (192, 96), (128, 160), (64, 32), (32, 64)], ids=name)
 def test_tiles(tile):
+    tile = nearest_tile(product(BF16, BF16, activation="swiglu"), tile)
     inputs = drawn({"a": (700, 136), "b": (1040, 136)}, BF16, "cuda")
     assert_both_results(**inputs, activation="swiglu", tuning=sb.Tuning(block_m=tile[0], block_n=tile[1], max_sms=4))
 

@@ -22,6 +22,7 @@ from gemm_support import (
     assert_the_gpu_gives_the_cpu_bits,
     each_part,
     label,
+    nearest_tile,
     on,
     scaled_operand,
     tiles,
@@ -103,7 +104,7 @@ def test_every_pair_on_the_cpu(a_format, b_format):
     ],
 )
 def test_the_gpu_gives_the_cpu_bits(variant, block):
-    assert_the_gpu_gives_the_cpu_bits(variant, block)
+    assert_the_gpu_gives_the_cpu_bits(variant, nearest_tile(variant, block))
 
 
 @pytest.mark.parametrize("formats", [(STRIP, SQUARE), (ROW, ROW)], ids=name)

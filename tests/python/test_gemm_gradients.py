@@ -17,6 +17,7 @@ from gemm_gradient_support import (
     stock_activation,
     stock_gemm,
 )
+from gemm_support import CLUSTERS, nearest_tile, product
 from samebits import reference
 from samebits.ops.registry import NoGradientError
 from samebits.torch_ops.straight_through import straight_through
@@ -136,16 +137,18 @@ def test_a_weights_gradient_accumulates_in_place(out_dtype, device):
     assert_same_bits(sb.gemm(grad.mT, x.mT, residual=total, out=total), expected)
 
 
-def test_hopper_copies_no_operand_of_a_backward_product():
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_no_operand_of_a_backward_product_is_copied(arch):
     grad, x, weight = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((99, 64), (99, 32), (64, 32)))
-    planned = sb.runtime.plan(lambda: (sb.gemm(grad, weight.mT), sb.gemm(grad.mT, x.mT)))
+    planned = sb.runtime.plan(lambda: (sb.gemm(grad, weight.mT), sb.gemm(grad.mT, x.mT)), arch=arch)
     assert {kernel.name.split("_")[0] for kernel in planned.kernels} == {"gemm"}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1)], ids=name)
+@pytest.mark.parametrize("cluster", CLUSTERS[:5], ids=name)
 @pytest.mark.parametrize("tile", [(192, 128), (128, 256), (128, 192), (128, 64), (64, 128), (64, 64)], ids=name)
 def test_every_tile_of_a_weights_gradient_has_the_same_bits(tile, cluster):
+    tile = nearest_tile(product(BF16, BF16, transposed=True), tile)
     grad, x = drawn({"grad": (2, 333, 712), "x": (2, 333, 584)}, BF16, "cuda").values()
     tuning = sb.Tuning(block_m=tile[0], block_n=tile[1], cluster_m=cluster[0], cluster_n=cluster[1], max_sms=12)
     assert_same_bits(sb.gemm(grad.mT, x.mT, tuning=tuning), sb.gemm(grad.mT.contiguous(), x.mT.contiguous()))
@@ -215,13 +218,13 @@ def test_a_frozen_weight_keeps_no_input():
 
 def test_what_has_no_gradient_is_named():
     x = normal((8, 32), "cpu", 0).bfloat16()
-    leaf, product = x.clone().requires_grad_(), functools.partial(sb.gemm, x)
+    leaf, times_x = x.clone().requires_grad_(), functools.partial(sb.gemm, x)
     with pytest.raises(NoGradientError, match="b requires grad, and a result with an out_format"):
-        product(leaf, out_format="mxfp8")
+        times_x(leaf, out_format="mxfp8")
     with pytest.raises(NoGradientError, match=r"b requires grad, and an operand of type torch\.float8_e4m3fn"):
-        product(x.to(E4M3).requires_grad_())
+        times_x(x.to(E4M3).requires_grad_())
     with pytest.raises(NoGradientError, match=r"b\.scale requires grad"):
-        product(sb.Quantized(x.to(E4M3), torch.ones((), requires_grad=True), "fp8_tensor"))
+        times_x(sb.Quantized(x.to(E4M3), torch.ones((), requires_grad=True), "fp8_tensor"))
     with pytest.raises(ValueError, match="operator is softmax"):
         straight_through(sb.softmax, leaf, x)
     with pytest.raises(ValueError, match=r"x has shape \[8, 32\] and quantized has \[4, 32\]"):

@@ -34,7 +34,7 @@ from gemm_support import (
     tuning,
     with_tiles,
 )
-from support import BF16, E4M3, E5M2, F16, F32, POISON, Guarded, assert_same_bits, bits, name, normal
+from support import BF16, E4M3, E5M2, F16, F32, POISON, PORTABLE, Guarded, assert_same_bits, bits, name, normal
 
 EVERY_TILE = [product(STRIP, SQUARE, STRIP, "swiglu"), product(BF16, BF16, NVFP4), product(BF16, MXFP4, MXFP8)]
 FUSED = [
@@ -119,7 +119,8 @@ def test_a_row_has_the_same_bits_at_any_m_and_place(device, variant):
 @pytest.mark.parametrize("variant", EVERY_TILE[:1], ids=label)
 def test_the_result_is_ready_for_the_next_product(device, variant):
     case, down = Case(variant, 0, (70, 256, 256)), sb.quantize(normal((64, 256), "cpu", 1), SQUARE)
-    assert_same_bits(sb.gemm(run(**case.arguments(device)), on(device, down)), sb.gemm(case.expected(), down))
+    expected = sb.gemm(*(on(device if PORTABLE else "cpu", x) for x in (case.expected(), down)))
+    assert_same_bits(sb.gemm(run(**case.arguments(device)), on(device, down)), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -7,6 +7,7 @@ import torch
 
 import samebits as sb
 from gemm_gradient_support import drawn
+from gemm_support import CLUSTERS, nearest_tile, product
 from support import BF16, F16, F32, LAYOUTS, Guarded, assert_same_bits, indices, laid_out, name, refused_on_the_cpu
 
 OFFSETS = 3, 3, 4, 68, 68, 85, 300
@@ -82,9 +83,10 @@ def test_offsets_are_clamped_to_the_rows(rows, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheduler", ["fixed", "queue"])
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2)], ids=name)
+@pytest.mark.parametrize("cluster", CLUSTERS[:4], ids=name)
 @pytest.mark.parametrize("tile", [(192, 128), (128, 256), (128, 128), (64, 64)], ids=name)
 def test_every_tile_has_the_same_bits(tile, cluster, scheduler):
+    tile = nearest_tile(product(BF16, BF16, transposed=True), tile)
     grad, a = operands(392, 584, BF16, "cuda")
     shapes = dict(zip(("block_m", "block_n", "cluster_m", "cluster_n"), (*tile, *cluster), strict=True))
     tuning = sb.Tuning(**shapes, scheduler=scheduler, max_sms=8)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
+from gemm_support import comparable
 from samebits.nn.weights import INPUT_FORMATS
 from support import BF16, F32, Guarded, assert_same_bits, laid_out, moved, normal
 
@@ -30,9 +32,11 @@ def operands(device, format, m, ns, k=384):
     if format:
         a = sb.quantize(a, INPUT_FORMATS[format]) if INPUT_FORMATS[format] else a
         matrices = [sb.quantize(matrix, format) for matrix in matrices]
+        a, *matrices = map(comparable, (a, *matrices)) if INPUT_FORMATS[format] else (a, *matrices)
     return moved(a, device), [moved(x, device) for x in matrices], [normal((n,), device, n).to(BF16) for n in ns]
 
 
+@real_cpu()
 def apart(a, matrices, biases):
     """In FP32, from the CPU."""
     parts = zip(matrices, biases, strict=True)

@@ -1,5 +1,6 @@
 """`moe`: its definition bit for bit, its promises, its accuracy, real models' experts, and bad input."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
 from moe_support import BLOCKS, FORMATS, PLAIN, layer
 from samebits import reference
 from support import (
@@ -14,10 +16,13 @@ from support import (
     E4M3,
     F16,
     F32,
+    FP8,
     POISON,
+    PORTABLE,
     Guarded,
     assert_same_bits,
     bits,
+    elements,
     laid_out,
     moved,
     name,
@@ -55,9 +60,9 @@ def by_definition(
     x, w_gate_up, w_down, expert_ids, expert_weights, activation="swiglu", gate_up_bias=None, down_bias=None,
     hidden_scale=None,
 ):  # fmt: skip
-    """docs/numerics.md's steps in FP32, from dense products on the CPU. It sorts nothing."""
-    quantize, total = hidden_format(x, hidden_scale), torch.zeros(x.shape)
-    results = torch.zeros(*expert_ids.shape, x.shape[1], dtype=torch.float64)
+    """docs/numerics.md's steps in FP32, from dense products. It sorts nothing."""
+    quantize, total = hidden_format(x, hidden_scale), torch.zeros(x.shape, device=expert_ids.device)
+    results = total.new_zeros(*expert_ids.shape, x.shape[1], dtype=torch.float64)
     taken = (expert_ids >= 0) & (expert_ids < w_down.shape[0])
     for expert in expert_ids[taken].unique().tolist():
         tokens, slots = (expert_ids == expert).nonzero().T
@@ -73,8 +78,11 @@ def by_definition(
 
 
 def assert_as_defined(call, **options):
+    """The dense products run on the CPU. Those in FP8 stay on a portable GPU, which has bits of its own for them."""
     __tracebackhide__ = True
-    expected = by_definition(**{key: moved(value, "cpu") for key, value in call.items()})
+    stays = PORTABLE and elements(call["x"]).dtype in FP8 and getattr(call["x"], "format", None) != "mxfp8"
+    with contextlib.nullcontext() if stays else real_cpu():
+        expected = by_definition(**{key: value if stays else moved(value, "cpu") for key, value in call.items()})
     assert expected.isfinite().all()
     out = sb.moe(**call, **{"out_dtype": F32} | options)
     assert_same_bits(out, expected.to(out.dtype))
@@ -278,15 +286,16 @@ def test_the_workspace_holds_each_pairs_rows_once():
     assert sb.runtime.moe_workspace_bytes((0, 10), *shapes, "bfloat16") == 0
 
 
-def test_the_kernels_are_those_of_the_products_and_three_more():
+@pytest.mark.parametrize(("arch", "spared"), [("sm_90a", ["clear_queue"]), ("sm_80", [])])
+def test_the_kernels_are_those_of_the_products_and_three_more(arch, spared):
     gate_up, down = (8, 256, 128), (8, 128, 128)
     products = {
-        *sb.runtime.gemm_kernels((1, 128), gate_up, "float16", activation="swiglu", grouped=True),
-        *sb.runtime.gemm_kernels((1, 128), down, "float16", grouped=True),
+        *sb.runtime.gemm_kernels((1, 128), gate_up, "float16", activation="swiglu", grouped=True, arch=arch),
+        *sb.runtime.gemm_kernels((1, 128), down, "float16", grouped=True, arch=arch),
     }
-    listed = sb.runtime.moe_kernels(gate_up, down, "float16", out_dtype="float32")
+    listed = sb.runtime.moe_kernels(gate_up, down, "float16", out_dtype="float32", arch=arch)
     # The sort clears the queues, so nothing else has to.
-    assert [kernel.name for kernel in products - set(listed)] == ["clear_queue"]
+    assert [kernel.name for kernel in products - set(listed)] == spared
     own = {kernel.name for kernel in set(listed) - products}
     assert own == {"moe_count_i64", "moe_sort_i64_data_bytes.2_scale_bytes.0", "moe_sum_f16_f32"}
 

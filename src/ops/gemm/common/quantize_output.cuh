@@ -26,7 +26,7 @@ struct BlockSharers {
   [[nodiscard]] SB_INLINE u32 largest(u32 amax) const {
     if constexpr (Warps > 1) {
       const u32 words = maxima + 4 * (warp / Warps * rows + row) * Warps;
-      if (core::lane_index() % 4 == 0) ptx::store_u32(words + 4 * (warp % Warps), amax);
+      if (core::lane_index() % 4 == 0) ptx::store_f32(words + 4 * (warp % Warps), __uint_as_float(amax));
       ptx::named_barrier_sync(1 + warp / Warps, Warps * core::warp_threads);
 #pragma unroll
       for (int i = 0; i < Warps; ++i) amax = greater(amax, ptx::load_u32(words + 4 * i));

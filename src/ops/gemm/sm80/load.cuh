@@ -118,7 +118,14 @@ class Loader {
   SB_INLINE void copy_byte_scales(u32 to, int block) const {
     for_each_own_word([&](int word) {
       const int start = block * L.scales_in_stage() - misalignment(block) + 4 * word;
-      ptx::cp_async_4(to + 4 * (row_ * L.scale_words() + word), row_scales_ + start, clamped(blocks_ - start, 0, 4));
+      const u32 own = to + 4 * (row_ * L.scale_words() + word);
+      if (start >= 0 || row_scales_ + start >= scales_.data) {
+        ptx::cp_async_4(own, row_scales_ + start, clamped(blocks_ - start, 0, 4));
+        return;
+      }
+      // The word starts before the scales do.
+#pragma unroll 1
+      for (int i = 0; i < start + 4; ++i) ptx::store_u8(own + i - start, i < blocks_ ? row_scales_[i] : 0);
     });
   }
 
