@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 
 from engines import DEVICE, assert_equals_hf, drawn, engine, prompts, run, saved
 from hf_support import WHOLE, make, publish_fp8, publish_mxfp4
@@ -41,6 +43,13 @@ def test_a_published_checkpoint(name, tmp_path):
         copy_published(name, tmp_path)
     with engine(tmp_path) as llm:
         assert_equals_hf(llm, hf.load(tmp_path).to(DEVICE), lengths=(33, 2))
+
+
+def test_an_a100_takes_a_checkpoint_that_vllms_own_kernels_would_refuse(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(current_platform), "get_device_capability", lambda *_, **__: DeviceCapability(8, 0))
+    copy_published("modelopt_fp8_tensor", tmp_path)
+    with engine(tmp_path, kv_cache_dtype="fp8") as llm:
+        assert llm.llm_engine.vllm_config.quant_config.get_name() == "modelopt"
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from samebits.vllm.hooks import hook, refusal, replace
 logger = init_logger("vllm.samebits")
 
 OLDEST = Version("0.26")
+_OLDEST_CAPABILITY = min(10 * arch.major + arch.minor for arch in sb.runtime.architectures())
 _CONFIG_CLASSES = configuration_auto.CONFIG_MAPPING_NAMES  # type: ignore[attr-defined]
 _HYBRIDS = "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"
 # These come with a vision tower, which is left out.
@@ -100,6 +101,9 @@ def configure(config: Any) -> None:
     if model.dtype.itemsize != 2:
         raise refusal(f"dtype={model.dtype}; it must be bfloat16 or float16")
     quantization(config)
+    if model.quantization:  # vLLM asks what its own kernels need, such as 8.9 for ModelOpt's FP8, but they never run
+        method = hook("vllm.model_executor.layers.quantization", "get_quantization_config")(model.quantization)
+        method.get_min_capability = staticmethod(lambda: _OLDEST_CAPABILITY)
 
     config.compilation_config.mode = CompilationMode.NONE
     if _option(config, "compilation_config.cudagraph_mode") is None:
