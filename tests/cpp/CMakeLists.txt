@@ -5,7 +5,7 @@ FetchContent_Declare(
   GIT_REPOSITORY https://github.com/google/googletest.git
   GIT_TAG v1.15.2
   GIT_SHALLOW ON
-  FIND_PACKAGE_ARGS NAMES GTest)
+  FIND_PACKAGE_ARGS NAMES GTest GLOBAL)
 FetchContent_MakeAvailable(googletest)
 include(GoogleTest)
 

@@ -11,6 +11,20 @@ target_link_options(emulated_driver PRIVATE LINKER:--no-undefined)
 set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 CXX_VISIBILITY_PRESET hidden
                                                  VISIBILITY_INLINES_HIDDEN ON)
 
+file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cpp)
+add_executable(emulated_gpu_test ${test_sources})
+target_include_directories(emulated_gpu_test PRIVATE . "${PROJECT_SOURCE_DIR}/src")
+target_compile_options(emulated_gpu_test PRIVATE -Og)
+target_link_libraries(emulated_gpu_test PRIVATE samebits GTest::gmock GTest::gtest_main)
+gtest_discover_tests(emulated_gpu_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+# These programs find the stand-in through a run path of the old kind, which comes before LD_LIBRARY_PATH.
+foreach(test emulated_gpu_test first_use_test)
+  set_target_properties(${test} PROPERTIES BUILD_RPATH "${CMAKE_CURRENT_BINARY_DIR}")
+  target_link_options(${test} PRIVATE LINKER:--disable-new-dtags)
+  add_dependencies(${test} emulated_driver)
+endforeach()
+
 if(NOT TARGET _core)
   return()
 endif()

@@ -1,0 +1,48 @@
+#include "tests/kernel.h"
+
+#include <numeric>
+
+#include "samebits/error.h"
+
+namespace samebits::emulated::test {
+namespace {
+
+constexpr const char* header = ".version 8.0\n.target sm_80\n.address_size 64\n";
+constexpr const char* prologue = R"(
+.visible .entry planted(.param .u64 address) .maxntid 256, 1, 1 {
+  .reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %r<16>, thread, warp, block; .reg .b64 %rd<4>, out, own;
+  .shared .align 16 .b8 tile[1024];
+  mov.u32 thread, %tid.x; shr.u32 warp, thread, 5; mov.u32 block, %ctaid.x;
+  ld.param.u64 out, [address]; mad.wide.u32 own, thread, 4, out;
+)";
+
+}  // namespace
+
+std::vector<u32> Kernel::run() const {
+  const cu::Driver& api = cu::driver();
+  cu::Module module = nullptr;
+  cu::Function function = nullptr;
+  api.load_module(&module, (header + declarations + prologue + body + "\nret; }").c_str());
+  api.module_function(&function, module, "planted");
+
+  std::vector<u32> out(words);
+  std::iota(out.begin(), out.end(), 0);
+  u64 address = 0;
+  api.allocate(&address, 4UL * words);
+  api.copy_to_gpu(address, out.data(), 4UL * words, nullptr);
+  const cu::LaunchAttribute attributes[] = {{attribute, {1, 1, 1}}};
+  const cu::LaunchConfig config = {{blocks, 1, 1}, {threads, 1, 1}, dynamic_shared_bytes, nullptr, attributes, 1};
+  void* arguments[] = {&address};
+  api.launch(&config, function, arguments, nullptr);
+  api.copy_to_host(out.data(), address, 4UL * words, nullptr);
+  return out;
+}
+
+std::string Kernel::fault() const try {
+  static_cast<void>(run());
+  return {};
+} catch (const Error& error) {
+  return error.what();
+}
+
+}  // namespace samebits::emulated::test
