@@ -58,6 +58,20 @@ TensorMap encode(const View4& view, const std::array<int, 4>& box, int l2_fetch_
   return map;
 }
 
+/// From the view's first byte to its last.
+i64 span_bytes(const View4& view) {
+  i64 elements = 1;
+  for (int axis = 0; axis < 4; ++axis) elements += (view.shape[axis] - 1) * view.stride[axis];
+  return elements * size_of(view.dtype);
+}
+
+/// On Blackwell the driver sets a bit that makes the TMA unit fault now and then, if the tensor has gaps and lies in an
+/// allocation under 128 KiB. NVIDIA's workaround is to clear it. The allocation is unknown here, so as in CUTLASS the
+/// view's span decides. Every driver gets this, since those for CUDA 13.2 and 13.3 are reported to have the fault too.
+void mend(TensorMap& map, const View4& view) {
+  if (span_bytes(view) < i64{128} << 10) map.opaque[1] &= ~(u64{1} << 21);
+}
+
 /// All that a map depends on but its address.
 struct Layout {
   std::array<i64, 4> shape;
@@ -95,7 +109,10 @@ TensorMap Gpu::tensor_map(const View4& view, const std::array<int, 4>& box, int 
   if (entry.layout != layout || cu::driver().move_tensor_map.unchecked(&entry.map, view.data) != 0) {
     entry = {encode(view, box, l2_fetch_bytes), layout};
   }
-  return entry.map;
+  // The entry stays as the driver made it, so it doesn't matter what a move does to the mended bit.
+  TensorMap map = entry.map;
+  if (layout.arch->small_map_fault) mend(map, view);
+  return map;
 }
 
 }  // namespace samebits::runtime

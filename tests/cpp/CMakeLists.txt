@@ -46,8 +46,10 @@ endforeach()
 add_library(fake_driver SHARED fake_driver/fake_driver.cpp)
 target_include_directories(fake_driver PRIVATE "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake_driver)
-target_compile_definitions(runtime_test PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
-add_dependencies(runtime_test fake_driver)
+foreach(test runtime_test tensor_map_test)
+  target_compile_definitions(${test} PRIVATE FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
+  add_dependencies(${test} fake_driver)
+endforeach()
 
 # Installs the library, then builds and runs examples/cpp against that copy.
 add_test(
