@@ -34,6 +34,11 @@ constexpr Config on_sm100(Config config) {
   return config;
 }
 
+constexpr Config on_sm107(Config config) {
+  config.double_k = true;
+  return config;
+}
+
 template <Config C>
 auto attention_entry() {
   return emulated::entry(C, attention_sm100<C>);
@@ -50,8 +55,9 @@ std::map<std::string, emulated::Launcher> emulated::kernels = {
     attention_entry<narrow_fp8>(),
     attention_entry<mxfp8>(),
     attention_entry<on_sm100(wide_bf16)>(),
-    attention_entry<on_sm100(narrow_fp8)>(),
-    attention_entry<on_sm100(mxfp8)>(),
+    attention_entry<on_sm107(wide_fp8)>(),
+    attention_entry<on_sm107(narrow_fp8)>(),
+    attention_entry<on_sm107(mxfp8)>(),
     entry(widen_v, ops::quantize::dequantize_blocks<widen_v>),
     entry(QueueConfig{}, attention_plan_queue<QueueConfig{}>),
     entry(CombineConfig{f32, false, 128}, attention_combine<CombineConfig{f32, false, 128}>),
@@ -131,17 +137,21 @@ struct Inputs {
   }
 };
 
-class AttentionSm100Types : public testing::TestWithParam<Config> {};
-INSTANTIATE_TEST_SUITE_P(, AttentionSm100Types, testing::Values(wide_bf16, wide_fp8));
+class AttentionSm100Types : public testing::TestWithParam<Config> {
+ protected:
+  const std::string_view arch = GetParam().double_k ? "sm_107a" : "sm_103a";
+};
+
+INSTANTIATE_TEST_SUITE_P(, AttentionSm100Types, testing::Values(wide_bf16, wide_fp8, on_sm107(wide_fp8)));
 
 TEST_P(AttentionSm100Types, PrefillIsRightAndDecodeHasItsBits) {
   const Inputs in(GetParam());
   AttentionOptions options = {.causal = true, .sinks = in.sinks.view(), .tuning = {.split = 1}};
-  const Result prefill = in.on("sm_103a", options);
+  const Result prefill = in.on(arch, options);
   expect_close(prefill, in.on("cpu", options), 2e-3);
 
   options.tuning.split = 2;
-  const Result decode = attend("sm_103a", slice(in.q.view(), 1, 69, 1), in.k.view(), in.v.view(), options);
+  const Result decode = attend(arch, slice(in.q.view(), 1, 69, 1), in.k.view(), in.v.view(), options);
   EXPECT_EQ(decode.out.bytes, tail(prefill.out, 1));
   EXPECT_EQ(decode.lse.bytes, tail(prefill.lse, 1));
 }
@@ -149,7 +159,7 @@ TEST_P(AttentionSm100Types, PrefillIsRightAndDecodeHasItsBits) {
 TEST_P(AttentionSm100Types, ATrimmedWindowKeepsItsBitsBesideNaN) {
   Inputs in(GetParam());
   AttentionOptions options = {.causal = true, .window = {.left = 200}};
-  const Result whole = in.on("sm_103a", options);
+  const Result whole = in.on(arch, options);
   expect_close(whole, in.on("cpu", options), 2e-3);
 
   poison(in.k, 0, 1850);
@@ -158,7 +168,7 @@ TEST_P(AttentionSm100Types, ATrimmedWindowKeepsItsBitsBesideNaN) {
   const std::vector positions = {1837};
   options.kv_starts = indices(starts);
   options.kv_positions = indices(positions);
-  const Result chunk = attend("sm_103a", slice(in.q.view(), 1, 50, 20), slice(in.k.view(), 1, 1800, 300),
+  const Result chunk = attend(arch, slice(in.q.view(), 1, 50, 20), slice(in.k.view(), 1, 1800, 300),
                               slice(in.v.view(), 1, 1800, 300), options);
   EXPECT_EQ(chunk.out.bytes, tail(whole.out, 20));
   EXPECT_EQ(chunk.lse.bytes, tail(whole.lse, 20));
@@ -176,11 +186,31 @@ TEST_P(AttentionSm100Types, PackedSequencesWithPaddedPacksAndEmptyOnes) {
   for (HostTensor* tensor : {&k, &v}) poison(*tensor, 280, 20);
   const AttentionOptions options = {
       .causal = true, .q_offsets = indices(q_offsets), .kv_offsets = indices(kv_offsets), .kv_lens = indices(kv_lens)};
-  expect_close(attend("sm_103a", q.view(), k.view(), v.view(), options),
+  expect_close(attend(arch, q.view(), k.view(), v.view(), options),
                attend("cpu", q.view(), k.view(), v.view(), options), is_fp8(c.q) ? 5e-3 : 2e-3);
 }
 
-TEST(AttentionSm100, OnlyUnmaskedTilesOnSm103TakeTheFusedMaximumAndNoBitChanges) {
+TEST(AttentionSm100, Fp8OnSm107TakesTheFusedMaximumAndHasTheSameBitsWithoutAnLse) {
+  const Inputs in(wide_fp8, 64);
+  const float scale = 0.75F;
+  const auto scaled = [&](const TensorView& data) { return Operand(data, {&scale, f32, {}}, Format::fp8_tensor); };
+  Operand q = scaled(in.q.view());
+  Operand k = scaled(slice(in.k.view(), 1, 0, 300));
+  Operand v = scaled(slice(in.v.view(), 1, 0, 300));
+  chip.fused_loads = 0;
+  const Result with_lse = attend("sm_107a", q, k, v, {});
+  EXPECT_GT(chip.fused_loads, 0);
+  expect_close(with_lse, attend("cpu", q, k, v, {}), 5e-3);
+
+  HostTensor alone(f32, with_lse.out.shape);
+  MutableTensorView out = alone.output();
+  emulated::to_gpu(q, k, v, out);
+  emulated::Scratch scratch(attention_workspace_bytes(q, k, v, out, {}));
+  attention(q, k, v, out, {}, scratch.execution());
+  EXPECT_EQ(alone.bytes, with_lse.out.bytes);
+}
+
+TEST(AttentionSm100, OnlyUnmaskedTilesTakeTheFusedMaximumAndNoBitChanges) {
   const Inputs in(wide_bf16, 64);
   const auto run = [&](std::string_view arch, i64 keys, float scale) {
     chip.fused_loads = 0;
@@ -190,6 +220,7 @@ TEST(AttentionSm100, OnlyUnmaskedTilesOnSm103TakeTheFusedMaximumAndNoBitChanges)
   };
   const auto [fused, fused_tiles] = run("sm_103a", 500, 0.1F);
   EXPECT_EQ(fused_tiles, 3);  // of 4
+  EXPECT_EQ(run("sm_107a", 500, 0.1F), std::pair(fused, 3));
   EXPECT_EQ(run("sm_100a", 500, 0.1F), std::pair(fused, 0));
   EXPECT_EQ(run("sm_103a", 100, 0.1F).second, 0);
   EXPECT_EQ(run("sm_103a", 500, -0.1F).second, 0);
@@ -272,10 +303,12 @@ class AttentionSm100Barriers : public testing::TestWithParam<Config> {
 
 INSTANTIATE_TEST_SUITE_P(, AttentionSm100Barriers, testing::Values(narrow_fp8, wide_bf16, mxfp8));
 
-TEST_P(AttentionSm100Barriers, EveryInterleavingEndsWithTheSameBitsOnBothTargets) {
+// The emulated tensor core adds in the order of K, so the depth of an MMA changes no bit there.
+TEST_P(AttentionSm100Barriers, EveryInterleavingEndsWithTheSameBitsOnAnotherTarget) {
   const std::vector<u8> first = run(0);
+  const std::string_view other = is_fp8(c.q) ? "sm_107a" : "sm_100a";
   for (unsigned seed = 1; seed < 12; ++seed) {
-    EXPECT_EQ(run(seed, seed % 2 == 0 ? "sm_103a" : "sm_100a"), first) << "seed " << seed;
+    EXPECT_EQ(run(seed, seed % 2 == 0 ? "sm_103a" : other), first) << "seed " << seed;
   }
 }
 

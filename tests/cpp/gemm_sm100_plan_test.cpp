@@ -97,6 +97,19 @@ TEST(Sm100Plan, MaxSmsHoldsTheGrid) {
   }
 }
 
+TEST(Sm100Plan, OnlySm107DoublesKAndInEveryTileOfANarrowType) {
+  for (const char* name : {"sm_100a", "sm_103a", "sm_107a"}) {
+    const runtime::GpuTraits gpu = {.sms = sms, .arch = &runtime::architecture_named(name)};
+    for (const DType type : {DType::bf16, DType::e4m3}) {
+      for (const int m : {1, 200, 5000}) {
+        const Problem problem =
+            ops::gemm::reduce({view(type, {m, 256}), view(type, {512, 256}), {}, view(DType::bf16, {m, 512}), {}});
+        EXPECT_EQ(tactic_for(problem, {}, gpu).config.double_k, gpu.arch->minor == 7 && is_fp8(type)) << name << m;
+      }
+    }
+  }
+}
+
 TEST(Sm100Plan, EveryKindHasATileThatFits) {
   using enum DType;
   using enum Format;

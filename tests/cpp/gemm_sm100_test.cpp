@@ -15,9 +15,23 @@ namespace samebits {
 
 namespace sm100 = ops::gemm::sm100;
 
+/// Blackwell's variants, and then sm_107's form of one for each kind of MMA that differs there.
+constexpr auto tested = [] {
+  using enum core::MmaKind;
+  constexpr std::pair<core::MmaKind, bool> doubled[] = {{f8, true}, {mxf8, false}, {mxf4, false}, {nvf4, true}};
+  std::array<sm100::Config, sm100::variants.size() + std::size(doubled)> all = {};
+  auto* next = std::ranges::copy(sm100::variants, all.data()).out;
+  for (const auto& wanted : doubled) {
+    *next = *std::ranges::find(sm100::variants, wanted,
+                               [](const sm100::Config& c) { return std::pair(c.mma().kind, c.paired()); });
+    next++->double_k = true;
+  }
+  return all;
+}();
+
 std::map<std::string, emulated::Launcher> emulated::kernels = []<std::size_t... I>(std::index_sequence<I...>) {
-  return std::map{entry(sm100::variants[I], sm100::gemm_sm100<sm100::variants[I]>)...};
-}(std::make_index_sequence<sm100::variants.size()>());
+  return std::map{entry(tested[I], sm100::gemm_sm100<tested[I]>)...};
+}(std::make_index_sequence<tested.size()>());
 
 namespace {
 
@@ -75,6 +89,7 @@ class Call {
  public:
   Call(const sm100::Config& config, Random& random, int batch, int m, int n, int k)
       : c_(config.gemm),
+        arch_(&runtime::architecture_named(config.double_k ? "sm_107a" : "sm_100a")),
         shape_(c_.grouped ? Dims{m, columns(n)} : Dims{batch, m, columns(n)}),
         a_(c_.a, format(c_.a_blocks), last_axis(shape_, depth(k))),
         b_(c_.b, format(c_.b_blocks), {c_.grouped ? groups : batch, shape_[-1] * (c_.gated() ? 2 : 1), depth(k)}),
@@ -93,7 +108,7 @@ class Call {
   [[nodiscard]] std::vector<u8> on_cpu() const { return run(std::nullopt); }
 
   [[nodiscard]] std::vector<u8> on_chip(Mix mix, GemmScheduler scheduler) const {
-    chip.traits = {.sms = 6, .arch = &runtime::architecture_named("sm_100a")};
+    chip.traits = {.sms = 6, .arch = arch_};
     return run(GemmTuning{c_.block_m, c_.block_n, mix[0], mix[1], mix[2], mix[3], scheduler});
   }
 
@@ -149,6 +164,7 @@ class Call {
   }
 
   ops::gemm::Config c_;
+  const runtime::Architecture* arch_;
   Dims shape_;
   Tensors a_;
   Tensors b_;
@@ -180,10 +196,10 @@ void expect_the_cpus_bits(const sm100::Config& config, Random& random, Mix mix, 
 }
 
 class GemmSm100 : public testing::TestWithParam<std::size_t> {};
-INSTANTIATE_TEST_SUITE_P(, GemmSm100, testing::Range<std::size_t>(0, sm100::variants.size()));
+INSTANTIATE_TEST_SUITE_P(, GemmSm100, testing::Range<std::size_t>(0, tested.size()));
 
 TEST_P(GemmSm100, HasTheCpusBits) {
-  const sm100::Config config = sm100::variants.at(GetParam());
+  const sm100::Config config = tested.at(GetParam());
   const std::vector<Mix> all = mixes(config);
   Random random;
   expect_the_cpus_bits(config, random, all[GetParam() / 2 % all.size()], GemmScheduler::fixed);
@@ -209,6 +225,28 @@ TEST(GemmSm100Barriers, EveryTileIsDoneOnceUnderAnyMixAndScheduler) {
     }
   }
   EXPECT_GT(chip.takeovers, 40);
+}
+
+TEST(GemmSm100Barriers, TheNextGridStartsEarlyButOnlyAfterLaunchControl) {
+  Random random;
+  const Call call(sm100::variants[0], random, 1, 128, 64 * 10, 64);
+  chip.early_starts = chip.takeovers = 0;
+  std::ignore = call.on_chip({1, 1, 0, 0}, GemmScheduler::queue);
+  EXPECT_EQ(chip.takeovers, 4);
+  EXPECT_EQ(chip.early_starts, 6);
+
+  const auto too_early = [] {
+    ptx::pdl_wait_and_launch_dependents();
+    const u32 reply = ptx::shared_base();
+    const u32 barrier = reply + sm100::reply_bytes;
+    if (!ptx::elect_one()) return;
+    ptx::mbarrier_init(barrier, 1);
+    ptx::mbarrier_arrive_expect_tx(barrier, sm100::reply_bytes);
+    ptx::clc_try_cancel(reply, barrier);
+    ptx::mbarrier_wait(barrier, 0);
+  };
+  EXPECT_THAT([&] { emulated::run_grid({.threads = 32, .shared_bytes = 32}, too_early); },
+              testing::ThrowsMessage<emulated::Fault>(testing::HasSubstr("launch control is at work after")));
 }
 
 /// What goes wrong first, within a few seeds, if one kind of barrier is initialized with `count(right_count)`. The

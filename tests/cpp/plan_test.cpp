@@ -15,7 +15,7 @@ namespace {
 using runtime::Plan;
 
 TEST(KernelOf, SpellsEveryFieldOfNestedConfigs) {
-  ops::gemm::sm100::Config config = {{.a = DType::f16, .b = DType::e2m1x2, .out = DType::f32}, 2};
+  ops::gemm::sm100::Config config = {{.a = DType::f16, .b = DType::e2m1x2, .out = DType::f32}, false, 2};
   config.gemm.b_blocks = Format::nvfp4;
   config.gemm.block_m = 128;
   config.gemm.block_n = 64;
@@ -24,7 +24,8 @@ TEST(KernelOf, SpellsEveryFieldOfNestedConfigs) {
   EXPECT_THAT(kernel.expression,
               testing::StartsWith("samebits::ops::gemm::sm100::gemm_sm100<samebits::ops::gemm::sm100::Config{.gemm = "
                                   "samebits::ops::gemm::Config{.a = samebits::DType::f16, "));
-  EXPECT_THAT(kernel.expression, testing::EndsWith(".block_n = 64, .shared_kib = 227}, .pair_size = 2}>"));
+  EXPECT_THAT(kernel.expression,
+              testing::EndsWith(".block_n = 64, .shared_kib = 227}, .double_k = false, .pair_size = 2}>"));
 }
 
 TEST(Plan, AlignsRegionsWhereverTheWorkspaceLies) {

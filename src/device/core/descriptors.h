@@ -6,7 +6,8 @@
 
 namespace samebits::core {
 
-/// Tensor memory (TMEM) has 128 lanes of 512 columns of 32 bits. Warp w reaches the 32 lanes from 32 (w % 4).
+/// Tensor memory (TMEM) has 128 lanes of 512 columns of 32 bits. Warp w reaches the 32 lanes from 32 (w % 4). sm_107
+/// has 64 columns more, which only another kind of allocation gets.
 inline constexpr int tmem_lanes = 128;
 inline constexpr int tmem_columns = 512;
 
@@ -33,6 +34,14 @@ struct SharedDescriptor {
 
   [[nodiscard]] constexpr u64 bits() const { return u64{high} << 32 | low; }
 };
+
+/// Fails to compile if operands end at `End` in a block's layout, where a descriptor's 14 bits would wrap silently.
+/// That takes more shared memory than Blackwell has, but sm_107 can have it. A layout starts after one reserved KiB.
+template <int End, int Reach = (16 << 14) - 1024>
+constexpr bool descriptors_reach() {
+  static_assert(End <= Reach, "an operand in shared memory lies beyond a descriptor's reach");
+  return true;
+}
 
 /// The operand for MMA step `step` of the tile at `address`, whose rows run along K.
 template <TileShape Shape>
@@ -63,8 +72,8 @@ constexpr SharedDescriptor scale_tile(u32 address) { return SharedDescriptor::of
 /// The instruction's `.kind`. The last three apply block scales.
 enum class MmaKind : u8 { f16, f8, mxf8, mxf4, nvf4 };
 
-/// d[m × n] (+)= a[m × K] · b[n × K]ᵀ in FP32, where K is 32 bytes of elements. With m = 256 a CTA pair does it (2-SM
-/// MMA): each holds 128 rows of `a` and of `d`, and half of the rows of `b`.
+/// d[m × n] (+)= a[m × K] · b[n × K]ᵀ in FP32, where K is one step of 32 bytes, or two. With m = 256 a CTA pair does it
+/// (2-SM MMA): each holds 128 rows of `a` and of `d`, and half of the rows of `b`.
 struct Mma {
   MmaKind kind;
   DType a;
@@ -73,7 +82,10 @@ struct Mma {
   int n;
   bool a_transposed = false;  // MN-major
   bool b_transposed = false;
+  bool double_k = false;  // it needs `Architecture::double_k`, and FP8 or FP4
 
+  /// The steps that one instruction takes. Its operands and scales are named by those of its first.
+  SB_CONSTEVAL int steps() const { return double_k ? 2 : 1; }
   SB_CONSTEVAL bool paired() const { return m == 256; }
   SB_CONSTEVAL bool scaled() const { return kind >= MmaKind::mxf8; }
 
@@ -84,7 +96,7 @@ struct Mma {
 
   SB_CONSTEVAL bool valid() const {
     const bool fp4 = a == DType::e2m1x2 && b == a && !a_transposed && !b_transposed;
-    const bool types = kind == MmaKind::f16    ? (a == DType::bf16 || a == DType::f16) && b == a
+    const bool types = kind == MmaKind::f16    ? (a == DType::bf16 || a == DType::f16) && b == a && !double_k
                        : kind <= MmaKind::mxf8 ? is_fp8(a) && is_fp8(b)
                                                : fp4;
     const int n_step = paired() ? 32 : 16;
@@ -94,8 +106,9 @@ struct Mma {
   /// The instruction descriptor, for scales that start at the first byte of their words.
   SB_CONSTEVAL u32 descriptor() const {
     const auto code = [](DType type) { return type == DType::f16 || type == DType::e4m3 ? 0U : 1U; };
+    const int double_k_bit = !scaled() ? 29 : kind == MmaKind::mxf8 ? 31 : 3;
     const u32 shape = code(a) << 7 | code(b) << 10 | u32{a_transposed} << 15 | u32{b_transposed} << 16 |
-                      static_cast<u32>(n) / 8 << 17 | static_cast<u32>(m) / 16 << 24;
+                      static_cast<u32>(n) / 8 << 17 | static_cast<u32>(m) / 16 << 24 | u32{double_k} << double_k_bit;
     if (!scaled()) return shape | 1U << 4;  // FP32 sums
     return shape | u32{kind != MmaKind::nvf4} << 23;
   }

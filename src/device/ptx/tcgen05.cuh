@@ -53,6 +53,7 @@ SB_INLINE void tmem_copy_scales(u32 to, core::SharedDescriptor from) {
 
 #define SB_MMA_BY_KIND(A, VALUE)                                                            \
   static_assert(Op.valid());                                                                \
+  static_assert(!Op.double_k || capability == 107, "only sm_107 has MMAs of double K");     \
   const u32 instruction = core::instruction_descriptor<Op>(scales.a_byte, scales.b_byte);   \
   using enum core::MmaKind;                                                                 \
   if constexpr (Op.kind == f16) { SB_MMA("f16", A, "", VALUE) }                             \
@@ -69,7 +70,7 @@ struct TmemScales {
   u32 b_byte = 0;
 };
 
-/// One step of `Op`, with sums at `d` in TMEM.
+/// One instruction of `Op`, with sums at `d` in TMEM.
 template <core::Mma Op>
 SB_INLINE void tcgen05_mma(u32 d, core::SharedDescriptor a, core::SharedDescriptor b, bool accumulate, TmemScales scales = {}) {
   SB_MMA_BY_KIND("%4", "l"(a.bits()))

@@ -227,12 +227,17 @@ void fence_async_proxy() {
   me().unfenced.clear();
 }
 
+void launch_dependents() {
+  if (!std::exchange(my_block().lets_next_grid_start, true)) ++chip.early_starts;
+}
+
 void try_cancel(u32 reply, u32 barrier) {
   Cluster& cluster = my_block().cluster;
   require(chip.traits.arch->launch_control && !cluster.refused, "a cluster asks again after a refusal");
   const int first = Grid::running->cancel(static_cast<int>(cluster.blocks.size()));
   for (Block& block : cluster.blocks) {
     block.tma.later([&block, first, to = my_block().own_offset(reply), at = my_block().own_offset(barrier)] {
+      require(!block.lets_next_grid_start, "launch control is at work after the next grid may start");
       std::memcpy(block.async_chunk(to), &first, sizeof first);
       block.mbarrier(at).signal(0, -16);
     });

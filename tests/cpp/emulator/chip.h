@@ -1,5 +1,6 @@
-// A small Blackwell on the host, after the PTX manual. It stands in for src/device/ptx/, so a kernel's own source runs
-// on it. This file has its state, and what runs threads. tma.h and tensor_core.h are its asynchronous units.
+// A small Blackwell or Rubin on the host, after the PTX manual. It stands in for src/device/ptx/, so a kernel's own
+// source runs on it. This file has its state, and what runs threads. tma.h and tensor_core.h are its asynchronous
+// units.
 //
 // Each thread is a fiber. Warps and units take their turns in a seeded random order, at very unequal speeds. A copy or
 // a product reads its operands only when it ends, and until then its destination is garbage, so a stage that is read or
@@ -93,6 +94,7 @@ struct Thread {
   u32 index = 0;
   std::unique_ptr<Fiber> fiber;
   u32 cluster_round = 0;
+  bool follows_previous_grid = false;  // it has waited for that one's end
 
   std::vector<u32> unfenced;  // chunks of shared memory that it has used since its last proxy fence
   std::vector<Task> loads;    // of tensor memory, until it waits for them
@@ -119,6 +121,7 @@ struct Block {
   Cluster& cluster;
   u32 rank;
   std::size_t live_threads = 0;
+  bool lets_next_grid_start = false;
   std::vector<Thread> threads = {};
   std::vector<Warp> warps = {};
   std::array<Meeting, 16> named_barriers = {};
@@ -168,6 +171,7 @@ struct Chip {
 
   int fused_loads = 0;
   int takeovers = 0;
+  int early_starts = 0;  // blocks that let the next grid start before their exit
   i64 stored_bytes = 0;  // by the TMA unit
 
   Thread* running = nullptr;
@@ -193,7 +197,11 @@ const u8* shared_to_read(u32 address, std::size_t bytes);
 u8* shared_to_write(u32 address, std::size_t bytes);
 void fence_async_proxy();
 
-/// Cluster launch control. A cluster takes over one of its own size.
+/// Programmatic dependent launch. Grids run one after another, so this only checks the order of things.
+void launch_dependents();
+
+/// Cluster launch control. A cluster takes over one of its own size. No block may let the next grid start before
+/// it has the last reply.
 void try_cancel(u32 reply, u32 barrier);
 int read_reply(u32 reply);
 

@@ -21,10 +21,11 @@ struct TmemScales { u32 a = 0, b = 0, a_byte = 0, b_byte = 0; };
 #define SB_NOT_EMULATED(NAME) template <int = 0> void NAME(const auto&...) { require(false, #NAME " is not emulated"); }
 SB_NOT_EMULATED(bulk_load) SB_NOT_EMULATED(bulk_load_multicast) SB_NOT_EMULATED(tma_prefetch)
 
-// Grids run one after another, and registers and caches don't exist.
-inline void pdl_wait() {}
-inline void pdl_launch_dependents() {}
-inline void pdl_wait_and_launch_dependents() {}
+inline void pdl_wait() { me().follows_previous_grid = true; }
+inline void pdl_launch_dependents() { emulated::launch_dependents(); }
+inline void pdl_wait_and_launch_dependents() { pdl_wait(); pdl_launch_dependents(); }
+
+// Registers and caches don't exist.
 template <int> void setmaxnreg_dec() {}
 template <int> void setmaxnreg_inc() {}
 inline void prefetch(const TensorMap& /*map*/) {}
@@ -62,6 +63,7 @@ inline void load_f32x2(u32 address, float* values) { load_bytes(address, values,
 inline void load_f32x4(u32 address, float* values) { load_bytes(address, values, 16); }
 inline void store_u8(u32 address, u32 value) { store_bytes(address, &value, 1); }
 inline void store_u16(u32 address, u32 value) { store_bytes(address, &value, 2); }
+inline void store_u32(u32 address, u32 value) { store_bytes(address, &value, 4); }
 inline void store_f32(u32 address, float value) { store_bytes(address, &value, 4); }
 inline void store_f32x2(u32 address, float x, float y) { const float2 pair = {x, y}; store_bytes(address, &pair, 8); }
 inline void store_f32x4(u32 address, const float* values) { store_bytes(address, values, 16); }

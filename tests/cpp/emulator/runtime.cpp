@@ -3,6 +3,10 @@
 #include <cstring>
 
 #include "emulator/tma.h"
+#include "self_test/first_use.h"
+
+// The self-test needs a driver, and kernels that the program has not instantiated.
+void samebits::trials::require_pass(const runtime::Gpu& /*gpu*/, std::string_view /*name*/) {}
 
 namespace samebits::runtime {
 

@@ -83,11 +83,22 @@ void widen_chunk(DType type, const u8* from, float* to, std::size_t stride) {
   }
 }
 
-/// One operand's part in one block. It holds `values[k][row]` for one step of 32 bytes.
+/// The bytes of K that a product takes from each row. Each kind has its own bits for that, after CUTLASS's sm_107
+/// descriptors. For FP4, bit 31 alone asks for 48 bytes, which no kernel does.
+u32 depth_bytes(const Product& p) {
+  const u32 field = p.kind < MmaKind::mxf8    ? bits(p.instruction, 29, 1)
+                    : p.kind == MmaKind::mxf8 ? bits(p.instruction, 31, 1) + 2 * bits(p.instruction, 3, 1)
+                                              : bits(p.instruction, 3, 1) + 2 * bits(p.instruction, 31, 1);
+  require(field == 0 || (field == 1 && p.kind != MmaKind::f16 && chip.traits.arch->double_k),
+          "a product has a depth that this architecture lacks");
+  return 32 << field;
+}
+
+/// One operand's part in one block. It holds `values[k][row]` for one product.
 class Operand {
  public:
   /// The instruction descriptor has b's fields beside a's.
-  Operand(const Product& p, bool is_b) : p_(p), is_b_(is_b) {
+  Operand(const Product& p, bool is_b) : p_(p), is_b_(is_b), bytes_(depth_bytes(p)) {
     using enum DType;
     const u32 code = bits(p.instruction, is_b ? 10 : 7, 3);
     const bool fp4 = p.kind == MmaKind::mxf4 || p.kind == MmaKind::nvf4;
@@ -95,12 +106,12 @@ class Operand {
     type_ = fp4 ? e2m1x2 : p.kind == MmaKind::f16 ? (code == 0 ? f16 : bf16) : (code == 0 ? e4m3 : e5m2);
   }
 
-  [[nodiscard]] u32 depth() const { return 32 / size_of(type_) * values_in(type_); }
+  [[nodiscard]] u32 depth() const { return bytes_ / size_of(type_) * values_in(type_); }
 
   /// Reads `count` rows, which are the product's from `first` on.
   void read(Block& block, u32 first, u32 count) {
     const bool by_k = mn_major();
-    const u32 per_chunk = depth() / 2;
+    const u32 per_chunk = depth() / (bytes_ / 16);
     for (u32 line = 0; line < (by_k ? depth() : count); ++line) {
       for (u32 start = 0; start < (by_k ? count : depth()); start += per_chunk) {
         const u8* from = chunk(block, line, start / per_chunk * 16);
@@ -110,37 +121,39 @@ class Operand {
     }
   }
 
-  /// A row's scales lie in its lane of each 32, and its column of each 32 rows. The four copies must agree.
+  /// A row's scales lie in its lane of each 32, and its column of each 32 rows. The four copies must agree. Those past
+  /// the fourth lie 4 columns on.
   void scale(Block& block, u32 rows) {
-    const u32 count = p_.kind == MmaKind::mxf8 ? 1 : p_.kind == MmaKind::mxf4 ? 2 : 4;
+    const u32 length = p_.kind == MmaKind::nvf4 ? 16 : 32;
+    const u32 count = depth() / length;
     const u32 first_byte = bits(p_.instruction, is_b_ ? 4 : 29, 2);
     const DType type = bits(p_.instruction, 23, 1) == 1 ? DType::e8m0 : DType::e4m3;
     require(first_byte % count == 0 && (type == DType::e8m0 || p_.kind == MmaKind::nvf4), "a product has bad scales");
     for (u32 row = 0; row < rows; ++row) {
-      const auto copy = [&](u32 quarter) {
-        return *cells(block, (is_b_ ? p_.b_scales : p_.a_scales) + row / 32, 32 * quarter + row % 32, 1);
-      };
-      const u32 word = copy(0);
-      require(copy(1) == word && copy(2) == word && copy(3) == word, "the copies of a scale differ");
-      for (u32 part = 0, k = 0; part < count; ++part) {
-        const float factor = std::abs(cpu::widen(type, word >> 8 * (first_byte + part) & 0xFF));
-        for (; k < (part + 1) * depth() / count; ++k) values[k][row] *= factor;
+      for (u32 byte = first_byte, k = 0; byte < first_byte + count; ++byte) {
+        const u32 address = (is_b_ ? p_.b_scales : p_.a_scales) + row / 32 + byte / 4 * 4;
+        const auto copy = [&](u32 quarter) { return *cells(block, address, 32 * quarter + row % 32, 1); };
+        const u32 word = copy(0);
+        require(copy(1) == word && copy(2) == word && copy(3) == word, "the copies of a scale differ");
+        const float factor = std::abs(cpu::widen(type, word >> byte % 4 * 8 & 0xFF));
+        for (const u32 end = k + length; k < end; ++k) values[k][row] *= factor;
       }
     }
   }
 
   static constexpr std::size_t row_length = 256 + 16;  // the padding is for the host's cache
-  float values[64][row_length];
+  float values[128][row_length];
 
  private:
   [[nodiscard]] bool mn_major() const { return bits(p_.instruction, is_b_ ? 16 : 15, 1) == 1; }
 
   /// The manual's canonical layouts with a swizzle. A line is a row, or in an MN-major operand one value of K.
   const u8* chunk(Block& block, u32 line, u32 byte) const {
-    if (!is_b_ && p_.a_in_tensor) return reinterpret_cast<const u8*>(cells(block, p_.a, line, 8)) + byte;
+    if (!is_b_ && p_.a_in_tensor) return reinterpret_cast<const u8*>(cells(block, p_.a, line, bytes_ / 4)) + byte;
     const u64 descriptor = is_b_ ? p_.b : p_.a;
     require(bits(descriptor, 46, 16) == 1 && descriptor >> 62 != 0, "a bad descriptor");
     const u32 width = 256 >> (descriptor >> 62);
+    require(mn_major() || bytes_ <= width, "a product's K is wider than its operand's swizzle");
     const u32 address =
         16 * (bits(descriptor, 0, 16) + line / 8 * bits(descriptor, 32, 14) + byte / width * bits(descriptor, 16, 16)) +
         line % 8 * width + byte % width;
@@ -149,6 +162,7 @@ class Operand {
 
   const Product& p_;
   bool is_b_;
+  u32 bytes_;
   DType type_;
 };
 

@@ -64,6 +64,7 @@ TensorMap encode_map(const View4& view, const std::array<int, 4>& box) {
 }
 
 void load_box(u32 to, const TensorMap& map, const Origin& origin, u32 barrier, u32 ranks, bool group_of_2) {
+  require(me().follows_previous_grid, "a copy starts before the previous grid has ended");
   Block& own = my_block();
   const u32 owner = barrier >> Block::rank_shift;
   require(group_of_2 ? owner / 2 == own.rank / 2 : owner == own.rank, "a load names a barrier out of its reach");
@@ -83,6 +84,7 @@ void load_box(u32 to, const TensorMap& map, const Origin& origin, u32 barrier, u
 }
 
 void store_box(const TensorMap& map, const Origin& origin, u32 from) {
+  require(me().follows_previous_grid, "a copy starts before the previous grid has ended");
   const Copy copy(map, origin, my_block(), my_block().own_offset(from));
   ++me().store_groups.back();
   my_block().tma.later([copy, &thread = me(), group = me().store_groups.size() - 1] {

@@ -70,6 +70,7 @@ SB_INLINE void consume(const Params& p, u32 shared, int warp) {
 template <Config C>
 __global__ void __launch_bounds__(C.threads, 1) attention_sm100(const __grid_constant__ Params p) {
   static_assert(core::fits_shared_memory<C.shared().bytes, 1024 * C.shared_kib>());
+  static_assert(core::descriptors_reach<scale_tile_offset<C>(C.scale_tiles())>());  // the last that an MMA reads
   static_assert(C.columns() <= core::tmem_columns);
   const u32 shared = ptx::shared_base();
   core::run_roles<C.producer_warps(), 2, 224>([&] { set_up<C>(p, shared); },

@@ -34,13 +34,14 @@ struct Config {
   DType v;  // BF16 under an FP8 q means that q and k are MXFP8
   DType out;
   bool softcap;
-  bool fused_row_max;  // a load from TMEM can deliver its row's maximum too
-  u16 qk_dim;          // a multiple of 32. Narrower rows are filled with zeros.
-  u16 v_dim;           // 64 or 128
+  bool fused_row_max;     // a load from TMEM can deliver its row's maximum too
+  u16 qk_dim;             // a multiple of 32. Narrower rows are filled with zeros.
+  u8 v_dim;               // 64 or 128
+  bool double_k = false;  // each MMA of FP8 takes two steps
   u16 shared_kib = core::default_shared_kib;
 
   SB_KERNEL(attention::sm100::attention_sm100, "ops/attention/sm100/attention.cuh", q, k, v, out, softcap,
-            fused_row_max, qk_dim, v_dim, shared_kib);
+            fused_row_max, qk_dim, v_dim, double_k, shared_kib);
 
   static constexpr int max_dim = 128;
   static constexpr int row_warps = core::warpgroup_warps;
@@ -73,10 +74,15 @@ struct Config {
 
   SB_CONSTEVAL core::MmaKind kind() const { return fp8() ? core::MmaKind::f8 : core::MmaKind::f16; }
   SB_CONSTEVAL core::Mma times_keys() const {
-    return {block_scaled() ? core::MmaKind::mxf8 : kind(), q, k, block_rows, key_tile};
+    return {block_scaled() ? core::MmaKind::mxf8 : kind(), q, k, block_rows, key_tile, false, false, double_k};
   }
-  SB_CONSTEVAL core::Mma times_values() const { return {kind(), p(), v, block_rows, v_dim, false, true}; }
-  SB_CONSTEVAL core::Mma times_ones() const { return {kind(), p(), ones().dtype, block_rows, ones().rows}; }
+  SB_CONSTEVAL core::Mma times_values() const {
+    return {kind(), p(), v, block_rows, v_dim, false, true, double_k && fp8()};
+  }
+  SB_CONSTEVAL core::Mma times_ones() const {
+    return {kind(), p(), ones().dtype, block_rows, ones().rows, false, false, double_k};
+  }
+  /// After an odd count, an MMA of two steps reads the tiles' next columns, which are zeros.
   SB_CONSTEVAL int key_steps() const { return qk_dim * size_of(q) / core::mma_step_bytes; }
   SB_CONSTEVAL int value_steps() const { return key_tile * size_of(v) / core::mma_step_bytes; }
 

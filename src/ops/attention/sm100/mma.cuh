@@ -50,7 +50,7 @@ class MmaWarp {
       const int k_scales = C.k_scales(rings_.k.stage());
       if constexpr (C.block_scaled()) copy_scales(k_scales);
 #pragma unroll
-      for (int step = 0; step < C.key_steps(); ++step) {
+      for (int step = 0; step < C.key_steps(); step += C.times_keys().steps()) {
         const u32 block = C.block_scaled() ? step : 0;
         const ptx::TmemScales scales = {scales_address(C.q_scales), scales_address(k_scales), block, block};
         ptx::tcgen05_mma<C.times_keys()>(rings_.scores.address(), core::k_major<C.q_tile()>(rings_.q.address(), step),
@@ -73,13 +73,13 @@ class MmaWarp {
     if (ptx::elect_one()) {
       const auto weights = [&](int step) { return rings_.weights.address() + step * core::mma_step_bytes / 4; };
 #pragma unroll
-      for (int step = 0; step < C.value_steps(); ++step) {
+      for (int step = 0; step < C.value_steps(); step += C.times_values().steps()) {
         ptx::tcgen05_mma<C.times_values()>(rings_.product.address(), weights(step),
                                            core::mn_major<C.v_stage()>(rings_.v.address(), step), step > 0);
       }
       if constexpr (C.fp8()) {
 #pragma unroll
-        for (int step = 0; step < C.value_steps(); ++step) {
+        for (int step = 0; step < C.value_steps(); step += C.times_ones().steps()) {
           ptx::tcgen05_mma<C.times_ones()>(tmem_ + C.ones_column(), weights(step),
                                            core::k_major<C.ones()>(shared_ + C.shared().ones, step), step > 0);
         }

@@ -37,7 +37,8 @@ void plan_attention(const Problem& given, Plan& plan) {
                          .softcap = problem.softcap != 0,
                          .fused_row_max = arch.fused_row_max,
                          .qk_dim = route.qk_dim,
-                         .v_dim = route.v_dim,
+                         .v_dim = static_cast<u8>(route.v_dim),
+                         .double_k = arch.double_k && is_fp8(stored.q.dtype),
                          .shared_kib = arch.shared_kib};
   plan.list(config);
   if (!begin_plan(problem, route, plan)) return;
@@ -64,12 +65,13 @@ void plan_attention(const Problem& given, Plan& plan) {
 void list_representatives(Plan& plan) {
   using enum DType;
   const bool fused = plan.arch().fused_row_max;
+  const bool double_k = plan.arch().double_k;
   const u16 shared_kib = plan.arch().shared_kib;
-  // q, k, v, out, softcap, fused_row_max, qk_dim, v_dim
-  plan.list(Config{bf16, bf16, bf16, bf16, false, fused, 128, 128, shared_kib});
-  plan.list(Config{e4m3, e4m3, e5m2, e4m3, false, fused, 128, 128, shared_kib});
-  plan.list(Config{e4m3, e5m2, bf16, bf16, false, fused, 96, 128, shared_kib});
-  plan.list(Config{f16, f16, f16, f32, true, fused, 64, 64, shared_kib});
+  // q, k, v, out, softcap, fused_row_max, qk_dim, v_dim, double_k
+  plan.list(Config{bf16, bf16, bf16, bf16, false, fused, 128, 128, false, shared_kib});
+  plan.list(Config{e4m3, e4m3, e5m2, e4m3, false, fused, 128, 128, double_k, shared_kib});
+  plan.list(Config{e4m3, e5m2, bf16, bf16, false, fused, 96, 128, double_k, shared_kib});
+  plan.list(Config{f16, f16, f16, f32, true, fused, 64, 64, false, shared_kib});
 }
 
 }  // namespace

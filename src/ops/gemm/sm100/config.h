@@ -21,10 +21,11 @@ struct SharedLayout {
 };
 
 struct Config {
-  gemm::Config gemm;  // the features and the tile. Its stages are Hopper's, and don't hold here.
-  u16 pair_size = 1;  // 2 for a CTA pair, whose blocks share each MMA and hold half of b's tile each
+  gemm::Config gemm;      // the features and the tile. Its stages are Hopper's, and don't hold here.
+  bool double_k = false;  // each MMA takes two steps
+  u8 pair_size = 1;       // 2 for a CTA pair, whose blocks share each MMA and hold half of b's tile each
 
-  SB_KERNEL(gemm::sm100::gemm_sm100, "ops/gemm/sm100/gemm.cuh", gemm, pair_size);
+  SB_KERNEL(gemm::sm100::gemm_sm100, "ops/gemm/sm100/gemm.cuh", gemm, double_k, pair_size);
 
   SB_CONSTEVAL bool paired() const { return pair_size == 2; }
   /// The block-scaled MMA applies one-byte scales itself, if both operands have the same format. Other operands that
@@ -45,7 +46,8 @@ struct Config {
             .b = dequantizes_b() ? a : gemm.b,
             .m = block_m * pair_size,
             .n = gemm.block_n,
-            .b_transposed = gemm.b_transposed};
+            .b_transposed = gemm.b_transposed,
+            .double_k = double_k};
   }
 
   /// Beside the warpgroup of the load and MMA warps, there are two of epilogue warps, and perhaps one of transform

@@ -43,7 +43,7 @@ SB_INLINE void multiply_tiles(Pipeline<C>& pipe) {
                                         core::scale_tile(a + C.scales_offset() + i * core::scale_tile_bytes));
     }
 #pragma unroll
-    for (int step = 0; step < Config::steps; ++step) {
+    for (int step = 0; step < Config::steps; step += C.mma().steps()) {
       const u32 first_scale = step * C.mma().step_scales();
       const u32 of_a = scales + first_scale / 4 * core::scale_tile_columns;
       const core::SharedDescriptor b_step =
@@ -60,8 +60,13 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm100(const __grid_consta
   const gemm::Params& p = params.gemm;
   const u32 shared = ptx::shared_base();
   Pipeline<C> pipe(shared);
-  const auto produce = [&](int warp) { warp == load_warp ? load_tiles<C>(params, pipe) : multiply_tiles<C>(pipe); };
+  // The load warp lets the next grid start, once it has its last tile.
+  const auto produce = [&](int warp) {
+    ptx::pdl_wait();
+    warp == load_warp ? load_tiles<C>(params, pipe) : multiply_tiles<C>(pipe);
+  };
   const auto consume = [&](int warp) {
+    ptx::pdl_wait();
     if constexpr (has_given_scale(C.gemm.out_format)) {
       // Under launch control, block 0 may never start.
       if (threadIdx.x == core::warpgroup_threads && (blockIdx.x == 0 || params.launch_control != 0)) {
@@ -74,7 +79,7 @@ __global__ void __launch_bounds__(C.threads(), 1) gemm_sm100(const __grid_consta
     if constexpr (C.dequantizes_b()) dequantize_operands<C>(p, pipe, thread);
   };
   constexpr int registers = C.transforms() ? 144 : 224;
-  core::run_roles<2, C.consumers(), registers>([&] { set_up<C>(p, pipe, shared); }, produce, consume);
+  core::start_roles<2, C.consumers(), registers>([&] { set_up<C>(p, pipe, shared); }, produce, consume);
 
   // No block may leave while another can still arrive at its barriers, or use the pair's TMEM.
   ptx::tcgen05_fence_before_sync();

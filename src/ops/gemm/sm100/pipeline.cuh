@@ -12,6 +12,7 @@ template <Config C>
 class Pipeline {
  public:
   static_assert(core::fits_shared_memory<C.shared().bytes, 1024 * C.gemm.shared_kib>() && C.stages() > 1);
+  static_assert(core::descriptors_reach<C.stages() * C.stage_bytes()>());
   static_assert(C.tmem_columns() <= core::tmem_columns && C.gemm.block_m == block_m);
 
   SB_INLINE explicit Pipeline(u32 shared) : shared_(shared), mailbox_(shared + C.shared().mailbox) {}
@@ -72,6 +73,7 @@ class Pipeline {
   [[nodiscard]] SB_INLINE int read_reply() const {
     return core::uniform(ptx::clc_cancelled_block(shared_ + C.shared().reply));
   }
+  static SB_INLINE void let_next_grid_start() { ptx::pdl_launch_dependents(); }
 
   SB_INLINE void send(const Tile& tile) { mailbox_.send(tile); }
   SB_INLINE void send_end() { mailbox_.send({.k_blocks = -1}); }

@@ -47,7 +47,7 @@ Choice choose(const Problem& p, const gemm::Config& features, ClusterShape clust
 void list_tiles(const gemm::Config& features, Plan& plan) {
   for (const int pair_size : {1, 2}) {
     const Blocks tiles = blocks(features, pair_size);
-    for (const Block block : tiles.span()) plan.list(config_of(features, block, pair_size));
+    for (const Block block : tiles.span()) plan.list(fitted_to(plan.arch(), config_of(features, block, pair_size)));
   }
 }
 
@@ -79,10 +79,7 @@ Backend<Problem>::Support supports(const Problem& problem, const Architecture& /
 }
 
 void list_representatives(Plan& plan) {
-  for (Config config : variants) {
-    config.gemm.shared_kib = plan.arch().shared_kib;
-    plan.list(config);
-  }
+  for (const Config& config : variants) plan.list(fitted_to(plan.arch(), config));
 }
 
 }  // namespace
@@ -90,7 +87,7 @@ void list_representatives(Plan& plan) {
 constexpr Backend<Problem> backend = {supports, plan_gemm, list_representatives};
 
 Config config_of(const gemm::Config& features, Block block, int pair_size) {
-  Config config = {with_block(features, block), static_cast<u16>(pair_size)};
+  Config config = {.gemm = with_block(features, block), .pair_size = static_cast<u8>(pair_size)};
   config.gemm.queued = false;  // one kernel has both schedulers
   return config;
 }
@@ -123,7 +120,8 @@ Tactic choose_tactic(const Problem& problem, const Plan& plan) {
       tuning.scheduler == GemmScheduler::planned ? choice.items > resident : tuning.scheduler == GemmScheduler::queue;
   const bool launch_control = wanted && plan.arch().launch_control && sms == plan.all_sms();
   const int clusters = launch_control ? static_cast<int>(std::min(choice.items, max_clusters)) : choice.workers;
-  const Config config = config_of(choice.config, {block_m, choice.config.block_n}, pair_size_of(cluster));
+  const Config config =
+      fitted_to(plan.arch(), config_of(choice.config, {block_m, choice.config.block_n}, pair_size_of(cluster)));
   return {.config = config,
           .schedule = schedule_of(problem, choice, clusters, {.shape = fallback, .parts = {}}),
           .k_blocks = ceil_div(static_cast<int>(problem.k()), config.block_k()),

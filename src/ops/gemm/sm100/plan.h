@@ -28,6 +28,13 @@ struct Tactic {
 Blocks blocks(const gemm::Config& features, int pair_size);
 Config config_of(const gemm::Config& features, Block block, int pair_size);
 
+/// The same kernel as `arch` has it. The depth of its MMAs follows from the types alone, since it may change the bits.
+constexpr Config fitted_to(const Architecture& arch, Config config) {
+  config.gemm.shared_kib = arch.shared_kib;
+  config.double_k = arch.double_k && config.mma().kind != core::MmaKind::f16;
+  return config;
+}
+
 /// Throws if the problem's tuning asks for what has no kernel. The problem is not empty.
 Tactic choose_tactic(const Problem& problem, const Plan& plan);
 

@@ -153,6 +153,8 @@ constexpr void run_load_warp(Pipeline& pipe, const Work& work, Find find, Load l
       load(tile, block, stage.slot);
     }
   });
+  // Nothing promises that launch control works once the next grid may start, so that waits for the last reply.
+  pipe.let_next_grid_start();
   pipe.send_end();
   // A commit arrives some time after its thread has moved on, and must find this block still here.
   for (int i = 0; i < protocol.stages; ++i, stage.advance(protocol.stages)) {

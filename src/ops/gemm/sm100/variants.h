@@ -12,12 +12,13 @@ inline constexpr std::array variants = [] {
   using enum DType;
   using enum Format;
   using enum ActivationKind;
-  const auto alone = [](u16 width, gemm::Config features) {
+  const auto of_size = [](u8 pair_size, u16 width, gemm::Config features) {
     features.block_m = block_m;
     features.block_n = width;
-    return Config{features, 1};
+    return Config{.gemm = features, .pair_size = pair_size};
   };
-  const auto paired = [&](u16 width, const gemm::Config& features) { return Config{alone(width, features).gemm, 2}; };
+  const auto alone = [&](u16 width, const gemm::Config& features) { return of_size(1, width, features); };
+  const auto paired = [&](u16 width, const gemm::Config& features) { return of_size(2, width, features); };
   // clang-format off
   return std::array{
       // Sums that stay in TMEM.
