@@ -1,6 +1,7 @@
 // What every operator's plan must keep to, and how a `Config` names its kernel.
 #include <gmock/gmock.h>
 
+#include <array>
 #include <map>
 
 #include "ops/attention/common/plan.h"
@@ -95,12 +96,10 @@ TEST(Plan, NeitherTheWorkspaceNorTheKernelsFollowTheSms) {
     const Operand keys = view(type, {2, length, 2, 128});
     const auto attention =
         ops::attention::describe(view(type, {2, rows, 8, 128}), keys, keys, view(DType::bf16, {2, rows, 8, 128}), {});
+    const std::array backends = {&ops::attention::sm80::backend, &ops::attention::sm90::backend,
+                                 &ops::attention::sm100::backend};
     expect_the_same_on_any_number_of_sms(
-        [&](Plan& plan) {
-          const bool on_hopper = plan.arch().family == runtime::Family::sm90;
-          (on_hopper ? ops::attention::sm90::backend : ops::attention::sm100::backend).plan(attention, plan);
-        },
-        random);
+        [&](Plan& plan) { backends[static_cast<int>(plan.arch().family)]->plan(attention, plan); }, random);
 
     const MutableTensorView x = view(DType::f32, {rows, length});
     const auto scan = ops::scan::describe(x, x, {.axis = trial / 2 % 2});

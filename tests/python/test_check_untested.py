@@ -91,7 +91,7 @@ def test_an_h100s_bits_are_required_only_where_they_are_promised():
     assert optional(A100) == optional(B200)
     assert {operator for operator, _ in optional(A100)} == set(untested.PRODUCTS)
     sixteen_bits = optional(A100) - optional(PORTABLE_H100)
-    assert {("gemm", "BF16"), ("gemm", "FP16"), ("attention", "16-bit"), ("gdn_prefill", "16-bit")} < sixteen_bits
+    assert {("gemm", "BF16"), ("gemm", "NVFP4"), ("attention", "16-bit"), ("gdn_prefill", "16-bit")} < sixteen_bits
     assert {("gemm", "E4M3"), ("moe", "E4M3"), ("attention", "FP8")} < optional(PORTABLE_H100)
 
 

@@ -55,22 +55,22 @@ def test_a_gpus_capability_is_stored(path):
 
 
 @pytest.mark.parametrize(
-    ("then", "now", "narrow", "cause"),
+    ("then", "now", "fp8", "cause"),
     [
         (("sm_90a",), ("cpu",), True, None),
         (("sm_90a",), ("sm_90a", "9.0"), True, None),
         (("sm_100a",), ("sm_100a", "10.0"), True, None),
         (("sm_80", "9.0"), ("sm_89", "9.0"), True, None),
         (("sm_80", "9.0"), ("cpu",), False, None),
-        (("sm_80", "9.0"), ("sm_90a", "9.0"), True, "multiplies FP8 and FP4 in its own way"),
+        (("sm_80", "9.0"), ("sm_90a", "9.0"), True, "multiplies FP8 in its own way"),
         (("sm_80", "8.0"), ("sm_80", "9.0"), False, "round differently"),
         (("sm_80", "8.0"), ("sm_89", "8.9"), False, "not known to round alike"),
         (("sm_120", "12.0"), ("cpu",), False, "not known to round alike"),
         (("sm_100a",), ("sm_100", "10.0"), False, "back ends are not known to share"),
     ],
 )
-def test_the_tensor_core_and_the_back_end_are_told_apart(then, now, narrow, cause):
-    found = hardware.likely_cause(header_on(*then), header_on(*now), has_narrow_weights=narrow)
+def test_the_tensor_core_and_the_back_end_are_told_apart(then, now, fp8, cause):
+    found = hardware.likely_cause(header_on(*then), header_on(*now), multiplies_fp8=fp8)
     assert cause in found if cause else found is None
 
 

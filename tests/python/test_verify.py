@@ -218,7 +218,7 @@ def test_a_header_names_the_cause_but_is_no_difference(change, cause, model, rec
     assert cause in complaint(model, written(path, records))
 
 
-def test_the_portable_back_end_on_an_h100_is_a_cause_only_for_narrow_weights(folder, records, path):
+def test_the_portable_back_end_on_an_h100_is_a_cause_only_for_fp8(folder, records, path):
     records[1]["samebits"] |= {"architecture": "sm_80", "capability": "9.0", "quantize": "fp8_row", "weights": None}
     model = hf.load(folder, quantize="fp8_row")
     assert "portable back end multiplies FP8" in complaint(model, written(path, records[1:2]))

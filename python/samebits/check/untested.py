@@ -14,7 +14,7 @@ from samebits.check.backend import Backend
 from samebits.check.trial import ELEMENTS, Finding, Trial, each, normal, within_limits
 
 PRODUCTS = "gemm", "grouped_gemm", "merged_gemm", "moe", "attention", "gdn_prefill"  # these use the tensor core
-SIXTEEN_BITS = "BF16", "FP16", "16-bit"
+FP8_PRODUCTS = "E4M3", "E5M2", "block FP8", "FP8"  # Hopper multiplies every other element and format in 16 bits
 
 # A pair of formats for each way through Blackwell's GEMM, and its accuracy limit. None is BF16.
 PAIRS: dict[str, tuple[str | None, str | None, float]] = {
@@ -62,7 +62,7 @@ def _is_promised(trial: Trial, gpu: runtime.GpuInfo) -> bool:
     """Products have an H100's bits only on its tensor core, and under the portable back end only in 16 bits."""
     if not trial.needs_h100 or trial.operator not in PRODUCTS:
         return True
-    return (gpu.major, gpu.minor) == (9, 0) and trial.element in SIXTEEN_BITS
+    return (gpu.major, gpu.minor) == (9, 0) and trial.element not in FP8_PRODUCTS
 
 
 def _self_test(operator: str, index: int) -> Finding:

@@ -171,5 +171,6 @@ def _header_causes(then: Header, now: Header, model: torch.nn.Module) -> Iterato
             f"it was recorded with numerics_version {then.numerics_version}, and this is {now.numerics_version}; "
             f"verify it with samebits {then.version}, or record it again"
         )
-    if cause := hardware.likely_cause(then, now, has_narrow_weights=any(map(weights.format_of, model.modules()))):
+    multiplies_fp8 = any((weights.format_of(module) or "").startswith("fp8") for module in model.modules())
+    if cause := hardware.likely_cause(then, now, multiplies_fp8=multiplies_fp8):
         yield cause

@@ -7,8 +7,8 @@ from samebits.rollouts.record import Header
 _HOPPER = "9.0"  # whose tensor core the CPU models
 
 
-def likely_cause(then: Header, now: Header, *, has_narrow_weights: bool) -> str | None:
-    """None if they are known to share their bits. `has_narrow_weights` says that the model has FP8 or FP4 ones."""
+def likely_cause(then: Header, now: Header, *, multiplies_fp8: bool) -> str | None:
+    """None if they are known to share their bits. `multiplies_fp8` says that Hopper runs the model in FP8."""
     recorded, here = _capability(then), _capability(now)
     places = f"it was recorded on {_described(then)}, and this is {_described(now)}"
     if recorded != here:
@@ -20,7 +20,7 @@ def likely_cause(then: Header, now: Header, *, has_narrow_weights: bool) -> str 
         return None
     if here != _HOPPER:
         return f"{places}. These back ends are not known to share their bits"
-    return f"{places}. The portable back end multiplies FP8 and FP4 in its own way" if has_narrow_weights else None
+    return f"{places}. The portable back end multiplies FP8 in its own way" if multiplies_fp8 else None
 
 
 def _capability(header: Header) -> str:
