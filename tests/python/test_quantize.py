@@ -47,7 +47,7 @@ def test_random_features(device, seed):
 
 
 @every_element
-@pytest.mark.parametrize("dtype", [BF16, F16], ids=name)
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.emulate)], ids=name)
 def test_every_16_bit_value(device, dtype, element):
     """Ties, subnormals, signed zeros, infinities and NaN among them."""
     x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
@@ -57,6 +57,7 @@ def test_every_16_bit_value(device, dtype, element):
     assert_same_bits(data[~is_nan], reference.quantize(x.cpu(), "fp8_tensor", scale=1.0, element=element).data[~is_nan])
 
 
+@pytest.mark.emulate
 @every_element
 def test_every_fp8_value_dequantizes(device, element):
     data = torch.arange(256, device=device).to(torch.uint8).view(ELEMENTS[element])

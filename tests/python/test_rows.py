@@ -312,7 +312,7 @@ for length in 128, 4096, 32000:
         sb.rms_norm(x[:rows], x[0]), sb.top_k(x[:rows], 4)
     kernels = sb.runtime.row_kernels("rms_norm", length, "float32", weight_dtype="float32")
     for kernel in kernels + sb.runtime.row_kernels("top_k", length, "float32", k=4):
-        assert sb.runtime.compile(kernel, "sm_90a").cached, kernel
+        assert sb.runtime.compile(kernel).cached, kernel
 print(sb.runtime.compile_count())
 """
     assert int(run_python(script, SAMEBITS_CACHE_DIR=tmp_path)) <= 6

@@ -24,7 +24,7 @@ from scan_support import (
     random_input,
     random_offsets,
 )
-from support import BF16, F16, F32, assert_same_bits, name, relative_error
+from support import BF16, F16, F32, PORTABLE, assert_same_bits, name, relative_error
 
 LENGTHS = (1, 2, RUN, RUN + 1, BUNDLE, BUNDLE + 1, PIECE - 1, PIECE, PIECE + 1, 8 * PIECE, 33 * PIECE + 5)
 
@@ -201,7 +201,8 @@ def test_infinities_nan_and_zeros(device, op, dtype):
 
 def test_the_queries_name_few_kernels_and_little_scratch():
     ends = [kernel.name.rpartition(".")[2] for kernel in sb.runtime.scan_kernels("float32")]
-    assert ends == ["scan_prepare", "packed", "cluster", "chained", "sum", "sum_totals_only"]
+    tilings = ["packed_portable", "chained_portable"] if PORTABLE else ["packed", "cluster", "chained"]
+    assert ends == ["scan_prepare", *tilings, "sum", "sum_totals_only"]
     assert sb.runtime.scan_workspace_bytes((10**6, PIECE), "float32") == 0
     assert 0 < sb.runtime.scan_workspace_bytes((2**33,), "float64", offsets=True) < 2**33 * 48 / PIECE
 

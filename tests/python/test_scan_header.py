@@ -11,7 +11,7 @@ import torch
 import samebits as sb
 from samebits.bench import nvcc
 from scan_support import PIECE, random_input
-from support import Guarded, assert_same_bits
+from support import PORTABLE, Guarded, assert_same_bits
 
 ROOT = Path(__file__).resolve().parents[2]
 POINTER = ctypes.c_void_p
@@ -25,7 +25,8 @@ def library(tmp_path_factory):
     script = ROOT / "cmake" / "scan_headers.cmake"
     subprocess.run([sys.executable, "-m", "cmake", f"-DSCAN_INCLUDE_DIR={folder}", "-P", script], check=True)
     options = "--expt-relaxed-constexpr", "--Werror=all-warnings", f"-I{ROOT / 'include'}", f"-I{folder}"
-    return nvcc.load(Path(__file__).with_name("scan_header.cu"), *options)
+    targets = ["compute_80,code=compute_80"] + ["compute_90,code=sm_90"] * (not PORTABLE)
+    return nvcc.load(Path(__file__).with_name("scan_header.cu"), *options, *(f"-gencode=arch={t}" for t in targets))
 
 
 def scan(library, operator, x, out=None, init=None):
