@@ -5,17 +5,19 @@
 namespace samebits::ops::attention_backward::sm80 {
 namespace {
 
-/// What a thread keeps across a step: its gradients, the held operands, S and dP, and any streamed statistics.
+/// An estimate of what a thread keeps through a step: its gradients, the held operands, S, dP and dS, and some for
+/// streamed statistics and for a softcap.
 int kept_registers(const Config& config) {
   const int x = config.x_dim;
   const int y = config.y_dim;
   const int gradients = !config.keys_resident() ? x : config.split() ? greater(x, y) : x + y;
   const int held = (config.holds_x() ? x : 0) + (config.holds_y() ? y : 0);
-  return gradients / 2 + held / 4 + config.tile_rows + (config.keys_resident() ? config.tile_rows / 4 : 0);
+  const int extras = (config.keys_resident() ? 4 : 0) + (config.softcap ? config.tile_rows / 8 : 0);
+  return gradients / 2 + held / 4 + config.tile_rows * 5 / 4 + extras;
 }
 
 /// The rest of a thread's 255 are for addresses, and for the operands on their way to the tensor core.
-constexpr int most_kept_registers = 208;
+constexpr int most_kept_registers = 214;
 
 /// The tallest tile that fits, and with it as much held as fits. Both spare reads of shared memory, and neither changes
 /// a bit. Some choice fits every pair of head dimensions into 99 KiB.
