@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "ops/attention/sm80/config.h"
 #include "ops/attention/sm90/choose.h"
 #include "support/planning.h"
 
@@ -197,7 +198,7 @@ TEST(AttentionQueue, GivesEveryRowOnceWithAllOfItsKeys) {
     const Route way = route(problem);
     const int slots = random(0, 1) == 1 ? way.slots : random(0, way.slots / 50);
     Heads heads = way.heads;
-    heads.rows_log2 = random(greater(heads.padded_log2, 6), 7);
+    heads.rows_log2 = random(greater(heads.padded_log2, 4), 7);
     const Planner planner = {problem.sequences, heads, 1.0F / static_cast<float>(random(1, 140)), slots,
                              random(0, 1) == 1};
     ASSERT_NO_FATAL_FAILURE(expect_exact_cover(problem, queue(planner), 1 << heads.rows_log2, slots)) << trial;
@@ -254,6 +255,45 @@ TEST(AttentionRoute, ScratchIsLinearInTheInputsPlusAConstant) {
       runtime::Plan largest(runtime::hopper);
       backend.plan(problem, largest);
       EXPECT_LT(largest.workspace_bytes(), transposed_v + 64'000'000);
+    }
+  }
+}
+
+TEST(AttentionRoute, FewRowsFitOneWarpInAnyPack) {
+  for (const auto& [tokens, group, few_rows] :
+       {std::tuple{1, 1, true}, {1, 12, true}, {4, 3, true}, {1, 17, false}, {5, 3, false}}) {
+    const Route way = route(problem_of({2, tokens, i64{2} * group, 128}, {2, 5000, 2, 128}, {}));
+    EXPECT_EQ(way.few_rows, few_rows) << tokens << " of " << group;
+    EXPECT_TRUE(!way.few_rows || 1 << way.heads.padded_log2 <= core::warp_rows) << group;
+  }
+}
+
+TEST(AttentionPortable, NeedsNoMoreWorkspaceThanHopper) {
+  Random random;
+  for (int trial = 0; trial < 200; ++trial) {
+    const i64 batch = random(1, 40);
+    const i64 dim = random(1, max_head_dim);
+    const Problem problem =
+        problem_of({batch, random(1, 1 << random(0, 11)), random_group(random), dim},
+                   {batch, random(0, 1 << random(4, 14)), 1, dim}, {}, random(0, 1) == 1 ? DType::bf16 : DType::e4m3);
+    runtime::Plan hoppers(runtime::hopper);
+    runtime::Plan portable(runtime::architecture_named("sm_89"));
+    backend.plan(problem, hoppers);
+    sm80::backend.plan(problem, portable);
+    EXPECT_LE(portable.workspace_bytes(), hoppers.workspace_bytes()) << trial;
+  }
+}
+
+TEST(AttentionPortable, EveryLayoutFitsTheSmallestGpu) {
+  using enum DType;
+  for (const auto& [q, kv] : {std::pair{bf16, bf16}, {e4m3, e4m3}, {bf16, e4m3}}) {
+    for (int shape = 0; shape < 8 * 3 * 2; ++shape) {
+      const auto qk_dim = static_cast<u16>(32 * (shape % 8 + 1));
+      const sm80::Config c = {q, kv, kv, f32, false, shape >= 8 * 3, qk_dim, static_cast<u16>(64 << shape / 8 % 3)};
+      SCOPED_TRACE(kernel_of(c).name);
+      ASSERT_LE(c.shared().bytes, 1024 * runtime::architecture_named("sm_89").shared_kib);
+      ASSERT_GE(c.stages(), 2);
+      ASSERT_LE(c.warps() * c.out_rows().panel_bytes(), c.stage().bytes());  // a stage stages the output
     }
   }
 }

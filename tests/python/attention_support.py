@@ -66,7 +66,7 @@ KINDS = [
     Kind((F16,) * 3, 80, 72, F16),
     Kind((E4M3, E4M3, E5M2), 96, 40, F32, capped=True),
     Kind((BF16,) * 3, 33, 127, F32),
-    Kind((E5M2, E4M3, E4M3), 20, 7, E4M3),
+    RAGGED_FP8 := Kind((E5M2, E4M3, E4M3), 20, 7, E4M3),
     Kind((F16, E5M2, E4M3), 64, 48, F32),
     WIDE_CAPPED_CACHE := Kind((BF16, E4M3, E5M2), 256, 256, capped=True),
     Kind((F16,) * 3, 1, 249, F32),

@@ -15,7 +15,9 @@ from attention_support import (
     NARROW_FP8,
     PLAIN,
     Q_FORMS,
+    RAGGED_FP8,
     WIDE,
+    WIDE_CAPPED_CACHE,
     WIDE_FP8,
     Batch,
     assert_right,
@@ -85,17 +87,29 @@ def test_asking_for_the_lse_changes_no_bit(device, kind, kv_form):
         assert_same_bits(call.real_rows(out), call.run()[0], f"{split=}")
 
 
+EMULATED = [pytest.param(kind, marks=pytest.mark.emulate) for kind in (PLAIN, NARROW, WIDE_CAPPED_CACHE, RAGGED_FP8)]
+
+
 @pytest.mark.sanitize
-@pytest.mark.parametrize("kind", [PLAIN, ALL_FP8, FP8_CACHE, WIDE, WIDE_FP8, CAPPED], ids=str)
+@pytest.mark.parametrize("kind", [*EMULATED, ALL_FP8, FP8_CACHE, WIDE, WIDE_FP8, CAPPED], ids=str)
 def test_every_path_through_a_kernel(device, kind):
-    """Small enough for compute-sanitizer: the positions put a few keys in two segments."""
+    """Small enough for compute-sanitizer and the emulated GPU: the positions put a few keys in two segments."""
     options = {"causal": True, "sinks": normal((3,), device, 4), "positions": [1000, 0, 900, 7], "per_head": True}
     batch = Batch.of(kind, device, [1, 0, 50, 4], [1100, 5, 200, 3], heads=(3, 1), **options)
-    expected = batch.run(tuning=sb.Tuning(split=1), return_amax=True)
+    call = batch.call()
+    expected = call.run(tuning=sb.Tuning(split=1), return_amax=True)
     batch.assert_right(*expected[:2])
+    call.assert_replayable(expected, return_amax=True)
     for *forms, split in [("packed", "packed", 2), ("packed", 16, 2), ("dense", 3, 1), ("packed", 128, 0)]:
         actual = batch.run(*forms, tuning=sb.Tuning(split=split, max_sms=4), return_amax=True)
         assert_same_bits(actual, expected, f"{forms} {split=}")
+
+    pieces = [batch.whole(0), batch.whole(1), batch.step(2, 48, 50, trimmed=False)]
+    step = batch.select(pieces)
+    for kv_form, split in (16, 2), ("dense", 1):
+        layout = {key: value for key, value in step.call("packed", kv_form).arguments.items() if key[0] != "q"}
+        actual = sb.attention(step.q, **layout, q_offsets=indices([0, 1, 1, 3], device), tuning=sb.Tuning(split=split))
+        assert_same_bits(actual, rows_at(expected[:2], batch.rows_of(pieces)), f"a decode step, {kv_form=} {split=}")
 
 
 @pytest.mark.gpu

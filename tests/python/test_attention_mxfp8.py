@@ -29,7 +29,7 @@ def test_mxfp8_has_the_bits_of_its_values_in_bf16(device, seed):
     assert_same_bits(sb.attention(**arguments | quantized, tuning=tuning), sb.attention(**arguments | widened))
 
 
-@pytest.mark.parametrize("keys", [256, 8192])
+@pytest.mark.parametrize("keys", [pytest.param(256, marks=pytest.mark.emulate), 8192])
 @pytest.mark.parametrize("mean", [0, 1])
 def test_mxfp8_meets_the_16_bit_accuracy_limit(device, keys, mean):
     shapes = {"q": (1, 8, 4, 128), "k": (1, keys, 1, 128), "v": (1, keys, 1, 128)}

@@ -19,14 +19,12 @@ class Chunk {
  public:
   static constexpr int per_row = Config::part_columns * size_of(Stored) / 16;
 
-  SB_INLINE Chunk(const View4& view, int part)
-      : offset_((part * per_row + ptx::fresh_thread_index() % per_row) * 16),
+  SB_INLINE Chunk(int lane, const View4& view, int part)
+      : offset_((part * per_row + lane % per_row) * 16),
         bytes_(clamped(static_cast<int>(view.shape[3]) * size_of(Stored) - offset_, 0, 16)) {}
 
   /// Where it goes in a row of 16-bit values, in bytes.
-  static SB_INLINE int place(int part) {
-    return (part * per_row + core::lane_index() % per_row) * 32 / size_of(Stored);
-  }
+  static SB_INLINE int place(int lane, int part) { return (part * per_row + lane % per_row) * 32 / size_of(Stored); }
 
   /// The address of a row. It wraps around if there is no such row.
   static SB_INLINE u64 row_of(const View4& view, u32 batch, u32 token, u32 head) {

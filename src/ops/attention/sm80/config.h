@@ -60,8 +60,9 @@ struct Config {
   SB_CONSTEVAL int threads() const { return warps() * core::warp_threads; }
   /// As the registers allow. The GPU's shared memory may allow fewer.
   SB_CONSTEVAL int blocks_per_sm() const { return 8 / warps(); }
-  /// Whether a warp has the registers for Q.
-  SB_CONSTEVAL bool holds_q() const { return slabs() == 1 && qk_dim <= 128 && v_dim <= 128; }
+  /// Whether a warp can overlap the exponentials with the product with V, and whether it can hold Q too.
+  SB_CONSTEVAL bool has_spare_registers() const { return slabs() == 1 && sums() <= 64; }
+  SB_CONSTEVAL bool holds_q() const { return has_spare_registers() && qk_dim <= 128; }
   /// Blocks with two slabs a warp are small enough that any GPU runs two on an SM.
   SB_CONSTEVAL int stages() const {
     return slabs() == 2 ? 2 : lesser((shared_budget - 3 * 1024 - q_tile().bytes()) / stage().bytes(), 4);

@@ -80,17 +80,14 @@ class Mainloop {
       multiply_keys(scores, q_tile, stream_.acquire(part), part);
       stream_.release(part);
     }
-    // The barrier before V is also the one at which a team trades its scores. With no other until the products, the
-    // compiler can overlap those with the exponentials.
+    // The barrier before V is also the one at which a team trades its scores.
     if constexpr (C.team() > 1) share_scores(scores[0]);
     Stage stage = stream_.acquire(C.k_parts());
     if constexpr (C.team() > 1) gather_scores(scores[0]);
 
     Weights<C.p()> weights[C.slabs()];
 #pragma unroll
-    for (int s = 0; s < C.slabs(); ++s) raise(s, scores[s], tile);
-#pragma unroll
-    for (int s = 0; s < C.slabs(); ++s) softmax_[s].weigh(scores[s], weights[s]);
+    for (int s = 0; s < C.slabs(); ++s) weigh(s, scores[s], tile, weights[s]);
 #pragma unroll
     for (int part = 0; part < C.v_parts(); ++part) {
       if (part > 0) stage = stream_.acquire(C.k_parts() + part);
@@ -143,14 +140,23 @@ class Mainloop {
     for (int i = 0; i < key_tile / 2; i += 4) ptx::load_f32x4(shared_scores(i), scores + i);
   }
 
-  /// In 16 bits it also brings the sums to the new reference, which has seldom moved.
-  SB_INLINE void raise(int s, Scores& scores, int tile) {
+  /// ptxas overlaps the exponentials with the products that follow, and then holds many weights twice. Where that would
+  /// spill, they are kept before the branch in `rescale`, by a condition on their sums that is never true.
+  SB_INLINE void weigh(int s, Scores& scores, int tile, Weights<C.p()>& weights) {
+    Softmax<C.p()>& softmax = softmax_[s];
     logits_[s].cap_and_mask(scores, tile);
-    softmax_[s].raise(scores);
-    const float (&rescale)[2] = softmax_[s].rescale;
-    if (!C.fp8() && __any_sync(core::all_lanes, rescale[0] != 1.0F || rescale[1] != 1.0F)) {
+    softmax.raise(scores);
+    if constexpr (C.has_spare_registers()) rescale(s, false);
+    softmax.weigh(scores, weights);
+    if constexpr (!C.has_spare_registers()) rescale(s, softmax.sum[0] < 0 || softmax.sum[1] < 0);
+  }
+
+  /// In 16 bits, brings the sums to the new reference, which has seldom moved.
+  SB_INLINE void rescale(int s, bool anyway) {
+    const float (&factors)[2] = softmax_[s].rescale;
+    if (!C.fp8() && __any_sync(core::all_lanes, anyway || factors[0] != 1.0F || factors[1] != 1.0F)) {
 #pragma unroll
-      for (int i = 0; i < C.sums(); ++i) slabs_[s].values[i] *= rescale[half_of(i)];
+      for (int i = 0; i < C.sums(); ++i) slabs_[s].values[i] *= factors[half_of(i)];
     }
   }
 

@@ -18,7 +18,7 @@ class QueryTile {
       const bool real = work.sequence.queries.contains(token) && head < work.heads.end;
       const u64 from = real ? Own::row_of(p.q_view, work.q_batch, token, head) : 0;
 #pragma unroll
-      for (int part = 0; part < C.k_parts(); ++part) Own(p.q_view, part).copy(address(row, part), from);
+      for (int part = 0; part < C.k_parts(); ++part) Own(tile_.lane, p.q_view, part).copy(address(row, part), from);
     });
   }
 
@@ -46,7 +46,7 @@ class QueryTile {
     for (int row = first; row < C.block_rows(); row += C.threads() / Own::per_row) visit(row);
   }
 
-  [[nodiscard]] SB_INLINE u32 address(int row, int part) const { return tile_.at(row, Own::place(part)); }
+  [[nodiscard]] SB_INLINE u32 address(int row, int part) const { return tile_.at(row, Own::place(tile_.lane, part)); }
 
   core::sm80::Tile<C.q_tile()> tile_;
 };

@@ -86,14 +86,14 @@ class KeyStream {
 
   /// Within a tile, the key that this lane finds, and the first that it copies from.
   [[nodiscard]] SB_INLINE int own_key() const { return first_key_ + ptx::fresh_thread_index() % warp_keys; }
-  [[nodiscard]] SB_INLINE int copied_key() const { return first_key_ + core::lane_index() / Own::per_row; }
+  [[nodiscard]] SB_INLINE int copied_key(int lane) const { return first_key_ + lane / Own::per_row; }
 
   /// Where the addresses of a key's rows of K and V are kept. Null stands for zeros.
   [[nodiscard]] SB_INLINE u32 row_addresses(int key) const { return shared_ + C.shared().row_addresses + key * 16; }
 
   /// Where this thread's chunk of its warp's copy `i` goes. The swizzle repeats after 8 rows.
   [[nodiscard]] SB_INLINE u32 address(Stage stage, int i) const {
-    const u32 own = core::offset_in<C.stage()>(copied_key(), Own::place(0));
+    const u32 own = core::offset_in<C.stage()>(copied_key(stage.lane), Own::place(stage.lane, 0));
     const int key = i * keys_per_copy;
     return stage.address + (own ^ key % 8 * 16) + key * C.stage().row_bytes();
   }
@@ -127,7 +127,7 @@ class KeyStream {
     const u32 words[4] = {static_cast<u32>(k), static_cast<u32>(k >> 32), static_cast<u32>(v),
                           static_cast<u32>(v >> 32)};
     __syncwarp();
-    if (core::lane_index() < warp_keys) ptx::store_u32x4(row_addresses(own_key()), words);
+    if (fresh_lane() < warp_keys) ptx::store_u32x4(row_addresses(own_key()), words);
     __syncwarp();
     --next_tile_;
     read_next_page();
@@ -136,21 +136,21 @@ class KeyStream {
   /// Since the barrier before `part`, no warp reads the previous stage.
   SB_INLINE void refill(int part) { copy((part + ahead) % C.parts(), stage_ == 0 ? C.stages() - 1 : stage_ - 1); }
 
-  SB_INLINE void copy(int part, int stage) {
+  SB_INLINE void copy(int part, int stage_index) {
     if (part == 0) find_rows();
     const bool is_k = part < C.k_parts();
-    const Own chunk(is_k ? p_.k_view : p_.v_view, is_k ? part : part - C.k_parts());
+    const Stage stage = stage_at(stage_index);
+    const Own chunk(stage.lane, is_k ? p_.k_view : p_.v_view, is_k ? part : part - C.k_parts());
     constexpr int batch = lesser(copies, 4);  // loads in flight
 #pragma unroll
     for (int first = 0; first < copies; first += batch) {
       u32 rows[batch][2];
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
-        ptx::load_u32x2(row_addresses(copied_key() + (first + i) * keys_per_copy) + (is_k ? 0 : 8), rows[i]);
+        ptx::load_u32x2(row_addresses(copied_key(stage.lane) + (first + i) * keys_per_copy) + (is_k ? 0 : 8), rows[i]);
       }
 #pragma unroll
-      for (int i = 0; i < batch; ++i)
-        chunk.copy(address(stage_at(stage), first + i), u64{rows[i][1]} << 32 | rows[i][0]);
+      for (int i = 0; i < batch; ++i) chunk.copy(address(stage, first + i), u64{rows[i][1]} << 32 | rows[i][0]);
     }
     ptx::cp_async_commit();
   }
