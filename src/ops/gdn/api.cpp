@@ -8,8 +8,9 @@ namespace ops::gdn {
 namespace {
 
 constexpr Backends<Problem> decode = {"gdn_decode", run_cpu, {&gpu::decode, &gpu::decode, &gpu::decode}};
-constexpr Backends<Problem> prefill = {"gdn_prefill", run_cpu, {nullptr, &sm90::prefill, nullptr}};
-constexpr Backends<Backward> backward = {"gdn_backward", run_cpu, {nullptr, &sm90::backward::backend, nullptr}};
+constexpr Backends<Problem> prefill = {"gdn_prefill", run_cpu, {&sm80::prefill, &sm90::prefill, &sm80::prefill}};
+constexpr Backends<Backward> backward = {
+    "gdn_backward", run_cpu, {&sm80::backward::backend, &sm90::backward::backend, &sm80::backward::backend}};
 
 void list_inputs(check::Footprint& memory, const Arguments& a) {
   memory.reads({"q", a.q});

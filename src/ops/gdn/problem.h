@@ -37,6 +37,8 @@ void run_cpu(const Backward& problem);
 
 // clang-format off
 namespace gpu { extern const Backend<Problem> decode; }
+namespace sm80 { extern const Backend<Problem> prefill; }
+namespace sm80::backward { extern const Backend<Backward> backend; }
 namespace sm90 { extern const Backend<Problem> prefill; }
 namespace sm90::backward { extern const Backend<Backward> backend; }
 // clang-format on

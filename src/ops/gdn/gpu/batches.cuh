@@ -85,7 +85,9 @@ struct Batches {
     u8* snapshot;
   };
   static_assert(sizeof(Token) == C.token_bytes());
-  static_assert(core::fits_shared_memory<C.shared_bytes(C.batch_tokens())>());
+  static_assert(
+      core::fits_shared_memory<C.shared_bytes(C.batch_tokens()),
+                               C.split == Split::narrow ? 1024 * core::default_shared_kib : least_shared_bytes>());
 
   /// A thread's share of a batch, as loaded: a strand of k or q in each pass, and some rows of one token's v.
   struct Raw {

@@ -1,17 +1,16 @@
 // What the host and `gdn_decode`'s kernel share.
 #pragma once
 
-#include "device/core/layout.h"
-#include "ops/gdn/common/items.h"
-#include "ops/gdn/spec.h"
+#include "ops/gdn/common/config.h"
 
 namespace samebits::ops::gdn {
 
 /// How `gdn_decode` shares out a head's state. The bits are the same. A K of 256 halves the rows.
 enum class Split : u8 {
-  steps,   // 64 rows to a block: for a few tokens
-  narrow,  // 32 rows, and a producer warpgroup that prepares their tokens: for one prompt to fill the GPU
-  wide,    // 128 rows, which share the cost of each token: for many prompts
+  steps,    // 64 rows to a block: for a few tokens
+  narrow,   // 32 rows, and a producer warpgroup that prepares their tokens: for one prompt to fill the GPU
+  wide,     // 128 rows, which share the cost of each token: for many prompts
+  compact,  // the portable back end's `narrow`, whose batches of tokens are half as long
 };
 
 /// A block keeps some rows of one head's state in the registers of one warpgroup, 8 lanes to a row.
@@ -28,7 +27,7 @@ struct DecodeConfig {
   static constexpr int pass_tokens = core::warpgroup_threads / (2 * strands);  // prepared at once
 
   SB_CONSTEVAL int by_split(int steps, int narrow, int wide) const {
-    return split == Split::steps ? steps : split == Split::narrow ? narrow : wide;
+    return split == Split::steps ? steps : split == Split::wide ? wide : narrow;
   }
 
   SB_CONSTEVAL int terms() const { return key_dim / strands; }
@@ -42,11 +41,11 @@ struct DecodeConfig {
   /// fewer shuffles, but the state's loads no longer take whole lines.
   SB_CONSTEVAL bool scattered() const { return split == Split::wide; }
 
-  SB_CONSTEVAL bool has_producer() const { return split == Split::narrow; }
+  SB_CONSTEVAL bool has_producer() const { return split == Split::narrow || split == Split::compact; }
   SB_CONSTEVAL int threads() const { return (has_producer() ? 2 : 1) * core::warpgroup_threads; }
   /// As many blocks as leave enough registers.
   SB_CONSTEVAL int blocks_per_sm() const { return by_split(key_dim > 128 || snapshots ? 3 : 4, 1, 2); }
-  SB_CONSTEVAL int passes() const { return by_split(1, 4, 2); }
+  SB_CONSTEVAL int passes() const { return by_split(1, split == Split::compact ? 2 : 4, 2); }
   SB_CONSTEVAL int batch_tokens() const { return passes() * pass_tokens; }
   /// The places in each of the producer's two buffers. The last is only read, ahead of a token that never comes.
   SB_CONSTEVAL int buffer_places() const { return batch_tokens() + 1; }

@@ -13,6 +13,11 @@ DecodeConfig decode_config(const Operands& o, Split split) {
   return {o.q.dtype, o.sequences.state.dtype, o.sequences.snapshot_steps > 0, split, o.key_dim()};
 }
 
+/// The form of a split that fits the architecture's shared memory.
+Split form_for(const Architecture& arch, Split split) {
+  return split == Split::narrow && arch.portable() ? Split::compact : split;
+}
+
 /// The rows of a wide block may be more than a head has.
 bool fits(const Operands& o, Split split) { return o.value_dim() % decode_config(o, split).rows() == 0; }
 
@@ -42,7 +47,7 @@ void plan_decode(const Problem& problem, Plan& plan) {
   using enum Split;
   const Operands& o = problem.operands;
   for (const Split split : {steps, narrow, wide}) {
-    if (plan.lists() && fits(o, split)) plan.list(decode_config(o, split));
+    if (plan.lists() && fits(o, split)) plan.list(decode_config(o, form_for(plan.arch(), split)));
   }
   if (problem.empty()) return;
 
@@ -54,7 +59,7 @@ void plan_decode(const Problem& problem, Plan& plan) {
                          .ratio = core::Divisor(o.ratio),
                          .aligned = aligned(o.q) && aligned(o.k) && aligned(o.v) && aligned(o.out)};
   const auto launch = [&](Split how, Spans spans, int count) {
-    const DecodeConfig config = decode_config(o, how);
+    const DecodeConfig config = decode_config(o, form_for(plan.arch(), how));
     params.items = Items::of(count, o.heads(), o.value_dim() / config.rows());
     params.resident = sms * config.blocks_per_sm();
     params.lead = 2 * sms;  // from 4 on, an FP32 state's lines leave L2 before they are used
@@ -92,7 +97,10 @@ void list_representatives(Plan& plan) {
       {bf16, f32, false, Split::wide, 128},   {f16, f32, true, Split::steps, 256},
       {f16, bf16, true, Split::narrow, 64},
   };
-  for (const DecodeConfig& config : decodes) plan.list(config);
+  for (DecodeConfig config : decodes) {
+    config.split = form_for(plan.arch(), config.split);
+    plan.list(config);
+  }
 }
 
 }  // namespace

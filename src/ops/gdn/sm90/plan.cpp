@@ -1,8 +1,7 @@
 // The back end of `gdn_prefill` for Hopper.
+#include "ops/gdn/common/params.h"
 #include "ops/gdn/problem.h"
 #include "ops/gdn/sm90/config.h"
-#include "ops/recurrent/check.h"
-#include "ops/repack/repack.h"
 #include "ops/tensor_maps.h"
 
 namespace samebits::ops::gdn::sm90 {
@@ -17,18 +16,8 @@ void plan_prefill(const Problem& problem, Plan& plan) {
   if (problem.empty()) return;
 
   const recurrent::Sequences& sequences = o.sequences;
-  u8* records = plan.take<u8>(sequences.tiles(chunk_tokens) * o.heads() * Record::bytes);
-  const auto map = [&](const View4& view, core::TileShape tile) {
-    return token_map(plan, repack::addressable(view, plan), tile, 1);
-  };
-  PrefillParams params = {
-      .q = map(o.q, sweep.key_tile()),
-      .k = map(o.k, sweep.key_tile()),
-      .v = map(o.v, sweep.value_tile()),
-      .operands = o,
-      .records = records,
-      .items = Items::of(sequences.tiles(chunk_tokens), o.heads() / o.ratio, ceil_div(o.ratio, SolveConfig::heads)),
-      .aligned = recurrent::aligned(o.out, 3, 16)};
+  PrefillParams params =
+      prefill_params<TensorMap>(o, plan, [&](const View4& view) { return token_map(plan, view, square, 1); });
 
   // A sweep of few blocks leaves SMs idle, and the solver can have those. It then fills each with one block, so that it
   // leaves the others empty. Packed sequences are solved in turn, which would keep all but the first waiting.
@@ -36,15 +25,15 @@ void plan_prefill(const Problem& problem, Plan& plan) {
   const i64 sweep_blocks = i64{sequences.count} * o.heads() * (o.value_dim() / SweepConfig::rows);
   params.overlapped = 5 * sweep_blocks <= i64{3} * sms && (!sequences.packed || sequences.count == 1) &&
                       sequences.tokens > chunk_tokens;
-  const int team_warps = lesser(o.ratio, SolveConfig::heads);
+  const int team_warps = lesser(o.ratio, Team::heads);
   const int teams_per_sm =
-      lesser(SolveConfig::warps / team_warps, 1024 * plan.arch().shared_kib / solve.shared().bytes);
+      lesser(Team::warps / team_warps, 1024 * plan.arch().shared_kib / solve.team().shared().bytes);
   const int teams = params.overlapped ? teams_per_sm : 1;
   plan.launch(solve,
               {.blocks = plan.blocks(params.overlapped ? lesser<i64>(params.items.count, sms - sweep_blocks)
                                                        : params.items.count),
                .threads = teams * team_warps * core::warp_threads,
-               .shared_bytes = teams * solve.shared().bytes},
+               .shared_bytes = teams * solve.team().shared().bytes},
               params);
 
   // Persistent blocks load their next item while they finish the last, but the hardware balances unequal ones better.

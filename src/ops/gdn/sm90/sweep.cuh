@@ -11,8 +11,8 @@
 #include "device/core/ring.cuh"
 #include "device/ptx/exchange.cuh"
 #include "device/ptx/global.cuh"
+#include "ops/gdn/common/slice.cuh"
 #include "ops/gdn/sm90/fragments.cuh"
-#include "ops/recurrent/packed.cuh"
 
 namespace samebits::ops::gdn::sm90 {
 
@@ -46,23 +46,7 @@ struct Sweep {
     [[nodiscard]] SB_INLINE Factors factors(int part) const { return {record() + Record::whole_factors + part}; }
   };
 
-  struct Item {
-    recurrent::Span span;
-    int index;  // of the span
-    int head;
-    int first_row;
-  };
-
   static SB_INLINE int thread() { return static_cast<int>(threadIdx.x % core::warpgroup_threads); }
-
-  template <class Visit>
-  static SB_INLINE void for_each_item(const PrefillParams& p, Visit visit) {
-    for (u32 item = blockIdx.x; item < p.items.count; item += gridDim.x) {
-      const Items::Place place = p.items.at(item);
-      const recurrent::Span span = p.operands.sequences.span(place.outer);
-      if (span.length > 0) visit(Item{span, place.outer, place.head, place.part * C.rows});
-    }
-  }
 
   /// Waits for the record of `tile`, and returns the first later one that may be unwritten. A lane looks at each.
   static SB_INLINE int wait_for_record(const PrefillParams& p, int tile, int end, int head) {
@@ -78,7 +62,7 @@ struct Sweep {
   }
 
   static SB_INLINE void load_chunks(const PrefillParams& p, Ring ring) {
-    for_each_item(p, [&](const Item& item) {
+    for_each_slice(p, [&](const Slice& item) {
       if (item.span.padding()) return;
       const int first_tile = p.operands.sequences.first_tile(item.index, chunk_tokens);
       const int batch = static_cast<int>(item.span.batch);
@@ -266,39 +250,18 @@ struct Sweep {
     float decay_;
   };
 
-  /// Calls `visit(i, address)` for `state[i]` and the next, in the sequence's slot.
-  template <class Visit>
-  static SB_INLINE void for_own_pairs(const PrefillParams& p, const Item& item, int warp, Visit visit) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      u8* row = recurrent::at(p.operands.sequences.state, item.span.slot, item.head,
-                              item.first_row + row_of(warp, 2 * half), size_of(C.state));
-#pragma unroll
-      for (int i = 0; i < C.key_dim / 8; ++i)
-        visit(4 * i + 2 * half, row + (column_of(0) + i64{8} * i) * size_of(C.state));
-    }
-  }
-
   static SB_INLINE void carry(const PrefillParams& p, Ring ring, int warp) {
-    using Pair = recurrent::Packed<C.state, 2>;
-    for_each_item(p, [&](const Item& item) {
+    for_each_slice(p, [&](const Slice& item) {
       if (item.span.padding()) return;
       State state = {};
-      if (item.span.has_state) {
-        for_own_pairs(p, item, warp, [&](int i, const u8* from) {
-          const Pair pair = Pair::load(from);
-          state[i] = pair[0];
-          state[i + 1] = pair[1];
-        });
-      }
+      if (item.span.has_state) item.load<C.state>(state, p.operands.sequences, warp);
       Consumer(state, ring, warp).run(item.span.length);
-      if (!p.operands.sequences.update_state) return;
-      for_own_pairs(p, item, warp, [&](int i, u8* to) { Pair::of([&](int j) { return state[i + j]; }).store(to); });
+      if (p.operands.sequences.update_state) item.store<C.state>(state, p.operands.sequences, warp);
     });
   }
 
   /// One chunk's output, or zeros for padding. TMA could not stop at a packed sequence's end.
-  static SB_INLINE void store(const PrefillParams& p, const Item& item, int start) {
+  static SB_INLINE void store(const PrefillParams& p, const Slice& item, int start) {
     constexpr int pass_tokens = storer_threads / 8;
     const int first = thread() % storer_threads / 8;
     const int column = thread() % 8 * 8;
@@ -332,7 +295,7 @@ struct Sweep {
 
   static SB_INLINE void store_chunks(const PrefillParams& p) {
     ptx::named_barrier_arrive(out_empty, out_threads);
-    for_each_item(p, [&](const Item& item) {
+    for_each_slice(p, [&](const Slice& item) {
 #pragma unroll 1
       for (int start = 0; start < item.span.length; start += chunk_tokens) store(p, item, start);
     });

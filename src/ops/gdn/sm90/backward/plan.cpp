@@ -1,7 +1,7 @@
 // The back end of `gdn_backward` for Hopper.
+#include "ops/gdn/common/params.h"
 #include "ops/gdn/problem.h"
 #include "ops/gdn/sm90/backward/config.h"
-#include "ops/repack/repack.h"
 #include "ops/tensor_maps.h"
 
 namespace samebits::ops::gdn::sm90::backward {
@@ -19,26 +19,11 @@ void plan_backward(const Backward& problem, Plan& plan) {
   plan.list(GatesConfig{});
   if (sequences.rows() == 0) return;
 
-  const i64 tiles = sequences.tiles(chunk_tokens);
-  const int key_heads = o.heads() / o.ratio;
-  const auto map = [&](const View4& view, core::TileShape tile) {
-    return token_map(plan, repack::addressable(view, plan), tile, 1);
-  };
-  Params params = {problem,
-                   map(o.q, sweep.key_tile()),
-                   map(o.k, sweep.key_tile()),
-                   map(o.v, sweep.value_tile()),
-                   map(o.out, sweep.value_tile()),
-                   o.scale};
-  params.operands.scale = 1;
-  params.records = plan.take<u8>(tiles * o.heads() * Record::bytes, 128);
-  params.slabs = plan.take<u8>(tiles * o.heads() * params.slices() * 2 * slab_bytes(o.key_dim()), 128);
-
-  constexpr int team_heads = sm90::SolveConfig::heads;
-  params.items = Items::of(tiles, key_heads, ceil_div(o.ratio, team_heads));
+  Params params =
+      backward_params<TensorMap>(problem, plan, [&](const View4& view) { return token_map(plan, view, square, 1); });
   plan.launch(solve,
               {.blocks = plan.blocks(params.items.count),
-               .threads = lesser(o.ratio, team_heads) * core::warp_threads,
+               .threads = lesser(o.ratio, Team::heads) * core::warp_threads,
                .shared_bytes = solve.team().shared().bytes},
               params);
 
@@ -49,15 +34,13 @@ void plan_backward(const Backward& problem, Plan& plan) {
                .shared_bytes = sweep.shared().bytes},
               params);
 
-  params.items = Items::of(tiles, key_heads, 1);
+  params.items = Items::of(sequences.tiles(chunk_tokens), o.heads() / o.ratio, 1);
   plan.launch(chunks,
               {.blocks = plan.blocks(lesser<i64>(params.items.count, plan.traits().sms)),
                .threads = ChunksConfig::threads,
                .shared_bytes = chunks.shared().bytes},
               params);
-
-  const i64 gate_blocks = ceil_div<i64>(problem.totals.tiles * o.heads(), GatesConfig::threads);
-  plan.launch(GatesConfig{}, {.blocks = plan.blocks(gate_blocks), .threads = GatesConfig::threads}, problem);
+  launch_gates(problem, plan);
 }
 
 void list_representatives(Plan& plan) {

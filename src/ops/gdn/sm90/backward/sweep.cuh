@@ -12,6 +12,7 @@
 
 #include "device/core/ring.cuh"
 #include "device/ptx/bulk.cuh"
+#include "ops/gdn/common/backward/pass.cuh"
 #include "ops/gdn/sm90/backward/config.h"
 #include "ops/gdn/sm90/fragments.cuh"
 #include "ops/recurrent/packed.cuh"
@@ -42,37 +43,8 @@ struct Sweep {
     [[nodiscard]] SB_INLINE ColumnFactors<> factors(int part) const { return ColumnFactors<>({record() + part}); }
   };
 
-  struct Item {
-    recurrent::Span span;
-    int first_tile;
-    int head;
-    int slice;
-    bool reverse;
-
-    /// Calls `visit(chunk)` in the sweep's order.
-    template <class Visit>
-    SB_INLINE void for_each_chunk(Visit visit) const {
-      const int chunks = ceil_div(span.length, chunk_tokens);
-#pragma unroll 1
-      for (int i = 0; i < chunks; ++i) visit(reverse ? chunks - 1 - i : i);
-    }
-  };
-
-  /// The items are spans, value heads, and slices in both directions.
-  template <class Visit>
-  static SB_INLINE void for_each_item(const Params& p, Visit visit) {
-    const recurrent::Sequences& sequences = p.operands.sequences;
-    for (u32 item = blockIdx.x; item < p.items.count; item += gridDim.x) {
-      const Items::Place place = p.items.at(item);
-      const recurrent::Span span = sequences.span(place.outer);
-      if (span.length == 0 || span.padding()) continue;
-      visit(
-          Item{span, sequences.first_tile(place.outer, chunk_tokens), place.head, place.part / 2, place.part % 2 == 1});
-    }
-  }
-
   static SB_INLINE void load_chunks(const Params& p, Stages ring) {
-    for_each_item(p, [&](const Item& item) {
+    for_each_pass(p, [&](const Pass& item) {
       const int batch = static_cast<int>(item.span.batch);
       const int key_head = item.head / p.operands.ratio;
       const int record_bytes = item.reverse ? Record::bytes : Record::scores;
@@ -93,7 +65,7 @@ struct Sweep {
 
   /// One thread runs this.
   static SB_INLINE void store_slabs(const Params& p, Slabs ring) {
-    for_each_item(p, [&](const Item& item) {
+    for_each_pass(p, [&](const Pass& item) {
       item.for_each_chunk([&](int chunk) {
         ring.wait_until_full();
         ptx::bulk_store(p.slab(item.first_tile + chunk, item.head, item.slice, item.reverse), ring.address(),
@@ -180,7 +152,7 @@ struct Sweep {
     wait<0>(state);
   }
 
-  static SB_INLINE void load_start(State& state, const Params& p, const Item& item, int warp) {
+  static SB_INLINE void load_start(State& state, const Params& p, const Pass& item, int warp) {
     using Pair = recurrent::Packed<C.state, 2>;
 #pragma unroll
     for (int i = 0; i < C.key_dim / 2; i += 2) {
@@ -193,7 +165,7 @@ struct Sweep {
   }
 
   template <bool Reverse>
-  static SB_INLINE void carry(const Params& p, const Item& item, Stages& stages, Slabs& slabs, int warp) {
+  static SB_INLINE void carry(const Params& p, const Pass& item, Stages& stages, Slabs& slabs, int warp) {
     State state = {};
     if (!Reverse && item.span.has_state) load_start(state, p, item, warp);
     item.for_each_chunk([&](int chunk) {
@@ -226,7 +198,7 @@ __global__ void __launch_bounds__(C.threads, 1) gdn_backward_sweep(const __grid_
     if (warp == 1 && core::lane_index() == 0) Body::store_slabs(p, slabs);
   };
   const auto consume = [&](int warp) {
-    Body::for_each_item(p, [&](const Body::Item& item) {
+    for_each_pass(p, [&](const Pass& item) {
       if (item.reverse) return Body::template carry<true>(p, item, stages, slabs, warp);
       Body::template carry<false>(p, item, stages, slabs, warp);
     });

@@ -1,36 +1,33 @@
-// A unit of work of `gdn_backward_chunks`: where its operands lie, how they are loaded, and where its results go.
+// A unit of work of the third kernel: where its operands lie in shared memory, and where its results go.
 #pragma once
 
-#include "device/core/ring.cuh"
 #include "device/ptx/global.cuh"
-#include "ops/gdn/sm90/backward/config.h"
-#include "ops/gdn/sm90/fragments.cuh"
+#include "ops/gdn/common/backward/config.h"
+#include "ops/gdn/common/fragments.cuh"
 #include "ops/recurrent/packed.cuh"
 #include "ops/recurrent/search.cuh"
 
-namespace samebits::ops::gdn::sm90::backward {
+namespace samebits::ops::gdn::backward {
 
-/// One chunk and key head.
-template <ChunksConfig C>
+/// One chunk and key head. `C` is a back end's `ChunksConfig`, and `Tile` its kind of tile.
+template <auto C, class Params, template <core::TileShape> class Tile>
 struct ChunkItem {
-  using KeyTile = core::SharedTile<C.key_tile()>;
-  using ValueTile = core::SharedTile<C.value_tile()>;
-  using Stages = core::Ring<C.stages(), C.stage_bytes(), false>;
-  using Vectors = core::Ring<1, 0, false>;
+  using KeyTile = Tile<C.key_tile()>;
+  using Square = Tile<square>;
   using Piece = recurrent::Packed<C.input, 8>;
+
+  static constexpr int slab = slab_bytes(16 * C.key_steps);
 
   /// One slice of one value head.
   struct Stage {
     u32 address;
 
-    [[nodiscard]] SB_INLINE KeyTile state() const { return {address}; }                                // S
-    [[nodiscard]] SB_INLINE ValueTile errors() const { return {address + C.key_tile().bytes()}; }      // E
-    [[nodiscard]] SB_INLINE KeyTile d_state() const { return {address + C.slab()}; }                   // H
-    [[nodiscard]] SB_INLINE ValueTile d_corrections() const { return {errors().address + C.slab()}; }  // X
-    [[nodiscard]] SB_INLINE ValueTile d_out() const { return {address + 2 * C.slab()}; }
-    [[nodiscard]] SB_INLINE Factors factors(int part) const {
-      return {d_out().address + C.value_tile().bytes() + part};
-    }
+    [[nodiscard]] SB_INLINE KeyTile state() const { return {address}; }                         // S
+    [[nodiscard]] SB_INLINE Square errors() const { return {address + C.key_tile().bytes()}; }  // E
+    [[nodiscard]] SB_INLINE KeyTile d_state() const { return {address + slab}; }                // H
+    [[nodiscard]] SB_INLINE Square d_corrections() const { return {errors().address + slab}; }  // X
+    [[nodiscard]] SB_INLINE Square d_out() const { return {address + 2 * slab}; }
+    [[nodiscard]] SB_INLINE Factors factors(int part) const { return {d_out().address + square.bytes() + part}; }
     [[nodiscard]] SB_INLINE float factor(int part, int token) const { return ptx::load_f32(factors(part).of(token)); }
   };
 
@@ -39,8 +36,11 @@ struct ChunkItem {
   int tile;
   int key_head;
 
-  static SB_INLINE KeyTile queries() { return {ptx::shared_base() + C.shared().vectors}; }
-  static SB_INLINE KeyTile keys() { return {queries().address + C.key_tile().bytes()}; }
+  static SB_INLINE KeyTile queries() { return {ptx::shared_base() + C.shared().queries}; }
+  static SB_INLINE KeyTile keys() { return {ptx::shared_base() + C.shared().keys}; }
+  static SB_INLINE Square transposed(bool of_keys) {
+    return {ptx::shared_base() + (of_keys ? C.shared().key_pairs : C.shared().query_pairs)};
+  }
 
   template <class Visit>
   static SB_INLINE void for_each(const Params& p, Visit visit) {
@@ -55,31 +55,6 @@ struct ChunkItem {
   SB_INLINE void for_each_head(Visit visit) const {
 #pragma unroll 1
     for (int head = key_head * p.operands.ratio; head < (key_head + 1) * p.operands.ratio; ++head) visit(head);
-  }
-
-  [[nodiscard]] SB_INLINE ptx::Coordinates origin(int head, int column) const {
-    return {static_cast<int>(chunk.span.batch), chunk.span.first + chunk.start, head, column};
-  }
-
-  SB_INLINE void load_vectors(Vectors& ring) const {
-    ring.fill(2 * C.key_tile().bytes(), [&](u32 barrier) {
-      queries().template load<1>(p.q, origin(key_head, 0), barrier);
-      keys().template load<1>(p.k, origin(key_head, 0), barrier);
-    });
-  }
-
-  SB_INLINE void load_slices(Stages& ring) const {
-    for_each_head([&](int head) {
-#pragma unroll 1
-      for (int slice = 0; slice < p.slices(); ++slice) {
-        const Stage stage = {ring.address()};
-        ring.fill(C.stage_bytes(), [&](u32 barrier) {
-          ptx::bulk_load(stage.address, p.slab(tile, head, slice, false), 2 * C.slab(), barrier);
-          stage.d_out().template load<1>(p.grad, origin(head, slice * slice_rows), barrier);
-          ptx::bulk_load(stage.factors(0).address, p.record(tile, head), Record::gate_bytes, barrier);
-        });
-      }
-    });
   }
 
   /// Stores the warp's rows of a tile of `view`, where `piece(row, offset in the tile)` gives 16 bytes.
@@ -110,10 +85,9 @@ struct ChunkItem {
     for_each_head([&](int head) {
       if (of_keys) return store_gates(head, warp * core::warp_threads + core::lane_index(), {});
 #pragma unroll 1
-      for (int slice = 0; slice < p.slices(); ++slice)
-        store_rows<C.value_tile()>(p.dv, head, slice * slice_rows, warp, zeros);
+      for (int slice = 0; slice < p.slices(); ++slice) store_rows<square>(p.dv, head, slice * slice_rows, warp, zeros);
     });
   }
 };
 
-}  // namespace samebits::ops::gdn::sm90::backward
+}  // namespace samebits::ops::gdn::backward

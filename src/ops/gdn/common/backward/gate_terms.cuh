@@ -8,9 +8,9 @@
 
 #include "device/core/roles.cuh"
 #include "device/ptx/shared.cuh"
-#include "ops/gdn/sm90/backward/config.h"
+#include "ops/gdn/common/backward/config.h"
 
-namespace samebits::ops::gdn::sm90::backward {
+namespace samebits::ops::gdn::backward {
 
 /// The sum over that many neighbouring lanes.
 template <int Lanes>
@@ -82,4 +82,4 @@ SB_INLINE void add_gate_terms(u32 terms, Write write) {
   write(2 * lane + 1, Gates{common + writes[0], beta[1]});
 }
 
-}  // namespace samebits::ops::gdn::sm90::backward
+}  // namespace samebits::ops::gdn::backward
