@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+import emulation
 import samebits as sb
 from samebits import reference
 from support import BF16, F32, Guarded, assert_same_bits, bits, indices, moved, normal
@@ -44,6 +45,16 @@ def offsets_of(lengths, device, first=0):
     return indices(list(itertools.accumulate(lengths, initial=first)), device)
 
 
+def mixed_spans(device, longest):
+    """The token axes and index arrays of a packed batch in a pool of 4 slots. It has rows before and after its
+    sequences, a long sequence, an empty one, one that is padding, and one that starts from zeros."""
+    return (3 + longest + 6 + 2,), {
+        "offsets": offsets_of([longest, 0, 2, 4], device, 3),
+        "slots": indices([2, 3, -1, 0], device),
+        "has_state": indices([1, 1, 1, 0], device),
+    }
+
+
 def wild_offsets(device):
     """Only the first of their five sequences makes sense. They fall only on a GPU, because the CPU refuses that."""
     rest = [150, 2**31, 2**40, 2**40] if device == "cpu" else [2**40, 90, 2**31, 100]
@@ -71,10 +82,16 @@ def run(operator, arguments, device=None, **options):
     return tuple(each.tensor for each in guarded.values())
 
 
+def on_a_gpu(results):
+    """A real one, or the emulated one."""
+    return results[0].is_cuda or emulation.active()
+
+
 def assert_replayable(operator, arguments, results):
     """On a GPU, the results have the CPU's bits."""
-    if results[0].is_cuda:
-        assert_same_bits(results, run(operator, arguments, "cpu"), "the CPU's")
+    if on_a_gpu(results):
+        with emulation.real_cpu():
+            assert_same_bits(results, run(operator, arguments, "cpu"), "the CPU's")
 
 
 def exact(operator, arguments):

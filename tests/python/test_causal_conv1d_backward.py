@@ -61,6 +61,7 @@ def test_random_calls(device, seed):
     assert_same_bits(again, tuple(found.values()))
 
 
+@pytest.mark.emulate
 def test_a_sequence_has_the_same_bits_alone_and_packed_among_nan(device):
     lengths = [1, 0, 2] * 350 + [67, 331, 5]
     place, offsets = 1051, offsets_of(lengths, device)

@@ -26,7 +26,7 @@ def planted(*names):
         "passes": lambda: Finding(not errors, "fine"),
         "misses": lambda: Finding(False, "far off"),
         "differs": lambda: Finding(False, "one bit"),
-        "refuses": lambda: runtime.gdn_prefill_kernels(*2 * [(1, 8, 2, 128)], "bfloat16", "float32", arch="sm_100a"),
+        "refuses": lambda: runtime.plan(sb.attention, *3 * [sb.ArraySpec((1, 8, 2, 256), "bfloat16")], arch="sm_100a"),
         "faults": fault,
         "dies": lambda: os._exit(3),
         "hangs": lambda: time.sleep(600),
@@ -44,7 +44,7 @@ def test_a_trial_that_faults_dies_or_hangs_costs_no_other():
     assert [outcome.verdict for outcome in outcomes] == ["failed", "ok", "failed", "refused", "missed", "timed out"]
     assert tuple(outcome.promise for outcome in outcomes) == names
     assert "illegal instruction" in outcomes[0].detail
-    assert "gdn_prefill" in outcomes[3].detail
+    assert "head dimension over 128" in outcomes[3].detail
 
 
 B200 = runtime.GpuInfo(0, "Some B200", 10, 0, 148, 1 << 37, True, "sm_100a", "sm_100a")

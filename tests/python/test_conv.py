@@ -47,6 +47,7 @@ def test_random_calls(device, seed):
     assert_same_bits(run(sb.causal_conv1d, arguments, tuning=sb.Tuning(max_sms=2)), results)
 
 
+@pytest.mark.emulate
 def test_a_sequence_has_the_same_bits_alone_and_packed_among_nan(device):
     """There are enough neighbours for three rounds of the search."""
     lengths = [1, 0, 2] * 350 + [67, 131, 5]

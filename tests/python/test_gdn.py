@@ -16,7 +16,9 @@ from gdn_support import (
     cut,
     exact,
     gdn_inputs,
+    mixed_spans,
     offsets_of,
+    on_a_gpu,
     random_sequences,
     run,
     wild_offsets,
@@ -75,7 +77,7 @@ def random_case(seed, device, longest, snapshots):
 
 
 def assert_plans_agree(operator, arguments, results):
-    if results[0].is_cuda:
+    if on_a_gpu(results):
         for tuning in (*SPLITS, sb.Tuning(max_sms=3)):
             assert_same_bits(run(operator, arguments, tuning=tuning), results, str(tuning))
 
@@ -96,6 +98,33 @@ def test_random_prefills(device, seed):
     assert_close(results, exact(sb.gdn_prefill, arguments), 1e-2)
     assert_replayable(sb.gdn_prefill, arguments, results)
     assert_plans_agree(sb.gdn_prefill, arguments, results)
+
+
+@pytest.mark.emulate
+@pytest.mark.parametrize(
+    ("heads", "dims", "dtype", "state", "out"),
+    [((1, 5), (128, 64), BF16, F32, "dense"), ((2, 2), (256, 128), F16, BF16, "misaligned")],
+    ids=name,
+)
+def test_a_prefill_of_every_kind_of_span(device, heads, dims, dtype, state, out):
+    """Five value heads take two teams of the solver. On two SMs a block takes many items. A NaN in a value spreads to
+    the earlier tokens of its chunk, alike everywhere."""
+    tokens, spans = mixed_spans(device, 131)
+    arguments = gdn_inputs(tokens, device, slots=4, heads=heads, dims=dims, dtype=dtype, state=state) | spans
+    arguments["layouts"] = {"out": out}
+    assert_close(run(sb.gdn_prefill, arguments), exact(sb.gdn_prefill, arguments), 1e-2)
+    arguments["v"][120, 0, 9] = math.nan
+    assert_replayable(sb.gdn_prefill, arguments, run(sb.gdn_prefill, arguments, tuning=sb.Tuning(max_sms=2)))
+
+
+@pytest.mark.emulate
+def test_each_split_decodes_every_kind_of_span(device):
+    tokens, spans = mixed_spans(device, 50)
+    arguments = gdn_inputs(tokens, device, slots=4, heads=(1, 1)) | spans
+    results = run(sb.gdn_decode, arguments)
+    assert_close(results, exact(sb.gdn_decode, arguments), 1e-5)
+    assert_replayable(sb.gdn_decode, arguments, results)
+    assert_plans_agree(sb.gdn_decode, arguments, results)
 
 
 @pytest.mark.parametrize("mean", [0, 1])
@@ -159,7 +188,7 @@ def test_many_prompts_decode_to_the_bits_of_the_plainest_split(lengths):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "heads"), [(1, (16, 32)), (3, (2, 10))], ids=["one", "three"])
 def test_a_prefill_never_takes_the_records_of_the_one_before(batch, heads):
-    """The two kernels run side by side, call after call, in the same workspace. On 2 SMs they take turns."""
+    """On Hopper the two kernels run side by side, call after call, in the same workspace. On 2 SMs they take turns."""
     calls = [gdn_inputs((batch, 3000), "cuda", heads=heads, seed=3 * seed) for seed in range(3)]
     expected = [run(sb.gdn_prefill, arguments, tuning=sb.Tuning(max_sms=2)) for arguments in calls]
     outs = [torch.empty_like(out) for out, _ in expected]

@@ -15,6 +15,7 @@ from gdn_support import (
     exact_gradients,
     gdn_inputs,
     gradients,
+    mixed_spans,
     offsets_of,
     random_sequences,
     wild_offsets,
@@ -92,6 +93,16 @@ def test_random_calls(device, seed):
     del arguments["update_state"]
     grad = laid_out(grad_for(arguments), random.choice(DENSE_ROW_LAYOUTS))
     assert_same_bits(sb.gdn_backward(grad, **arguments, tuning=sb.Tuning(max_sms=2)), tuple(found.values()))
+
+
+@pytest.mark.emulate
+def test_every_kind_of_span_has_its_gradients_on_any_number_of_sms(device):
+    """The long sequence has three chunks, and a key head has two value heads of two slices each."""
+    tokens, spans = mixed_spans(device, 131)
+    arguments = with_raw_gates(gdn_inputs(tokens, device, slots=4)) | spans
+    found = check(arguments)
+    again = sb.gdn_backward(grad_for(arguments), **arguments, tuning=sb.Tuning(max_sms=2))
+    assert_same_bits(again, tuple(found.values()))
 
 
 @pytest.mark.parametrize("raw", [False, True])
