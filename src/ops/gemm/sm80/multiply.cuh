@@ -55,7 +55,9 @@ class Multiplier {
   SB_INLINE void take_rows(float (&sums)[8 * across]) {
 #pragma unroll
     for (int j = 0; j < 8 * across; ++j) {
-      sums[j] = sums_[0][j / 8][j % 8];
+      // An H100's tensor core never gives −0. If another does, steps of zeros past K could turn that into +0, and their
+      // number follows the tile.
+      sums[j] = C.promotes() ? sums_[0][j / 8][j % 8] : sums_[0][j / 8][j % 8] + 0.0F;
 #pragma unroll
       for (int i = 1; i < down; ++i) sums_[i - 1][j / 8][j % 8] = sums_[i][j / 8][j % 8];
     }
