@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from samebits import runtime
-from samebits.cli.precompile import ARCH, compile_all
+from samebits.cli.precompile import compile_all
+from samebits.runtime.machine import DEFAULT_ARCH as ARCH
 
 WGMMA = re.compile(r"\b[HQ]GMMA\b")
 TCGEN05_MMA = re.compile(r"\bUTC[HQO]MMA\b")
