@@ -2,7 +2,9 @@
 file(GLOB machine_sources CONFIGURE_DEPENDS instructions/*.cpp machine/*.cpp ptx/*.cpp)
 add_library(emulated_driver MODULE driver.cpp ${machine_sources} "${PROJECT_SOURCE_DIR}/src/cpu/tensor_core.cpp")
 target_include_directories(emulated_driver PRIVATE . "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")
-target_compile_options(emulated_driver PRIVATE -O2 -ftree-vectorize -fwrapv -fno-math-errno -fno-trapping-math)
+target_compile_options(emulated_driver PRIVATE -O2 -ftree-vectorize -fwrapv -fno-math-errno)
+# It lets loops with conditions become vector code. In the model, GCC 12 would then keep the sign of a truncated zero.
+set_source_files_properties(${machine_sources} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(emulated_driver PRIVATE "${PROJECT_SOURCE_DIR}/src/cpu/tensor_core_avx2.cpp")
   target_compile_options(emulated_driver PRIVATE -march=x86-64-v3)

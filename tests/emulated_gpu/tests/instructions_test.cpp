@@ -145,6 +145,14 @@ TEST(Instructions, MatricesInSharedMemory) {
   expect_lanes(load + ".x2 {%r3, %r4}, [%r1+496]; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r4", transposed);
 }
 
+TEST(Instructions, MatrixProductThatUnderflowsIsPlusZero) {
+  // Sixteen products of −2^−78 and 2^−78.
+  expect_lanes(R"(mov.b32 %r1, 0x98809880; mov.b32 %r2, 0x18801880; mov.b32 %r3, 0;
+                  mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%r0, %r4, %r5, %r6}, {%r1, %r1, %r1, %r1},
+                                                                      {%r2, %r2}, {%r3, %r3, %r3, %r3})",
+               [](u32) { return 0U; });
+}
+
 TEST(Instructions, MatrixProduct) {
   // a[i][k] = i + 2k and b[k][j] = k + 3j, with 2 × the lane's column in %r14 and its row in %r15.
   const auto pair = [](int to, int of_row, int first, int of_k) {
