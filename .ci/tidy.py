@@ -35,7 +35,7 @@ def kernels(scratch: Path) -> list[list[str]]:
     """Most checks see a template only once it is instantiated, so each header gets a source that does that."""
     sources: dict[str, str] = {}
     arch_of: dict[str, str] = {}  # a header is read for the first architecture that uses it
-    for arch in "sm_90a", "sm_103a":
+    for arch in "sm_90a", "sm_80", "sm_103a":
         for index, kernel in enumerate(runtime.representative_kernels(arch)):
             if arch_of.setdefault(kernel.header, arch) == arch:
                 sources.setdefault(kernel.header, f'#include "{kernel.header}"\n')

@@ -28,6 +28,12 @@ SPILL = re.compile(r"\b(LDL|STL)\b")
 GLOBAL_OBJECT = re.compile(r"c\[0x4\]|32@(lo|hi)\(")
 MOST_GROWTH = 1.15  # of a kernel's instructions, from one compiler to another
 
+PORTABLE = [arch.name for arch in runtime.architectures() if arch.portable]
+RUBIN = "sm_107a"
+RUBINS_SAMPLE = re.compile(
+    r"^attention_sm100_e4m3_e4m3|^gemm_sm100_.*(x64_.*double_k|mxfp8_aligned_f32|mxfp4_aligned_grouped_f32|format.nvfp4)"
+)
+
 
 def disassemble(cubin):
     (tool,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
@@ -166,7 +172,7 @@ EXPECTED_WITH_TMA = {
 # The same for the portable back end.
 EXPECTED_IF_PORTABLE = {
     "": {"neither TMA nor clusters": lacks(r"\b(UTMA|UBLK|UCGABAR|MAPA|STAS)")},
-    r"(gemm|attention|attention_backward)_sm80_": {
+    r"(gemm|attention|attention_backward|gdn_(backward_)?sweep|gdn_backward_chunks)_sm80_": {
         "an mma.sync in a loop": lambda listing: main_loops(*control_flow(listing), PORTABLE_MAIN_WORK),
         "cp.async": has("LDGSTS"),
         "no floating-point atomics": lacks(r"(ATOM|RED)\S*\.F(16|32)"),
@@ -212,12 +218,8 @@ EXPECTED_ON_BLACKWELL = {
 }
 
 
-def is_portable(arch):
-    return any(row.portable for row in runtime.architectures() if row.name == arch)
-
-
 def tables_for(arch):
-    if is_portable(arch):
+    if arch in PORTABLE:
         return EXPECTED, EXPECTED_IF_PORTABLE
     return (EXPECTED, EXPECTED_WITH_TMA) if arch == ARCH else (EXPECTED, EXPECTED_WITH_TMA, EXPECTED_ON_BLACKWELL)
 
@@ -236,7 +238,7 @@ def findings(name, listing, log, arch=ARCH):
         missed.append("its log lacks ptxas's report")
     elif not trades_evenly(listing, log):
         missed.append("the registers that it trades don't add up")
-    work = PORTABLE_MAIN_WORK if is_portable(arch) or "_sm80_" in name else MAIN_WORK
+    work = PORTABLE_MAIN_WORK if arch in PORTABLE or "_sm80_" in name else MAIN_WORK
     return [f"{name}: {finding}" for finding in (*missed, *faults(listing, log, work))]
 
 
@@ -256,12 +258,18 @@ def uneven_lengths(lengths):
 
 
 def own_kernels(arch):
-    """Hopper's set, or every kernel that Hopper lacks. Of a template that Hopper has too, one kernel is enough."""
+    """Hopper's set, or a sample of the kernels that Hopper lacks, with one of each template that Hopper has too."""
     every, hoppers = map(runtime.representative_kernels, (arch, ARCH))
     if arch == ARCH:
         return every
+    own = [kernel for kernel in every if kernel not in hoppers]
+    if arch == RUBIN:
+        return [kernel for kernel in own if RUBINS_SAMPLE.search(kernel.name)]
     shared = one_of_each([kernel for kernel in every if kernel in hoppers])
-    return [kernel for kernel in every if kernel not in hoppers] + shared
+    if arch not in PORTABLE:
+        return [kernel for kernel in own if "_sm80" not in kernel.name] + shared
+    # The portable targets share one set of kernels out among them.
+    return (own + shared)[PORTABLE.index(arch) :: len(PORTABLE)]
 
 
 def one_of_each(kernels):

@@ -13,8 +13,11 @@ import pytest
 
 from machine_code import (
     EXPECTED,
+    EXPECTED_IF_PORTABLE,
     EXPECTED_ON_BLACKWELL,
+    EXPECTED_WITH_TMA,
     GLOBAL_OBJECT,
+    RUBIN,
     SPILL,
     disassemble,
     faults,
@@ -28,9 +31,18 @@ from support import run_python
 NVRTCS = [path for path in os.environ.get("SAMEBITS_TEST_NVRTCS", "").split(os.pathsep) if path]
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", "sm_103a"])
+def version_of(nvrtc):
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    ctypes.CDLL(nvrtc).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+@pytest.mark.parametrize("arch", [arch.name for arch in runtime.architectures()])
 def test_the_representative_kernels(arch):
     """One test for all of them, so that parallel workers don't each compile them."""
+    compilers = [path for path in NVRTCS or [runtime.info().nvrtc.path] if arch != RUBIN or version_of(path) >= (13, 4)]
+    if not compilers:
+        pytest.skip("needs NVRTC 13.4")
     script = f"""
 import json, machine_code, samebits
 kernels = machine_code.own_kernels({arch!r})
@@ -38,12 +50,12 @@ survey = machine_code.survey(kernels if {bool(NVRTCS)} else machine_code.one_of_
 print(json.dumps([samebits.runtime.info().nvrtc.version, *survey]))
 """
     found, lengths = [], {}
-    for path in NVRTCS or [runtime.info().nvrtc.path]:
+    for path in compilers:
         output = run_python(script, timeout=1800, SAMEBITS_NVRTC=path, SAMEBITS_BOUNDED_WAITS="")
         version, own, lengths[f"NVRTC {version}"] = json.loads(output)
         found += [f"NVRTC {version}, {finding}" for finding in own]
     assert not found, "\n".join(found)
-    assert len(lengths) == max(len(NVRTCS), 1)
+    assert len(lengths) == len(compilers)
     assert uneven_lengths(lengths) == []
 
 
@@ -52,7 +64,8 @@ def test_every_rule_applies_to_some_kernel():
         names = [kernel.name for kernel in runtime.representative_kernels(arch)]
         return [pattern for pattern in rules if not any(re.match(pattern, name) for name in names)]
 
-    assert unused(EXPECTED, "sm_90a") == []
+    assert unused(EXPECTED | EXPECTED_WITH_TMA, "sm_90a") == []
+    assert unused(EXPECTED_IF_PORTABLE, "sm_80") == []
     assert unused(EXPECTED_ON_BLACKWELL, "sm_103a") == []
     assert unused(EXPECTED_ON_BLACKWELL, "sm_100a") == ["attention_sm100_(?!.*_softcap).*_fused_row_max"]
 
