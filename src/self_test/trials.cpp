@@ -17,6 +17,8 @@ constexpr float same_bits = 0;
 constexpr float approximate = 0x1p-14F;
 // Sums that tensor cores round in their own ways, and that may then round to neighbouring BF16 values.
 constexpr float rounded = 0x1p-5F;
+// Gradients whose 16-bit intermediates are not the CPU's. An H100's arithmetic uses about an eighth of this.
+constexpr float reordered = 0x1p-3F;
 
 constexpr i64 tokens = 137;
 constexpr i64 width = 136;
@@ -97,7 +99,7 @@ constexpr Trial table[] = {
        return attention_call(t.random(q_heads), t.random(kv_heads), t.random(kv_heads), t.output(q_heads),
                              {.causal = true, .scale = 0.5F});
      }},
-    {"attention_backward", rounded, [](Tensors& t) {
+    {"attention_backward", reordered, [](Tensors& t) {
        return attention_backward_call(
            {t.random(q_heads)},
            {t.random(q_heads), t.random(kv_heads), t.random(kv_heads), t.random(q_heads), t.random(each_head, f32, 4)},
@@ -114,7 +116,7 @@ constexpr Trial table[] = {
 
     {"gdn_decode", same_bits, delta_rule<gdn_decode_call>},
     {"gdn_prefill", rounded, delta_rule<gdn_prefill_call>},
-    {"gdn_backward", rounded, [](Tensors& t) {
+    {"gdn_backward", reordered, [](Tensors& t) {
        return gdn_backward_call(t.random(q_heads), t.random(kv_heads), t.random(kv_heads), t.random(q_heads),
                                 t.random(each_head), t.random(each_head), t.random(states, f32),
                                 {t.output(kv_heads), t.output(kv_heads), t.output(q_heads), t.output(each_head),

@@ -40,7 +40,7 @@ class FirstUse : public testing::Test {
   test::ScratchCache cache_;
 };
 
-/// From now on the driver takes one piece of PTX for another of its length, as a faulty compiler might.
+/// From now on the driver takes one piece of PTX for another, as a faulty compiler might.
 void miscompile(std::string_view right, std::string_view wrong) {
   static const auto load = cu::driver().load_module.unchecked;
   static const std::array pieces = {right, wrong};
@@ -106,7 +106,7 @@ TEST_F(FirstUse, ASecondProcessRemembersAPass) {
 
 TEST_F(FirstUse, AToleranceDoesNotHideAWrongLayout) {
   in_a_child([] {
-    miscompile(".trans", "      ");
+    miscompile(".trans.shared", ".shared");
     EXPECT_THAT([] { self_test("attention"); }, fails(Error::Kind::runtime, "self-test of attention", "differ"));
   });
 }

@@ -35,6 +35,23 @@ TEST(Trials, EachLeavesRoomForItsWorkspaceOnAnyGpu) {
   }
 }
 
+// A trial that is refused would stop the calls of its operator that are not.
+TEST(Trials, EachRunsWhereverItsOperatorDoes) {
+  for (const ArchitectureInfo& arch : architectures()) {
+    std::vector<std::string_view> refused;
+    for (const Trial& trial : all()) {
+      Tensors tensors(Device::cuda(), reinterpret_cast<void*>(u64{1} << 32));
+      if (!trial.call(tensors).refusal(arch.name).empty()) refused.push_back(trial.name);
+    }
+    if (arch.portable || arch.tested) {
+      EXPECT_THAT(refused, testing::IsEmpty()) << arch.name;
+    } else {
+      // The tcgen05 kernels lack the first, and keep no pre-activation for the second.
+      EXPECT_THAT(refused, testing::IsSubsetOf({"grouped_gemm_weight_backward", "moe_backward"})) << arch.name;
+    }
+  }
+}
+
 TEST(Trials, AllPassOnTheGpu) {
   if (!test::has_gpu()) GTEST_SKIP() << "no supported GPU";
   for (const std::string_view name : self_test_operators()) EXPECT_NO_THROW(self_test(name)) << name;

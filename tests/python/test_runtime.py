@@ -1,6 +1,5 @@
 """samebits.runtime. Nothing here needs a GPU. tests/cpp/kernel_cache_test.cpp covers a damaged or crowded cache."""
 
-import functools
 import os
 import re
 from pathlib import Path
@@ -64,16 +63,15 @@ def test_a_compiler_error_is_a_runtime_error_with_the_log():
 
 
 def test_kernel_lists_depend_on_types_and_not_on_lengths():
-    gemm_kernels = functools.partial(runtime.gemm_kernels, b_shape=(256, 512), dtype="bfloat16", arch="sm_90a")
-    gemm = gemm_kernels((1, 512))
-    assert gemm == gemm_kernels((4096, 512))
+    gemm = runtime.gemm_kernels((1, 512), (256, 512), "bfloat16")
+    assert gemm == runtime.gemm_kernels((4096, 512), (256, 512), "bfloat16")
     for change in ({"out_dtype": "float32"}, {"b_transposed": True}):
-        assert set(gemm).isdisjoint(gemm_kernels((1, 512), **change))
+        assert set(gemm).isdisjoint(runtime.gemm_kernels((1, 512), (256, 512), "bfloat16", **change))
 
     short, long = (1, 1, 8, 128), (7, 4096, 8, 128)
     attention = runtime.attention_kernels(short, short, short, "bfloat16")
     assert attention == runtime.attention_kernels(long, long, long, "bfloat16")
-    assert attention != runtime.attention_kernels(short, short, short, "bfloat16", return_lse=True)
+    assert attention != runtime.attention_kernels(short, short, short, "bfloat16", out_dtype="float32")
     assert set(runtime.quantize_kernels("float16", measure=False)) < set(runtime.quantize_kernels("float16"))
 
 
