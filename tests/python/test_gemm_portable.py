@@ -7,7 +7,7 @@ import torch
 
 import emulation
 import samebits as sb
-from gemm_gradient_support import drawn
+from gemm_gradient_support import drawn, gradients
 from gemm_support import (
     MXFP4,
     MXFP8,
@@ -98,6 +98,19 @@ def test_merged_products_and_the_preactivation(device):
     assert_same_bits(sb.merged_gemm(a, *b.split((72, 16, 40)), tuning=tuning((16, 32), scheduler="queue")), plain)
     got = sb.merged_gemm_forward(a, *b.split(64), activation="swiglu", tuning=tuning((16, 64), scheduler="fixed"))
     assert_same_bits(got, (gated, plain))
+
+
+def test_a_layer_of_experts_and_its_gradients(device):
+    shapes = {"x": (9, 72), "w_gate_up": (3, 80, 72), "w_down": (3, 72, 40), "expert_weights": (9, 2)}
+    inputs, ids = drawn(shapes, BF16, "cpu", 0.3), torch.arange(18).view(9, 2) % 4
+
+    def run(device):
+        own = {key: x.to(device) for key, x in inputs.items()}
+        return tuple(gradients(sb.moe, own, expert_ids=ids.to(device), tuning=tuning((32, 64))).values())
+
+    with emulation.real_cpu():
+        expected = run("cpu")
+    assert_same_bits(run(device), expected)
 
 
 @pytest.mark.parametrize(

@@ -46,13 +46,13 @@ float cost(const Problem& p, const Config& c, const runtime::GpuTraits& gpu) {
 void check_no_clusters(const GemmTuning& tuning) {
   const Block cluster = {tuning.cluster_m, tuning.cluster_n};
   const Block fallback = {tuning.fallback_m, tuning.fallback_n};
-  if (given(cluster) && (cluster.m != 1 || cluster.n != 1)) {
-    refuse("tuning asks for clusters of ", text_of(cluster),
-           ", but the portable kernels have no clusters; leave cluster_m and cluster_n at 0");
-  }
   if (given(fallback)) {
     refuse("tuning has a fallback of ", text_of(fallback),
            ", but the portable kernels have no clusters; leave fallback_m and fallback_n at 0");
+  }
+  if (given(cluster) && (cluster.m != 1 || cluster.n != 1)) {
+    refuse("tuning asks for clusters of ", text_of(cluster),
+           ", but the portable kernels have no clusters; leave cluster_m and cluster_n at 0");
   }
 }
 

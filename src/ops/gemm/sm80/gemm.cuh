@@ -61,7 +61,8 @@ template <Config C>
 SB_INLINE void run_block(const Params<C.gemm.keeps>& p) {
   ptx::pdl_wait_and_launch_dependents();
   if constexpr (has_given_scale(C.gemm.out_format)) {
-    if (blockIdx.x == 0 && threadIdx.x == 0) *p.out_scales.used = given_scale(p.out_scales);
+    const OutScales& scales = p.out_scales;
+    if (blockIdx.x == 0 && threadIdx.x == 0 && scales.used != scales.given) *scales.used = given_scale(scales);
   }
   const int warp = core::warp_index();
   const auto finder = item_finder<C.gemm.grouped>(p, C.gemm.block_m);
