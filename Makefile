@@ -22,7 +22,7 @@ test: .venv/extra-test configure
 	$(BIN)/cmake --build build/make
 	$(BIN)/ctest --test-dir build/make --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/pytest $(SIDE_BY_SIDE)
-	$(BIN)/pytest $(SIDE_BY_SIDE) --emulate sm_80 --emulate-build build/make -m emulate
+	$(BIN)/pytest $(SIDE_BY_SIDE) --emulate sm_86 --emulate-build build/make -m emulate
 
 test-latest: nvrtcs package
 	.ci/test-latest $(SIDE_BY_SIDE)

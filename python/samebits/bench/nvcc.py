@@ -20,7 +20,7 @@ def _command() -> list[str]:
 def load(source: Path, *options: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, f"{source.stem}.so")
-        flags = "-std=c++20", "-gencode=arch=compute_90,code=sm_90", "--shared", "--compiler-options=-fPIC", *options
+        flags = "-std=c++20", "--shared", "--compiler-options=-fPIC", *options
         done = subprocess.run([*_command(), *flags, source, "-o", library], capture_output=True, text=True)
         if done.returncode != 0:
             raise RuntimeError(f"nvcc failed on {source.name}: {done.stderr}")

@@ -75,7 +75,7 @@ class Scan(Workload):
 
 @functools.cache
 def _cub() -> ctypes.CDLL:
-    return nvcc.load(Path(nvcc.__file__).with_name("cub.cu"), "-O3")
+    return nvcc.load(Path(nvcc.__file__).with_name("cub.cu"), "-O3", "-arch=native")
 
 
 def cub_sum(x: torch.Tensor) -> torch.Tensor:
