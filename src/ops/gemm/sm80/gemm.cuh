@@ -12,25 +12,35 @@ namespace samebits::ops::gemm::sm80 {
 template <Config C, bool Produces, bool Multiplies>
 SB_INLINE void sum_tile(const Params<C.gemm.keeps>& p, const Tile& tile, RangeOfK k, Multiplier<C>& multiplier) {
   constexpr int steps = C.shared().a.block_k / step_k;
+  // Short stages between promotions have a loop of their own, or each would issue a promotion under a predicate.
+  constexpr int period = Multiplies && C.promotes() ? ceil_div(promotion_k, C.shared().a.block_k) : 1;
   Stages<C> stages(ptx::shared_base());
   Producer<C> producer(p, tile, k, static_cast<int>(threadIdx.x) - (C.threads() - C.producer_threads()));
-  const auto run_stage = [&](bool multiplies) {
+  const auto run_stage = [&](bool multiplies, bool promotes) {
     stages.wait();
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
       if (multiplies) multiplier.read(stages, step);
       if constexpr (Produces) producer.work(stages, step);
-      if (multiplies) multiplier.multiply_previous(stages, step, p.k);
+      if (multiplies) multiplier.multiply_previous(step);
+      if (promotes) multiplier.promote_if_due(stages, step, p.k);
     }
     stages.advance();
   };
 
   if constexpr (Produces) producer.fill(stages);
-  if constexpr (Multiplies && C.widens()) run_stage(false);
+  if constexpr (Multiplies && C.widens()) run_stage(false, false);
 #pragma unroll 1
-  while (stages.index() < tile.k_blocks) run_stage(Multiplies);
+  while (stages.index() < tile.k_blocks) {
+    run_stage(Multiplies, Multiplies);
+#pragma unroll 1
+    for (int i = 1; i < period; ++i) run_stage(true, false);
+  }
   stages.drain();
-  if constexpr (Multiplies) multiplier.multiply_previous(stages, 0, p.k);
+  if constexpr (Multiplies) {
+    multiplier.multiply_previous(0);
+    multiplier.promote_if_due(stages, 0, p.k);
+  }
   if constexpr (scales_partial_sums(C.gemm.a_blocks) || scales_partial_sums(C.gemm.b_blocks)) {
     sync_block<C>();  // the last promotion has read its scales from a stage
   }

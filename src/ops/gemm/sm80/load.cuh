@@ -19,7 +19,7 @@ struct Region {
 
 /// Whatever lies past the end of K becomes 0 without being read, so the ring may run on there without a branch. Rows
 /// past the region's end give sums that nobody stores, and keep whatever they held.
-template <OperandLayout L, int Threads>
+template <Config C, OperandLayout L>
 class ElementCopier {
  public:
   SB_INLINE ElementCopier(const View4& view, const Region& region, int thread)
@@ -31,19 +31,25 @@ class ElementCopier {
   }
 
   SB_INLINE void copy_next(u32 stage) {
-    const core::sm80::Tile<L.loaded()> tile = {stage + L.elements};
-    tile.template for_each_chunk<Threads>(thread_, [&](u32 to, int row, int byte) {
-      const u8* from = next_ + (row * row_bytes_ + byte);
-      const int bytes = clamped((L.transposed ? rows_ : k_left_) - byte / size, 0, 16 / size) * size;
-      if constexpr (L.transposed) ptx::cp_async_16_of_line(to, from, row < k_left_ ? bytes : 0);
-      if constexpr (!L.transposed) ptx::cp_async_16_of_line(to, from, bytes, row < rows_);
-    });
+    // A producer warp saves working out the sizes. In a multiplying one, the branch would cut the products' schedule.
+    C.specialized() && !L.transposed && k_left_ >= L.loaded().columns ? copy<true>(stage) : copy<false>(stage);
     next_ += L.transposed ? L.block_k * row_bytes_ : L.loaded().row_bytes();
     k_left_ -= L.block_k / values_in(L.type);
   }
 
  private:
   static constexpr int size = size_of(L.type);
+
+  template <bool Whole>
+  SB_INLINE void copy(u32 stage) const {
+    const core::sm80::Tile<L.loaded()> tile = {stage + L.elements};
+    tile.template for_each_chunk<C.producer_threads()>(thread_, [&](u32 to, int row, int byte) {
+      const u8* from = next_ + (row * row_bytes_ + byte);
+      const int bytes = Whole ? 16 : clamped((L.transposed ? rows_ : k_left_) - byte / size, 0, 16 / size) * size;
+      if constexpr (L.transposed) ptx::cp_async_16_of_line(to, from, row < k_left_ ? bytes : 0);
+      if constexpr (!L.transposed) ptx::cp_async_16_of_line(to, from, bytes, row < rows_);
+    });
+  }
 
   const u8* next_;
   i64 row_bytes_;
@@ -53,7 +59,7 @@ class ElementCopier {
 };
 
 /// A thread copies the scales of one row, a word at a time, and widens some steps of that row.
-template <OperandLayout L, int Threads>
+template <Config C, OperandLayout L>
 class Loader {
  public:
   SB_INLINE Loader(const View4& view, const BlockScales& scales, const Region& region, int thread)
@@ -77,7 +83,6 @@ class Loader {
   }
 
   /// Does the `turn`-th part of widening the current stage. There are as many turns as a stage has steps.
-  template <Config C>
   SB_INLINE void widen(const Stages<C>& stages, int turn) const {
     if constexpr (L.narrow()) {
       using Of = Dequantizer<L.type, L.blocks, L.mma_type>;
@@ -98,8 +103,8 @@ class Loader {
   }
 
  private:
-  static constexpr int sharers = Threads / L.rows;  // of a row
-  static_assert(!L.narrow() || Threads % L.rows == 0);
+  static constexpr int sharers = C.producer_threads() / L.rows;  // of a row
+  static_assert(!L.narrow() || C.producer_threads() % L.rows == 0);
 
   /// Where in a word the row's one-byte scales of a block of K start.
   [[nodiscard]] SB_INLINE int misalignment(int block) const {
@@ -139,7 +144,7 @@ class Loader {
     });
   }
 
-  ElementCopier<L, Threads> elements_;
+  ElementCopier<C, L> elements_;
   const BlockScales& scales_;
   const u8* row_scales_ = nullptr;
   int blocks_ = 0;
@@ -184,9 +189,9 @@ class Producer {
     ptx::cp_async_commit();
   }
 
-  Loader<C.shared().a, C.producer_threads()> a_;
-  Loader<C.shared().b, C.producer_threads()> b_;
-  Loader<C.gemm.gated() ? C.shared().up : C.shared().b, C.producer_threads()> up_;
+  Loader<C, C.shared().a> a_;
+  Loader<C, C.shared().b> b_;
+  Loader<C, C.gemm.gated() ? C.shared().up : C.shared().b> up_;
 };
 
 }  // namespace samebits::ops::gemm::sm80

@@ -34,8 +34,8 @@ class Multiplier {
     if constexpr (C.gemm.gated()) read_b<C.shared().up>(stages, step, half);
   }
 
-  /// Multiplies the step before `step`, which for step 0 is the previous stage's last. K has the extent `k`.
-  SB_INLINE void multiply_previous(const Stages<C>& stages, int step, int k) {
+  /// Multiplies the step before `step`, which for step 0 is the previous stage's last.
+  SB_INLINE void multiply_previous(int step) {
     const Fragments& from = fragments_[(step + 1) % 2];
 #pragma unroll
     for (int i = 0; i < down; ++i) {
@@ -44,11 +44,14 @@ class Multiplier {
         ptx::mma<C.mma_type()>(C.promotes() ? partial_[i][j] : sums_[i][j], from.a[i], from.b[j]);
       }
     }
-    if (C.promotes() && step * step_k % promotion_k == 0) {
-      const int done = stages.index() * C.shared().a.block_k + step * step_k;
-      // A part past K is left out, since it would turn a sum of −0 into +0.
-      if (done % promotion_k == 0 && done > 0 && done - promotion_k < k) promote(stages, step * step_k / promotion_k);
-    }
+  }
+
+  /// Follows that, in a stage that starts on a multiple of `promotion_k`. K has the extent `k`.
+  SB_INLINE void promote_if_due(const Stages<C>& stages, int step, int k) {
+    if (!C.promotes() || step * step_k % promotion_k != 0) return;
+    const int done = stages.index() * C.shared().a.block_k + step * step_k;
+    // A part past K is left out, since it would turn a sum of −0 into +0.
+    if (done > 0 && done - promotion_k < k) promote(stages, step * step_k / promotion_k);
   }
 
   /// Takes out the sums of the first 16 rows that are left. The others move up, so that a loop needs no unrolling.

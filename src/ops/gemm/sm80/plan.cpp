@@ -27,7 +27,7 @@ View4 without_unused_strides(View4 view) {
 template <bool Keeps>
 void set_params(Params<Keeps>& params, const Problem& problem, const Config& config, Plan& plan) {
   params.schedule = schedule_for(problem, config, plan);
-  // The last partial sum is promoted where a stage starts.
+  // The main loop takes whole partial sums.
   const int k = round_up(static_cast<int>(problem.k()), config.promotes() ? promotion_k : 1);
   params.k_blocks = ceil_div(k, config.shared().a.block_k);
   const auto [a, b, up] = set_operands(params, problem, config.gemm, plan);
