@@ -7,6 +7,7 @@ from random import Random
 import pytest
 import torch
 
+import emulation
 import samebits as sb
 from gdn_support import (
     assert_accurate,
@@ -139,7 +140,7 @@ def test_is_as_accurate_as_transformers(device, mean):
 
     size = (
         {"tokens": (2, 512), "heads": (8, 16)}
-        if device == "cuda"
+        if device == "cuda" or emulation.active()
         else {"tokens": (1, 70), "heads": (2, 4), "dims": NARROW}
     )
     arguments = with_raw_gates(gdn_inputs(device=device, mean=mean, **size), BF16)
