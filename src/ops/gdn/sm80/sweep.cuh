@@ -60,9 +60,11 @@ struct Sweep {
     Mma::add(out, Operand::of([&](int i) { return corrections[i]; }), triangle(Record::scores));
     Chunks::put_results(Operand::of([&](int i) { return out[i]; }), warp);
 
-    const float decay = ptx::load_f32(factors(Record::decay).address);
+    // Without the branch, ptxas gives the decayed state other registers, and a wide one spills.
+    if (const float decay = ptx::load_f32(factors(Record::decay).address); decay != 1) {
 #pragma unroll
-    for (float& entry : state) entry *= decay;
+      for (float& entry : state) entry *= decay;
+    }
     const ColumnFactors<> carry_factors(factors(Record::carry_factors));
     Mma::add(state, Operand::of([&](int i) { return corrections[i] * carry_factors[i]; }),
              Mma::columns_of(stage.keys()));
