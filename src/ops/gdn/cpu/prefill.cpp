@@ -1,5 +1,5 @@
-// `gdn_prefill` on the CPU, with the H100's bits: the steps of sm90/solve.cuh and sm90/sweep.cuh, on the models of the
-// tensor core and the special-function unit.
+// `gdn_prefill` on the CPU, with the H100's bits: the steps of common/solve.cuh and sm90/sweep.cuh, on the models of
+// the tensor core and the special-function unit.
 #include <array>
 #include <cmath>
 #include <cstring>

@@ -35,10 +35,17 @@ struct Sweep {
     };
   }
 
-  [[nodiscard]] SB_INLINE Operand residuals(const Sums& recalled) const {
+  /// Adds R · solverᵀ, where `recalled` is S Kᵀ.
+  SB_INLINE void correct(Sums& corrections, const Sums& recalled) const {
     const Operand values = Mma::template own_rows<true>(Chunks::values(), warp);
-    const ColumnFactors<> key_factors(factors(Record::key_factors));
-    return Operand::of([&](int i) { return __fmaf_rn(-key_factors[i], recalled[i], values[i]); });
+#pragma unroll
+    for (int step = 0; step < chunk_steps; ++step) {
+      const ColumnFactors<1> key_factors(factors(Record::key_factors), step);
+      const auto residual = [&](int i) {
+        return __fmaf_rn(-key_factors[i], recalled[8 * step + i], values[8 * step + i]);
+      };
+      Mma::add(corrections, Mma::Block::of(residual), triangle(Record::solver), step);
+    }
   }
 
   SB_INLINE void take_chunk(State& state, Stage stage) const {
@@ -52,7 +59,7 @@ struct Sweep {
     }
     Chunks::wait_for_rest();
     Sums corrections = {};
-    Mma::add(corrections, residuals(recalled), triangle(Record::solver));
+    correct(corrections, recalled);
 
     const ColumnFactors<> query_factors(factors(Record::query_factors));
 #pragma unroll

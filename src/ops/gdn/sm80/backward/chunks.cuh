@@ -105,6 +105,7 @@ class ChunkGradient {
       };
       add_term(reader, stage().state(), {rows[0].reading, rows[1].reading}, sums.reads);
       if constexpr (Keys) add_term(errors, stage().d_state(), {rows[0].writing, rows[1].writing}, sums.writes);
+      __syncwarp();  // or else ptxas starts so many steps at once that it spills
     }
     if constexpr (!Keys) gradient_.make_up(sums, stage(), head, slice);
   }
