@@ -6,7 +6,8 @@
 #pragma GCC visibility push(default)
 extern "C" {
 
-/// What this thread's launches may touch from now on, beside the driver's allocations.
+/// What this thread's launches may touch from now on, beside the driver's allocations. A kernel of the caller's
+/// is taken to precede them.
 void emulated_gpu_allow(const samebits::emulated::Region* regions, std::size_t count);
 
 /// Restarts the sequence from which each launch draws its order of blocks and warps.

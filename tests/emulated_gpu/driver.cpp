@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <span>
 #include <utility>
 
 #include "control.h"
@@ -16,6 +17,7 @@ namespace samebits::emulated {
 namespace {
 
 namespace cu = runtime::cu;
+using Id = cu::LaunchAttribute::Id;
 
 constexpr int invalid_value = 1;
 constexpr int invalid_image = 200;
@@ -42,6 +44,7 @@ State& state = *new State;  // it outlives the threads that run while the proces
 const auto primary_context = reinterpret_cast<cu::Context>(&state);
 
 thread_local std::vector<Region> allowed;
+thread_local Unfinished unfinished;
 thread_local std::string last_error;
 thread_local int context_depth = 0;
 thread_local cu::CaptureMode capture_mode = cu::CaptureMode::global;
@@ -54,11 +57,13 @@ const char* setting(const char* name, const char* otherwise) {
 int number(const char* name, const char* otherwise) { return std::stoi(setting(name, otherwise)); }
 int capability() { return number("EMULATED_GPU_CAPABILITY", "90"); }
 
+/// A GPU without a row is like the others of its generation.
 int most_shared_bytes() {
+  int kib = 99;
   for (const runtime::Architecture& arch : runtime::architectures) {
-    if (10 * arch.major + arch.minor == capability()) return 1024 * arch.shared_kib;
+    if (arch.major == capability() / 10 && arch.minor <= capability() % 10) kib = arch.shared_kib;
   }
-  return 1024 * 99;
+  return 1024 * kib;
 }
 
 /// Sets an output parameter, and succeeds.
@@ -88,15 +93,15 @@ u8* device_bytes(u64 address, u64 bytes, bool writes) {
   return GlobalMemory(regions_in_reach()).at(address, bytes, writes);
 }
 
+bool has(const cu::LaunchConfig& config, Id id) {
+  return std::ranges::count(std::span(config.attributes, config.attribute_count), id, &cu::LaunchAttribute::id) > 0;
+}
+
 void check(const cu::LaunchConfig& config, const Function& function, const Launch& launch) {
-  using Id = cu::LaunchAttribute::Id;
   const Resources& resources = function.program.resources;
-  for (u32 i = 0; i < config.attribute_count; ++i) {
-    const Id id = config.attributes[i].id;
-    if (id == Id::cluster_shape || id == Id::preferred_cluster_shape) fault("is launched in clusters");
-    if (id == Id::programmatic_serialization && resources.target < 90)
-      fault("is launched with PDL, which its target lacks");
-  }
+  if (has(config, Id::cluster_shape) || has(config, Id::preferred_cluster_shape)) fault("is launched in clusters");
+  if (launch.overlap.previous != nullptr && resources.target < 90)
+    fault("is launched with PDL, which its target lacks");
   if (std::cmp_greater(config.shared_bytes, function.most_dynamic_bytes)) {
     fault("has ", config.shared_bytes, " bytes of dynamic shared memory, but is allowed ", function.most_dynamic_bytes);
   }
@@ -120,7 +125,8 @@ void launch_kernel(const cu::LaunchConfig& config, const Function& function, voi
                    .dynamic_shared_bytes = config.shared_bytes,
                    .parameters = std::vector<u8>(resources.parameter_bytes),
                    .memory = GlobalMemory(std::move(regions)),
-                   .seed = state.seed++};
+                   .seed = state.seed++,
+                   .overlap = {has(config, Id::programmatic_serialization) ? &unfinished : nullptr}};
   for (const Parameter& parameter : resources.parameters) {
     std::memcpy(&launch.parameters[parameter.offset], *arguments++, parameter.bytes);
   }
@@ -140,7 +146,11 @@ int lacks(const char* what) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-void emulated_gpu_allow(const Region* regions, std::size_t count) { allowed.assign(regions, regions + count); }
+void emulated_gpu_allow(const Region* regions, std::size_t count) {
+  allowed.assign(regions, regions + count);
+  unfinished = {};
+}
+
 void emulated_gpu_seed(u64 seed) { state.seed = seed; }
 u64 emulated_gpu_launches() { return state.launches; }
 
@@ -202,6 +212,7 @@ int cuMemFree_v2(u64 address) {
 }
 
 int cuMemcpyHtoDAsync_v2(u64 to, const void* from, std::size_t bytes, Stream /*stream*/) {
+  unfinished = {};  // a copy stands for the caller's kernels
   return attempt(invalid_value, [&] { std::memcpy(device_bytes(to, bytes, true), from, bytes); });
 }
 

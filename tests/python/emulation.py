@@ -61,7 +61,7 @@ def uncompared():
 
 def pytest_addoption(parser):
     group = parser.getgroup("samebits")
-    group.addoption("--emulate", metavar="ARCH", help="run CPU tensors on an emulated GPU: sm_80, sm_86 or sm_89")
+    group.addoption("--emulate", metavar="ARCH", help="run CPU tensors on an emulated GPU, such as sm_86 or sm_120")
     group.addoption("--emulate-compare", action="store_true", help="hold every emulated call to the CPU's bits")
     group.addoption("--emulate-build", metavar="FOLDER", help="the CMake build folder (default: the latest in build/)")
     group.addoption("--emulate-seed", type=int, default=0, help="for the order in which blocks and warps run")
@@ -94,6 +94,10 @@ def pytest_load_initial_conftests(early_config):
         return
     path = _find_extension(options.emulate_build)
     os.environ["SAMEBITS_ARCH"] = options.emulate
+    if (capability := int("".join(filter(str.isdigit, options.emulate)) or 0)) > 90:
+        # Only a later GPU runs the target's PTX.
+        os.environ.setdefault("EMULATED_GPU_CAPABILITY", str(capability + 1))
+        os.environ.setdefault("SAMEBITS_SELF_TEST", "0")
     sys.meta_path.insert(0, _Finder(path))
     _extension = ctypes.CDLL(importlib.import_module("samebits._core").__file__)
     _extension.emulated_gpu_exchange_mode(Mode.COMPARE if options.emulate_compare else Mode.EMULATE)

@@ -8,10 +8,14 @@
 namespace samebits::emulated {
 namespace {
 
-/// Checks the range, and returns where the bytes lie on the host.
-[[gnu::always_inline]] inline u8* locate(Warp& warp, Address address, int lane, u32 bytes, bool writes) {
+/// Checks the range, and returns where the bytes lie on the host. `stored` is what a plain store is about to put there.
+[[gnu::always_inline]] inline u8* locate(Warp& warp, const Instruction& instruction, Address address, int lane,
+                                         u32 bytes, bool writes, const void* stored = nullptr) {
   Block& block = warp.block;
-  if (address.space == Space::global) return block.launch.memory.at(address.at, bytes, writes);
+  if (address.space == Space::global) {
+    return block.global.at({address.at, bytes, writes, instruction.modes.strong}, (warp.early >> lane & 1) != 0,
+                           instruction.line, stored);
+  }
   if (address.space == Space::shared) return &block.shared[block.shared_offset(address.at, bytes)];
   if (address.space == Space::local) {
     const u64 size = warp.local.size() / warp_size;
@@ -39,16 +43,17 @@ void load(Warp& warp, const Instruction& instruction, Mask lanes) {
     const Address address =
         address_of(warp, modes.space, instruction.operands[Count], instruction.offsets[0], lane, bytes);
     T values[Count];
-    std::memcpy(values, locate(warp, address, lane, bytes, false), bytes);
+    std::memcpy(values, locate(warp, instruction, address, lane, bytes, false), bytes);
     if (address.space == Space::shared) {
       if (modes.strong && !std::exchange(shared, true)) communicate(warp, true, false);
-      warp.block.races.read(warp.index, address.at - shared_start, bytes);
+      warp.block.races.read({warp.index, lane}, address.at - shared_start, bytes);
     }
     for (int i = 0; i < Count; ++i) {
       modes.wide ? warp.set<u64>(instruction.operands[i], lane, values[i])
                  : warp.set(instruction.operands[i], lane, values[i]);
     }
   });
+  if (modes.acquires) warp.block.global.acquire();
   warp.polled = warp.polled || modes.strong;
 }
 
@@ -69,16 +74,17 @@ void store(Warp& warp, const Instruction& instruction, Mask lanes) {
   constexpr u32 bytes = Count * sizeof(T);
   const Modes modes = instruction.modes;
   Races& races = warp.block.races;
+  if (modes.releases) warp.block.global.release();
   bool shared = false;
   for_each_lane(lanes, [&](int lane) {
     const Address address = address_of(warp, modes.space, instruction.operands[0], instruction.offsets[0], lane, bytes);
     T values[Count];
     for (int i = 0; i < Count; ++i) values[i] = warp.get<T>(instruction.operands[1 + i], lane);
-    u8* to = locate(warp, address, lane, bytes, true);
+    u8* to = locate(warp, instruction, address, lane, bytes, true, values);
     if (address.space == Space::shared) {
       const u32 offset = address.at - shared_start;
-      modes.strong ? races.read(warp.index, offset, bytes)
-                   : races.write(warp.index, offset, bytes, std::memcmp(to, values, bytes) != 0);
+      modes.strong ? races.read({warp.index, lane}, offset, bytes)
+                   : races.write({warp.index, lane}, offset, bytes, std::memcmp(to, values, bytes) != 0);
       shared = true;
     }
     std::memcpy(to, values, bytes);
@@ -112,14 +118,15 @@ T combine(Atomic operation, T old, T b, T c) {
 template <class T, bool Returns>
 void atomic(Warp& warp, const Instruction& instruction, Mask lanes) {
   const Row* sources = &instruction.operands[Returns ? 1 : 0];
+  if (instruction.modes.releases) warp.block.global.release();
   bool shared = false;
   for_each_lane(lanes, [&](int lane) {
     const Address address =
         address_of(warp, instruction.modes.space, sources[0], instruction.offsets[0], lane, sizeof(T));
-    u8* data = locate(warp, address, lane, sizeof(T), true);
+    u8* data = locate(warp, instruction, address, lane, sizeof(T), true);
     if (address.space == Space::shared) {
       if (!std::exchange(shared, true)) communicate(warp, Returns, false);
-      warp.block.races.read(warp.index, address.at - shared_start, sizeof(T));
+      warp.block.races.read({warp.index, lane}, address.at - shared_start, sizeof(T));
     }
     T old;
     std::memcpy(&old, data, sizeof old);
@@ -130,6 +137,7 @@ void atomic(Warp& warp, const Instruction& instruction, Mask lanes) {
     if (Returns) warp.set(instruction.operands[0], lane, old);
   });
   if (shared) communicate(warp, false, true);
+  if (instruction.modes.acquires) warp.block.global.acquire();
   warp.polled = warp.polled || Returns;
 }
 
@@ -162,6 +170,7 @@ Handler load_or_store(Decoder& d) {
 }
 
 Handler read_modify_write(Decoder& d) {
+  d.modes.strong = true;
   d.modes.variant = d.take_one_of({"add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"});
   const auto choose = [&]<class T>(T) -> Handler { return d.name == "atom" ? atomic<T, true> : atomic<T, false>; };
   return d.modes.type.is_floating() && d.modes.type.bits == 32 ? choose(float{}) : with_integer(d.modes.type, choose);

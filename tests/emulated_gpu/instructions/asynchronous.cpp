@@ -23,11 +23,13 @@ void copy(Warp& warp, const Instruction& instruction, Mask lanes) {
                  .bytes = bytes,
                  .group = copies.committed,
                  .data = {}};
+    // A copy that reads nothing may name any address, but still an aligned one.
+    const Address from = address_of(warp, Space::global, operands[1], instruction.offsets[1], lane, bytes);
     if (read > 0) {
-      const Address from = address_of(warp, Space::global, operands[1], instruction.offsets[1], lane, bytes);
-      std::memcpy(copy.data.data(), block.launch.memory.at(from.at, read, false), read);
+      const bool early = (warp.early >> lane & 1) != 0;
+      std::memcpy(copy.data.data(), block.global.at({from.at, read}, early, instruction.line), read);
     }
-    block.races.begin_copy(warp.index, copy.offset, bytes);
+    block.races.begin_copy({warp.index, lane}, copy.offset, bytes);
     copies.pending.push_back(copy);
   });
   block.launch.progressed = true;
@@ -39,7 +41,7 @@ void land(Warp& warp, int lane, i64 count, u32 time = 0) {
   for (i64 i = 0; i < count; ++i) {
     const Copy& copy = copies.pending[i];
     std::memcpy(&warp.block.shared[copy.offset], copy.data.data(), copy.bytes);
-    warp.block.races.end_copy(warp.index, copy.offset, copy.bytes, time);
+    warp.block.races.end_copy({warp.index, lane}, copy.offset, copy.bytes, time);
   }
   copies.pending.erase(copies.pending.begin(), copies.pending.begin() + count);
   copies.landed += count;

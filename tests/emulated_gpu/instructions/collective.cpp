@@ -75,6 +75,15 @@ void reduce(Warp& warp, const Instruction& instruction, Mask lanes) {
   }
 }
 
+/// PTX doesn't say which lane leads. Here it is the last, which shows code that takes it to be the first.
+void elect(Warp& warp, const Instruction& instruction, Mask lanes) {
+  for_each_lane(lanes, [&](int lane) {
+    const int leader = 31 - std::countl_zero(members_of(warp, instruction, lanes, lane));
+    warp.set(instruction.operands[0], lane, leader);
+    warp.set(instruction.operands[1], lane, lane == leader);
+  });
+}
+
 void active_mask(Warp& warp, const Instruction& instruction, Mask lanes) {
   warp.broadcast(instruction.operands[0], lanes, lanes);
 }
@@ -85,6 +94,7 @@ Handler decode_collective(Decoder& d) {
   if (d.name == "activemask") return active_mask;
   if (!d.take("sync")) return nullptr;
   d.instruction.flow = Flow::collective;
+  if (d.name == "elect") return elect;
   if (d.name == "match" && d.take("any")) return d.modes.type.bits == 64 ? match_any<u64> : match_any<u32>;
   if (d.name == "shfl") {
     using enum Shuffle;

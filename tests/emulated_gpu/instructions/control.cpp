@@ -20,6 +20,22 @@ void barrier(Warp& warp, const Instruction& instruction, Mask lanes) {
 void trap(Warp& /*warp*/, const Instruction& /*instruction*/, Mask /*lanes*/) { fault("traps"); }
 void sleep(Warp& warp, const Instruction& /*instruction*/, Mask /*lanes*/) { warp.polled = true; }
 
+void meet(Warp& warp, const Instruction& /*instruction*/, Mask /*lanes*/) { warp.block.races.meet(warp.index); }
+
+void fence(Warp& warp, const Instruction& /*instruction*/, Mask /*lanes*/) {
+  warp.block.global.release();
+  warp.block.global.acquire();
+}
+
+void wait_for_previous_kernel(Warp& warp, const Instruction& /*instruction*/, Mask lanes) {
+  warp.early &= ~lanes;
+  warp.block.global.wait_for_previous_kernel();
+}
+
+void let_next_kernel_start(Warp& warp, const Instruction& /*instruction*/, Mask lanes) {
+  warp.block.global.let_next_kernel_start((warp.early & lanes) != 0);
+}
+
 Handler with_flow(Decoder& d, Flow flow, Handler handler = do_nothing) {
   d.instruction.flow = flow;
   return handler;
@@ -27,7 +43,7 @@ Handler with_flow(Decoder& d, Flow flow, Handler handler = do_nothing) {
 
 Handler named_barrier(Decoder& d) {
   d.ignore({"cta", "aligned"});
-  if (d.take("warp") && d.take("sync")) return with_flow(d, Flow::warp_barrier);
+  if (d.take("warp") && d.take("sync")) return with_flow(d, Flow::warp_barrier, meet);
   if (d.take("arrive")) return with_flow(d, Flow::aligned, barrier<false>);
   if (d.take("red")) d.modes.variant = 1 + d.take_one_of({"popc", "and", "or"});
   return d.modes.variant != 0 || d.take("sync") ? with_flow(d, Flow::aligned, barrier<true>) : nullptr;
@@ -45,10 +61,12 @@ Handler decode_control(Decoder& d) {
   if (d.name == "bar" || d.name == "barrier") return named_barrier(d);
   if (d.name == "trap") return trap;
   if (d.name == "nanosleep") return sleep;
-  // Accesses take effect at once, and a kernel starts after the previous one has ended.
-  if (d.name != "fence" && d.name != "membar" && d.name != "prefetch" && d.name != "griddepcontrol") return nullptr;
+  if (d.name == "griddepcontrol" && d.take("wait")) return wait_for_previous_kernel;
+  if (d.name == "griddepcontrol" && d.take("launch_dependents")) return let_next_kernel_start;
+  if (d.name != "fence" && d.name != "membar" && d.name != "prefetch") return nullptr;
+  const bool orders_blocks = d.name != "prefetch" && d.take_one_of({"gpu", "gl", "sys"}) >= 0;
   d.ignore_all();
-  return do_nothing;
+  return orders_blocks ? fence : do_nothing;
 }
 
 }  // namespace samebits::emulated

@@ -17,6 +17,7 @@ std::optional<Type> type_named(std::string_view name) {
       {"u64", {unsigned_integer, 64}},
       {"s8", {signed_integer, 8}}, {"s16", {signed_integer, 16}}, {"s32", {signed_integer, 32}},
       {"s64", {signed_integer, 64}},
+      {"u16x2", {unsigned_integer, 16, DType::f32, true}}, {"s16x2", {signed_integer, 16, DType::f32, true}},
       {"f32", {floating, 32}}, {"f64", {floating, 64}},
       {"f16", {floating, 16, DType::f16}}, {"f16x2", {floating, 16, DType::f16, true}},
       {"bf16", {floating, 16, DType::bf16}}, {"bf16x2", {floating, 16, DType::bf16, true}},
@@ -89,7 +90,10 @@ void Decoder::take_space() {
 }
 
 void Decoder::take_semantics() {
-  modes.strong = take_one_of({"volatile", "relaxed", "acquire", "release", "acq_rel"}) >= 0;
+  const bool both = take("acq_rel");
+  modes.acquires = both || take("acquire");
+  modes.releases = both || take("release");
+  modes.strong = modes.acquires || modes.releases || take("volatile") || take("relaxed");
   ignore({"weak", "cta", "gpu", "sys", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B",
           "L2::256B", "L1::evict_normal", "L1::evict_first", "L1::evict_last", "L1::no_allocate"});
 }

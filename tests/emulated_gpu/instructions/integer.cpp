@@ -65,9 +65,25 @@ Handler arithmetic(Decoder& d) {
   }
 }
 
+template <class T>
+u32 extreme_pair(bool largest, u32 a, u32 b) {
+  const auto half = [&](T x, T y) -> u32 { return static_cast<u16>(largest ? greater(x, y) : lesser(x, y)); };
+  return half(a, b) | half(a >> 16, b >> 16) << 16;
+}
+
+/// On both halves of a word.
+Handler pairs(Decoder& d) {
+  if (d.name != "min" && d.name != "max") return nullptr;
+  d.modes.variant = d.name == "max";
+  if (d.modes.type.is_signed())
+    return each(d, [](Modes m, u32 a, u32 b) { return extreme_pair<short>(m.variant, a, b); });
+  return each(d, [](Modes m, u32 a, u32 b) { return extreme_pair<u16>(m.variant, a, b); });
+}
+
 }  // namespace
 
 Handler decode_integer(Decoder& d) {
+  if (d.modes.type.is_integer() && d.modes.type.pair) return pairs(d);
   return with_integer(d.modes.type, [&]<class T>(T) { return arithmetic<T>(d); });
 }
 

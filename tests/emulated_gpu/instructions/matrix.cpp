@@ -30,11 +30,27 @@ void load_matrices(Warp& warp, const Instruction& instruction, Mask lanes) {
   for (int lane = 0; lane < 8 * count; ++lane) {
     const u32 offset =
         shared_offset_of(warp, instruction.modes.space, instruction.operands[count], instruction.offsets[0], lane, 16);
-    warp.block.races.read(warp.index, offset, 16);
+    warp.block.races.read({warp.index, Races::whole_warp}, offset, 16);
     std::memcpy(&matrices[lane / 8].of[lane % 8 * 4L], &warp.block.shared[offset], 16);
   }
   for (int i = 0; i < count; ++i) {
     warp.rows[instruction.operands[i]] = instruction.modes.variant != 0 ? transposed(matrices[i]) : matrices[i];
+  }
+}
+
+/// `variant` says that it transposes. To the race check, each word is written by the lane that holds it.
+void store_matrices(Warp& warp, const Instruction& instruction, Mask lanes) {
+  require_whole_warp(lanes);
+  for (int i = 0; i < instruction.modes.count - 1; ++i) {
+    const Lanes& given = warp.rows[instruction.operands[1 + i]];
+    const Lanes matrix = instruction.modes.variant != 0 ? transposed(given) : given;
+    for (int lane = 0; lane < warp_size; ++lane) {
+      const u32 row = shared_offset_of(warp, instruction.modes.space, instruction.operands[0], instruction.offsets[0],
+                                       8 * i + lane / 4, 16);
+      u8* to = &warp.block.shared[row + lane % 4 * 4];
+      warp.block.races.write({warp.index, lane}, row + lane % 4 * 4, 4, std::memcmp(to, &matrix.of[lane], 4) != 0);
+      std::memcpy(to, &matrix.of[lane], 4);
+    }
   }
 }
 
@@ -88,7 +104,8 @@ Handler decode_matrix(Decoder& d) {
   if (d.name == "movmatrix") return move_matrix;
   d.take_space();
   const int size = d.take_one_of({"x1", "x2", "x4"});
-  return d.name == "ldmatrix" && size >= 0 && d.operand_count == (1 << size) + 1 ? load_matrices : nullptr;
+  if (size < 0 || d.operand_count != (1 << size) + 1) return nullptr;
+  return d.name == "ldmatrix" ? load_matrices : d.name == "stmatrix" ? store_matrices : nullptr;
 }
 
 }  // namespace samebits::emulated

@@ -13,7 +13,8 @@ u32 shared_bytes_of(const Launch& launch) {
 
 }  // namespace
 
-Block::Block(Launch& launch) : launch(launch), shared(shared_bytes_of(launch)), races(warps_of(launch), shared.size()) {
+Block::Block(Launch& launch)
+    : launch(launch), shared(shared_bytes_of(launch)), races(warps_of(launch), shared.size()), global(launch) {
   for (int i = 0; i < warps_of(launch); ++i) warps.emplace_back(*this, i);
 }
 
@@ -22,6 +23,8 @@ void Block::restart(u64 new_index, u64 new_garbage) {
   garbage = new_garbage;
   fill_with_garbage(shared.data(), shared.size(), garbage);
   races.restart();
+  flags = retired_ = {};
+  global.restart(index);
   memory_barriers.clear();
   barriers_ = {};
   running_ = warps.size();
@@ -30,7 +33,7 @@ void Block::restart(u64 new_index, u64 new_garbage) {
 
 void Block::retire(const Warp& warp) {
   races.release(warp.index, retired_);
-  --running_;
+  if (--running_ == 0) global.end();
   launch.progressed = true;
   for (NamedBarrier& barrier : barriers_) {
     if (barrier.arrived > 0) open_if_complete(barrier);

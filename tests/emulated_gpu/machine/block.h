@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "machine/global_view.h"
 #include "machine/launch.h"
 #include "machine/races.h"
 #include "machine/warp.h"
@@ -39,6 +40,7 @@ class Block {
   u64 garbage = 0;  // which kind its memory starts with
   std::vector<u8> shared;
   Races races;
+  GlobalView global;
   /// What strong accesses to shared memory have released, at whichever address.
   Clock flags = {};
   std::map<u32, MemoryBarrier> memory_barriers;

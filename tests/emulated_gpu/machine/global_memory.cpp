@@ -4,6 +4,14 @@
 
 namespace samebits::emulated {
 
+void GlobalMemory::select(u64 address, u64 bytes, bool writes) {
+  const Region& found = latest_[writes] = find(address, bytes, writes);
+  if (writes) return;
+  latest_read_may_change_ = std::ranges::any_of(regions_, [&](const Region& region) {
+    return region.writable && region.begin < found.end && found.begin < region.end;
+  });
+}
+
 const Region& GlobalMemory::find(u64 address, u64 bytes, bool writes) const {
   for (const Region& region : regions_) {
     if (region.holds(address, bytes) && (region.writable || !writes)) return region;

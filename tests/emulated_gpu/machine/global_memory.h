@@ -23,15 +23,20 @@ class GlobalMemory {
   explicit GlobalMemory(std::vector<Region> regions) : regions_(std::move(regions)) {}
 
   u8* at(u64 address, u64 bytes, bool writes) {
-    if (!latest_[writes].holds(address, bytes)) latest_[writes] = find(address, bytes, writes);
+    if (!latest_[writes].holds(address, bytes)) select(address, bytes, writes);
     return reinterpret_cast<u8*>(address);
   }
 
+  /// Whether the region of the latest read shares bytes with a writable one.
+  [[nodiscard]] bool latest_read_may_change() const { return latest_read_may_change_; }
+
  private:
+  void select(u64 address, u64 bytes, bool writes);
   [[nodiscard]] const Region& find(u64 address, u64 bytes, bool writes) const;
 
   std::vector<Region> regions_;
   Region latest_[2];  // that was read, and written
+  bool latest_read_may_change_ = false;
 };
 
 /// Fills memory with what no kernel can use: by `choice`, NaN or a huge number in every floating-point type. One alone

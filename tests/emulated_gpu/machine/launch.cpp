@@ -76,6 +76,7 @@ class Scheduler {
 void run(Launch& launch) {
   const cpu::IeeeMode ieee;
   Scheduler(launch).run();
+  launch.overlap.end(std::move(launch.races));
 }
 
 }  // namespace samebits::emulated

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "machine/global_memory.h"
+#include "machine/overlap.h"
 #include "machine/program.h"
 
 namespace samebits::emulated {
@@ -25,6 +26,8 @@ struct Launch {
   std::vector<u8> parameters;
   GlobalMemory memory;
   u64 seed;
+  Overlap overlap;
+  GlobalRaces races = {};
   /// Set by whatever could end another warp's wait.
   bool progressed = false;
 };

@@ -43,6 +43,8 @@ struct Modes {
   bool negated = false;  // the predicate among its sources
   bool wide = false;     // its first operand has 64 bits
   bool strong = false;   // an access through which threads may communicate
+  bool acquires = false;
+  bool releases = false;
 };
 
 enum class Flow : u8 {

@@ -22,6 +22,7 @@ Warp::Warp(Block& block, int index)
 void Warp::restart() {
   const u64 threads = block.launch.threads.count() - u64{warp_size} * index;
   live = threads >= warp_size ? all_lanes : (1U << threads) - 1;
+  early = block.launch.overlap.previous != nullptr ? live : 0;
   paths_ = {{0, live}};
   for (Copies& own : copies) own.pending.clear();
   fill_with_garbage(local.data(), local.size(), block.garbage);

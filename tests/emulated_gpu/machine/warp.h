@@ -42,6 +42,8 @@ class Warp {
   std::vector<u8> local;
   std::array<Copies, warp_size> copies;
   Mask live = 0;
+  /// The lanes that have yet to wait for the previous kernel.
+  Mask early = 0;
   /// The block's barrier that it waits at.
   const Instruction* barrier = nullptr;
   /// It has looked at something that another thread may change, so its next loop may be a spin.

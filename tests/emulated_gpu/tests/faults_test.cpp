@@ -13,11 +13,12 @@ using Id = cu::LaunchAttribute::Id;
 using testing::AllOf;
 using testing::HasSubstr;
 
-/// `@@` in the body is replaced. The fault must show in every order of the warps, so each variant runs several times.
+/// `@@` in a body is replaced. The fault must show in every order of the warps, so each variant runs several times.
 void expect_fault(const Kernel& pattern, const char* right, const char* wrong, const char* message) {
   const auto with = [&](const char* text) {
     Kernel kernel = pattern;
-    kernel.body.replace(kernel.body.find("@@"), 2, text);
+    std::string& body = kernel.body.find("@@") != std::string::npos ? kernel.body : kernel.earlier.back();
+    body.replace(body.find("@@"), 2, text);
     return kernel;
   };
   for (int order = 0; order < 8; ++order) {
@@ -65,6 +66,7 @@ TEST(Faults, Misaligned) {
   expect_fault({"ld.global.v2.u32 {%r0, %r1}, [out+@@];"}, "8", "4", "misaligned");
   expect_fault({"ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [tile+@@];"}, "16", "8", "misaligned");
   expect_fault({.body = "cp.async.cg.shared.global [tile], [out+@@], 16;", .threads = 1}, "16", "8", "misaligned");
+  expect_fault({.body = "cp.async.cg.shared.global [tile], [out+@@], 16, 0;", .threads = 1}, "16", "8", "misaligned");
 }
 
 TEST(Faults, MemoryStartsAsGarbage) {
@@ -96,6 +98,75 @@ TEST(Faults, Races) {
   expect_fault({"st.shared.u32 [tile], @@;"}, "7", "warp", "race");
   expect_fault({"mad.lo.u32 %r1, warp, @@, tile; st.shared.u8 [%r1], warp; ld.shared.u8 %r0, [%r1];"}, "1", "0",
                "race");
+}
+
+TEST(Faults, RacesBetweenLanes) {
+  // `%r2` is the word of the neighbouring lane.
+  const std::string near = "mad.lo.u32 %r1, thread, 4, tile; xor.b32 %r2, %r1, 4;";
+  const std::string matrix = "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [tile];";
+  const auto expect_race = [](const std::string& body, const char* right, const char* wrong) {
+    expect_fault({.body = body, .threads = 32}, right, wrong, "race between its lanes");
+  };
+  for (const std::string& body : {near + "st.shared.u32 [%r1], 1; @@ ld.shared.u32 %r0, [%r2];",
+                                  near + "ld.shared.u32 %r0, [%r2]; @@ st.shared.u32 [%r1], 1;",
+                                  near + "st.shared.u32 [%r2], 1; @@ st.shared.u32 [%r1], 2;",
+                                  near + "cp.async.ca.shared.global [%r1], [own], 4; cp.async.wait_all; @@" + matrix}) {
+    expect_race(body, "bar.warp.sync -1;", "");
+    expect_race(body, "bar.sync 0;", "shfl.sync.idx.b32 %r3, thread, 0, 31, -1;");
+  }
+  expect_race(near + "@@ st.shared.u32 [%r1], 1;", matrix.c_str(), "ld.shared.u32 %r0, [tile];");
+  // A lane's own read does not hide another's, and lanes may share a word.
+  expect_race(near + "ld.shared.u32 %r0, [@@]; ld.shared.u32 %r0, [%r1]; st.shared.u32 [%r1], 1;", "%r1", "%r2");
+  expect_race("mad.lo.u32 %r1, thread, 2, tile; ld.shared.u16 %h0, [%r1+@@]; st.shared.u16 [%r1], 1;", "0", "2");
+  expect_race("st.shared.u32 [tile], @@; ld.shared.u32 %r0, [tile];", "7", "thread");
+}
+
+TEST(Faults, RacesBetweenBlocks) {
+  const auto expect_race = [](const std::string& body, const char* right, const char* wrong) {
+    expect_fault({.body = body, .threads = 1, .blocks = 2}, right, wrong, "race");
+  };
+  const std::string mine = "mad.wide.u32 %rd0, block, 1, out;";
+  expect_race("st.u32 [out], @@;", "7", "block");
+  expect_race(mine + "st.u8 [%rd0+4], 9; ld.u8 %r0, [@@];", "%rd0+4", "out+4");
+  expect_race(mine + "ld.u8 %r0, [out+@@]; ld.u8 %r0, [%rd0]; st.u8 [%rd0], 9;", "2", "1");
+  expect_race("@@", "red.add.u32 [out], 1;", "ld.u32 %r0, [out]; add.u32 %r0, %r0, 1; st.u32 [out], %r0;");
+
+  // Block 0 hands word 1 to block 1, under a flag in word 0.
+  const auto hand_over = [](const std::string& release, const std::string& acquire) {
+    return "setp.ne.u32 %p0, block, 0; @%p0 bra again; st.u32 [out+4], 9;" + release + ".gpu.u32 [out], 1; ret;" +
+           "again: " + acquire + ".gpu.u32 %r0, [out]; setp.eq.u32 %p0, %r0, 0; @%p0 bra again; ld.u32 %r0, [out+4];";
+  };
+  expect_race(hand_over("@@", "ld.acquire"), "st.release", "st.relaxed");
+  expect_race(hand_over("@@ st.relaxed", "ld.acquire"), "fence.acq_rel.gpu;", "fence.acq_rel.cta;");
+  expect_race(hand_over("st.release", "@@"), "ld.acquire", "ld.relaxed");
+}
+
+Kernel under_pdl(const std::string& body, const std::vector<std::string>& earlier = {}) {
+  return {.body = body, .attribute = Id::programmatic_serialization, .target = 120, .earlier = earlier};
+}
+
+const std::string pdl_wait = "griddepcontrol.wait;";
+
+TEST(Faults, AccessBeforeTheCallersKernelHasEnded) {
+  const char* message = "before griddepcontrol.wait";
+  expect_fault(under_pdl("@@ st.u32 [own], 9;" + pdl_wait), "griddepcontrol.wait;", "", message);
+  expect_fault(under_pdl("@@ ld.u32 %r0, [own];" + pdl_wait), "griddepcontrol.wait;", "", message);
+  expect_fault(under_pdl("setp.lt.u32 %p0, thread, @@; @%p0 " + pdl_wait + "st.u32 [own], 9;"), "64", "63", message);
+  expect_fault(under_pdl("ld.u32 %r0, [out];" + pdl_wait + "ld.u32 %r0, [out+@@];"), "0", "4", message);
+  expect_fault(under_pdl(places + "@@ cp.async.ca.shared.global [%r1], [own], 4; cp.async.wait_all;" + pdl_wait),
+               "griddepcontrol.wait;", "", message);
+  expect_fault(under_pdl("@@"), "griddepcontrol.wait;", "", "no thread having waited");
+}
+
+TEST(Faults, AccessBeforeTheCallsOwnKernelHasEnded) {
+  const char* message = "before griddepcontrol.wait";
+  const std::vector<std::string> earlier = {pdl_wait + "st.u32 [out], 9; ld.u32 %r0, [out+4];"};
+  expect_fault(under_pdl("ld.u32 %r0, [out+@@];" + pdl_wait, earlier), "4", "0", message);
+  expect_fault(under_pdl("st.u32 [out+@@], 9;" + pdl_wait, earlier), "8", "4", message);
+  // The kernel before the previous one has ended only if the previous one waited before it let this one start.
+  expect_fault(under_pdl("ld.u32 %r0, [out];" + pdl_wait, {earlier[0], "@@"}),
+               "griddepcontrol.wait; griddepcontrol.launch_dependents;",
+               "griddepcontrol.launch_dependents; griddepcontrol.wait;", message);
 }
 
 TEST(Faults, NamedBarriersOrderOnlyTheirWarps) {

@@ -30,6 +30,8 @@ TEST(Instructions, Integers) {
                   {"mul.hi.s32 %r0, -2, 0x7FFFFFFF", -1},
                   {"mul.wide.s16 %r0, -3, 5", -15},
                   {"mul.hi.u64 %rd0, -1, 7; cvt.u32.u64 %r0, %rd0", 6},
+                  {"max.u16x2 %r0, 0x80000001, 0x00010002", 0x80000002},
+                  {"min.s16x2 %r0, 0x80000001, 0x0001FFFF", 0x8000FFFF},
                   {"shl.b32 %r0, 1, 32", 0},
                   {"shr.s32 %r0, -8, 40", -1},
                   {"add.u16 %h0, 0xFFFF, 3; shr.u16 %h0, %h0, 1; cvt.u32.u16 %r0, %h0", 1},
@@ -93,6 +95,7 @@ TEST(Instructions, Exchanges) {
   expect_lanes("shr.u32 %r1, thread, 2; match.any.sync.b32 %r0, %r1, -1", [](u32 lane) { return 15U << lane / 4 * 4; });
   expect_lanes("and.b32 %r1, thread, 16; shl.b32 %r1, 0xFFFF, %r1; redux.sync.max.u32 %r0, thread, %r1",
                [](u32 lane) { return lane | 15; });
+  expect_lanes("elect.sync _|%p0, -1; selp.u32 %r0, 1, 0, %p0", [](u32 lane) { return u32{lane == 31}; });
   EXPECT_EQ(results_of("setp.lt.u32 %p0, thread, 37; bar.red.popc.u32 %r0, 0, %p0", 64)[63], 37);
 }
 
@@ -137,12 +140,23 @@ TEST(Instructions, MatricesInSharedMemory) {
     load += concat("mad.lo.u32 %r2, thread, 0x20002, ", 0x10000 + i * 0x400040, "; st.shared.u32 [%r1+", 128 * i,
                    "], %r2;");
   }
-  load += "mad.lo.u32 %r1, thread, -16, tile; ldmatrix.sync.aligned.m8n8.shared.b16";
+  load += "bar.warp.sync -1; mad.lo.u32 %r1, thread, -16, tile; ldmatrix.sync.aligned.m8n8.shared.b16";
   const auto transposed = [](u32 lane) { return ((23 - lane % 4 * 2) * 8 + lane / 4) * 0x10001 - 0x80000; };
   expect_lanes(load + ".x4 {%r3, %r4, %r0, %r5}, [%r1+496]",
                [](u32 lane) { return ((15 - lane / 4) * 8 + lane % 4 * 2) * 0x10001 + 0x10000; });
   expect_lanes(load + ".x2.trans {%r3, %r0}, [%r1+496]", transposed);
   expect_lanes(load + ".x2 {%r3, %r4}, [%r1+496]; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r4", transposed);
+}
+
+TEST(Instructions, MatricesAreStoredAsTheyAreLoaded) {
+  const auto round_trip = [](const char* store, const char* load) {
+    return concat("mad.lo.u32 %r1, thread, 16, tile; mad.lo.u32 %r2, thread, 0x10001, 0x400000; stmatrix.sync.aligned",
+                  store, ".m8n8.x2.shared.b16 [%r1], {thread, %r2}; bar.warp.sync -1; ldmatrix.sync.aligned", load,
+                  ".m8n8.x2.shared.b16 {%r3, %r0}, [%r1]");
+  };
+  const auto given = [](u32 lane) { return lane * 0x10001 + 0x400000; };
+  expect_lanes(round_trip("", ""), given);
+  expect_lanes(round_trip(".trans", ".trans"), given);
 }
 
 TEST(Instructions, MatrixProductThatUnderflowsIsPlusZero) {

@@ -20,6 +20,9 @@ struct Kernel {
   u32 dynamic_shared_bytes = 0;
   cu::LaunchAttribute::Id attribute = cu::LaunchAttribute::Id::ignored;
   std::string declarations = {};
+  int target = 80;
+  /// The bodies of kernels that are launched before it, in the same way.
+  std::vector<std::string> earlier = {};
 
   /// Returns `out`, whose word i starts as i.
   [[nodiscard]] std::vector<u32> run() const;
