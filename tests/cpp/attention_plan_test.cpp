@@ -284,16 +284,18 @@ TEST(AttentionPortable, NeedsNoMoreWorkspaceThanHopper) {
   }
 }
 
-TEST(AttentionPortable, EveryLayoutFitsTheSmallestGpu) {
+TEST(AttentionPortable, EveryLayoutFitsEveryGpu) {
   using enum DType;
-  for (const auto& [q, kv] : {std::pair{bf16, bf16}, {e4m3, e4m3}, {bf16, e4m3}}) {
-    for (int shape = 0; shape < 8 * 3 * 2; ++shape) {
+  for (const Architecture& arch : runtime::architectures) {
+    for (int shape = 0; shape < 8 * 3 * 2 * 2 && arch.portable(); ++shape) {
+      const DType kv = shape < 8 * 3 * 2 ? bf16 : e4m3;
       const auto qk_dim = static_cast<u16>(32 * (shape % 8 + 1));
-      const sm80::Config c = {q, kv, kv, f32, false, shape >= 8 * 3, qk_dim, static_cast<u16>(64 << shape / 8 % 3)};
+      const auto v_dim = static_cast<u16>(64 << shape / 8 % 3);
+      const sm80::Config c = {bf16, kv, kv, f32, false, shape / 24 % 2 == 1, qk_dim, v_dim, arch.shared_kib};
       SCOPED_TRACE(kernel_of(c).name);
-      ASSERT_LE(c.shared().bytes, 1024 * runtime::architecture_named("sm_89").shared_kib);
+      ASSERT_LE(c.blocks_per_sm() * (c.shared().bytes + 1024), 1024 * (arch.shared_kib + 1));
       ASSERT_GE(c.stages(), 2);
-      ASSERT_LE(c.warps() * c.out_rows().panel_bytes(), c.stage().bytes());  // a stage stages the output
+      ASSERT_LE(c.warps() * c.out_rows().panel_bytes(), c.stage().bytes());  // the output passes through a stage
     }
   }
 }

@@ -59,7 +59,7 @@ SB_INLINE void attend(const Params& p, const Work& work, u32 shared, Place<C> pl
 /// An item's results are written while the next one's first copies are in flight.
 template <Config C>
 __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) attention_sm80(const __grid_constant__ Params p) {
-  static_assert(core::fits_shared_memory<C.shared().bytes, C.shared_budget>());
+  static_assert(core::fits_shared_memory<C.shared().bytes, C.shared_budget(C.blocks_per_sm())>());
   const u32 shared = ptx::shared_base();
   const int warp = core::warp_index();
   const Place<C> place(warp);

@@ -28,12 +28,12 @@ struct Config {
   bool few_rows;  // an item has 16 query rows, which a team of warps shares
   u16 qk_dim;     // a multiple of 32. Narrower rows are filled with zeros.
   u16 v_dim;      // 64, 128 or 256
+  u16 shared_kib;
 
   SB_KERNEL(attention::sm80::attention_sm80, "ops/attention/sm80/attention.cuh", q, k, v, out, softcap, few_rows,
-            qk_dim, v_dim);
+            qk_dim, v_dim, shared_kib);
 
   static constexpr bool head_scales = true;  // one scale for all heads has a stride of 0
-  static constexpr int shared_budget = 99 * 1024;
   /// A tile of K or V passes through shared memory in *parts* of this many columns, a stage each.
   static constexpr int part_columns = 64;
   /// A block finds its next item while some of its warps still read the last two.
@@ -55,20 +55,25 @@ struct Config {
   /// The warps that share their rows. They divide the keys for the scores, and the columns for the product with V.
   SB_CONSTEVAL int team() const { return few_rows ? 4 : 1; }
   /// A warp's *slabs* of 16 rows. Two halve its reads of K and V, but a tile's scores then take 128 registers.
-  SB_CONSTEVAL int slabs() const { return !few_rows && !is_fp8(k) && parts() == 2 ? 2 : 1; }
+  SB_CONSTEVAL int slabs() const { return !few_rows && !is_fp8(k) && parts() == 2 && has_room_for_two() ? 2 : 1; }
   SB_CONSTEVAL int warps() const { return block_rows() / core::warp_rows / slabs() * team(); }
   SB_CONSTEVAL int threads() const { return warps() * core::warp_threads; }
-  /// As the registers allow. The GPU's shared memory may allow fewer.
-  SB_CONSTEVAL int blocks_per_sm() const { return 8 / warps(); }
+  /// An SM has the registers for 8 warps.
+  SB_CONSTEVAL int blocks_per_sm() const { return warps() == 4 && has_room_for_two() ? 2 : 1; }
   /// Whether a warp can overlap the exponentials with the product with V, and whether it can hold Q too.
   SB_CONSTEVAL bool has_spare_registers() const { return slabs() == 1 && sums() <= 64; }
-  SB_CONSTEVAL bool holds_q() const { return has_spare_registers() && qk_dim <= 128; }
-  /// Blocks with two slabs a warp are small enough that any GPU runs two on an SM.
-  SB_CONSTEVAL int stages() const {
-    return slabs() == 2 ? 2 : lesser((shared_budget - 3 * 1024 - q_tile().bytes()) / stage().bytes(), 4);
+  SB_CONSTEVAL bool holds_q() const { return has_spare_registers() && qk_dim <= 128 && (few_rows || !is_fp8(k)); }
+
+  /// Each block that shares an SM costs it 1 KiB more.
+  SB_CONSTEVAL int shared_budget(int blocks) const { return 1024 * (shared_kib + 1) / blocks - 1024; }
+  SB_CONSTEVAL int stage_room(int blocks) const {
+    return (shared_budget(blocks) - shared_with(0).bytes) / stage().bytes();
   }
+  SB_CONSTEVAL bool has_room_for_two() const { return stage_room(2) >= 3; }
+  /// With more than two stages, the widest sums' main loop spills.
+  SB_CONSTEVAL int stages() const { return lesser(stage_room(blocks_per_sm()), sums() > 64 ? 2 : 4); }
   /// Whether a stage is refilled before the next one's products are issued, and not behind them.
-  SB_CONSTEVAL bool refills_early() const { return few_rows || stages() == 2; }
+  SB_CONSTEVAL bool refills_early() const { return few_rows || slabs() > 1 || stages() == 2; }
 
   /// A thread's sums of weighted values, for each slab.
   SB_CONSTEVAL int sums() const { return v_dim / 2 / team(); }
@@ -78,9 +83,10 @@ struct Config {
   /// One slab of the output.
   SB_CONSTEVAL core::TileShape out_rows() const { return {out, core::warp_rows, v_dim}; }
 
-  SB_CONSTEVAL SharedLayout shared() const {
+  SB_CONSTEVAL SharedLayout shared() const { return shared_with(stages()); }
+  SB_CONSTEVAL SharedLayout shared_with(int stage_count) const {
     Allocator shared(q_tile().bytes());
-    return {.stages = shared.take(stages() * stage().bytes()),
+    return {.stages = shared.take(stage_count * stage().bytes()),
             .scores = shared.take(few_rows ? core::warp_rows * key_tile * 4 : 0),
             .row_addresses = shared.take(key_tile * 16),
             .items = shared.take(item_slots * static_cast<int>(sizeof(Work))),

@@ -80,9 +80,11 @@ class Mainloop {
       multiply_keys(scores, q_tile, stream_.acquire(part), part);
       stream_.release(part);
     }
-    // The barrier before V is also the one at which a team trades its scores.
+    // The barrier before V is also the one at which a team trades its scores. With two slabs, the copies
+    // that follow it wait until the scores have become weights, which take half as many.
+    Stage stage = {};
     if constexpr (C.team() > 1) share_scores(scores[0]);
-    Stage stage = stream_.acquire(C.k_parts());
+    if constexpr (C.slabs() == 1) stage = stream_.acquire(C.k_parts());
     if constexpr (C.team() > 1) gather_scores(scores[0]);
 
     Weights<C.p()> weights[C.slabs()];
@@ -90,7 +92,7 @@ class Mainloop {
     for (int s = 0; s < C.slabs(); ++s) weigh(s, scores[s], tile, weights[s]);
 #pragma unroll
     for (int part = 0; part < C.v_parts(); ++part) {
-      if (part > 0) stage = stream_.acquire(C.k_parts() + part);
+      if (part > 0 || C.slabs() > 1) stage = stream_.acquire(C.k_parts() + part);
       if constexpr (C.fp8()) promote_values(weights[0], stage, part);
       if constexpr (!C.fp8()) accumulate_values(weights, stage, part);
       stream_.release(C.k_parts() + part);

@@ -8,7 +8,7 @@
 namespace samebits::ops::attention::sm80 {
 namespace {
 
-Config config_for(const Problem& problem, const Route& route, bool few_rows) {
+Config config_for(const Problem& problem, const Route& route, const Architecture& arch, bool few_rows) {
   return {.q = problem.q.dtype,
           .k = problem.k.dtype,
           .v = problem.v.dtype,
@@ -16,12 +16,8 @@ Config config_for(const Problem& problem, const Route& route, bool few_rows) {
           .softcap = problem.softcap != 0,
           .few_rows = few_rows,
           .qk_dim = route.qk_dim,
-          .v_dim = route.v_dim};
-}
-
-/// Each block that shares an SM costs it 1 KiB more.
-int resident_blocks(const Config& config, const runtime::GpuTraits& gpu) {
-  return gpu.sms * lesser(config.blocks_per_sm(), 1024 * (gpu.arch->shared_kib + 1) / (config.shared().bytes + 1024));
+          .v_dim = route.v_dim,
+          .shared_kib = arch.shared_kib};
 }
 
 /// Tells the kernel where its inputs are, and first copies those that it can't read as they lie.
@@ -37,11 +33,11 @@ void set_inputs(Params& params, const Problem& problem, Plan& plan) {
 
 void plan_attention(const Problem& given, Plan& plan) {
   const Route route = route_of(given, plan.arch());
-  for (const bool few_rows : {false, true}) plan.list(config_for(given, route, few_rows));
+  for (const bool few_rows : {false, true}) plan.list(config_for(given, route, plan.arch(), few_rows));
   const Problem problem = with_copies(given, plan);
   if (!begin_plan(problem, route, plan)) return;
 
-  const Config config = config_for(problem, route, route.few_rows);
+  const Config config = config_for(problem, route, plan.arch(), route.few_rows);
   Params params = {};
   set_params(params, problem, route, config.q_tile(), plan);
   const int tokens = config.block_rows() >> route.heads.exact_log2;
@@ -49,7 +45,7 @@ void plan_attention(const Problem& given, Plan& plan) {
   if (problem.sequences.kv_rows > 0) set_inputs(params, problem, plan);
 
   const i64 items = route.queued ? route.most_blocks : params.grid.items;
-  const int blocks = plan.blocks(lesser<i64>(items, resident_blocks(config, plan.traits())));
+  const int blocks = plan.blocks(lesser<i64>(items, i64{plan.traits().sms} * config.blocks_per_sm()));
   plan_queue(params, problem, route, blocks, plan);
   plan.launch(config, {.blocks = blocks, .threads = config.threads(), .shared_bytes = config.shared().bytes}, params);
   plan_combine(params, problem, route, plan);
@@ -57,12 +53,13 @@ void plan_attention(const Problem& given, Plan& plan) {
 
 void list_representatives(Plan& plan) {
   using enum DType;
+  const u16 shared_kib = plan.arch().shared_kib;
   // q, k, v, out, softcap, few_rows, qk_dim, v_dim
-  plan.list(Config{bf16, bf16, bf16, bf16, false, false, 128, 128});
-  plan.list(Config{bf16, bf16, bf16, bf16, false, false, 64, 64});
-  plan.list(Config{f16, f16, f16, f32, true, false, 256, 256});
-  plan.list(Config{bf16, e4m3, e4m3, bf16, false, true, 128, 128});
-  plan.list(Config{e5m2, e4m3, e5m2, e4m3, false, false, 96, 64});
+  plan.list(Config{bf16, bf16, bf16, bf16, false, false, 128, 128, shared_kib});
+  plan.list(Config{bf16, bf16, bf16, bf16, false, false, 64, 64, shared_kib});
+  plan.list(Config{f16, f16, f16, f32, true, false, 256, 256, shared_kib});
+  plan.list(Config{bf16, e4m3, e4m3, bf16, false, true, 128, 128, shared_kib});
+  plan.list(Config{e5m2, e4m3, e5m2, e4m3, false, false, 96, 64, shared_kib});
 }
 
 }  // namespace

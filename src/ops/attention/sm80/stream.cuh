@@ -7,10 +7,10 @@
 
 namespace samebits::ops::attention::sm80 {
 
-/// `__syncthreads`, which warps may reach from different places.
+/// Unlike `__syncthreads`, a named barrier may be reached from different places, as idle warps do.
 template <Config C>
 SB_INLINE void sync_block() {
-  ptx::named_barrier_sync(0, C.threads());
+  ptx::named_barrier_sync(1, C.threads());
 }
 
 /// A page table's entry. Nothing looks at it as it is read, so no thread waits for the read.
