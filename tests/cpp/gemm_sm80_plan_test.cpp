@@ -19,14 +19,16 @@ Config chosen(const Problem& problem, int sms) {
   return choose(problem, portable_features(problem, arch), {.sms = sms, .arch = &arch});
 }
 
-void expect_tiles_that_fit(const gemm::Config& features) {
+void expect_tiles_that_fit(gemm::Config features, u16 shared_kib) {
+  features.shared_kib = shared_kib;
   const Blocks tiles = blocks(features);
   EXPECT_GT(tiles.count, 0) << kernel_of(Config{features}).name;
   for (const Block block : tiles.span()) {
     const Config config = {with_block(features, block)};
     const SharedLayout layout = config.shared();
     const bool whole_warps = config.multiplying_warps() > 0 && block.n % config.shape().warp_n == 0;
-    EXPECT_TRUE(whole_warps && layout.stages >= 2 && layout.bytes <= 1024 * most_shared_kib) << kernel_of(config).name;
+    EXPECT_TRUE(whole_warps && layout.stages >= 2 && layout.bytes <= 1024 * features.shared_kib)
+        << kernel_of(config).name;
   }
 }
 
@@ -45,9 +47,11 @@ TEST(PortableGemmPlan, EveryCallHasTilesThatFitEveryTarget) {
       for (const Side out : sides) {
         gemm::Config features = {a.type, b.type, out.type, a.blocks, b.blocks, out.blocks};
         if (out.blocks != plain && !epilogue_quantizes(out.blocks, features.dequantizes())) continue;
-        expect_tiles_that_fit(features);
-        features.activation = ActivationKind::swiglu;
-        expect_tiles_that_fit(features);
+        for (const ActivationKind activation : {ActivationKind::none, ActivationKind::swiglu}) {
+          features.activation = activation;
+          expect_tiles_that_fit(features, small_sm_kib);
+          expect_tiles_that_fit(features, large_sm_kib);
+        }
       }
     }
   }
@@ -69,6 +73,19 @@ TEST(PortableGemmPlan, FillsTheChip) {
 TEST(PortableGemmPlan, ALargeProductHasTheLargestWarpTiles) {
   const Shape shape = chosen(problem_of(DType::bf16, DType::bf16, 8192, 8192, 8192), 132).shape();
   EXPECT_EQ(shape.warp_m * shape.warp_n, 64 * 64);
+}
+
+TEST(PortableGemmPlan, TwoBlocksOfFourWarpsShareAnSm) {
+  const Problem problem = problem_of(DType::bf16, DType::bf16, 512, 512, 512);
+  for (const Architecture& arch : runtime::architectures) {
+    if (!arch.portable()) continue;
+    const gemm::Config features = portable_features(problem, arch);
+    const Blocks tiles = blocks(features);
+    for (const Block block : tiles.span()) {
+      const Config config = {with_block(features, block)};
+      EXPECT_GE(resident_blocks(config, arch) * config.threads(), 5 * core::warp_threads) << kernel_of(config).name;
+    }
+  }
 }
 
 }  // namespace

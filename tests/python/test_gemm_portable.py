@@ -15,6 +15,7 @@ from gemm_support import (
     ROW,
     SQUARE,
     STRIP,
+    U8,
     Case,
     label,
     on,
@@ -34,7 +35,7 @@ KERNELS = [
     (product(BF16, BF16), (16, 16)),
     (product(STRIP, SQUARE, STRIP, "swiglu", grouped=True), (64, 256)),
     (product(ROW, (ROW, E5M2), F32), (128, 128)),
-    (product(BF16, SQUARE, F32), (16, 16)),
+    (product(BF16, SQUARE, F32, aligned=False), (16, 16)),
     (product(BF16, MXFP4, BF16, "swiglu", grouped=True), (16, 32)),
     (product(NVFP4, NVFP4, NVFP4), (16, 64)),
     (product(F16, MXFP8, F32), (64, 64)),
@@ -54,10 +55,13 @@ def device(request):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("variant", "tile"), KERNELS, ids=[f"{label(row[0])}-{name(row[1])}" for row in KERNELS])
 def test_it_gives_the_cpu_bits(variant, tile, device):
-    """First with ragged tiles, of which a block takes several. Then K wraps the ring, and ends within a step."""
-    case = Case(variant, 0, (tile[0] + 19, tile[1] + 5, 72))
+    """First with ragged tiles, of which a block takes several. Then K wraps the ring, and ends within a stage."""
+    # Only an unaligned kernel takes rows that end within 16 bytes.
+    multiple = {U8: 32, E4M3: 16, E5M2: 16}.get(variant.types[1], 8) if variant.aligned else 1
+    short, long = (k + -k % multiple for k in (70, 1394 if tile[0] == 16 else 450))
+    case = Case(variant, 0, (tile[0] + 19, tile[1] + 5, short))
     case.assert_gives(case.expected(), device, tuning(tile, max_sms=2))
-    case = Case(variant, 1, (3, 8, 1402 if tile[0] == 16 else 458), [3])
+    case = Case(variant, 1, (3, 8, long), [3])
     case.assert_gives(case.expected(), device, tuning(tile))
 
 

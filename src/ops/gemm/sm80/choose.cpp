@@ -43,6 +43,14 @@ float cost(const Problem& p, const Config& c, const runtime::GpuTraits& gpu) {
   return slowest(of_units + rounds * tile_latency, rounds * steps * step_latency, of_dram);
 }
 
+/// Whether the operands' rows, as they are loaded, are whole multiples of 16 bytes.
+bool has_whole_chunks(const Problem& problem, const gemm::Config& features) {
+  const auto whole = [](const View4& view, bool transposed) {
+    return view.shape[transposed ? 2 : 3] * size_of(view.dtype) % 16 == 0;
+  };
+  return whole(problem.a.elements, features.a_transposed()) && whole(problem.b.elements, features.b_transposed);
+}
+
 void check_no_clusters(const GemmTuning& tuning) {
   const Block cluster = {tuning.cluster_m, tuning.cluster_n};
   const Block fallback = {tuning.fallback_m, tuning.fallback_n};
@@ -62,7 +70,8 @@ gemm::Config portable_features(const Problem& problem, const Architecture& arch)
   gemm::Config features = features_of(problem, arch);
   if (features.b_blocks == Format::fp8_128x128) features.b_blocks = Format::fp8_1x128;
   features.queued = false;
-  features.shared_kib = most_shared_kib;
+  features.aligned = features.aligned && has_whole_chunks(problem, features);
+  features.shared_kib = shared_kib_on(arch);
   return features;
 }
 

@@ -6,7 +6,12 @@
 
 namespace samebits::ops::gemm::sm80 {
 
-/// All of the `Config` but its tile. It is the same on every portable target.
+/// Targets with the same kind of SM share their kernels.
+inline u16 shared_kib_on(const Architecture& arch) {
+  return arch.shared_kib < large_sm_kib ? small_sm_kib : large_sm_kib;
+}
+
+/// All of the `Config` but its tile.
 gemm::Config portable_features(const Problem& problem, const Architecture& arch);
 
 /// The tiles that have a kernel with these features.

@@ -54,10 +54,13 @@ struct SharedLayout {
 };
 
 struct Config {
-  gemm::Config gemm;  // the features and the tile. Its stages and warps are Hopper's, and don't hold here.
+  // The features and the tile. Its stages and warps are Hopper's, and don't hold here. `aligned` also says that the
+  // operands' rows end on multiples of 16 bytes.
+  gemm::Config gemm;
 
   SB_KERNEL(gemm::sm80::gemm_sm80, "ops/gemm/sm80/gemm.cuh", gemm);
 
+  SB_CONSTEVAL bool on_large_sm() const { return gemm.shared_kib >= large_sm_kib; }
   /// A narrow `a` always has a narrow `b`.
   SB_CONSTEVAL bool widens() const { return !is_16_bit(gemm.b); }
   SB_CONSTEVAL bool fp8_product() const { return is_fp8(gemm.a) && !gemm.dequantizes(); }
@@ -112,6 +115,8 @@ struct Config {
     return layout;
   }
 
+  SB_CONSTEVAL int steps() const { return shared().a.block_k / mma_side; }  // of a stage
+
   /// As many stages of this length as fit.
   SB_CONSTEVAL SharedLayout stages_of(int block_k) const {
     const OperandLayout b = {gemm.b, gemm.b_blocks, mma_type(), gemm.b_transposed, gemm.out_columns(), block_k};
@@ -127,7 +132,8 @@ struct Config {
     }
     layout.stage_bytes = stage.end();
     layout.widened_bytes = widened.end();
-    layout.stages = lesser((1024 * shape().shared_kib - 2 * widened.end()) / stage.end(), max_stages);
+    const int kib = on_large_sm() ? shape().large_kib : shape().small_kib;
+    layout.stages = lesser((1024 * kib - 2 * widened.end()) / stage.end(), max_stages);
     return layout;
   }
 };

@@ -8,18 +8,17 @@
 
 namespace samebits::ops::gemm::sm80 {
 
-/// The main loop, for a warp of either role or of both. The tile has at least one block of K.
+/// The main loop, for a warp of either role or of both. The ring's first loads have started.
 template <Config C, bool Produces, bool Multiplies>
-SB_INLINE void sum_tile(const Params<C.gemm.keeps>& p, const Tile& tile, RangeOfK k, Multiplier<C>& multiplier) {
-  constexpr int steps = C.shared().a.block_k / step_k;
+SB_INLINE void sum_tile(const Params<C.gemm.keeps>& p, const Tile& tile, Producer<C>& producer,
+                        Multiplier<C>& multiplier) {
   // Short stages between promotions have a loop of their own, or each would issue a promotion under a predicate.
   constexpr int period = Multiplies && C.promotes() ? ceil_div(promotion_k, C.shared().a.block_k) : 1;
   Stages<C> stages(ptx::shared_base());
-  Producer<C> producer(p, tile, k, static_cast<int>(threadIdx.x) - (C.threads() - C.producer_threads()));
   const auto run_stage = [&](bool multiplies, bool promotes) {
     stages.wait();
 #pragma unroll
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < C.steps(); ++step) {
       if (multiplies) multiplier.read(stages, step);
       if constexpr (Produces) producer.work(stages, step);
       if (multiplies) multiplier.multiply_previous(step);
@@ -28,7 +27,6 @@ SB_INLINE void sum_tile(const Params<C.gemm.keeps>& p, const Tile& tile, RangeOf
     stages.advance();
   };
 
-  if constexpr (Produces) producer.fill(stages);
   if constexpr (Multiplies && C.widens()) run_stage(false, false);
 #pragma unroll 1
   while (stages.index() < tile.k_blocks) {
@@ -49,13 +47,18 @@ SB_INLINE void sum_tile(const Params<C.gemm.keeps>& p, const Tile& tile, RangeOf
 template <Config C>
 SB_INLINE void compute_tile(const Params<C.gemm.keeps>& p, const Tile& tile, RangeOfK k, int warp) {
   Multiplier<C> multiplier(warp);
-  if (C.specialized() && warp >= C.multiplying_warps()) {
-    if (tile.k_blocks > 0) sum_tile<C, true, false>(p, tile, k, multiplier);
+  Producer<C> producer(p, tile, k, static_cast<int>(threadIdx.x) - (C.threads() - C.producer_threads()));
+  const bool produces = !C.specialized() || warp >= C.multiplying_warps();
+  // The loads come first, since the epilogue waits for its bias and scales.
+  if (produces && tile.k_blocks > 0) producer.fill(Stages<C>(ptx::shared_base()));
+  // Each group ends in a short tile. There a warp that has no rows leaves the tensor core to the others.
+  if (C.specialized() ? produces : C.gemm.grouped && multiplier.row() >= tile.row_end - tile.row) {
+    if (tile.k_blocks > 0) sum_tile<C, true, false>(p, tile, producer, multiplier);
     return;
   }
   Epilogue<C.epilogue(), C.shared().epilogue> epilogue(p, tile, warp, multiplier.column());
   const float tensor_scale = p.alpha * p.a_scales.of_row(0, 0, 0) * p.b_columns.scales.of_row(0, 0, 0);
-  if (tile.k_blocks > 0) sum_tile<C, !C.specialized(), true>(p, tile, k, multiplier);
+  if (tile.k_blocks > 0) sum_tile<C, !C.specialized(), true>(p, tile, producer, multiplier);
   const int end = lesser(multiplier.row() + C.shape().warp_m, tile.row_end - tile.row);
 #pragma unroll 1
   for (int row = multiplier.row(); row < end; row += core::warp_rows) {

@@ -17,45 +17,67 @@ struct Region {
   RangeOfK k;
 };
 
-/// Whatever lies past the end of K becomes 0 without being read, so the ring may run on there without a branch. Rows
+/// A thread copies the same 16 bytes of every few rows of a stage, and its neighbours the rest of those rows. Whatever
+/// is multiplied past the end of K becomes 0 without being read, so the ring may run on there without a branch. Rows
 /// past the region's end give sums that nobody stores, and keep whatever they held.
 template <Config C, OperandLayout L>
 class ElementCopier {
  public:
   SB_INLINE ElementCopier(const View4& view, const Region& region, int thread)
-      : row_bytes_(view.stride[2] * size), rows_(region.row_end - region.row), thread_(thread) {
-    const i64 first = L.transposed ? region.k.begin * view.stride[2] + region.row : region.row * view.stride[2];
-    next_ = static_cast<const u8*>(view.data) +
-            (region.outer * view.stride[0] + region.inner * view.stride[1] + first) * size;
-    k_left_ = (region.k.end - region.k.begin) / values_in(L.type);
+      : row_bytes_(view.stride[2] * size),
+        row_(static_cast<int>(static_cast<u32>(thread) / per_row)),
+        byte_(static_cast<int>(static_cast<u32>(thread) % per_row * 16)),
+        rows_left_((L.transposed ? L.block_k : lesser(region.row_end - region.row, L.rows)) - row_),
+        columns_(region.row_end - region.row),
+        k_left_((region.k.end - region.k.begin) / values_in(L.type)) {
+    const i64 row = (L.transposed ? region.k.begin : region.row) + row_;
+    const i64 first = region.outer * view.stride[0] + region.inner * view.stride[1] + (L.transposed ? region.row : 0);
+    next_ = static_cast<const u8*>(view.data) + (first * size + row * row_bytes_ + byte_);
   }
 
-  SB_INLINE void copy_next(u32 stage) {
-    // A producer warp saves working out the sizes. In a multiplying one, the branch would cut the products' schedule.
-    C.specialized() && !L.transposed && k_left_ >= L.loaded().columns ? copy<true>(stage) : copy<false>(stage);
+  /// Starts one of `parts` shares of the next stage's copies.
+  SB_INLINE void copy_part(u32 stage, int part, int parts) {
+    // Only a last partial sum reaches into stages that lie wholly past K. Since `rows` varies, the copies' predicates
+    // are worked out in the loop, and don't take registers across it.
+    const int rows = C.promotes() || k_left_ > 0 ? rows_left_ : 0;
+#pragma unroll
+    for (int i = 0; i < copies; ++i) {
+      if (i * parts / copies != part) continue;
+      const int down = i * rows_at_once;
+      const int bytes = own_bytes(!L.transposed ? k_left_ : row_ + down < k_left_ ? columns_ : 0);
+      ptx::cp_async_16_of_line(stage + L.elements + place(down), next_ + down * row_bytes_, bytes, down < rows);
+    }
+    if (part < parts - 1) return;
     next_ += L.transposed ? L.block_k * row_bytes_ : L.loaded().row_bytes();
     k_left_ -= L.block_k / values_in(L.type);
   }
 
  private:
   static constexpr int size = size_of(L.type);
+  static constexpr int per_row = L.loaded().row_bytes() / 16;
+  static constexpr int rows_at_once = C.producer_threads() / per_row;
+  static constexpr int copies = ceil_div(L.loaded().rows, rows_at_once);
+  static_assert(C.producer_threads() % per_row == 0);
 
-  template <bool Whole>
-  SB_INLINE void copy(u32 stage) const {
-    const core::sm80::Tile<L.loaded()> tile = {stage + L.elements};
-    tile.template for_each_chunk<C.producer_threads()>(thread_, [&](u32 to, int row, int byte) {
-      const u8* from = next_ + (row * row_bytes_ + byte);
-      const int bytes = Whole ? 16 : clamped((L.transposed ? rows_ : k_left_) - byte / size, 0, 16 / size) * size;
-      if constexpr (L.transposed) ptx::cp_async_16_of_line(to, from, row < k_left_ ? bytes : 0);
-      if constexpr (!L.transposed) ptx::cp_async_16_of_line(to, from, bytes, row < rows_);
-    });
+  /// How much this thread has of a row of that many elements. A choice of 16 or 0 becomes the copy's predicate, and any
+  /// other size costs five instructions a copy.
+  [[nodiscard]] SB_INLINE int own_bytes(int elements) const {
+    if constexpr (C.gemm.aligned) return byte_ / size < elements ? 16 : 0;
+    return clamped(elements - byte_ / size, 0, 16 / size) * size;
+  }
+
+  /// Where the copy goes that lies `down` rows below the thread's first. The swizzle repeats after 8 rows.
+  [[nodiscard]] SB_INLINE u32 place(int down) const {
+    return core::offset_in<L.loaded()>(row_ + down % 8, byte_) + down / 8 * 8 * L.loaded().panel_row_bytes();
   }
 
   const u8* next_;
   i64 row_bytes_;
-  int rows_;
-  int k_left_;  // in elements
-  int thread_;
+  int row_;
+  int byte_;
+  int rows_left_;  // of a stage, from `row_` on
+  int columns_;    // of a transposed operand
+  int k_left_;     // in elements
 };
 
 /// A thread copies the scales of one row, a word at a time, and widens some steps of that row.
@@ -75,10 +97,12 @@ class Loader {
     }
   }
 
-  /// Stage `index` goes to the memory at `stage`. The stages come in order.
-  SB_INLINE void load(u32 stage, int index) {
-    elements_.copy_next(stage);
-    if constexpr (scales_elements(L.blocks)) copy_byte_scales(stage + L.scales, index + 1);
+  /// Starts one of `parts` shares of stage `index`, which goes to the memory at `stage`. They come in order.
+  template <bool Filling>
+  SB_INLINE void load(u32 stage, int index, int part, int parts) {
+    elements_.copy_part(stage, part, parts);
+    if (part > 0) return;
+    if constexpr (scales_elements(L.blocks)) copy_byte_scales<Filling>(stage + L.scales, index + 1);
     if constexpr (scales_partial_sums(L.blocks)) copy_float_scales(stage + L.scales, index * L.block_k);
   }
 
@@ -86,7 +110,7 @@ class Loader {
   SB_INLINE void widen(const Stages<C>& stages, int turn) const {
     if constexpr (L.narrow()) {
       using Of = Dequantizer<L.type, L.blocks, L.mma_type>;
-      constexpr int steps = L.block_k / step_k;
+      constexpr int steps = C.steps();
       constexpr int own_steps = ceil_div(steps, sharers);
       if (turn % (steps / own_steps) != 0) return;
       const int step = share_ * own_steps + turn / (steps / own_steps);
@@ -120,11 +144,14 @@ class Loader {
   }
 
   /// A row's words lie together. Scales past K become 0, since a NaN would spoil the zeros that they multiply.
+  template <bool Filling>
   SB_INLINE void copy_byte_scales(u32 to, int block) const {
+    // Only a row's first word can start before the row does, and as a rule the ring is filled past that word.
+    constexpr bool past_first_word = !Filling && (Stages<C>::count - 1) * L.scales_in_stage() >= 3;
     for_each_own_word([&](int word) {
       const int start = block * L.scales_in_stage() - misalignment(block) + 4 * word;
       const u32 own = to + 4 * (row_ * L.scale_words() + word);
-      if (start >= 0 || row_scales_ + start >= scales_.data) {
+      if (past_first_word || start >= 0 || row_scales_ + start >= scales_.data) {
         ptx::cp_async_4(own, row_scales_ + start, clamped(blocks_ - start, 0, 4));
         return;
       }
@@ -166,27 +193,27 @@ class Producer {
   SB_INLINE void fill(Stages<C> stages) {
 #pragma unroll 1
     for (int left = Stages<C>::count - 1; left > 0; --left, stages.advance()) {
-      if (C.shared().a.narrow() || stages.index() >= 0) a_.load(stages.current(), stages.index());
-      load_b(stages.current(), stages.index());
+      load<true>(stages.current(), stages.index(), 0, 1);
     }
   }
 
-  /// A stage's work is spread over its steps, so that it runs beside their products.
+  /// A warp that multiplies too spreads a stage's work over its steps, so that it runs beside their products.
   SB_INLINE void work(const Stages<C>& stages, int step) {
-    const int ahead = stages.index() + Stages<C>::count - 1;
-    if (step == 0) a_.load(stages.free(), ahead);
-    if (step == 1) load_b(stages.free(), ahead);
+    constexpr int parts = C.specialized() ? 1 : C.steps();
+    if (step < parts) load<false>(stages.free(), stages.index() + Stages<C>::count - 1, step, parts);
     a_.widen(stages, step);
     b_.widen(stages, step);
     if constexpr (C.gemm.gated()) up_.widen(stages, step);
   }
 
  private:
-  /// It ends the stage's group of copies.
-  SB_INLINE void load_b(u32 stage, int index) {
-    b_.load(stage, index);
-    if constexpr (C.gemm.gated()) up_.load(stage, index);
-    ptx::cp_async_commit();
+  /// The last part ends the stage's group of copies.
+  template <bool Filling>
+  SB_INLINE void load(u32 stage, int index, int part, int parts) {
+    if (!Filling || C.shared().a.narrow() || index >= 0) a_.template load<Filling>(stage, index, part, parts);
+    b_.template load<Filling>(stage, index, part, parts);
+    if constexpr (C.gemm.gated()) up_.template load<Filling>(stage, index, part, parts);
+    if (part == parts - 1) ptx::cp_async_commit();
   }
 
   Loader<C, C.shared().a> a_;

@@ -93,8 +93,8 @@ void list_representatives(Plan& plan) {
         .row_scales = true},
        {64, 64}},
   };
-  const auto complete = [](gemm::Config features, Block block) {
-    features.shared_kib = most_shared_kib;
+  const auto complete = [&](gemm::Config features, Block block) {
+    features.shared_kib = shared_kib_on(plan.arch());
     return with_block(features, block);
   };
   for (const auto& [features, block] : kernels) plan.list(Config{complete(features, block)});

@@ -51,7 +51,7 @@ class Stages {
   }
 
  private:
-  static_assert(count >= 2 && core::fits_shared_memory<C.shared().bytes, 1024 * most_shared_kib>());
+  static_assert(count >= 2 && core::fits_shared_memory<C.shared().bytes, 1024 * C.gemm.shared_kib>());
 
   u32 shared_;
   u32 current_;
