@@ -5,42 +5,54 @@
 namespace samebits::ops::gemm::sm80 {
 namespace {
 
-// An A100's rates for each SM and clock, and its latencies in clocks. They are rounded from published figures, and not
-// fitted to any times.
-constexpr float products_rate = 1024;
-constexpr float shared_bytes_rate = 128;
-constexpr float l2_bytes_rate = 32;
-constexpr float dram_bytes_rate = 12;
-constexpr float widening_rate = 16;  // in values
-constexpr float step_latency = 32;
-constexpr float tile_latency = 2000;  // from the first load to the first product, and from the last to the stores
+/// What an SM does in a clock. No number here is fitted to any times: they are rounded from published figures.
+struct Rates {
+  float products;
+  float l2_bytes;  // while all SMs ask
+  float shared_bytes = 128;
+  float widened_values = 16;
+};
 
-/// Estimated SM clocks.
+constexpr Rates large_sm = {.products = 1024, .l2_bytes = 32};  // an A100's
+constexpr Rates small_sm = {.products = 512, .l2_bytes = 16};   // an L40S's
+
+// Latencies, in clocks.
+constexpr float step_latency = 32;      // of a product, which the next step's must wait for
+constexpr float stage_latency = 100;    // from the barrier to the first product
+constexpr float memory_latency = 1000;  // of a load while DRAM is busy
+constexpr float tile_latency = 2000;    // from a block's start to its first product
+
+/// Estimated SM clocks. DRAM's bandwidth is left out, since every tile needs as much of it.
 float cost(const Problem& p, const Config& c, const runtime::GpuTraits& gpu) {
   constexpr float step = mma_side;
   const Choice choice(p, c.gemm, {}, gpu.sms);
   const Shape shape = c.shape();
+  const Rates& rates = c.on_large_sm() ? large_sm : small_sm;
   const auto step_bytes = [](DType type) {
     return step * static_cast<float>(size_of(type)) / static_cast<float>(values_in(type));
   };
   const auto m = static_cast<float>(shape.m);
   const auto n = static_cast<float>(shape.n);
-  const auto rows = static_cast<float>(p.batch() * p.m());
+  const float tile_rows = static_cast<float>(p.batch() * p.m()) / (choice.matrices * choice.rows);  // on average
 
   // What one step of one tile takes of each unit.
   const float widened = step * ((c.widens() ? n : 0) + (is_16_bit(c.gemm.a) ? 0 : m));
-  const float loaded = rows / (choice.matrices * choice.rows) * step_bytes(c.gemm.a) + n * step_bytes(c.gemm.b);
+  const float loaded = tile_rows * step_bytes(c.gemm.a) + n * step_bytes(c.gemm.b);
   const auto read = static_cast<float>(c.multiplying_warps() * (shape.warp_m + shape.warp_n) * core::mma_step_bytes);
-  const float busy = slowest(m * n * step / products_rate + widened / widening_rate,
-                             (loaded + read + 3 * widened) / shared_bytes_rate, loaded / l2_bytes_rate);
+  const float busy = slowest(m * n * step / rates.products + widened / rates.widened_values,
+                             (loaded + read + 3 * widened) / rates.shared_bytes, loaded / rates.l2_bytes);
+
+  // What it takes at the least: the products form a chain, and only so many steps can be on their way from memory.
+  const auto stage_steps = static_cast<float>(c.steps());
+  const auto steps_in_flight = stage_steps * static_cast<float>(c.shared().stages - 1);
+  const float latency = slowest(step_latency + stage_latency / stage_steps, memory_latency / steps_in_flight);
+  const float start_and_stores =
+      tile_latency + tile_rows * n * static_cast<float>(size_of(c.gemm.out)) / rates.l2_bytes;
 
   // An SM's blocks share its units, and hide each other's latencies.
   const auto steps = static_cast<float>((c.gemm.groups_cut_k() ? p.k() / p.groups.count : p.k()) / mma_side + 1);
   const auto rounds = static_cast<float>(ceil_div<i64>(choice.waves, resident_blocks(c, *gpu.arch)));
-  const float of_units = static_cast<float>(choice.waves) * steps * busy;
-  const float weights = choice.matrices * static_cast<float>(p.n() * p.halves()) * steps * step_bytes(c.gemm.b);
-  const float of_dram = weights / (dram_bytes_rate * static_cast<float>(gpu.sms));
-  return slowest(of_units + rounds * tile_latency, rounds * steps * step_latency, of_dram);
+  return steps * slowest(static_cast<float>(choice.waves) * busy, rounds * latency) + rounds * start_and_stores;
 }
 
 /// Whether the operands' rows, as they are loaded, are whole multiples of 16 bytes.
