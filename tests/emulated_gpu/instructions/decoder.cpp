@@ -18,7 +18,7 @@ std::optional<Type> type_named(std::string_view name) {
       {"s8", {signed_integer, 8}}, {"s16", {signed_integer, 16}}, {"s32", {signed_integer, 32}},
       {"s64", {signed_integer, 64}},
       {"u16x2", {unsigned_integer, 16, DType::f32, true}}, {"s16x2", {signed_integer, 16, DType::f32, true}},
-      {"f32", {floating, 32}}, {"f64", {floating, 64}},
+      {"f32", {floating, 32}}, {"f32x2", {floating, 32, DType::f32, true}}, {"f64", {floating, 64}},
       {"f16", {floating, 16, DType::f16}}, {"f16x2", {floating, 16, DType::f16, true}},
       {"bf16", {floating, 16, DType::bf16}}, {"bf16x2", {floating, 16, DType::bf16, true}},
       {"e4m3x2", {floating, 8, DType::e4m3, true}}, {"e5m2x2", {floating, 8, DType::e5m2, true}}};

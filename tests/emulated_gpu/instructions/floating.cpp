@@ -1,5 +1,6 @@
 // Floating-point arithmetic.
 #include <cfenv>
+#include <functional>
 
 #include "cpu/approximate.h"
 #include "instructions/lanewise.h"
@@ -68,6 +69,25 @@ Handler exact(Decoder& d) {
   if (d.name == "min") return rounded<T, T>(d, [](Modes m, T a, T b) { return extreme(a, b, false, m.variant); });
   if (d.name == "max") return rounded<T, T>(d, [](Modes m, T a, T b) { return extreme(a, b, true, m.variant); });
   return nullptr;
+}
+
+/// Computes both halves of a 64-bit register.
+template <class Function, class... Words>
+struct Singles {
+  u64 operator()(Modes /*modes*/, Words... words) const {
+    const auto half = [&](int shift) -> u64 {
+      return std::bit_cast<u32>(canonical(Function()(std::bit_cast<float>(static_cast<u32>(words >> shift))...)));
+    };
+    return half(0) | half(32) << 32;
+  }
+};
+
+Handler single_pairs(Decoder& d) {
+  const auto fused = [](float a, float b, float c) { return std::fma(a, b, c); };
+  d.take("rn");
+  if (d.name == "add") return each(d, Singles<std::plus<>, u64, u64>());
+  if (d.name == "mul") return each(d, Singles<std::multiplies<>, u64, u64>());
+  return d.name == "fma" ? each(d, Singles<decltype(fused), u64, u64, u64>()) : nullptr;
 }
 
 bool is_subnormal(float x) { return std::abs(x) < 0x1p-126F; }
@@ -150,6 +170,7 @@ Handler decode_floating(Decoder& d) {
   const Type type = d.modes.type;
   if (!type.is_floating()) return nullptr;
   if (type.bits == 64) return exact<double>(d);
+  if (type.bits == 32 && type.pair) return single_pairs(d);
   if (type.bits == 32) return d.take("approx") ? approximate(d) : exact<float>(d);
   return type.format == DType::f16 ? half_precision<DType::f16>(d) : half_precision<DType::bf16>(d);
 }
