@@ -53,23 +53,24 @@ TEST(Instructions, Bits) {
 }
 
 TEST(Instructions, FloatingPoint) {
-  expect_results({{"add.rn.f32 %r0, 0f7F800000, 0fFF800000", 0x7FFFFFFF},
-                  {"add.rp.f32 %r0, 0f3F800000, 0f00000001", 0x3F800001},
-                  {"div.rz.f32 %r0, 0f3F800000, 0f40400000", 0x3EAAAAAA},
-                  {"div.rn.f32 %r0, 0f3F800000, 0f40400000", 0x3EAAAAAB},
-                  {"add.ftz.f32 %r0, 0f00000001, 0f00000001", 0},
-                  {"add.sat.f32 %r0, 0f3F800000, 0f3F800000", 0x3F800000},
-                  {"min.f32 %r0, 0f00000000, 0f80000000", 0x80000000},
-                  {"max.f32 %r0, 0fFFC00000, 0fBF800000", 0xBF800000},
-                  {"max.NaN.f32 %r0, 0fFFC00000, 0fBF800000", 0x7FFFFFFF},
-                  {"setp.ne.f32 %p0, 0f7FC00000, 0f00000000; selp.u32 %r0, 1, 0, %p0", 0},
-                  {"setp.neu.f32 %p0, 0f7FC00000, 0f00000000; selp.u32 %r0, 1, 0, %p0", 1},
-                  {"ex2.approx.f32 %r0, 0fC3020000", 0x00080000},
-                  {"mul.rn.f16x2 %r0, 0x00017C00, 0x40000000", 0x00027FFF},
-                  {"mov.b64 %rd0, {0f3F800000, 0f40400000}; fma.rn.f32x2 %rd0, %rd0, %rd0, %rd0; mov.b64 {_, %r0}, %rd0",
-                   0x41400000},
-                  // 1.5 × (1 + 3/128) is a tie, which the tiny addend decides.
-                  {"fma.rn.bf16x2 %r0, 0x3FC03FC0, 0x3F833F83, 0x00010000", 0x3FC53FC4}});
+  expect_results(
+      {{"add.rn.f32 %r0, 0f7F800000, 0fFF800000", 0x7FFFFFFF},
+       {"add.rp.f32 %r0, 0f3F800000, 0f00000001", 0x3F800001},
+       {"div.rz.f32 %r0, 0f3F800000, 0f40400000", 0x3EAAAAAA},
+       {"div.rn.f32 %r0, 0f3F800000, 0f40400000", 0x3EAAAAAB},
+       {"add.ftz.f32 %r0, 0f00000001, 0f00000001", 0},
+       {"add.sat.f32 %r0, 0f3F800000, 0f3F800000", 0x3F800000},
+       {"min.f32 %r0, 0f00000000, 0f80000000", 0x80000000},
+       {"max.f32 %r0, 0fFFC00000, 0fBF800000", 0xBF800000},
+       {"max.NaN.f32 %r0, 0fFFC00000, 0fBF800000", 0x7FFFFFFF},
+       {"setp.ne.f32 %p0, 0f7FC00000, 0f00000000; selp.u32 %r0, 1, 0, %p0", 0},
+       {"setp.neu.f32 %p0, 0f7FC00000, 0f00000000; selp.u32 %r0, 1, 0, %p0", 1},
+       {"ex2.approx.f32 %r0, 0fC3020000", 0x00080000},
+       {"mul.rn.f16x2 %r0, 0x00017C00, 0x40000000", 0x00027FFF},
+       {"mov.b64 %rd0, {0f3F800000, 0f40400000}; fma.rn.f32x2 %rd0, %rd0, %rd0, %rd0; mov.b64 {_, %r0}, %rd0",
+        0x41400000},
+       // 1.5 × (1 + 3/128) is a tie, which the tiny addend decides.
+       {"fma.rn.bf16x2 %r0, 0x3FC03FC0, 0x3F833F83, 0x00010000", 0x3FC53FC4}});
 }
 
 TEST(Instructions, Conversions) {

@@ -3,6 +3,7 @@
 // No sum stays in the tensor core for longer than a tile, so long contexts don't depend on how it rounds.
 #pragma once
 
+#include "device/ptx/narrow.cuh"
 #include "ops/attention/common/totals.cuh"
 #include "ops/attention/sm100/rings.cuh"
 
@@ -113,7 +114,7 @@ class RowCorrection {
     }
     u8* out =
         static_cast<u8*>(results.out.data) + offset_of(results.out, work.q_batch, row.token, row.head) * size_of(C.out);
-    store_row(out, static_cast<int>(results.out.shape[3]), p.tma_store);
+    store_row(out, ptx::narrow(results.out.shape[3]), p.tma_store);
   }
 
   /// `aligned`: the row starts and ends on multiples of 16 bytes.

@@ -6,6 +6,7 @@
 #include "device/ptx/convert.cuh"
 #include "device/ptx/copy_lines.cuh"
 #include "device/ptx/fresh.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/attention/sm80/config.h"
 
 namespace samebits::ops::attention::sm80 {
@@ -21,7 +22,7 @@ class Chunk {
 
   SB_INLINE Chunk(int lane, const View4& view, int part)
       : offset_((part * per_row + lane % per_row) * 16),
-        bytes_(clamped(static_cast<int>(view.shape[3]) * size_of(Stored) - offset_, 0, 16)) {}
+        bytes_(clamped(ptx::narrow(view.shape[3]) * size_of(Stored) - offset_, 0, 16)) {}
 
   /// Where it goes in a row of 16-bit values, in bytes.
   static SB_INLINE int place(int lane, int part) { return (part * per_row + lane % per_row) * 32 / size_of(Stored); }

@@ -3,6 +3,7 @@
 
 #include "device/core/store.cuh"
 #include "device/ptx/global.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/attention/common/epilogue.cuh"
 #include "ops/attention/sm80/slab.cuh"
 
@@ -28,7 +29,7 @@ SB_INLINE void store_aligned(const View4& out, const float (&values)[C.sums()], 
   for (int column = 0; column < C.v_dim; column += panel.columns) {
     core::stage_panel<panel>(staging, values + column / 2);
     __syncwarp();
-    const bool in_row = column + byte / size_of(C.out) < static_cast<int>(out.shape[3]);
+    const bool in_row = column + byte / size_of(C.out) < ptx::narrow(out.shape[3]);
 #pragma unroll
     for (int i = 0; i < stores; ++i) {
       u32 words[4];
@@ -63,7 +64,7 @@ SB_INLINE void write_slab(const Params& p, Slab<C>& slab, const Work& work, int 
     for (int part = 0; part < C.v_parts(); ++part) {
       const int column = part * C.part_columns + member * 2 * part_sums;
       core::store_row<C.out>(block_of<part_sums>(slab.values, part), half, out.data, offset(half) + column,
-                             static_cast<int>(out.shape[3]) - column);
+                             ptx::narrow(out.shape[3]) - column);
     }
   }
 }

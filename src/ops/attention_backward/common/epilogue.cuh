@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/core/store.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/attention_backward/common/softmax.cuh"
 
 namespace samebits::ops::attention_backward {
@@ -33,7 +34,7 @@ SB_INLINE void write_gradient(float (&sums)[Count], float scale, const Destinati
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     u16* row = static_cast<u16*>(to.view.data) + offset_of(to.view, item.batch, rows[half], item.head);
-    const int columns = rows[half] < item.sequence.rows.end ? static_cast<int>(to.view.shape[3]) : 0;
+    const int columns = rows[half] < item.sequence.rows.end ? ptx::narrow(to.view.shape[3]) : 0;
     to.aligned ? store_aligned_row<Type>(sums, half, row, columns) : core::store_row<Type>(sums, half, row, 0, columns);
   }
 }

@@ -3,6 +3,7 @@
 
 #include "device/core/store.cuh"
 #include "device/ptx/approximate.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/attention_backward/common/config.h"
 
 namespace samebits::ops::attention_backward {
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(C.threads) attention_backward_statistics(const
     const float lse = number_in(p.lse);
     const float grad_lse = number_in(p.grad_lse);
     const float delta = sum_of_lanes<C.team>(
-        partial_delta<C.dtype>(elements(p.out), elements(p.grad_out), static_cast<int>(p.out.shape[3]), lane));
+        partial_delta<C.dtype>(elements(p.out), elements(p.grad_out), ptx::narrow(p.out.shape[3]), lane));
     if (lane == 0 && own < rows) {
       p.statistics.lse[p.statistics.index(batch, row, head)] = lse * log2_e;
       p.statistics.delta[p.statistics.index(batch, row, head)] = delta - grad_lse;

@@ -3,6 +3,7 @@
 
 #include "device/core/sm80/tile.cuh"
 #include "device/ptx/fresh.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/attention_backward/common/tiles.cuh"
 #include "ops/attention_backward/sm80/config.h"
 
@@ -31,7 +32,7 @@ SB_INLINE void for_each_chunk(Tile<Shape> tile, const View4& view, const Source&
 /// Fills the rest of the tile with zeros.
 template <int Threads, core::TileShape Shape>
 SB_INLINE void copy_padded(Tile<Shape> tile, const View4& view, const Source& source) {
-  const int row_bytes = 2 * static_cast<int>(view.shape[3]);
+  const int row_bytes = 2 * ptx::narrow(view.shape[3]);
   for_each_chunk<Threads>(tile, view, source, [&](u32 to, const u8* from, int row, int byte) {
     ptx::cp_async_16(to, from, row < source.live_rows ? clamped(row_bytes - byte, 0, 16) : 0);
   });

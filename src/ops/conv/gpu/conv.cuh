@@ -4,6 +4,7 @@
 
 #include "common/activate.h"
 #include "device/ptx/global.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/conv/common/config.h"
 #include "ops/recurrent/packed.cuh"
 #include "ops/recurrent/search.cuh"
@@ -170,7 +171,7 @@ struct Convolver {
 template <Config C>
 __global__ void __launch_bounds__(threads, C.blocks_per_sm()) causal_conv1d(const __grid_constant__ Params p) {
   constexpr int block_channels = threads * C.channels();
-  const int channels = static_cast<int>(p.x.shape[2]);
+  const int channels = ptx::narrow(p.x.shape[2]);
   const auto body_of = [&](u32 item, int first_channel) -> Convolver<C> {
     return {p, recurrent::find_tile(p.sequences, p.slices.quotient(static_cast<int>(item)), tile_tokens),
             p.slices.remainder(static_cast<int>(item)) * block_channels + first_channel};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/core/store.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/rope/gpu/run.cuh"
 #include "ops/rows/gpu/chains.cuh"
 #include "ops/rows/gpu/lane_ring.cuh"
@@ -85,7 +86,7 @@ class BackwardLane {
     const int first_head = params_.bundles[Which].remainder(bundle) * bundle_heads;
     const int row = params_.columns.quotient(token);
     const int column = params_.columns.remainder(token);
-    const int heads = exists ? static_cast<int>(input.shape[2]) - first_head : 0;
+    const int heads = exists ? ptx::narrow(input.shape[2]) - first_head : 0;
     const auto at = [&](const View4& view) {
       return static_cast<u16*>(view.data) + head_offset(view, row, column, first_head) + first();
     };

@@ -5,6 +5,7 @@
 
 #include "device/core/roles.cuh"
 #include "device/core/store.cuh"
+#include "device/ptx/narrow.cuh"
 #include "ops/quantize/spec.h"
 #include "ops/rope/gpu/run.cuh"
 
@@ -55,7 +56,7 @@ class Lane {
     const View4& in = p_.parts[part].in;
     Head loaded = {part, head - p_.parts[part].first, {}, {}};
     const u16* from = static_cast<const u16*>(in.data) + head_offset(in, row_, column_, loaded.index);
-    loaded.own = Run<C>::load(from, static_cast<int>(in.shape[3]), [](int i) { return first() + i; });
+    loaded.own = Run<C>::load(from, ptx::narrow(in.shape[3]), [](int i) { return first() + i; });
     if (!C.interleaved && part < 2) {
       loaded.partners = Run<C>::load(from, max_dim, [&](int i) { return turns(i) ? pairing(i).partner : max_dim; });
     }
@@ -87,7 +88,7 @@ class Lane {
     for (int step = 1; step < C.lanes; step *= 2) sum += __shfl_xor_sync(core::all_lanes, sum, step);
     if (head.part >= 2) return;
 
-    const float scale = rows::inverse_rms(sum, static_cast<int>(p_.parts[0].in.shape[3]), p_.eps);
+    const float scale = rows::inverse_rms(sum, ptx::narrow(p_.parts[0].in.shape[3]), p_.eps);
     const float* weights = tables.weights[head.part];
     head.own = Run<C>::of([&](int i) { return head.own[i] * scale * weights[first() + i]; });
     if (C.interleaved || !turns(0)) return;
@@ -100,7 +101,7 @@ class Lane {
     if (part.cached && !has_slot_) return;
     const i64 offset =
         head_offset(part.out, part.cached ? page_ : row_, part.cached ? page_row_ : column_, head.index) + first();
-    const int count = static_cast<int>(part.in.shape[3]) - first();
+    const int count = ptx::narrow(part.in.shape[3]) - first();
     if constexpr (is_fp8(C.cache)) {
       if (part.cached) {
         const float scale = part.scale.f32_or(head.index, 1);
