@@ -31,6 +31,7 @@ from support import (
     moved,
     name,
     normal,
+    on_gpu,
     operand,
     random_operand,
     relative_error,
@@ -353,11 +354,6 @@ class Call(NamedTuple):
 
     def real_rows(self, x):
         return take(x, self.queries.slots)
-
-
-def on_gpu(device):
-    """Whether calls on that device run a GPU's kernels, which may be the emulated one's."""
-    return device != "cpu" or emulation.active()
 
 
 def tunings(device):

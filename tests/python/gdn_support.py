@@ -7,7 +7,7 @@ import torch
 import emulation
 import samebits as sb
 from samebits import reference
-from support import BF16, F32, Guarded, assert_same_bits, bits, indices, moved, normal
+from support import BF16, F32, Guarded, assert_same_bits, bits, indices, moved, normal, on_gpu
 
 TOKENS = ("q", "k", "v", "g", "beta", "x")  # the arguments that have a token axis
 WRITTEN = ("state", "snapshots")
@@ -57,7 +57,7 @@ def mixed_spans(device, longest):
 
 def wild_offsets(device):
     """Only the first of their five sequences makes sense. They fall only on a GPU, because the CPU refuses that."""
-    rest = [150, 2**31, 2**40, 2**40] if device == "cpu" else [2**40, 90, 2**31, 100]
+    rest = [2**40, 90, 2**31, 100] if on_gpu(device) else [150, 2**31, 2**40, 2**40]
     return indices([-(2**40), 70, *rest], device, torch.int64)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import emulation
 import samebits as sb
 from samebits import reference
 
@@ -193,9 +194,14 @@ def assert_within(actual, expected, tolerance, what="out"):
     _report(what, ~(close | (actual.double() == expected)), actual, expected)
 
 
+def on_gpu(device):
+    """Whether calls on that device run a GPU's kernels, which may be the emulated one's."""
+    return device != "cpu" or emulation.active()
+
+
 def refused_on_the_cpu(device, message):
     """For what an index array holds, which the host can't read on a GPU."""
-    return pytest.raises(ValueError, match=message) if device == "cpu" else contextlib.nullcontext()
+    return contextlib.nullcontext() if on_gpu(device) else pytest.raises(ValueError, match=message)
 
 
 def relative_error(actual, expected):

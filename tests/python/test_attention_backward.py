@@ -25,6 +25,7 @@ from support import (
     laid_out,
     name,
     normal,
+    on_gpu,
     relative_error,
     run_python,
     seeds,
@@ -234,7 +235,7 @@ def sum_in_spans(x, span):
 @pytest.mark.parametrize(("dim", "query_span", "key_span"), [(64, 96, 128), (128, 64, 128), (256, 64, 64)])
 def test_every_gpu_sums_in_one_order(device, dim, query_span, key_span):
     """P and dS are all 1 here, and the terms cancel. What is left of a sum is its rounding, which shows the order."""
-    if device == "cpu" and not emulation.active():
+    if not on_gpu(device):
         pytest.skip("the CPU has an order of its own")
     half = normal((140, 2, dim), "cpu", 1) * 64 ** normal((140, 2, dim), "cpu", 2)
     x = torch.cat([half, -half])[normal((280,), "cpu", 3).argsort()].to(device, BF16)[None]

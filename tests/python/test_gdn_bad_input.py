@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
 from gdn_support import conv_inputs, gdn_inputs
 from samebits import runtime
 from support import BF16, F16, F32, assert_same_bits, laid_out
@@ -132,6 +133,7 @@ def test_the_workspace_is_linear_in_the_tokens_and_the_kernels_are_few():
         ("sequences 0 and 1 both name slot 1 of state", {"snapshot_slots": [[1], [2]]}),
     ],
 )
+@real_cpu()
 def test_the_cpu_refuses_sequences_that_would_write_over_each_other(operator, message, indices):
     arguments = (gdn_inputs if operator is sb.gdn_decode else conv_inputs)((4,), "cpu", slots=3)
     arguments |= {name: torch.tensor(entries) for name, entries in ({"offsets": [0, 2, 4]} | indices).items()}

@@ -44,6 +44,7 @@ from support import (
     indices,
     laid_out,
     name,
+    on_gpu,
     relative_error,
 )
 
@@ -170,7 +171,7 @@ def test_bad_offsets_stay_inside_the_tensors(device, variant, offsets):
     arguments = case.arguments(device) | {"a": laid_out(case.a.to(device), "dense")}
     arguments["offsets"] = indices(offsets, device, torch.int32 if max(offsets) < 2**31 else torch.int64)
     out = Guarded((90, 40), F32, device)
-    if device == "cpu" and held != sorted(held):
+    if not on_gpu(device) and held != sorted(held):
         with pytest.raises(ValueError, match="offsets must not decrease"):
             run(**arguments, out=out.tensor)
         assert (bits(out.tensor) == -1).all()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
 from samebits import reference
 from support import (
     BF16,
@@ -173,6 +174,7 @@ CACHE = {name: torch.zeros(2, 4, 2, 128, dtype=BF16) for name in ("k_cache", "v_
         (CACHE | {"v": torch.zeros(3, 2, 128, dtype=BF16), "slots": torch.tensor([1, 5, 1])}, "both name slot 1"),
     ],
 )
+@real_cpu()
 def test_bad_input_is_named(changes, message):
     q, k, _, positions = heads("cpu", 128, BF16, (3,))
     with pytest.raises((TypeError, ValueError), match=message):

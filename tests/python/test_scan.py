@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import samebits as sb
+from emulation import real_cpu
 from samebits.bench.contest import Contest
 from samebits.bench.workloads.scan import Scan
 from scan_support import (
@@ -241,6 +242,7 @@ REFUSALS = [
 
 
 @pytest.mark.parametrize(("error", "message", "arguments"), REFUSALS, ids=[case[1][:24] for case in REFUSALS])
+@real_cpu()
 def test_bad_input_is_refused(error, message, arguments):
     with pytest.raises(error, match=message):
         sb.scan(**{"x": zeros(4, 6)} | arguments)
