@@ -15,11 +15,17 @@ from support import PORTABLE
 
 # The cases in which Hopper's tensor core multiplies FP8. The portable back end widens it, and has bits of its own.
 FP8_PRODUCTS = re.compile(r"gemm-e\dm\d-|gemm_fusion-fp8_\w+-fp8_|moe-fp8_|model-\w+-fp8_|attention-E\dM\d-")
+# A dense model, one with experts and a hybrid, which share most of their kernels.
+EMULATED = "model-llama", "model-mixtral", "model-qwen3_5_text"
 
 
 @functools.cache
 def record(operator):
     return json.loads(record_path(operator).read_text())
+
+
+def marks_of(name, device):
+    return [pytest.mark.gpu] if device == "cuda" else [pytest.mark.emulate] * (name in EMULATED)
 
 
 def test_every_operator_has_a_record_and_no_other_does():
@@ -35,7 +41,7 @@ def test_the_record_is_current(operator):
 @pytest.mark.parametrize(
     ("operator", "name", "device"),
     [
-        pytest.param(operator, name, device, id=f"{name}-{device}", marks=[pytest.mark.gpu] * (device == "cuda"))
+        pytest.param(operator, name, device, id=f"{name}-{device}", marks=marks_of(name, device))
         for operator in CASES
         for name in CASES[operator]
         # `samebits check` holds the CPU to the cases in the package, and test_check.py runs it.

@@ -71,8 +71,7 @@ def test_chunked_prompts_keep_their_bits_in_a_batch(side, device):
     ids, mask = batch(side, device, lengths_for(device))
     chunked = alone(model, ids, mask)
     assert_same_bits(model(ids, attention_mask=mask).logits[mask.bool()], chunked)
-    if device != "cpu":  # whose gdn_prefill is the recurrence itself
-        assert not torch.equal(alone(hf.patch(hf.unpatch(model)), ids, mask), chunked)
+    assert not torch.equal(alone(hf.patch(hf.unpatch(model)), ids, mask), chunked)
 
 
 def test_arguments_by_position_are_padded_alike():

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from emulation import real_cpu
 from hf_support import VOCABULARY, WHOLE, make
 from samebits import hf
 from samebits.check.seeded import Draw
@@ -30,7 +31,9 @@ def roll_out(model, name, device):
 
 
 def call(name, device, *, family, dtype=torch.bfloat16, **options):
-    return roll_out(hf.patch(seeded(family, dtype).to(device), **options), name, device)
+    with real_cpu():  # patching tries a miniature in FP16, whose kernels the emulated GPU need not compile
+        model = hf.patch(seeded(family, dtype).to(device), **options)
+    return roll_out(model, name, device)
 
 
 def cases():
