@@ -10,6 +10,8 @@ test test-latest: export SAMEBITS_CACHE_DIR ?= $(CURDIR)/build/kernels
 
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraints constraints.txt
 SIDE_BY_SIDE := --numprocesses $(JOBS) --maxprocesses 12 --dist worksteal
+# sm_86 has the least shared memory and the fewest instructions. sm_120 has PDL, and another front end in NVRTC.
+EMULATE := $(BIN)/pytest $(SIDE_BY_SIDE) -m emulate --emulate-build build/make --emulate
 CXX_FILES = $(shell find include src python/binding tests bench examples -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 .PHONY: demo test test-latest test-vllm nvrtcs lint lint-ruff lint-format lint-types lint-tidy format package configure
@@ -22,7 +24,8 @@ test: .venv/extra-test configure
 	$(BIN)/cmake --build build/make
 	$(BIN)/ctest --test-dir build/make --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(BIN)/pytest $(SIDE_BY_SIDE)
-	$(BIN)/pytest $(SIDE_BY_SIDE) --emulate sm_86 --emulate-build build/make -m emulate
+	$(EMULATE) sm_86
+	$(EMULATE) sm_120
 
 test-latest: nvrtcs package
 	.ci/test-latest $(SIDE_BY_SIDE)
