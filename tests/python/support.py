@@ -199,6 +199,12 @@ def on_gpu(device):
     return device != "cpu" or emulation.active()
 
 
+def skip_races_if_emulated():
+    """Offsets that decrease give a row several writers, and the emulated GPU takes any race for a fault."""
+    if emulation.active():
+        pytest.skip("its blocks race by design")
+
+
 def refused_on_the_cpu(device, message):
     """For what an index array holds, which the host can't read on a GPU."""
     return contextlib.nullcontext() if on_gpu(device) else pytest.raises(ValueError, match=message)

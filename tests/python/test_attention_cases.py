@@ -25,6 +25,7 @@ from support import (
     part,
     random_operand,
     refused_on_the_cpu,
+    skip_races_if_emulated,
 )
 
 every_side = pytest.mark.parametrize("forms", [("dense", "dense"), ("packed", "packed"), ("packed", 16)], ids=name)
@@ -168,6 +169,8 @@ def test_wild_offsets(device, dtype, index_type):
     falling = {"q_offsets": [150, 0, high, low] * 40, "kv_offsets": [high, 0, 1200, 3, low] * 32}
     for split in 1, 2:
         assert_right(*run(**rising, split=split), q, k, v, causal=True, **rising)
+    skip_races_if_emulated()
+    for split in 1, 2:
         with refused_on_the_cpu(device, r"q_offsets\[1\] is 0 after 150; offsets must not decrease"):
             run(**falling, split=split)
 

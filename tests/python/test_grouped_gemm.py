@@ -46,6 +46,7 @@ from support import (
     name,
     on_gpu,
     relative_error,
+    skip_races_if_emulated,
 )
 
 
@@ -176,6 +177,8 @@ def test_bad_offsets_stay_inside_the_tensors(device, variant, offsets):
             run(**arguments, out=out.tensor)
         assert (bits(out.tensor) == -1).all()
         return
+    if held != sorted(held):
+        skip_races_if_emulated()
     run(**arguments, out=out.tensor, tuning=SMALL_TILE)
     out.assert_guards_intact()
 
