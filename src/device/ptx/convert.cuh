@@ -4,6 +4,7 @@
 #include "common/base.h"
 #include "common/e8m0.h"
 #include "device/ptx/grid.cuh"
+#include "device/ptx/pairs.cuh"
 
 namespace samebits::ptx {
 
@@ -21,18 +22,25 @@ SB_INLINE u32 encode_fp8(float x) {
   return isnan(x) ? 0x7F : code | (__float_as_uint(x) >> 24 & 0x80);
 }
 
+/// The two E4M3 elements in the low (0) or high half of `bits`, in a 16-bit type, for the GPUs before Ada. Only two of
+/// its instructions take the integer pipe, which has half the others' rate.
+template <DType To>
+SB_INLINE u32 decode_e4m3_pair(u32 bits, int half) {
+  constexpr bool f16 = To == DType::f16;
+  u32 extended = 0;  // each byte, with its sign. `__byte_perm` lacks that mode.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bits), "r"(half == 0 ? 0x9180 : 0xB3A2));
+  // At the low end of the wider exponent, an element's bits are those of 2^-8 or 2^-120 times it.
+  const u32 small = f16 ? extended * 128 & 0xBF80BF80 : extended * 16 & 0x87F087F0;
+  const u32 values = multiply_pairs<To>(small, f16 ? 0x5C005C00 : 0x7B807B80);
+  // NaN's code has become 480. Only that overflows in a product with 144, or with 1.125 × 2^119.
+  return fma_pairs<To>(multiply_pairs<To>(values, f16 ? 0x58805880 : 0x7B107B10), 0, values);
+}
+
 /// The two E4M3 elements in the low half of `bits`, in FP16.
 SB_INLINE u32 e4m3_pair_to_f16(u32 bits) {
+  if constexpr (capability < 89) return decode_e4m3_pair<DType::f16>(bits, 0);
   u32 halves = 0;
-  if constexpr (capability >= 89) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
-  } else {
-    // One place lower, an element's bits are those of a 256th of it in FP16. Only NaN carries into the place above.
-    const u32 spread = __byte_perm(bits, 0, 0x1404);
-    const u32 magnitudes = spread >> 1 & 0x3F803F80;
-    const u32 small = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(small), "r"(0x5C005C00));
-  }
+  if constexpr (capability >= 89) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(bits)));
   return halves;
 }
 
@@ -58,9 +66,11 @@ SB_INLINE u32 pack_pair(float low, float high) {
   }
 }
 
-/// The two FP8 elements in the low half of `bits`, in a 16-bit type. It is exact.
+/// The two FP8 elements in the low (0) or high half of `bits`, in a 16-bit type. It is exact.
 template <DType From, DType To>
-SB_INLINE u32 widen_pair(u32 bits) {
+SB_INLINE u32 widen_pair(u32 bits, int half = 0) {
+  if constexpr (From == DType::e4m3 && capability < 89) return decode_e4m3_pair<To>(bits, half);
+  bits >>= 16 * half;
   const u32 halves = From == DType::e4m3 ? e4m3_pair_to_f16(bits) : __byte_perm(bits, 0, 0x1404);
   if constexpr (To == DType::f16) return halves;
   float low = 0;
