@@ -5,12 +5,21 @@
 
 namespace samebits::ptx {
 
-/// Reads only the first `bytes` of 16, and writes zeros for the rest. L2 fetches the whole line of 128 bytes. Unless
-/// `wanted`, it does nothing. Behind a branch, each copy would work out its size anew.
+/// Reads only the first `bytes` of 16, and writes zeros for the rest. L2 fetches the whole line of 128 bytes, or two
+/// if `Line` is 256. Unless `wanted`, it does nothing. Behind a branch, each copy would work out its size anew.
+template <int Line = 128>
 SB_INLINE void cp_async_16_of_line(u32 to, const void* from, int bytes, bool wanted = true) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::%4B [%0], [%1], 16, %2; }"
                :
-               : "r"(to), "l"(from), "r"(bytes), "r"(static_cast<u32>(wanted))
+               : "r"(to), "l"(from), "r"(bytes), "r"(static_cast<u32>(wanted)), "n"(Line)
+               : "memory");
+}
+
+/// Fills the place of a copy that was not `wanted` with zeros. Nothing branches.
+SB_INLINE void zero_16_unless(u32 to, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p st.shared.v4.b32 [%0], {%2, %2, %2, %2}; }"
+               :
+               : "r"(to), "r"(static_cast<u32>(wanted)), "r"(0)
                : "memory");
 }
 

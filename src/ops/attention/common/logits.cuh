@@ -5,6 +5,12 @@
 
 namespace samebits::ops::attention {
 
+/// What tells a warp which tiles take the mask's path.
+struct Edges {
+  bool is_signed = false;  // a scale is not positive, so all do
+  Range unmasked_tiles;
+};
+
 /// Applies the softcap and the mask to a thread's scores. Only edge tiles pay for the mask: the others hide nothing
 /// from the whole warp. `C` is the `Config` of Hopper's kernel or of the portable one.
 template <auto C>
@@ -18,30 +24,35 @@ class Logits {
       scale_ = p.softcap * log2_e;
     } else {
       // The row maximum needs a positive scale, so any other sign goes into the scores, on the edge tiles' path.
-      signed_ = __any_sync(core::all_lanes, scale <= 0);
+      edges_.is_signed = __any_sync(core::all_lanes, scale <= 0);
       scale_ = scale == 0 ? 1.0F : fabsf(scale * log2_e);
     }
     // The shuffle puts the scale in a uniform register, which spares every score's FMA an operand fetch.
     if constexpr (!C.head_scales) scale_ = __shfl_sync(core::all_lanes, scale_, 0);
     const Range all = work.sequence.visible_to_all(rows.warp_tokens);
     if (intersect(rows.warp_tokens, work.sequence.queries).empty()) {
-      unmasked_tiles_ = work.tiles;
-    } else if (!all.empty() && !signed_) {
-      unmasked_tiles_ = {ceil_div(all.begin, key_tile), all.end / key_tile};
+      edges_.unmasked_tiles = work.tiles;
+    } else if (!all.empty() && !edges_.is_signed) {
+      edges_.unmasked_tiles = {ceil_div(all.begin, key_tile), all.end / key_tile};
     }
   }
 
   /// What turns a capped and masked score into a logit in base 2. It is positive.
   [[nodiscard]] SB_INLINE float scale() const { return scale_; }
 
-  SB_INLINE void cap_and_mask(Scores& scores, int tile) const {
+  [[nodiscard]] SB_INLINE const Edges& edges() const { return edges_; }
+
+  SB_INLINE void cap_and_mask(Scores& scores, int tile) const { cap_and_mask(scores, tile, edges_); }
+
+  /// For a kernel that keeps a copy of `edges()` elsewhere than in registers.
+  SB_INLINE void cap_and_mask(Scores& scores, int tile, const Edges& edges) const {
     if constexpr (C.softcap) {
 #pragma unroll
       for (float& score : scores) score = ptx::tanh(score * before_cap_);
     }
-    if (unmasked_tiles_.contains(tile)) return;
+    if (edges.unmasked_tiles.contains(tile)) return;
     const Rows rows(work_, warp_);
-    if (signed_) {
+    if (edges.is_signed) {
       const float scale = natural_scale(rows);
       const float sign = scale == 0 ? 0.0F : copysignf(1.0F, scale);
 #pragma unroll
@@ -80,9 +91,8 @@ class Logits {
   const Work& work_;
   int warp_;
   float before_cap_ = 0;
-  bool signed_ = false;
   float scale_;
-  Range unmasked_tiles_;
+  Edges edges_;
 };
 
 }  // namespace samebits::ops::attention

@@ -35,7 +35,7 @@ SB_INLINE void skip_tiles(KeyStream<C>& stream, int tiles) {
 #pragma unroll
     for (int part = 0; part < C.parts(); ++part) {
       stream.acquire(part);
-      stream.release(part);
+      stream.advance(part);
     }
   }
 }
@@ -49,11 +49,12 @@ SB_INLINE void attend(const Params& p, const Work& work, u32 shared, Place<C> pl
   sync_block<C>();
   const Range rows = {place.first_slab * core::warp_rows, (place.first_slab + C.slabs()) * core::warp_rows};
   if (C.few_rows || !intersect(work.tokens(rows), work.sequence.queries).empty()) {
+    const ptx::RegisterReserve<C.reserved_registers> reserve(static_cast<u32>(__cvta_generic_to_shared(&work.kv_head)));
     Mainloop<C>(p, work, shared, place, stream, slabs).run(work.tiles);
+    reserve.release();
   } else {
     skip_tiles(stream, work.tiles.size());
   }
-  ptx::cp_async_wait<0>();  // for the zeros that follow the last tile
 }
 
 /// An item's results are written while the next one's first copies are in flight.
@@ -65,25 +66,25 @@ __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) attention_sm80
   const Place<C> place(warp);
   const u32 staging =
       shared + C.shared().stages + (C.stages() - 1) * C.stage().bytes() + warp * C.out_rows().panel_bytes();
-  Work* const items = static_cast<Work*>(__cvta_shared_to_generic(shared + C.shared().items));
+  Item* const items = static_cast<Item*>(__cvta_shared_to_generic(shared + C.shared().items));
   KeyStream<C> stream(p, shared, warp);
   ptx::pdl_wait_and_launch_dependents();
 
 #pragma unroll 1
   for (int round = 0;; ++round) {
-    const Work& work = items[(round + C.item_slots - 1) % C.item_slots];
-    Work& next = items[round % C.item_slots];
+    const Work& work = items[(round + C.item_slots - 1) % C.item_slots].work;
+    Item& next = items[round % C.item_slots];
     Slab<C> slabs[C.slabs()];
     if (round > 0 && !work.tiles.empty()) attend<C>(p, work, shared, place, stream, slabs);
 
     // The last warp is the first to run out of rows.
     if (warp == C.warps() - 1) {
       const Work found = find_work(p, round);
-      if (core::lane_index() == 0) next = found;
+      if (core::lane_index() == 0) next = Item::of(found);
     }
     sync_block<C>();
-    if (!next.tiles.empty()) {
-      QueryTile<C>(shared).copy(p, next);
+    if (!next.work.tiles.empty()) {
+      QueryTile<C>(shared).copy(p, next.work);
       ptx::cp_async_commit();
       stream.start(next);
     }
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(C.threads(), C.blocks_per_sm()) attention_sm80
     for (int s = 0; s < C.slabs() && round > 0; ++s) {
       write_slab<C>(p, slabs[s], work, place.first_slab + s, place.member, staging);
     }
-    if (next.q_batch < 0) return;
+    if (next.work.q_batch < 0) return;
   }
 }
 

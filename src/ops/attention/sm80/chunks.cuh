@@ -15,14 +15,17 @@ namespace samebits::ops::attention::sm80 {
 SB_INLINE int fresh_lane() { return ptx::fresh_thread_index() % core::warp_threads; }
 
 /// A thread's chunk of each row of a part, for an operand that is stored as `Stored`. Neighbours take one each.
-template <DType Stored>
+template <Config C, DType Stored>
 class Chunk {
  public:
   static constexpr int per_row = Config::part_columns * size_of(Stored) / 16;
 
-  SB_INLINE Chunk(int lane, const View4& view, int part)
-      : offset_((part * per_row + lane % per_row) * 16),
-        bytes_(clamped(ptx::narrow(view.shape[3]) * size_of(Stored) - offset_, 0, 16)) {}
+  SB_INLINE Chunk(int lane, const View4& view, int part) : offset_((part * per_row + lane % per_row) * 16) {
+    if constexpr (C.ragged) {
+      bytes_ = clamped(ptx::narrow(view.shape[3]) * size_of(Stored) - static_cast<int>(offset_), 0, 16);
+      if (bytes_ == 0) offset_ = 0;  // even a copy of nothing gets an address in the row
+    }
+  }
 
   /// Where it goes in a row of 16-bit values, in bytes.
   static SB_INLINE int place(int lane, int part) { return (part * per_row + lane % per_row) * 32 / size_of(Stored); }
@@ -33,14 +36,24 @@ class Chunk {
     return reinterpret_cast<u64>(view.data) + (step(0, batch) + step(1, token) + step(2, head)) * size_of(Stored);
   }
 
-  /// What lies past the row's end becomes zeros, and so does a null row.
-  SB_INLINE void copy(u32 to, u64 row) const {
-    ptx::cp_async_16_of_line(to, reinterpret_cast<const void*>(row + offset_), row != 0 ? bytes_ : 0);
+  /// Copies it from each of `rows` to its place. What lies past a row's end becomes zeros, and so does a null row.
+  /// Those are stored, since a copy of variable size costs four instructions more. The stores come last: ptxas puts
+  /// three idle loads before a copy that follows one.
+  template <int Count>
+  SB_INLINE void copy(const u32 (&to)[Count], const u64 (&rows)[Count]) const {
+    const auto exists = [&](int i) { return (static_cast<u32>(rows[i]) | static_cast<u32>(rows[i] >> 32)) != 0; };
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      ptx::cp_async_16_of_line<C.fetched_bytes()>(to[i], reinterpret_cast<const void*>(rows[i] + offset_), bytes_,
+                                                  exists(i));
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) ptx::zero_16_unless(to[i], exists(i));
   }
 
  private:
-  int offset_;  // in the stored row
-  int bytes_;
+  u32 offset_;  // in the stored row
+  int bytes_ = 16;
 };
 
 /// Widens the FP8 chunks that this thread has copied to `addresses`.
@@ -53,7 +66,7 @@ SB_INLINE void widen_in_place(const u32 (&addresses)[Count]) {
   for (int i = 0; i < 2 * Count; ++i) {
     u32 pairs[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) pairs[j] = ptx::widen_pair<From, To>(bytes[i / 2][i % 2 * 2 + j / 2] >> j % 2 * 16);
+    for (int j = 0; j < 4; ++j) pairs[j] = ptx::widen_pair<From, To>(bytes[i / 2][i % 2 * 2 + j / 2], j % 2);
     ptx::store_u32x4(addresses[i / 2] ^ i % 2 * 16, pairs);
   }
 }

@@ -10,11 +10,24 @@ struct Params : attention::Params {
   View4 q_view;
 };
 
+/// What a block keeps of an item, in shared memory.
+struct Item {
+  Work work;
+  Range live_keys;  // those in its tiles that any query of the sequence sees
+
+  static constexpr Item of(const Work& work) {
+    const Sequence& sequence = work.sequence;
+    const Range tile_keys = {work.tiles.begin * key_tile, work.tiles.end * key_tile};
+    return {work, intersect(sequence.visible_to_any(sequence.queries), tile_keys)};
+  }
+};
+
 /// Offsets in shared memory. Q comes first.
 struct SharedLayout {
   int stages;
   int scores;         // a team's
   int row_addresses;  // of the tile that is being copied
+  int edges;          // of each warp's slabs
   int items;
   int bytes;
 };
@@ -26,18 +39,22 @@ struct Config {
   DType out;
   bool softcap;
   bool few_rows;  // an item has 16 query rows, which a team of warps shares
-  u16 qk_dim;     // a multiple of 32. Narrower rows are filled with zeros.
-  u16 v_dim;      // 64, 128 or 256
-  u16 shared_kib;
+  bool ragged;    // the rows of Q and K, or of V, end before their last part does
+  u8 shared_kib;
+  u16 qk_dim;  // a multiple of 32. Narrower rows are filled with zeros.
+  u16 v_dim;   // 64, 128 or 256
 
   SB_KERNEL(attention::sm80::attention_sm80, "ops/attention/sm80/attention.cuh", q, k, v, out, softcap, few_rows,
-            qk_dim, v_dim, shared_kib);
+            ragged, shared_kib, qk_dim, v_dim);
 
   static constexpr bool head_scales = true;  // one scale for all heads has a stride of 0
   /// A tile of K or V passes through shared memory in *parts* of this many columns, a stage each.
   static constexpr int part_columns = 64;
   /// A block finds its next item while some of its warps still read the last two.
   static constexpr int item_slots = 3;
+  static constexpr int edges_bytes = 16;
+  /// The margin against spills in the main loop.
+  static constexpr int reserved_registers = 12;
 
   SB_CONSTEVAL bool fp8() const { return is_fp8(q); }
   SB_CONSTEVAL DType p() const { return weight_type(q, v); }
@@ -70,10 +87,11 @@ struct Config {
     return (shared_budget(blocks) - shared_with(0).bytes) / stage().bytes();
   }
   SB_CONSTEVAL bool has_room_for_two() const { return stage_room(2) >= 3; }
-  /// With more than two stages, the widest sums' main loop spills.
-  SB_CONSTEVAL int stages() const { return lesser(stage_room(blocks_per_sm()), sums() > 64 ? 2 : 4); }
-  /// Whether a stage is refilled before the next one's products are issued, and not behind them.
-  SB_CONSTEVAL bool refills_early() const { return few_rows || slabs() > 1 || stages() == 2; }
+  SB_CONSTEVAL int stages() const { return lesser(stage_room(blocks_per_sm()), 4); }
+  /// What L2 fetches at once. DRAM, which bounds decode, is faster when it is asked for a whole row.
+  SB_CONSTEVAL int fetched_bytes() const {
+    return few_rows && !ragged && qk_dim * size_of(k) % 256 == 0 && v_dim * size_of(v) % 256 == 0 ? 256 : 128;
+  }
 
   /// A thread's sums of weighted values, for each slab.
   SB_CONSTEVAL int sums() const { return v_dim / 2 / team(); }
@@ -89,7 +107,8 @@ struct Config {
     return {.stages = shared.take(stage_count * stage().bytes()),
             .scores = shared.take(few_rows ? core::warp_rows * key_tile * 4 : 0),
             .row_addresses = shared.take(key_tile * 16),
-            .items = shared.take(item_slots * static_cast<int>(sizeof(Work))),
+            .edges = shared.take(attention::block_rows / core::warp_rows * edges_bytes),
+            .items = shared.take(item_slots * static_cast<int>(sizeof(Item))),
             .bytes = shared.end()};
   }
 };

@@ -30,6 +30,11 @@ class Mainloop {
         slabs_(slabs),
         logits_{{p, work, place.first_slab}, {p, work, place.first_slab + C.slabs() - 1}},
         softmax_{Softmax<C.p()>(logits_[0].scale()), Softmax<C.p()>(logits_[1].scale())} {
+#pragma unroll
+    for (int s = 0; s < C.slabs(); ++s) {
+      if (core::lane_index() == 0) edges(s) = logits_[s].edges();
+    }
+    __syncwarp();
     if constexpr (C.holds_q()) {
       const QueryTile<C> q_tile(shared);
 #pragma unroll
@@ -37,17 +42,17 @@ class Mainloop {
     }
   }
 
-  /// Leaves the rows' sums over `tiles` in the slabs.
-  SB_INLINE void run(Range tiles) {
+  /// Leaves the rows' sums over the item's tiles in the slabs. It reads `tiles` where it lies, in shared memory, so
+  /// that the main loop carries only its counter.
+  SB_INLINE void run(const Range& tiles) {
     Fold<C> folds[C.slabs()];
 #pragma unroll 1
     for (int tile = tiles.end;;) {
-      const bool follows_others = tile < tiles.end;
-      const int last = greater((tile - 1) / tiles_per_segment * tiles_per_segment, tiles.begin);
 #pragma unroll 1
       do step(--tile);
-      while (tile > last);
+      while (static_cast<u32>(tile) % tiles_per_segment != 0 && tile > tiles.begin);
 
+      const bool follows_others = round_up(tile + 1, tiles_per_segment) < tiles.end;
 #pragma unroll
       for (int s = 0; s < C.slabs(); ++s) {
         row_totals<true>(softmax_[s].reference, softmax_[s].sum, rounded_, slabs_[s].totals);
@@ -72,30 +77,28 @@ class Mainloop {
   static constexpr int column_blocks = part_steps / C.team();
   static_assert(C.slabs() == 1 || (!C.fp8() && C.team() == 1));
 
+  /// A slab's are read once a tile, so they wait in shared memory.
+  [[nodiscard]] SB_INLINE Edges& edges(int s) const {
+    static_assert(sizeof(Edges) <= C.edges_bytes);
+    const int index = place_.first_slab + place_.member + s;
+    return *static_cast<Edges*>(__cvta_shared_to_generic(shared_ + C.shared().edges + index * C.edges_bytes));
+  }
+
   SB_INLINE void step(int tile) {
     Scores scores[C.slabs()] = {};
 #pragma unroll
     for (int part = 0; part < C.k_parts(); ++part) {
       const QueryTile<C> q_tile(shared_);
       multiply_keys(scores, q_tile, stream_.acquire(part), part);
-      stream_.release(part);
     }
-    // The barrier before V is also the one at which a team trades its scores. With two slabs, the copies
-    // that follow it wait until the scores have become weights, which take half as many.
-    Stage stage = {};
-    if constexpr (C.team() > 1) share_scores(scores[0]);
-    if constexpr (C.slabs() == 1) stage = stream_.acquire(C.k_parts());
-    if constexpr (C.team() > 1) gather_scores(scores[0]);
-
     Weights<C.p()> weights[C.slabs()];
-#pragma unroll
-    for (int s = 0; s < C.slabs(); ++s) weigh(s, scores[s], tile, weights[s]);
+    Stage stage = weigh_and_acquire_values(scores, tile, weights);
 #pragma unroll
     for (int part = 0; part < C.v_parts(); ++part) {
-      if (part > 0 || C.slabs() > 1) stage = stream_.acquire(C.k_parts() + part);
+      if (part > 0) stage = stream_.acquire(C.k_parts() + part);
       if constexpr (C.fp8()) promote_values(weights[0], stage, part);
       if constexpr (!C.fp8()) accumulate_values(weights, stage, part);
-      stream_.release(C.k_parts() + part);
+      if (C.has_spare_registers() && part == 0) finish_softmax(0, weights[0]);
     }
   }
 
@@ -122,6 +125,7 @@ class Mainloop {
 #pragma unroll
         for (int s = 0; s < C.slabs(); ++s) ptx::mma<C.qk_type()>(block_of(scores[s], i), queries[s], keys);
       }
+      if (step == 0) stream_.advance(part);
     }
   }
 
@@ -142,21 +146,47 @@ class Mainloop {
     for (int i = 0; i < key_tile / 2; i += 4) ptx::load_f32x4(shared_scores(i), scores + i);
   }
 
-  /// ptxas overlaps the exponentials with the products that follow, and then holds many weights twice. Where that would
-  /// spill, they are kept before the branch in `rescale`, by a condition on their sums that is never true.
-  SB_INLINE void weigh(int s, Scores& scores, int tile, Weights<C.p()>& weights) {
-    Softmax<C.p()>& softmax = softmax_[s];
-    logits_[s].cap_and_mask(scores, tile);
-    softmax.raise(scores);
-    if constexpr (C.has_spare_registers()) rescale(s, false);
-    softmax.weigh(scores, weights);
-    if constexpr (!C.has_spare_registers()) rescale(s, softmax.sum[0] < 0 || softmax.sum[1] < 0);
+  /// Turns the scores into weights, and returns V's first part. Its barrier comes as late as it can, so that a warp
+  /// that is ahead does this beside the others' products.
+  SB_INLINE Stage weigh_and_acquire_values(Scores (&scores)[C.slabs()], int tile,
+                                           Weights<C.p()> (&weights)[C.slabs()]) {
+    Stage stage = {};
+    if constexpr (C.team() > 1) {
+      share_scores(scores[0]);
+      stage = stream_.acquire(C.k_parts());
+      gather_scores(scores[0]);
+    }
+#pragma unroll
+    for (int s = 0; s < C.slabs(); ++s) {
+      Softmax<C.p()>& softmax = softmax_[s];
+      logits_[s].cap_and_mask(scores[s], tile, edges(s));
+      softmax.raise(scores[s]);
+      rescale(s);
+      if constexpr (C.has_spare_registers() && C.team() == 1) stage = stream_.acquire(C.k_parts());
+      softmax.weigh(scores[s], weights[s]);
+      if constexpr (!C.has_spare_registers()) finish_softmax(s, weights[s]);
+    }
+    if constexpr (!C.has_spare_registers()) stage = stream_.acquire(C.k_parts());
+    return stage;
+  }
+
+  /// Left alone, ptxas rounds each weight just before its product, and sums the weights at the tile's end. Until then
+  /// it holds all 64 in FP32, beside the rounded ones. This frees those registers before the next barrier. With
+  /// registers to spare that is the one after V's first part, whose products overlap the exponentials and take the
+  /// rounded weights.
+  SB_INLINE void finish_softmax(int s, const Weights<C.p()>& weights) const {
+    u32 bits = __float_as_uint(softmax_[s].sum[0]) | __float_as_uint(softmax_[s].sum[1]);
+    if constexpr (!C.has_spare_registers()) {
+#pragma unroll
+      for (const auto& words : weights.words) bits |= words[0] | words[1] | words[2] | words[3];
+    }
+    ptx::compute_before_barrier(bits, shared_);
   }
 
   /// In 16 bits, brings the sums to the new reference, which has seldom moved.
-  SB_INLINE void rescale(int s, bool anyway) {
+  SB_INLINE void rescale(int s) {
     const float (&factors)[2] = softmax_[s].rescale;
-    if (!C.fp8() && __any_sync(core::all_lanes, anyway || factors[0] != 1.0F || factors[1] != 1.0F)) {
+    if (!C.fp8() && __any_sync(core::all_lanes, factors[0] != 1.0F || factors[1] != 1.0F)) {
 #pragma unroll
       for (int i = 0; i < C.sums(); ++i) slabs_[s].values[i] *= factors[half_of(i)];
     }
@@ -179,6 +209,7 @@ class Mainloop {
           ptx::mma<C.pv_type()>(block_of(slabs_[s].values, part * column_blocks + i), weights[s].words[step], values);
         }
       }
+      if (step == 0) stream_.advance(C.k_parts() + part);
     }
   }
 
@@ -199,6 +230,7 @@ class Mainloop {
         load_values(values, stage, step, i);
         ptx::mma<C.pv_type()>(block_of(sums, i), widened, values);
       }
+      if (step == 0) stream_.advance(C.k_parts() + part);
     }
     const float (&rescale)[2] = softmax_[0].rescale;
     float (&totals)[count] = block_of<count>(slabs_[0].values, part);

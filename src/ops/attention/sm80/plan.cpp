@@ -15,9 +15,10 @@ Config config_for(const Problem& problem, const Route& route, const Architecture
           .out = problem.out.dtype,
           .softcap = problem.softcap != 0,
           .few_rows = few_rows,
+          .ragged = problem.q.shape[3] % Config::part_columns != 0 || problem.v.shape[3] != route.v_dim,
+          .shared_kib = static_cast<u8>(arch.shared_kib),
           .qk_dim = route.qk_dim,
-          .v_dim = route.v_dim,
-          .shared_kib = arch.shared_kib};
+          .v_dim = route.v_dim};
 }
 
 /// Tells the kernel where its inputs are, and first copies those that it can't read as they lie.
@@ -53,13 +54,13 @@ void plan_attention(const Problem& given, Plan& plan) {
 
 void list_representatives(Plan& plan) {
   using enum DType;
-  const u16 shared_kib = plan.arch().shared_kib;
-  // q, k, v, out, softcap, few_rows, qk_dim, v_dim
-  plan.list(Config{bf16, bf16, bf16, bf16, false, false, 128, 128, shared_kib});
-  plan.list(Config{bf16, bf16, bf16, bf16, false, false, 64, 64, shared_kib});
-  plan.list(Config{f16, f16, f16, f32, true, false, 256, 256, shared_kib});
-  plan.list(Config{bf16, e4m3, e4m3, bf16, false, true, 128, 128, shared_kib});
-  plan.list(Config{e5m2, e4m3, e5m2, e4m3, false, false, 96, 64, shared_kib});
+  const auto shared_kib = static_cast<u8>(plan.arch().shared_kib);
+  // q, k, v, out, softcap, few_rows, ragged, shared_kib, qk_dim, v_dim
+  plan.list(Config{bf16, bf16, bf16, bf16, false, false, false, shared_kib, 128, 128});
+  plan.list(Config{bf16, bf16, bf16, bf16, false, false, false, shared_kib, 64, 64});
+  plan.list(Config{f16, f16, f16, f32, true, false, false, shared_kib, 256, 256});
+  plan.list(Config{bf16, e4m3, e4m3, bf16, false, true, false, shared_kib, 128, 128});
+  plan.list(Config{e5m2, e4m3, e5m2, e4m3, false, false, true, shared_kib, 96, 64});
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ class QueryTile {
       const bool real = work.sequence.queries.contains(token) && head < work.heads.end;
       const u64 from = real ? Own::row_of(p.q_view, work.q_batch, token, head) : 0;
 #pragma unroll
-      for (int part = 0; part < C.k_parts(); ++part) Own(tile_.lane, p.q_view, part).copy(address(row, part), from);
+      for (int part = 0; part < C.k_parts(); ++part) Own(tile_.lane, p.q_view, part).copy({address(row, part)}, {from});
     });
   }
 
@@ -37,7 +37,7 @@ class QueryTile {
   SB_INLINE void load(u32 (&words)[4], int slab, int step) const { tile_.load(words, slab * core::warp_rows, step); }
 
  private:
-  using Own = Chunk<C.q>;
+  using Own = Chunk<C, C.q>;
 
   template <class Visit>
   static SB_INLINE void for_each_row(Visit visit) {

@@ -65,7 +65,7 @@ template <DType Type>
 SB_INLINE void widen_weights(const Weights<Type>& weights, int step, u32 (&words)[4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    words[i] = ptx::widen_pair<Type, DType::f16>(weights.words[step / 2][step % 2 * 2 + i % 2] >> i / 2 * 16);
+    words[i] = ptx::widen_pair<Type, DType::f16>(weights.words[step / 2][step % 2 * 2 + i % 2], i / 2);
   }
 }
 

@@ -42,11 +42,11 @@ class KeyStream {
   SB_INLINE KeyStream(const Params& p, u32 shared, int warp) : p_(p), shared_(shared), first_key_(warp * warp_keys) {}
 
   /// Starts an item that has tiles. It leaves the last stage alone until the first `acquire`.
-  SB_INLINE void start(const Work& work) {
-    work_ = &work;
+  SB_INLINE void start(const Item& item) {
+    item_ = &item;
     stage_ = 0;
-    next_tile_ = work.tiles.end - 1;
-    read_next_page();
+    next_tile_ = item.work.tiles.end - 1;
+    read_next_page(item.live_keys);
 #pragma unroll
     for (int part = 0; part < ahead; ++part) copy(part % C.parts(), part);
   }
@@ -63,18 +63,19 @@ class KeyStream {
       if (part >= C.k_parts()) widen_in_place<C.v, C.pv_type()>(addresses);
     }
     sync_block<C>();
-    if constexpr (C.refills_early()) refill(part);
+    if constexpr (C.few_rows) refill(part);  // decode waits for memory alone
     return stage;
   }
 
-  /// Follows this warp's last read of that part.
-  SB_INLINE void release(int part) {
-    if constexpr (!C.refills_early()) refill(part);
+  /// Follows the first step of the products with that part. No read of shared memory moves across a copy, so right
+  /// after the barrier the copies would hold up every warp's products at once.
+  SB_INLINE void advance(int part) {
+    if constexpr (!C.few_rows) refill(part);
     stage_ = stage_ == C.stages() - 1 ? 0 : stage_ + 1;
   }
 
  private:
-  using Own = Chunk<C.k>;
+  using Own = Chunk<C, C.k>;
   // A warp copies a run of each tile's keys. Each lane finds one of them, for all.
   static constexpr int warp_keys = key_tile / C.warps();
   static constexpr int keys_per_copy = core::warp_threads / Own::per_row;
@@ -98,39 +99,33 @@ class KeyStream {
     return stage.address + (own ^ key % 8 * 16) + key * C.stage().row_bytes();
   }
 
-  /// The keys that are read. Past the item's last tile there are none, so its end needs no branch.
-  [[nodiscard]] SB_INLINE Range live() const {
-    const Sequence& sequence = work_->sequence;
-    return intersect({sequence.visible(sequence.queries.begin).begin, sequence.visible(sequence.queries.end - 1).end},
-                     {work_->tiles.begin * key_tile, work_->tiles.end * key_tile});
-  }
-
   /// The row of this lane's key in the next tile. A live key stands in for a dead one, whose page may not be listed.
-  [[nodiscard]] SB_INLINE int next_row() const {
-    const Range keys = live();
-    return clamped(next_tile_ * key_tile + own_key(), keys.begin, keys.end - 1) + work_->sequence.key_row;
+  [[nodiscard]] SB_INLINE int next_row(Range keys) const {
+    return clamped(next_tile_ * key_tile + own_key(), keys.begin, keys.end - 1) + item_->work.sequence.key_row;
   }
 
-  SB_INLINE void read_next_page() {
-    next_page_ = PageId::read(p_.pages, work_->kv_batch, p_.pages.size.quotient(next_row()));
+  SB_INLINE void read_next_page(Range keys) {
+    next_page_ = PageId::read(p_.pages, item_->work.kv_batch, p_.pages.size.quotient(next_row(keys)));
   }
 
-  /// Finds the next tile's rows, and reads the page table for the one after.
+  /// Finds the next tile's rows, and reads the page table for the one after. Past the item's last tile no key is live,
+  /// so its end needs no branch.
   SB_INLINE void find_rows() {
-    const bool wanted = live().contains(next_tile_ * key_tile + own_key()) && next_page_.is_in(p_.pages);
-    const auto find = [&, row = p_.pages.size.remainder(next_row())](const View4& view) {
-      const u64 address = Own::row_of(view, next_page_.low, row, work_->kv_head);
+    const Range keys = item_->live_keys;
+    const bool wanted = keys.contains(next_tile_ * key_tile + own_key()) && next_page_.is_in(p_.pages);
+    const auto find = [&, row = p_.pages.size.remainder(next_row(keys))](const View4& view) {
+      const u64 address = Own::row_of(view, next_page_.low, row, item_->work.kv_head);
       return wanted ? address : 0;
     };
     const u64 k = find(p_.k_view);
     const u64 v = find(p_.v_view);
     const u32 words[4] = {static_cast<u32>(k), static_cast<u32>(k >> 32), static_cast<u32>(v),
                           static_cast<u32>(v >> 32)};
+    --next_tile_;
+    read_next_page(keys);
     __syncwarp();
     if (fresh_lane() < warp_keys) ptx::store_u32x4(row_addresses(own_key()), words);
     __syncwarp();
-    --next_tile_;
-    read_next_page();
   }
 
   /// Since the barrier before `part`, no warp reads the previous stage.
@@ -144,13 +139,16 @@ class KeyStream {
     constexpr int batch = lesser(copies, 4);  // loads in flight
 #pragma unroll
     for (int first = 0; first < copies; first += batch) {
-      u32 rows[batch][2];
+      u32 to[batch];
+      u64 rows[batch];
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
-        ptx::load_u32x2(row_addresses(copied_key(stage.lane) + (first + i) * keys_per_copy) + (is_k ? 0 : 8), rows[i]);
+        u32 words[2];
+        ptx::load_u32x2(row_addresses(copied_key(stage.lane) + (first + i) * keys_per_copy) + (is_k ? 0 : 8), words);
+        rows[i] = u64{words[1]} << 32 | words[0];
+        to[i] = address(stage, first + i);
       }
-#pragma unroll
-      for (int i = 0; i < batch; ++i) chunk.copy(address(stage, first + i), u64{rows[i][1]} << 32 | rows[i][0]);
+      chunk.copy(to, rows);
     }
     ptx::cp_async_commit();
   }
@@ -158,7 +156,7 @@ class KeyStream {
   const Params& p_;
   u32 shared_;
   int first_key_;  // of this warp's run
-  const Work* work_ = nullptr;
+  const Item* item_ = nullptr;
   int stage_ = 0;          // the next part's
   int next_tile_ = 0;      // the one after that which is being copied
   PageId next_page_ = {};  // of this lane's key in it
