@@ -102,12 +102,13 @@ const Driver& driver();
 /// While it lives, this thread may make calls that a graph capture would otherwise take as an error.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
-  ~RelaxedCapture() { driver().exchange_capture_mode.unchecked(&mode_); }
+  RelaxedCapture() { api_.exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { api_.exchange_capture_mode.unchecked(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
 
  private:
+  const Driver& api_ = driver();
   CaptureMode mode_ = CaptureMode::relaxed;
 };
 

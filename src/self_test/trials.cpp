@@ -30,7 +30,7 @@ constexpr Rotary rotary = {.dim = head_dim};
 
 const Dims matrix = {tokens, width};
 const Dims rows = {5, 4104};
-const Dims gated_rows = {5, 2 * 4104};
+const Dims gated_rows = {5, 2L * 4104};
 const Dims q_heads = {1, tokens, 2, head_dim};
 const Dims kv_heads = {1, tokens, 1, head_dim};
 const Dims each_head = {1, tokens, 2};

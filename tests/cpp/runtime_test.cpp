@@ -501,7 +501,7 @@ class SelfTest : public FakeGpuKernels {
     };
   }
 
-  MutableTensorView row(int gpu, int index) { return {&memory_[8 * index], DType::f32, {1, 8}, Device::cuda(gpu)}; }
+  MutableTensorView row(int gpu, int index) { return {&memory_[8UL * index], DType::f32, {1, 8}, Device::cuda(gpu)}; }
 
   [[nodiscard]] auto passes_on_disk() const {
     const auto is_pass = [](const auto& entry) { return entry.path().extension() == ".passed"; };

@@ -12,8 +12,9 @@ struct Fault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// It takes copies, so that the callers' hot paths can keep their values in registers.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fault(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fault(Parts... parts) {  // NOLINT(performance-unnecessary-value-param)
   std::ostringstream message;
   (message << ... << parts);
   throw Fault(message.str());

@@ -107,7 +107,7 @@ SB_INLINE void stmatrix(u32 address, const u32 (&words)[4]) {
                  : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");
   } else {
-    const u32 lane = threadIdx.x % 32;
+    const auto lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll
     for (int i = 0; i < 4; ++i) store_u32(__shfl_sync(~0U, address, 8 * i + lane / 4) + lane % 4 * 4, words[i]);
   }

@@ -33,6 +33,7 @@ inline void fence_mbarrier_init() {}
 void fence_operands(auto& /*registers*/) {}
 
 // Numbers.
+inline int narrow(i64 value) { return static_cast<int>(value); }
 using cpu::approximate::exp2, cpu::approximate::log2, cpu::approximate::reciprocal, cpu::approximate::tanh;
 template <DType Type> float widen(u32 bits) { return cpu::widen(Type, bits & ~0U >> (32 - 8 * size_of(Type))); }
 template <DType Type> u32 pack_pair(float low, float high) { return cpu::encode(Type, low) | cpu::encode(Type, high) << 8 * size_of(Type); }

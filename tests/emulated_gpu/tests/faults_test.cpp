@@ -107,10 +107,10 @@ TEST(Faults, RacesBetweenLanes) {
   const auto expect_race = [](const std::string& body, const char* right, const char* wrong) {
     expect_fault({.body = body, .threads = 32}, right, wrong, "race between its lanes");
   };
+  const std::string copy_then_load = near + "cp.async.ca.shared.global [%r1], [own], 4; cp.async.wait_all; @@" + matrix;
   for (const std::string& body : {near + "st.shared.u32 [%r1], 1; @@ ld.shared.u32 %r0, [%r2];",
                                   near + "ld.shared.u32 %r0, [%r2]; @@ st.shared.u32 [%r1], 1;",
-                                  near + "st.shared.u32 [%r2], 1; @@ st.shared.u32 [%r1], 2;",
-                                  near + "cp.async.ca.shared.global [%r1], [own], 4; cp.async.wait_all; @@" + matrix}) {
+                                  near + "st.shared.u32 [%r2], 1; @@ st.shared.u32 [%r1], 2;", copy_then_load}) {
     expect_race(body, "bar.warp.sync -1;", "");
     expect_race(body, "bar.sync 0;", "shfl.sync.idx.b32 %r3, thread, 0, 31, -1;");
   }

@@ -238,7 +238,7 @@ class Mainloop {
     for (int i = 0; i < count; ++i) totals[i] = __fmaf_rn(totals[i], rescale[half_of(i)], sums[i]);
 #pragma unroll
     for (int half = 0; half < 2 && part == 0; ++half) {
-      rounded_[half] = __fmaf_rn(rounded_[half], rescale[half], rounded[2 * half]);
+      rounded_[half] = __fmaf_rn(rounded_[half], rescale[half], rounded[2L * half]);
     }
   }
 

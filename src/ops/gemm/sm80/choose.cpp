@@ -50,7 +50,8 @@ float cost(const Problem& p, const Config& c, const runtime::GpuTraits& gpu) {
       tile_latency + tile_rows * n * static_cast<float>(size_of(c.gemm.out)) / rates.l2_bytes;
 
   // An SM's blocks share its units, and hide each other's latencies.
-  const auto steps = static_cast<float>((c.gemm.groups_cut_k() ? p.k() / p.groups.count : p.k()) / mma_side + 1);
+  const i64 whole_steps = (c.gemm.groups_cut_k() ? p.k() / p.groups.count : p.k()) / mma_side;
+  const auto steps = static_cast<float>(whole_steps + 1);
   const auto rounds = static_cast<float>(ceil_div<i64>(choice.waves, resident_blocks(c, *gpu.arch)));
   return steps * slowest(static_cast<float>(choice.waves) * busy, rounds * latency) + rounds * start_and_stores;
 }
