@@ -44,9 +44,9 @@ def why_no_gpu():
         return "needs a real GPU"
     gpus = sb.runtime.info().driver.gpus
     if not gpus:
-        return "needs an H100, and there is no GPU"
+        return "needs a GPU, and there is none"
     if not gpus[0].supported:
-        return f"needs an H100, and the GPU is {gpus[0].name}"
+        return f"needs a supported GPU: {gpus[0].error}"
     return None if torch.cuda.is_available() else "needs a PyTorch that can use the GPU"
 
 
