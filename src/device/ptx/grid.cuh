@@ -22,6 +22,11 @@ inline constexpr int capability = __CUDA_ARCH__ / 10;
 inline constexpr int capability = 90;  // for nvcc's pass over the host code
 #endif
 
+/// The second argument of `__launch_bounds__` for a small kernel that needs no particular number of blocks on an SM.
+/// Without one, ptxas for the latest targets would rather spill than let one block fewer fit. Two leave it enough
+/// registers.
+inline constexpr int any_occupancy = capability >= 107 ? 2 : 0;
+
 // Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream drains. Before Hopper,
 // a kernel starts only once the previous one has ended.
 

@@ -109,9 +109,8 @@ SB_INLINE bool try_to_plan(const QueueParams& p, bool early) {
 }
 
 /// One block. Lengths seldom come from the kernel just before, so it plans while that one drains (PDL).
-/// From sm_120 on, ptxas must be told that there is only one, or it spills to make room for six.
 template <QueueConfig C>
-__global__ void __launch_bounds__(C.threads, ptx::capability >= 120 ? 1 : 0)
+__global__ void __launch_bounds__(C.threads, ptx::any_occupancy)
     attention_plan_queue(const __grid_constant__ QueueParams p) {
   ptx::pdl_launch_dependents();
   bool early = p.planner.sequences.count_with_padding() <= C.threads;

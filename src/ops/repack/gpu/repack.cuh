@@ -84,7 +84,7 @@ SB_INLINE void copy(const Params& params) {
 }
 
 template <Config C>
-__global__ void __launch_bounds__(threads) repack(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(threads, ptx::any_occupancy) repack(const __grid_constant__ Params params) {
   ptx::pdl_wait();
   if constexpr (C.element_bytes == 1) copy<u8>(params);
   if constexpr (C.element_bytes == 2) copy<u16>(params);
